@@ -10,15 +10,18 @@
 #include "file_patterns.hpp"
 #include "sample_files.hpp"
 #include "sample_statistics.hpp"
+#include "spread_windows.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/kernels/step_values.hpp"
 
 namespace tessera {
 namespace {
 
-// Checkpoints store the fingerprint, so these two and the hashing below can never change.
+// Checkpoints store the fingerprint, so these and the hashing below can never change.
 constexpr int64_t fingerprint_windows = 16;
 constexpr int64_t fingerprint_window_values = int64_t{1} << 18;
+constexpr int64_t file_windows = 4;
+constexpr int64_t file_window_values = int64_t{1} << 14;
 
 std::unique_ptr<SampleFiles> open_files(const SampleRequest& request, bool only_first, bool vector_output) {
   if (request.patterns.empty()) refuse("{} is missing; name HDF5 files or glob patterns", request.key);
@@ -88,6 +91,25 @@ struct SampleData::State {
     const int64_t memory = files->request().memory_bytes;
     return samples_in(files->chunked() || files->file_count() > 1 ? memory / 2 : memory / 32);
   }
+
+  uint64_t hash(Range samples, int64_t windows, int64_t window_values) const {
+    std::vector<int64_t> chosen;
+    const int64_t length = std::max<int64_t>(window_values / (input_size + target_size), 1);
+    for (const Range window : spread_windows(samples, windows, length)) {
+      for (int64_t sample = window.begin; sample < window.end; ++sample) chosen.push_back(sample);
+    }
+    // A sum, as the order in which channels come depends on how the files are cut.
+    uint64_t sum = 0;
+    files->read(chosen, [&](const FieldValues& found) {
+      for (int64_t channel = 0; channel < found.field.channels; ++channel) {
+        const std::array<int64_t, 3> place = {chosen[found.index], found.field.target ? 1 : 0,
+                                              found.field.first_channel + channel};
+        const std::span<const double> values = found.channel(channel);
+        sum += XXH64(values.data(), values.size_bytes(), XXH64(place.data(), sizeof place, 0));
+      }
+    });
+    return sum;
+  }
 };
 
 SampleShapes read_sample_shapes(const SampleRequest& request) {
@@ -146,26 +168,13 @@ void SampleData::normalize_with(Normalization normalization) {
 int64_t SampleData::samples() const { return state_->files->samples(); }
 
 std::string SampleData::fingerprint() const {
-  const int64_t window = std::max<int64_t>(fingerprint_window_values / (state_->input_size + state_->target_size), 1);
-  std::vector<int64_t> chosen;
-  for (int64_t index = 0; index < fingerprint_windows; ++index) {
-    const Range part = share(samples(), fingerprint_windows, index);
-    const int64_t count = std::min(part.size(), window);
-    const int64_t first = index + 1 < fingerprint_windows ? part.begin : part.end - count;
-    for (int64_t sample = first; sample < first + count; ++sample) chosen.push_back(sample);
-  }
-  // A sum, as the order in which channels come depends on how the files are cut.
-  uint64_t hash = 0;
-  state_->files->read(chosen, [&](const FieldValues& found) {
-    for (int64_t channel = 0; channel < found.field.channels; ++channel) {
-      const std::array<int64_t, 3> place = {chosen[found.index], found.field.target ? 1 : 0,
-                                            found.field.first_channel + channel};
-      const std::span<const double> values = found.channel(channel);
-      hash += XXH64(values.data(), values.size_bytes(), XXH64(place.data(), sizeof place, 0));
-    }
-  });
-  return fmt::format("{}-{:016x}", samples(), hash);
+  return fmt::format("{}-{:016x}", samples(),
+                     state_->hash({0, samples()}, fingerprint_windows, fingerprint_window_values));
 }
+
+std::vector<DataFile> SampleData::files() const { return state_->files->files(); }
+
+uint64_t SampleData::hash(Range items) const { return state_->hash(items, file_windows, file_window_values); }
 
 std::string SampleData::summary() const {
   const SampleFiles& files = *state_->files;

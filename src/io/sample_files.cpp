@@ -38,6 +38,13 @@ SampleFiles::SampleFiles(std::span<const std::filesystem::path> files, SampleReq
   kept_in_memory_ = bytes <= request_.memory_bytes;
 }
 
+std::vector<DataFile> SampleFiles::files() const {
+  std::vector<DataFile> all;
+  all.reserve(parts_.size());
+  for (const Part& part : parts_) all.push_back({part.path, {part.start, part.start + part.size}});
+  return all;
+}
+
 std::vector<SampleColumn> SampleFiles::open(const std::string& path) const {
   const hdf5::Handle file = hdf5::open_read_only(path);
   std::vector<SampleColumn> columns;

@@ -43,6 +43,7 @@ class SampleFiles {
   const std::string& first_path() const { return parts_.front().path; }
   int64_t file_count() const { return std::ssize(parts_); }
   int64_t samples() const { return parts_.back().start + parts_.back().size; }
+  std::vector<DataFile> files() const;
   bool kept_in_memory() const { return kept_in_memory_; }
   bool chunked() const { return chunked_; }
 

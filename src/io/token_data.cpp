@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 
+#include "spread_windows.hpp"
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/log.hpp"
@@ -16,21 +17,11 @@
 namespace tessera {
 namespace {
 
-// Checkpoints store the fingerprint, so these two and the hashing below can never change.
+// Checkpoints store the fingerprint, so these and the hashing below can never change.
 constexpr int64_t fingerprint_windows = 256;
 constexpr int64_t fingerprint_window = 16384;
-
-// All of `total` items, or else evenly spread stretches of them, the last at the very end.
-std::vector<Range> spread_windows(int64_t total) {
-  std::vector<Range> windows;
-  for (int64_t index = 0; index < std::min(total, fingerprint_windows); ++index) {
-    const Range part = share(total, fingerprint_windows, index);
-    const int64_t count = std::min(part.size(), fingerprint_window);
-    const int64_t first = index + 1 < fingerprint_windows ? part.begin : part.end - count;
-    windows.push_back({first, first + count});
-  }
-  return windows;
-}
+constexpr int64_t file_windows = 8;
+constexpr int64_t file_window = 4096;
 
 // What a bounded look at the documents finds.
 struct DocumentSurvey {
@@ -40,7 +31,7 @@ struct DocumentSurvey {
 
 DocumentSurvey survey_documents(TokenStream& stream, int64_t sequence_length) {
   DocumentSurvey survey;
-  for (const Range window : spread_windows(stream.documents())) {
+  for (const Range window : spread_windows({0, stream.documents()}, fingerprint_windows, fingerprint_window)) {
     std::vector<int64_t> lengths(window.size());
     stream.read_lengths(window.begin, lengths);
     survey.looked_at += window.size();
@@ -58,6 +49,15 @@ struct Window {
     stream.read(first, tokens, scored);
   }
 };
+
+uint64_t hash_tokens(TokenStream& stream, std::span<const Range> windows, uint64_t hash) {
+  for (const Range range : windows) {
+    const Window window(stream, range.begin, range.size());
+    hash = XXH64(window.tokens.data(), range.size() * sizeof(int64_t), hash);
+    hash = XXH64(window.scored.data(), range.size(), hash);
+  }
+  return hash;
+}
 
 // Half of every uint32 token of a small vocabulary is 0, and no other check would notice.
 void warn_of_wider_tokens(TokenStream& stream, const std::string& key) {
@@ -122,13 +122,24 @@ int64_t TokenData::samples() const {
 }
 
 std::string TokenData::fingerprint() const {
-  uint64_t hash = stream_->survey.hash;
-  for (const Range range : spread_windows(tokens())) {
-    const Window window(stream_->files, range.begin, range.size());
-    hash = XXH64(window.tokens.data(), range.size() * sizeof(int64_t), hash);
-    hash = XXH64(window.scored.data(), range.size(), hash);
-  }
-  return fmt::format("{}-{:016x}", tokens(), hash);
+  const std::vector<Range> windows = spread_windows({0, tokens()}, fingerprint_windows, fingerprint_window);
+  return fmt::format("{}-{:016x}", tokens(), hash_tokens(stream_->files, windows, stream_->survey.hash));
+}
+
+uint64_t TokenData::hash(Range items) const {
+  return hash_tokens(stream_->files, spread_windows(items, file_windows, file_window), 0);
+}
+
+std::vector<DataFile> TokenData::files() const {
+  std::vector<DataFile> all;
+  for (const auto& part : stream_->files.parts()) all.push_back({part.file, {part.start, part.start + part.size}});
+  return all;
+}
+
+std::vector<DataFormat> TokenData::formats() const {
+  std::vector<DataFormat> all;
+  for (const auto& part : stream_->files.parts()) all.push_back(part.format);
+  return all;
 }
 
 void TokenData::read(int64_t sample, std::span<int32_t> inputs, std::span<int32_t> targets) const {

@@ -26,6 +26,7 @@ class TokenStream {
   TokenStream(std::span<const std::filesystem::path> files, DataFormat format, Packing packing);
 
   int64_t size() const { return parts_.empty() ? 0 : parts_.back().start + parts_.back().size; }
+  const std::vector<Part>& parts() const { return parts_; }
   const Part& part_at(int64_t position) const;
   // As TokenReader::read.
   void read(int64_t first, std::span<int64_t> tokens, std::span<uint8_t> scored);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "tessera/core/log.hpp"
-#include "tessera/io/pretrained.hpp"
 
 namespace tessera {
 namespace {
@@ -120,10 +119,8 @@ CheckpointHeader header_for(const RunSetup& setup, Start start, const RunData& d
   header.data_fingerprint = data.train->fingerprint();
   if (setup.architecture.family == Family::network) header.normalization = to_text(data.normalization);
   if (header.step == 0) header.decay_end = last_step;
-  if (start == Start::fresh) {
-    header.model_files = read_model_files(settings.model);
-    return header;
-  }
+  header.model_files = data.model_files;
+  if (start == Start::fresh) return header;
   if (start == Start::branched) {
     begin_branch(setup, last_step, header);
   } else {
@@ -136,11 +133,9 @@ CheckpointHeader header_for(const RunSetup& setup, Start start, const RunData& d
                     "all steps had been of this size, so some samples are repeated or left out",
                     header.step + 1, header.step * settings.train.batch_size));
   }
-  if (!same_value(setup.header.deck, header.deck, "model.tokenizer")) {
-    header.model_files = reread_model_files(settings.model, header.model_files);
-    if (start == Start::continued && header.step >= last_step) {
-      warn("no step is left, so no checkpoint will get the new model.tokenizer");
-    }
+  if (start == Start::continued && header.step >= last_step &&
+      !same_value(setup.header.deck, header.deck, "model.tokenizer")) {
+    warn("no step is left, so no checkpoint will get the new model.tokenizer");
   }
   for (const std::string& change : changes) note("deck    " + change);
   return header;

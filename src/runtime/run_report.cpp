@@ -84,10 +84,11 @@ MetricsFile open_metrics(const std::filesystem::path& file, const RunReport::Fac
 
 }  // namespace
 
-RunReport::RunReport(std::filesystem::path directory, const Facts& facts)
+RunReport::RunReport(std::filesystem::path directory, const Facts& facts, const std::string& plan)
     : directory_(std::move(directory)), facts_(facts), metrics_(open_metrics(directory_ / "metrics.csv", facts)) {
   // If this job is killed, an earlier one's verdict must not stand for it.
   std::filesystem::remove(directory_ / "summary.json");
+  write_file_atomically(directory_ / "plan.json", plan);
   record_job(directory_ / "jobs.csv", facts);
 }
 

@@ -12,7 +12,7 @@
 
 namespace tessera {
 
-// What one job tells its user: the progress line, metrics.csv, jobs.csv and summary.json. Only rank 0 has one.
+// What one job tells its user: the progress line, plan.json, metrics.csv, jobs.csv and summary.json. Only rank 0 has one.
 class RunReport {
  public:
   struct Facts {
@@ -26,7 +26,7 @@ class RunReport {
     double predicted_seconds = 0;  // For a step.
   };
 
-  RunReport(std::filesystem::path directory, const Facts& facts);
+  RunReport(std::filesystem::path directory, const Facts& facts, const std::string& plan);
 
   void add(const StepMetrics& row);
   // For the step at which this job began.

@@ -1,5 +1,6 @@
 #include "tessera/runtime/run_setup.hpp"
 
+#include "network_data.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/deck/keys.hpp"
 #include "tessera/io/pretrained.hpp"
@@ -64,24 +65,6 @@ void inherit_normalization(RunSetup& setup) {
   }
 }
 
-// Other names may be meant, as for a file from elsewhere, but another order or axis only gives wrong numbers.
-void warn_of_other_fields(const RunSetup& setup) {
-  const std::optional<std::filesystem::path> source =
-      setup.checkpoint ? setup.checkpoint : setup.settings.model.init_from;
-  if (!source || is_directory(*source)) return;
-  const DeckValues stored = setup.checkpoint ? setup.header.deck : read_checkpoint_header(*source).deck;
-  const DeckValues current = setup.deck.resolved(setup.architecture);
-  const auto bare = [](std::string names) {  // The datasets /u and u are the same.
-    std::erase(names, '/');
-    return names;
-  };
-  for (const char* key : {"data.inputs", "data.targets", "data.channel_axis"}) {
-    if (bare(current.at(key)) == bare(stored.at(key))) continue;
-    warn(fmt::format("{}: {} is {}, but {} was trained with {}", setup.deck.origin(key), key, current.at(key),
-                     source->string(), stored.at(key)));
-  }
-}
-
 }  // namespace
 
 RunSetup read_deck(const std::filesystem::path& file, std::span<const std::string> overrides, bool training,
@@ -120,7 +103,7 @@ void choose_weights(RunSetup& setup, const std::optional<std::string>& named, co
            directory.string());
   });
   choose_start(setup, checkpoint, job);
-  if (setup.architecture.family == Family::network) job.on_first_rank([&] { warn_of_other_fields(setup); });
+  if (setup.architecture.family == Family::network) settle_fields(setup, job);
 }
 
 }  // namespace tessera

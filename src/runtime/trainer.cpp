@@ -15,7 +15,6 @@
 #include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/core/units.hpp"
-#include "tessera/io/files.hpp"
 #include "tessera/io/run_claim.hpp"
 #include "tessera/runtime/engine.hpp"
 #include "tessera/runtime/learning_rate.hpp"
@@ -113,10 +112,7 @@ class Trainer {
                                  .operations_per_step = (cost.forward + cost.backward) / graph_samples *
                                                         static_cast<double>(settings_.train.batch_size),
                                  .predicted_seconds = model.step_seconds};
-    write([&] {
-      write_file_atomically(directory() / "plan.json", model.json);
-      report_ = std::make_unique<RunReport>(directory(), facts);
-    });
+    write([&] { report_ = std::make_unique<RunReport>(directory(), facts, model.json); });
   }
 
   // The first error is the one that the user needs, even if the summary cannot be written either.

@@ -1,10 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <span>
 #include <stop_token>
 #include <string>
 #include <vector>
+
+#include "tessera/core/arithmetic.hpp"
 
 namespace tessera {
 
@@ -28,6 +31,12 @@ struct BatchSlot {
   int64_t row = 0;
 };
 
+// One file of a list. Its items are tokens or a network's samples, counted over the files laid end to end.
+struct DataFile {
+  std::filesystem::path path;
+  Range items;
+};
+
 // Numbered samples, read in place. Threads may share one.
 class DataSource {
  public:
@@ -36,6 +45,10 @@ class DataSource {
   virtual int64_t samples() const = 0;
   // Changes with the samples, not with the files' names, places or formats. It costs a bounded number of reads.
   virtual std::string fingerprint() const = 0;
+  virtual std::vector<DataFile> files() const = 0;
+  // Of these items, however the files cut or store them. It costs a bounded number of reads. Checkpoints store it, so
+  // it can never change.
+  virtual uint64_t hash(Range items) const = 0;
   // For the log, such as "1.2M tokens in 4687 samples".
   virtual std::string summary() const = 0;
 

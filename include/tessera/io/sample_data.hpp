@@ -48,6 +48,8 @@ class SampleData : public DataSource {
 
   int64_t samples() const override;
   std::string fingerprint() const override;
+  std::vector<DataFile> files() const override;
+  uint64_t hash(Range items) const override;
   std::string summary() const override;
   Batch padding(int64_t rows) const override;
   void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override;

@@ -21,12 +21,16 @@ class TokenData : public DataSource {
 
   int64_t sequence_length() const;
   int64_t tokens() const;
+  // Of each of files(); never auto.
+  std::vector<DataFormat> formats() const;
 
   // Targets that the loss mask hides become `unscored`. A token outside the vocabulary is refused.
   void read(int64_t sample, std::span<int32_t> inputs, std::span<int32_t> targets) const;
 
   int64_t samples() const override;
   std::string fingerprint() const override;
+  std::vector<DataFile> files() const override;
+  uint64_t hash(Range items) const override;
   // With documents, it says how many lose their end.
   std::string summary() const override;
   Batch padding(int64_t rows) const override;

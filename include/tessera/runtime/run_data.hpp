@@ -13,6 +13,7 @@ struct RunData {
   std::unique_ptr<DataSource> train, validation;  // Null where the command or the deck has none.
   // A network's. It comes with the weights, from the checkpoint or model.init_from; only what they lack is measured.
   Normalization normalization;
+  ModelFiles model_files;  // A language model's, for its checkpoints.
 };
 
 // The training data only if the setup is for training.

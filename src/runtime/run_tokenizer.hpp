@@ -1,0 +1,12 @@
+#pragma once
+
+#include "tessera/io/token_data.hpp"
+#include "tessera/runtime/run_setup.hpp"
+
+namespace tessera {
+
+// Collective. The tokenizer and configuration files that this job's checkpoints keep. Either data may be null.
+ModelFiles settle_model_files(const RunSetup& setup, const TokenData* train, const TokenData* validation,
+                              const Job& job);
+
+}  // namespace tessera
