@@ -10,7 +10,7 @@
 namespace tessera {
 namespace {
 
-std::array<int64_t, 4> status_of(const std::filesystem::path& file) {
+std::array<int64_t, 4> stamp_of(const std::filesystem::path& file) {
   struct stat status {};
   if (stat(file.c_str(), &status) != 0) {
     refuse("{}: cannot be read: {}", file.string(), std::generic_category().message(errno));
@@ -20,10 +20,10 @@ std::array<int64_t, 4> status_of(const std::filesystem::path& file) {
 
 }  // namespace
 
-FileStamp::FileStamp(std::filesystem::path file) : file_(std::move(file)), status_(status_of(file_)) {}
+FileStamp::FileStamp(std::filesystem::path file) : file_(std::move(file)), status_(stamp_of(file_)) {}
 
 void FileStamp::require_unchanged() const {
-  if (status_of(file_) == status_) return;
+  if (stamp_of(file_) == status_) return;
   refuse("{}: was rewritten after the job began; data must not change during a run", file_.string());
 }
 
