@@ -2,7 +2,7 @@
 
 #include "command.hpp"
 #include "tessera/core/log.hpp"
-#include "tessera/io/checkpoint.hpp"
+#include "tessera/io/checkpoint_choice.hpp"
 
 namespace tessera::cli {
 namespace {
@@ -16,12 +16,29 @@ DType chosen_dtype(const Arguments& arguments) {
   return DType::bf16;
 }
 
+WhichStep chosen_step(const Arguments& arguments) {
+  const auto given = arguments.options.find("checkpoint");
+  if (given == arguments.options.end()) return WhichStep::preferred;
+  const std::optional<WhichStep> which = which_step(keyword(given->second));
+  if (!which)
+    refuse("--checkpoint is '{}'; it must be best or last. To export one file, name it as SOURCE", given->second);
+  std::error_code ignored;
+  if (fs::is_regular_file(arguments.positional[0], ignored)) {
+    refuse("--checkpoint chooses a step of a run directory, but {} is a file", arguments.positional[0]);
+  }
+  return *which;
+}
+
 ExitStatus export_command(const Arguments& arguments) {
   const Job& job = Job::world();
   const fs::path folder = arguments.positional[1];
   DType dtype{};
-  job.agree([&] { dtype = chosen_dtype(arguments); });
-  const fs::path checkpoint = checkpoint_at(arguments.positional[0], job);
+  WhichStep which{};
+  job.agree([&] {
+    dtype = chosen_dtype(arguments);
+    which = chosen_step(arguments);
+  });
+  const fs::path checkpoint = checkpoint_at(arguments.positional[0], which, job);
   job.agree([&] {
     if (job.rank() == 0) export_model(checkpoint, folder, dtype);
     note(fmt::format("exported {} to {} in {}", checkpoint.string(), folder.string(), name_of(dtype)));
@@ -31,10 +48,11 @@ ExitStatus export_command(const Arguments& arguments) {
 
 const Registration registration({
     .name = "export",
-    .summary =
-        "Write a checkpoint, or a run directory's newest, as a Hugging Face folder; a network as model.safetensors.",
+    .summary = "Write a checkpoint, or a run's best or last, as a Hugging Face folder; a network as model.safetensors.",
     .positional = {"SOURCE", "DIR"},
-    .options = {{"dtype", "fp32|bf16", "The type of the weights (default fp32)"}},
+    .options = {{"dtype", "fp32|bf16", "The type of the weights (default fp32)"},
+                {"checkpoint", "best|last",
+                 "The step of a run directory (default best under checkpoint.keep_best, else last)"}},
     .parallel = true,
     .run = export_command,
 });

@@ -7,8 +7,8 @@
 
 namespace tessera::cli {
 
-inline constexpr Option weights_option = {"checkpoint", "FILE|initial",
-                                          "A checkpoint, or a run directory's newest; by default this run's"};
+inline constexpr Option weights_option = {"checkpoint", "FILE|best|last|initial",
+                                          "A checkpoint, a run directory's last, or a step of this run (default last)"};
 
 inline std::optional<std::string> named_weights(const Arguments& arguments) {
   const auto named = arguments.options.find(weights_option.name);

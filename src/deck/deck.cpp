@@ -76,6 +76,10 @@ void Deck::supply(const std::string& key, const std::string& value, const std::s
   if (!has(key)) entries_[key] = {deck::canonical_value(key, value, origin), origin};
 }
 
+void Deck::replace_default(const std::string& key, const std::string& value, const std::string& origin) {
+  entries_.try_emplace(key, Entry{deck::canonical_value(key, value, origin), origin});
+}
+
 void Deck::inherit(const DeckValues& stored, const std::string& origin) {
   const Architecture model = architecture_of(stored);
   if (model.family == Family::network) return;
@@ -100,6 +104,8 @@ std::vector<std::string> Deck::doubts() const {
 }
 
 bool Deck::has(const std::string& key) const { return deck::Values(written()).has(key); }
+
+bool Deck::overrides(const std::string& key) const { return origin(key) == deck::command_line; }
 
 bool Deck::is_network() const {
   return has("model.family") ? entries_.at("model.family").value == "network" : entries_.contains(deck::layer_order);

@@ -99,7 +99,8 @@ std::vector<Key> make_keys() {
        "Required for a network: logits against class numbers, or the mean square error over all elements, after normalisation"},
 
       {"data.train", paths, "", free,
-       "Each pattern's matches are sorted bytewise, and none is an error. A restart compares the data, not its names"},
+       "Each pattern's matches are sorted bytewise, and none is an error. A pattern leaves out validation files. A restart "
+       "compares the data, not its names"},
       {"data.validation", paths, "none", free, "Files on which the validation loss is measured"},
       {"data.format", one_of({"auto", "text", "uint16", "uint32", "hdf5", "llmc", "megatron"}), "auto", free,
        "In text each byte is a token; uint16 and uint32 have no header. For megatron, name the .bin, the .idx or "
@@ -107,7 +108,7 @@ std::vector<Key> make_keys() {
       {"data.sequence_length", features, "", mathematics, "Language models: tokens in one sample"},
       {"data.packing", one_of({"auto", "stream", "documents"}), "auto", mathematics,
        "stream cuts samples from all tokens end to end. documents makes one padded sample of each document, and longer "
-       "ones lose their end. auto is documents where a file has both offsets and a loss mask"},
+       "ones lose their end. auto makes one of each conversation, and cuts all text into as many as it needs"},
       {"data.shuffle", boolean, "true", mathematics, "A new permutation of the samples in each epoch"},
       {"data.skip_steps", {ValueKind::ranges, 1, most_steps}, "none", free,
        "Steps, such as 8100-8200, that draw their batches from a second sample order, to get round a loss spike"},
@@ -142,7 +143,7 @@ std::vector<Key> make_keys() {
       {"optimizer.warmup_steps", step, "0", mathematics, "Up to here, step k uses learning_rate*k/warmup_steps"},
       {"optimizer.decay_start", step, "auto", mathematics, "The last step at the peak rate", "warmup_steps"},
       {"optimizer.decay_end", step, "auto", mathematics,
-       "The first step at the lowest rate. Extending a run never makes the rate jump",
+       "The first step at the lowest rate. auto moves to the new end of a run whose added steps would have a rate of 0",
        "the last step as of the run's first job"},
       {"optimizer.beta1", fraction, "0.9", mathematics, "AdamW: decay of the gradient's mean"},
       {"optimizer.beta2", fraction, "0.95", mathematics, "AdamW: decay of the gradient's mean square"},
@@ -200,9 +201,9 @@ std::vector<Key> make_keys() {
       {"checkpoint.every_steps", step, "0", free,
        "Steps between checkpoints; 0 is off. One is always written after the last step and on an early stop"},
       {"checkpoint.every_time", duration, "30m", free, "Time between checkpoints; 0 is off"},
-      {"checkpoint.keep", step, "2", free, "Keep the newest so many; 0 keeps all"},
+      {"checkpoint.keep", step, "2", free, "Keep the newest so many; 0 keeps all. A job that omits it keeps no fewer than the one before"},
       {"checkpoint.keep_every", step, "0", free, "Also save and keep each multiple of this step; 0 is off"},
-      {"checkpoint.keep_best", boolean, "false", free, "Also save and keep the step with the lowest validation loss"},
+      {"checkpoint.keep_best", boolean, "false", free, "Also save and keep the step with the lowest validation loss. A job that omits it does as the one before"},
       {"checkpoint.restart_from", path, "none", free,
        "Branch from this checkpoint's weights, optimizer and step into a new run directory. An error in a directory "
        "that began otherwise"},

@@ -63,8 +63,9 @@ std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, 
     const SampleOrder order = order_of_step(usual, index + 1);
     Batch& batch = batches.emplace_back(data.padding(rows));
     batch.positions.resize(rows);
+    const int64_t first = usual.offset + index * layout.batch_size + mine.begin;
     for (int64_t row = 0; row < mine.size(); ++row) {
-      if (const auto sample = sample_at(index * layout.batch_size + mine.begin + row, data.samples(), order)) {
+      if (const auto sample = sample_at(first + row, data.samples(), order)) {
         slots.push_back({*sample, &batch, row});
         batch.positions[row] = static_cast<int32_t>(mine.begin + row);
       }

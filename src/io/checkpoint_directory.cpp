@@ -5,6 +5,7 @@
 #include "checkpoint_file.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/io/checkpoint_index.hpp"
+#include "tessera/io/disk_space.hpp"
 #include "tessera/io/files.hpp"
 
 namespace tessera {
@@ -58,20 +59,31 @@ class CheckpointDirectory {
   }
 
   // On one rank. The next save removes the probe if this is killed.
-  void require_writable() const {
-    make_directories(path_);
-    const File probe(partial_path(file_of(0)), File::Mode::create);
-    remove_or_warn(probe.path());
+  void require_room(int64_t files, int64_t bytes) const {
+    prepare();
+    const fs::path probe = File(partial_path(file_of(0)), File::Mode::create).path();
+    remove_or_warn(probe);
+    const std::optional<std::string> lack = files > 0 ? lack_of_room(probe, files, bytes) : std::nullopt;
+    if (!lack) return;
+    refuse("{}: {}, but {}. Make room, {}or set run.directory to a folder on another disk", path_.string(),
+           files == 1 ? fmt::format("a checkpoint takes {}", format_bytes(bytes))
+                      : fmt::format("this job needs room for {} more checkpoints of {} each, since one is only removed "
+                                    "once the next is complete",
+                                    files, format_bytes(bytes)),
+           *lack, files > 2 ? "lower checkpoint.keep, " : "");
   }
 
   // Only sound checkpoints count, from `newest` down: any file of a later step was skipped as damaged.
-  void rotate(const CheckpointHeader& newest, int64_t keep) const {
+  void rotate(CheckpointHeader newest, Retention retention) const {
+    const int64_t keep = retention.newest;
+    add_milestones(newest, retention.every);
     std::vector<int64_t> steps = steps_newest_first();
     std::erase_if(steps, [&](int64_t step) { return step > newest.step; });
     if (std::ssize(steps) <= keep) return;
     int64_t kept = 0;
     for (const int64_t step : steps) {
-      const bool lasting = newest.milestones.contains(step) || (newest.best && newest.best->step == step);
+      const bool lasting =
+          newest.milestones.contains(step) || (newest.best && newest.best->step == step) || step == retention.also;
       if (kept < keep) {
         kept += counts_as_sound(step) ? 1 : 0;
       } else if (!lasting) {
@@ -82,14 +94,41 @@ class CheckpointDirectory {
     }
   }
 
+  fs::path file_of(int64_t step) const { return path_ / name_of_step(step); }
+
+  std::vector<int64_t> steps_newest_first() const {
+    std::istringstream words(ask_first_rank(job_, [&] {
+      std::string text;
+      for (const int64_t step : list("")) text += fmt::format("{} ", step);
+      return text;
+    }));
+    std::vector<int64_t> steps;
+    for (int64_t step = 0; words >> step;) steps.push_back(step);
+    std::ranges::sort(steps, std::greater{});
+    return steps;
+  }
+
+  // Empty if the file is sound.
+  std::string find_damage(int64_t step) const {
+    job_.on_first_rank([&] { require_access(file_of(step)); });
+    std::string damage;
+    try {
+      job_.on_first_rank([&] { require_own_step(step); });
+      verify_checkpoint(file_of(step), job_);
+    } catch (const SharedError& error) {
+      if (error.status() != ExitStatus::bad_input) throw;
+      damage = error.what();
+    }
+    verdicts()[file_of(step)] = damage.empty();
+    return damage;
+  }
+
  private:
   // Which files this process has found sound or damaged, so that a save need not read all that it keeps again.
   static std::map<fs::path, bool>& verdicts() {
     static std::map<fs::path, bool> known;
     return known;
   }
-
-  fs::path file_of(int64_t step) const { return path_ / name_of_step(step); }
 
   // A job that has taken the directory over uses the same names.
   void change(const std::function<void()>& work) const {
@@ -135,18 +174,6 @@ class CheckpointDirectory {
     return steps;
   }
 
-  std::vector<int64_t> steps_newest_first() const {
-    std::istringstream words(ask_first_rank(job_, [&] {
-      std::string text;
-      for (const int64_t step : list("")) text += fmt::format("{} ", step);
-      return text;
-    }));
-    std::vector<int64_t> steps;
-    for (int64_t step = 0; words >> step;) steps.push_back(step);
-    std::ranges::sort(steps, std::greater{});
-    return steps;
-  }
-
   // On one rank.
   void require_own_step(int64_t step) const {
     const int64_t stored = read_checkpoint_index(file_of(step)).step;
@@ -158,21 +185,6 @@ class CheckpointDirectory {
     std::error_code error;
     if (fs::is_directory(file, error)) return;
     const File opened(file, File::Mode::read);
-  }
-
-  // Empty if the file is sound.
-  std::string find_damage(int64_t step) const {
-    job_.on_first_rank([&] { require_access(file_of(step)); });
-    std::string damage;
-    try {
-      job_.on_first_rank([&] { require_own_step(step); });
-      verify_checkpoint(file_of(step), job_);
-    } catch (const SharedError& error) {
-      if (error.status() != ExitStatus::bad_input) throw;
-      damage = error.what();
-    }
-    verdicts()[file_of(step)] = damage.empty();
-    return damage;
   }
 
   bool counts_as_sound(int64_t step) const {
@@ -227,32 +239,37 @@ fs::path save_checkpoint(const fs::path& run_directory, const CheckpointHeader& 
   const CheckpointDirectory directory(run_directory, job, require_claim);
   CheckpointHeader stored = header;
   fs::path file = directory.save(stored, state, keep.every);
-  try {
-    if (keep.newest > 0) directory.rotate(stored, keep.newest);
-  } catch (const SharedError& error) {
-    warn(fmt::format("older checkpoints were not removed: {}", error.what()));
-  }
+  rotate_checkpoints(run_directory, stored, keep, job, require_claim);
   return file;
 }
 
-void require_writable_checkpoints(const fs::path& run_directory, const Job& job) {
-  job.on_first_rank([&] { CheckpointDirectory(run_directory, job).require_writable(); });
+void rotate_checkpoints(const fs::path& run_directory, const CheckpointHeader& newest, Retention keep, const Job& job,
+                        const std::function<void()>& require_claim) {
+  try {
+    if (keep.newest > 0) CheckpointDirectory(run_directory, job, require_claim).rotate(newest, keep);
+  } catch (const SharedError& error) {
+    warn(fmt::format("older checkpoints were not removed: {}", error.what()));
+  }
+}
+
+void require_room_for_checkpoints(const fs::path& run_directory, int64_t files, int64_t bytes, const Job& job) {
+  job.on_first_rank([&] { CheckpointDirectory(run_directory, job).require_room(files, bytes); });
+}
+
+std::vector<int64_t> checkpoint_steps(const fs::path& run_directory, const Job& job) {
+  return CheckpointDirectory(run_directory, job).steps_newest_first();
+}
+
+fs::path checkpoint_of_step(const fs::path& run_directory, int64_t step) {
+  return run_directory / "checkpoints" / name_of_step(step);
+}
+
+std::string checkpoint_damage(const fs::path& run_directory, int64_t step, const Job& job) {
+  return CheckpointDirectory(run_directory, job).find_damage(step);
 }
 
 std::optional<fs::path> newest_sound_checkpoint(const fs::path& run_directory, const Job& job) {
   return CheckpointDirectory(run_directory, job).newest_sound();
-}
-
-fs::path checkpoint_at(const fs::path& source, const Job& job) {
-  std::error_code error;
-  // The search is collective, so all ranks must see a directory.
-  if (job.minimum(fs::is_directory(source, error) ? 1 : 0) == 0) return source;
-  const auto checkpoint = newest_sound_checkpoint(source, job);
-  job.agree([&] {
-    if (checkpoint) return;
-    refuse("{}: has no checkpoints/step-*.h5; name a run directory or one checkpoint file", source.string());
-  });
-  return checkpoint.value_or(source);
 }
 
 }  // namespace tessera

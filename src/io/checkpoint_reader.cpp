@@ -16,6 +16,13 @@ constexpr const char* best_path = "/run/best";
 constexpr const char* branch_path = "/run/branched_from";
 constexpr const char* milestones_path = "/run/milestones";
 constexpr const char* normalization_path = "/run/normalization";
+constexpr const char* position_path = "/run/data_position";
+constexpr const char* file_hashes_path = "/run/data_hashes";
+constexpr const char* held_out_path = "/run/held_out";
+constexpr const char* packing_path = "/run/packing";
+constexpr const char* trend_path = "/run/loss_trend";
+constexpr const char* init_path = "/run/init_fingerprint";
+constexpr const char* keep_origin_path = "/run/keep_origin";
 constexpr const char* model_files_group = "/model_files/";
 
 // Not JSON, which cannot hold a file name that is not UTF-8.
@@ -53,6 +60,44 @@ std::set<int64_t> steps_from_text(const std::string& text) {
   return {std::istream_iterator<int64_t>(stream), std::istream_iterator<int64_t>()};
 }
 
+std::string hashes_to_text(const std::vector<HashedItems>& files) {
+  std::string text;
+  for (const auto& [items, hash] : files) text += fmt::format("{} {} {}\n", items.begin, items.end, hash);
+  return text;
+}
+
+std::vector<HashedItems> hashes_from_text(const std::string& text) {
+  std::istringstream stream(text);
+  std::vector<HashedItems> files;
+  for (HashedItems file; stream >> file.items.begin >> file.items.end >> file.hash;) files.push_back(file);
+  return files;
+}
+
+std::string names_to_text(const std::vector<std::string>& names) {
+  std::ostringstream stream;
+  for (const std::string& name : names) stream << std::quoted(name) << '\n';
+  return stream.str();
+}
+
+std::vector<std::string> names_from_text(const std::string& text) {
+  std::istringstream stream(text);
+  std::vector<std::string> names;
+  for (std::string name; stream >> std::quoted(name);) names.push_back(name);
+  return names;
+}
+
+std::string trend_to_text(const LossTrend& trend) {
+  return fmt::format("{} {} {} {} {} {} {} {} {} {}", trend.steps, trend.first, trend.last, trend.recent, trend.mean,
+                     trend.lowest, trend.rise, trend.fall, trend.blew_up_at, trend.good_step);
+}
+
+LossTrend trend_from_text(const std::string& text) {
+  LossTrend trend;
+  std::istringstream(text) >> trend.steps >> trend.first >> trend.last >> trend.recent >> trend.mean >> trend.lowest >>
+      trend.rise >> trend.fall >> trend.blew_up_at >> trend.good_step;
+  return trend;
+}
+
 }  // namespace
 
 CheckpointReader::CheckpointReader(const std::filesystem::path& file)
@@ -74,6 +119,14 @@ CheckpointHeader CheckpointReader::header() const {
   if (has(milestones_path)) header.milestones = steps_from_text(text(milestones_path));
   if (has(normalization_path)) header.normalization = text(normalization_path);
   if (has(branch_path)) header.branched_from = text(branch_path);
+  DataRecord& data = header.data;
+  if (has(position_path)) std::istringstream(text(position_path)) >> data.position.emplace() >> data.samples;
+  if (has(file_hashes_path)) data.files = hashes_from_text(text(file_hashes_path));
+  if (has(held_out_path)) data.held_out = names_from_text(text(held_out_path));
+  data.truncates_text = has(packing_path) || !data.position;
+  if (has(trend_path)) header.trend = trend_from_text(text(trend_path));
+  if (has(init_path)) header.init_fingerprint = text(init_path);
+  header.keep_overridden = has(keep_origin_path) || !data.position;
   for (const StoredTensor& file : index_.members(model_files_group)) {
     header.model_files[file.name] = text(model_files_group + file.name);
   }
@@ -135,6 +188,15 @@ std::map<std::string, std::string> header_texts(const CheckpointHeader& header) 
   if (!header.milestones.empty()) texts[milestones_path] = steps_to_text(header.milestones);
   if (!header.normalization.empty()) texts[normalization_path] = header.normalization;
   if (!header.branched_from.empty()) texts[branch_path] = header.branched_from;
+  if (const DataRecord& data = header.data; data.position) {
+    texts[position_path] = fmt::format("{} {}", *data.position, data.samples);
+    if (!data.files.empty()) texts[file_hashes_path] = hashes_to_text(data.files);
+    if (!data.held_out.empty()) texts[held_out_path] = names_to_text(data.held_out);
+    if (data.truncates_text) texts[packing_path] = "documents";
+    if (header.keep_overridden) texts[keep_origin_path] = "command line";
+  }
+  if (header.trend.steps > 0) texts[trend_path] = trend_to_text(header.trend);
+  if (!header.init_fingerprint.empty()) texts[init_path] = header.init_fingerprint;
   for (const auto& [name, contents] : header.model_files) texts[model_files_group + name] = contents;
   return texts;
 }

@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <system_error>
+#include <utility>
 
 #include "tessera/core/error.hpp"
 
@@ -25,6 +26,11 @@ FileStamp::FileStamp(std::filesystem::path file) : file_(std::move(file)), statu
 void FileStamp::require_unchanged() const {
   if (stamp_of(file_) == status_) return;
   refuse("{}: was rewritten after the job began; data must not change during a run", file_.string());
+}
+
+bool FileStamp::renew() {
+  const auto before = std::exchange(status_, stamp_of(file_));
+  return before != status_;
 }
 
 }  // namespace tessera

@@ -3,43 +3,20 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <array>
-#include <cmath>
 
 #include "spread_windows.hpp"
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
-#include "tessera/core/log.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/kernels/step_values.hpp"
-#include "token_stream.hpp"
+#include "token_packing.hpp"
 
 namespace tessera {
 namespace {
 
-// Checkpoints store the fingerprint, so these and the hashing below can never change.
-constexpr int64_t fingerprint_windows = 256;
-constexpr int64_t fingerprint_window = 16384;
+// Checkpoints store the hashes, so these and the hashing below can never change.
 constexpr int64_t file_windows = 8;
 constexpr int64_t file_window = 4096;
-
-// What a bounded look at the documents finds.
-struct DocumentSurvey {
-  int64_t looked_at = 0, cut = 0;
-  uint64_t hash = 0;  // Of their lengths.
-};
-
-DocumentSurvey survey_documents(TokenStream& stream, int64_t sequence_length) {
-  DocumentSurvey survey;
-  for (const Range window : spread_windows({0, stream.documents()}, fingerprint_windows, fingerprint_window)) {
-    std::vector<int64_t> lengths(window.size());
-    stream.read_lengths(window.begin, lengths);
-    survey.looked_at += window.size();
-    survey.cut += std::ranges::count_if(lengths, [&](int64_t length) { return length > sequence_length + 1; });
-    survey.hash = XXH64(lengths.data(), lengths.size() * sizeof(int64_t), survey.hash);
-  }
-  return survey;
-}
 
 struct Window {
   std::vector<int64_t> tokens;
@@ -60,17 +37,28 @@ uint64_t hash_tokens(TokenStream& stream, std::span<const Range> windows, uint64
 }
 
 // Half of every uint32 token of a small vocabulary is 0, and no other check would notice.
-void warn_of_wider_tokens(TokenStream& stream, const std::string& key) {
-  const TokenStream::Part& part = stream.part_at(0);
+void refuse_wider_tokens(TokenStream& stream, const TokenStream::Part& part) {
   constexpr int64_t looked_at = 256;
   if (part.format != DataFormat::uint16 || part.size < looked_at) return;
-  const Window start(stream, 0, looked_at);
+  const Window start(stream, part.start, looked_at);
   for (int64_t i = 1; i < looked_at; i += 2) {
     if (start.tokens[i] != 0) return;
   }
   if (std::ranges::max(start.tokens) == 0) return;
-  warn(fmt::format("{}: every second token at the start of {} is 0; should data.format be uint32, not uint16?", key,
-                   part.file.string()));
+  refuse(
+      "{}: every second token at its start is 0, as when uint32 tokens are read as uint16; set data.format to uint32",
+      part.file.string());
+}
+
+// Stops at the first, so only data that has none is read whole.
+bool has_scored_target(TokenStream& stream, const TokenPacking& packing) {
+  if (!std::ranges::all_of(stream.parts(), &TokenStream::Part::masked)) return true;
+  for (int64_t sample = 0; sample < packing.samples(); ++sample) {
+    const Range range = packing.tokens_of(sample);
+    if (range.size() < 2) continue;
+    if (std::ranges::max(Window(stream, range.begin + 1, range.size() - 1).scored) != 0) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -78,21 +66,12 @@ void warn_of_wider_tokens(TokenStream& stream, const std::string& key) {
 struct TokenData::Stream {
   TokenStream files;
   int64_t sequence_length, vocab_size;
-  DocumentSurvey survey;
+  TokenPacking packing;
 
-  Stream(std::span<const std::filesystem::path> paths, DataFormat format, Packing packing, int64_t length,
+  Stream(std::span<const std::filesystem::path> paths, DataFormat format, Packing kind, int64_t length,
          int64_t vocabulary)
-      : files(paths, format, packing),
-        sequence_length(length),
-        vocab_size(vocabulary),
-        survey(survey_documents(files, length)) {}
-
-  // Its inputs, and one more.
-  Range tokens_of(int64_t sample) {
-    if (files.documents() == 0) return {sample * sequence_length, (sample + 1) * sequence_length + 1};
-    std::array<int64_t, 1> length{};
-    const int64_t start = files.read_lengths(sample, length);
-    return {start, start + std::min(length[0], sequence_length + 1)};
+      : files(paths, format, kind), sequence_length(length), vocab_size(vocabulary), packing(files, length, kind) {
+    for (const TokenStream::Part& part : files.parts()) refuse_wider_tokens(files, part);
   }
 };
 
@@ -109,21 +88,24 @@ TokenData::TokenData(const std::string& key, std::span<const std::string> patter
     refuse("{}: {}{} has {} tokens, but one sample needs data.sequence_length + 1 = {}", key, patterns.front(),
            patterns.size() > 1 ? " with the rest" : "", tokens(), sequence_length + 1);
   }
-  warn_of_wider_tokens(stream_->files, key);
+  if (!has_scored_target(stream_->files, stream_->packing)) {
+    refuse("{}: no target of {}{} is scored: /loss_mask is 0 wherever the samples reach ({}). {}", key,
+           patterns.front(), patterns.size() > 1 ? " and the rest" : "", stream_->packing.summary(),
+           "Check the mask, or raise data.sequence_length if the replies lie past it");
+  }
 }
 
 TokenData::~TokenData() = default;
 
 int64_t TokenData::sequence_length() const { return stream_->sequence_length; }
 int64_t TokenData::tokens() const { return stream_->files.size(); }
-int64_t TokenData::samples() const {
-  const int64_t documents = stream_->files.documents();
-  return documents > 0 ? documents : (tokens() - 1) / sequence_length();
-}
+int64_t TokenData::samples() const { return stream_->packing.samples(); }
+bool TokenData::has_documents() const { return stream_->files.documents() > 0; }
+bool TokenData::reopen() { return stream_->files.reopen(); }
 
 std::string TokenData::fingerprint() const {
   const std::vector<Range> windows = spread_windows({0, tokens()}, fingerprint_windows, fingerprint_window);
-  return fmt::format("{}-{:016x}", tokens(), hash_tokens(stream_->files, windows, stream_->survey.hash));
+  return fmt::format("{}-{:016x}", tokens(), hash_tokens(stream_->files, windows, stream_->packing.hash()));
 }
 
 uint64_t TokenData::hash(Range items) const {
@@ -143,7 +125,7 @@ std::vector<DataFormat> TokenData::formats() const {
 }
 
 void TokenData::read(int64_t sample, std::span<int32_t> inputs, std::span<int32_t> targets) const {
-  const Range range = stream_->tokens_of(sample);
+  const Range range = stream_->packing.tokens_of(sample);
   const int64_t vocab_size = stream_->vocab_size;
   const Window window(stream_->files, range.begin, range.size());
   const auto bad = std::ranges::find_if(window.tokens, [&](int64_t token) { return token >= vocab_size; });
@@ -164,13 +146,7 @@ void TokenData::read(int64_t sample, std::span<int32_t> inputs, std::span<int32_
 }
 
 std::string TokenData::summary() const {
-  const std::string count = format_count(static_cast<double>(tokens()));
-  const auto [looked_at, cut, hash] = stream_->survey;
-  if (looked_at == 0) return fmt::format("{} tokens in {} samples", count, samples());
-  const double scale = static_cast<double>(samples()) / static_cast<double>(looked_at);
-  return fmt::format("{} tokens in {} documents; {}{} truncated to data.sequence_length + 1 = {} tokens", count,
-                     samples(), looked_at < samples() ? "about " : "", std::llround(static_cast<double>(cut) * scale),
-                     sequence_length() + 1);
+  return fmt::format("{} tokens in {}", format_count(static_cast<double>(tokens())), stream_->packing.summary());
 }
 
 Batch TokenData::padding(int64_t rows) const {

@@ -40,30 +40,23 @@ int64_t count_documents(const TokenReader& reader, const std::filesystem::path& 
 TokenStream::TokenStream(std::span<const std::filesystem::path> files, DataFormat format, Packing packing)
     : most_open_(open_file_allowance()),
       cache_share_(cache_budget / std::clamp<int64_t>(std::ssize(files), 1, most_open_)) {
-  const std::filesystem::path* asks_for_documents = nullptr;
   for (const std::filesystem::path& file : files) {
-    const DataFormat found = identify_token_format(file, format);
-    const auto reader = open_token_reader(file, found, 0);
-    checked_add(size(), reader->size());
-    const bool in_bin = found == DataFormat::megatron;
-    parts_.push_back(
-        {in_bin ? std::filesystem::path(file).replace_extension(".bin") : file, found, size(), reader->size()});
-    if (asks_for_documents == nullptr && reader->has_mask() && reader->has_documents()) asks_for_documents = &file;
-    heartbeat();
-  }
-  if (packing == Packing::stream || (packing == Packing::automatic && asks_for_documents == nullptr)) return;
-  int64_t documents = 0;
-  for (Part& part : parts_) {
-    const auto reader = open_token_reader(part.file, part.format, 0);
-    if (packing == Packing::automatic && !reader->has_documents()) {
-      refuse(
-          "{}: has no document offsets, but {} has offsets and a loss mask, which asks for one document a sample; give "
-          "all files offsets, or set data.packing to stream",
-          part.file.string(), asks_for_documents->string());
+    Part part{.file = file, .format = identify_token_format(file, format), .start = size()};
+    part.first_document = documents();
+    const auto reader = open_token_reader(file, part.format, 0);
+    if (part.format == DataFormat::megatron) {
+      part.file.replace_extension(".bin");
+      part.stamps.emplace_back(std::filesystem::path(file).replace_extension(".idx"));
     }
-    part.first_document = documents;
-    part.documents = count_documents(*reader, part.file);
-    documents = checked_add(documents, part.documents);
+    part.stamps.emplace_back(part.file);
+    part.size = reader->size();
+    part.masked = reader->has_mask();
+    if (packing == Packing::documents || (packing == Packing::automatic && part.masked && reader->has_documents())) {
+      part.documents = count_documents(*reader, part.file);
+    }
+    checked_add(part.start, part.size);
+    checked_add(part.first_document, part.documents);
+    parts_.push_back(std::move(part));
     heartbeat();
   }
 }
@@ -80,7 +73,9 @@ void TokenStream::read(int64_t first, std::span<int64_t> tokens, std::span<uint8
     const Part& part = part_at(first + done);
     const int64_t offset = first + done - part.start;
     const int64_t length = std::min(count - done, part.size - offset);
-    open(part).reader->read(offset, tokens.subspan(done, length), scored.subspan(done, length));
+    with(part, [&](const OpenPart& opened) {
+      opened.reader->read(offset, tokens.subspan(done, length), scored.subspan(done, length));
+    });
     done += length;
     heartbeat();
   }
@@ -97,12 +92,36 @@ int64_t TokenStream::read_lengths(int64_t first, std::span<int64_t> lengths) {
     const Part& part = *std::prev(std::ranges::upper_bound(parts_, first + done, {}, &Part::first_document));
     const int64_t document = first + done - part.first_document;
     const int64_t here = std::min(count - done, part.documents - document);
-    const int64_t offset = read_document_lengths(*open(part).index, part.size, document, lengths.subspan(done, here));
-    if (done == 0) start = part.start + offset;
+    with(part, [&](const OpenPart& opened) {
+      const int64_t offset = read_document_lengths(*opened.index, part.size, document, lengths.subspan(done, here));
+      if (done == 0) start = part.start + offset;
+    });
     done += here;
     heartbeat();
   }
   return start;
+}
+
+bool TokenStream::reopen() {
+  const std::lock_guard held(mutex_);
+  open_.clear();
+  bool changed = false;
+  for (Part& part : parts_) {
+    for (FileStamp& stamp : part.stamps) changed = stamp.renew() || changed;
+    heartbeat();
+  }
+  return changed;
+}
+
+void TokenStream::with(const Part& part, const std::function<void(const OpenPart&)>& work) {
+  const auto require_unchanged = [&] { std::ranges::for_each(part.stamps, &FileStamp::require_unchanged); };
+  try {
+    work(open(part));
+  } catch (const Error&) {
+    require_unchanged();
+    throw;
+  }
+  require_unchanged();
 }
 
 const TokenStream::OpenPart& TokenStream::open(const Part& part) {

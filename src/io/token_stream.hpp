@@ -2,12 +2,14 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <span>
 #include <vector>
 
+#include "tessera/io/file_stamp.hpp"
 #include "token_reader.hpp"
 
 namespace tessera {
@@ -19,7 +21,9 @@ class TokenStream {
     std::filesystem::path file;
     DataFormat format{};
     int64_t start = 0, size = 0;  // In tokens.
-    int64_t first_document = 0, documents = 0;
+    bool masked = false;
+    int64_t first_document = 0, documents = 0;  // None, unless the packing goes by this file's documents.
+    std::vector<FileStamp> stamps;
   };
 
   // Opens and checks every file once.
@@ -31,7 +35,10 @@ class TokenStream {
   // As TokenReader::read.
   void read(int64_t first, std::span<int64_t> tokens, std::span<uint8_t> scored);
 
-  // 0 unless the samples are documents.
+  // As DataSource::reopen.
+  bool reopen();
+
+  // Of the parts that have any.
   int64_t documents() const { return parts_.empty() ? 0 : parts_.back().first_document + parts_.back().documents; }
   // The lengths of documents `first` onwards. It returns where the first begins.
   int64_t read_lengths(int64_t first, std::span<int64_t> lengths);
@@ -43,6 +50,8 @@ class TokenStream {
     std::unique_ptr<DocumentIndex> index;
   };
 
+  // Runs `work` on the part. A file that has been rewritten is refused as such, whatever `work` found in it.
+  void with(const Part& part, const std::function<void(const OpenPart&)>& work);
   const OpenPart& open(const Part& part);
   void close_least_used();
 

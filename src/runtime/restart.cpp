@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "tessera/core/log.hpp"
+#include "tessera/io/weights_fingerprint.hpp"
+#include "tessera/runtime/learning_rate.hpp"
 
 namespace tessera {
 namespace {
@@ -41,19 +43,7 @@ void begin_branch(const RunSetup& setup, int64_t last_step, CheckpointHeader& he
   // Those files are in the other run's directory.
   header.best.reset();
   header.milestones.clear();
-}
-
-std::optional<std::string> change_of_data(const RunSetup& setup, const std::string& fingerprint) {
-  const std::string& stored = setup.header.data_fingerprint;
-  if (fingerprint == stored) return std::nullopt;
-  const bool network = setup.architecture.family == Family::network;
-  const auto length = [](const std::string& text) { return text.substr(0, text.find('-')); };
-  if (length(fingerprint) != length(stored)) {
-    return fmt::format("data.train holds {} {}, and held {} before", length(fingerprint),
-                       network ? "samples" : "tokens", length(stored));
-  }
-  return network ? "data.train holds as many samples as before, but other ones"
-                 : "data.train holds other tokens or another loss mask than before, at the same length";
+  header.trend = {};
 }
 
 // The checkpoint's deck, in this job's spelling where one has `auto` and the other the step that it stands for.
@@ -73,10 +63,10 @@ DeckValues respelt(const CheckpointHeader& stored, const CheckpointHeader& curre
 }
 
 // Returns the changes, if all are allowed. One refusal names both keys and data, so that its advice is enough.
-std::vector<std::string> check_changes(const RunSetup& setup, const CheckpointHeader& header) {
+std::vector<std::string> check_changes(const RunSetup& setup, const CheckpointHeader& header,
+                                       const std::optional<std::string>& data) {
   std::vector<std::string> allowed = setup.settings.run.allow_change;
   const DeckValues stored = respelt(setup.header, header);
-  const auto data = change_of_data(setup, header.data_fingerprint);
   if (!data || std::ranges::count(allowed, "data.train") > 0) {
     std::vector<std::string> changes = check_restart(stored, header.deck, allowed);
     if (data) changes.push_back(*data);
@@ -93,6 +83,76 @@ std::vector<std::string> check_changes(const RunSetup& setup, const CheckpointHe
   refuse("{}. Use another run.directory, or add data.train to run.allow_change", fault);
 }
 
+// A run outlives its model.init_from. But other weights under that name are most likely meant for a new run.
+void require_same_initial_weights(const RunSetup& setup, const CheckpointHeader& header) {
+  const std::string& before = setup.header.init_fingerprint;
+  if (before.empty() || header.init_fingerprint.empty() || header.init_fingerprint == before) return;
+  if (std::ranges::count(setup.settings.run.allow_change, "model.init_from") > 0) return;
+  refuse(
+      "{}: model.init_from: {} now holds other weights than those from which the run of {} began. To train these, set "
+      "another run.directory; to continue that run, add run.allow_change=model.init_from",
+      setup.deck.origin("model.init_from"), setup.settings.model.init_from.value_or("").string(),
+      setup.checkpoint.value_or("").string());
+}
+
+// Where the deck leaves optimizer.decay_end to the run.
+void move_decay_end(const RunSetup& setup, int64_t last_step, CheckpointHeader& header) {
+  const OptimizerSettings& optimizer = setup.settings.optimizer;
+  if (optimizer.decay_end || optimizer.schedule == RateSchedule::constant) return;
+  if (header.step >= last_step || header.decay_end == last_step) return;
+  const bool other_steps = !same_value(setup.header.deck, header.deck, "train.batch_size") ||
+                           !same_value(setup.header.deck, header.deck, "data.sequence_length");
+  const bool recounted = setup.settings.train.epochs && other_steps && header.step < header.decay_end;
+  const bool never_decayed = header.decay_end <= optimizer.decay_start.value_or(optimizer.warmup_steps);
+  const bool idle = learning_rate(optimizer, last_step, header.decay_end) == 0;
+  if (!recounted && !(last_step > header.decay_end && (never_decayed || idle))) return;
+  note(fmt::format("deck    the learning rate now decays until step {}, not {}", last_step, header.decay_end));
+  header.decay_end = last_step;
+}
+
+// Losses on other samples do not compare.
+void forget_loss_trend(CheckpointHeader& header) {
+  if (header.trend.blew_up_at > 0 && header.trend.good_step >= 0) header.milestones.insert(header.trend.good_step);
+  header.trend = {};
+}
+
+// A job that leaves these keys out removes nothing that the one before would have kept.
+void inherit_retention(RunSetup& setup) {
+  const DeckValues& stored = setup.header.deck;
+  const auto inherit = [&](const char* key) {
+    setup.deck.replace_default(key, stored.at(key), setup.checkpoint.value_or("").string());
+  };
+  const int64_t before = std::stoll(stored.at("checkpoint.keep"));
+  if (before == 0 || before > setup.settings.checkpoint.keep) inherit("checkpoint.keep");
+  if (setup.header.best && setup.deck.has("data.validation")) inherit("checkpoint.keep_best");
+  setup.settings = setup.deck.settings(setup.training);
+}
+
+// To forget an override is not to ask that what it kept be removed.
+bool falls_back_to_fewer(const RunSetup& setup) {
+  const int64_t before = std::stoll(setup.header.deck.at("checkpoint.keep")), now = setup.settings.checkpoint.keep;
+  return setup.header.keep_overridden && !setup.deck.overrides("checkpoint.keep") && now > 0 &&
+         (before == 0 || before > now);
+}
+
+void check_continuation(const RunSetup& setup, Start start, const TrainingData& data, int64_t last_step,
+                        CheckpointHeader& header) {
+  if (start == Start::branched) {
+    begin_branch(setup, last_step, header);
+  } else {
+    require_same_beginning(setup, header.deck);
+  }
+  const std::vector<std::string> changes = check_changes(setup, header, data.change());
+  require_same_initial_weights(setup, header);
+  const auto changed = [&](const char* key) { return !same_value(setup.header.deck, header.deck, key); };
+  if (header.init_fingerprint.empty() && !changed("model.init_from")) {
+    header.init_fingerprint = setup.header.init_fingerprint;
+  }
+  for (const std::string& change : changes) note("deck    " + change);
+  move_decay_end(setup, last_step, header);
+  if (data.change() || changed("train.batch_size") || changed("data.sequence_length")) forget_loss_trend(header);
+}
+
 }  // namespace
 
 Start choose_training_start(RunSetup& setup, const Job& job) {
@@ -100,6 +160,7 @@ Start choose_training_start(RunSetup& setup, const Job& job) {
   const std::optional<fs::path> source = setup.settings.checkpoint.restart_from;
   if (newest || !source) {
     choose_start(setup, newest, job);
+    if (newest) job.agree([&] { inherit_retention(setup); });
     return newest ? Start::continued : Start::fresh;
   }
   try {
@@ -112,32 +173,29 @@ Start choose_training_start(RunSetup& setup, const Job& job) {
   return Start::branched;
 }
 
-CheckpointHeader header_for(const RunSetup& setup, Start start, const RunData& data, int64_t last_step) {
-  const Settings& settings = setup.settings;
+CheckpointHeader header_for(const RunSetup& setup, Start start, const TrainingData& data, int64_t last_step,
+                            const Job& job) {
   CheckpointHeader header = setup.header;
-  header.deck = setup.deck.resolved(setup.architecture);
-  header.data_fingerprint = data.train->fingerprint();
-  if (setup.architecture.family == Family::network) header.normalization = to_text(data.normalization);
-  if (header.step == 0) header.decay_end = last_step;
-  header.model_files = data.model_files;
-  if (start == Start::fresh) return header;
-  if (start == Start::branched) {
-    begin_branch(setup, last_step, header);
-  } else {
-    require_same_beginning(setup, header.deck);
+  const std::optional<fs::path>& source = setup.settings.model.init_from;
+  job.on_first_rank([&] { header.init_fingerprint = source ? weights_fingerprint(*source) : ""; });
+  job.broadcast(header.init_fingerprint);
+  job.agree([&] {
+    header.deck = setup.deck.resolved(setup.architecture);
+    header.data_fingerprint = data.fingerprint();
+    header.data = data.record();
+    if (setup.architecture.family == Family::network) header.normalization = to_text(data.sources().normalization);
+    if (header.step == 0) header.decay_end = last_step;
+    header.model_files = data.sources().model_files;
+    const bool inherited = setup.checkpoint && setup.deck.origin("checkpoint.keep") == setup.checkpoint->string();
+    if (!inherited) header.keep_overridden = setup.deck.overrides("checkpoint.keep");
+    if (start != Start::fresh) check_continuation(setup, start, data, last_step, header);
+  });
+  if (start == Start::continued && falls_back_to_fewer(setup)) {
+    for (const int64_t step : checkpoint_steps(setup.settings.run.directory, job)) {
+      if (step <= header.step) header.milestones.insert(step);
+    }
+    note("deck    the checkpoints that the earlier checkpoint.keep has kept stay for good");
   }
-  const std::vector<std::string> changes = check_changes(setup, header);
-  if (header.step > 0 && !same_value(setup.header.deck, header.deck, "train.batch_size")) {
-    warn(
-        fmt::format("the new train.batch_size moves the position in the data: step {} starts after {} samples, as if "
-                    "all steps had been of this size, so some samples are repeated or left out",
-                    header.step + 1, header.step * settings.train.batch_size));
-  }
-  if (start == Start::continued && header.step >= last_step &&
-      !same_value(setup.header.deck, header.deck, "model.tokenizer")) {
-    warn("no step is left, so no checkpoint will get the new model.tokenizer");
-  }
-  for (const std::string& change : changes) note("deck    " + change);
   return header;
 }
 

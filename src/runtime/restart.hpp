@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "tessera/runtime/run_data.hpp"
+#include "training_data.hpp"
 
 namespace tessera {
 
@@ -11,7 +11,8 @@ enum class Start : uint8_t { fresh, continued, branched };
 // Collective. Takes the run's newest sound checkpoint or, where it has none, checkpoint.restart_from.
 Start choose_training_start(RunSetup& setup, const Job& job);
 
-// The header that this job's checkpoints get. Refuses a restart that would continue other mathematics.
-CheckpointHeader header_for(const RunSetup& setup, Start start, const RunData& data, int64_t last_step);
+// Collective. The header that this job's checkpoints get. Refuses a restart that would continue other mathematics.
+CheckpointHeader header_for(const RunSetup& setup, Start start, const TrainingData& data, int64_t last_step,
+                            const Job& job);
 
 }  // namespace tessera

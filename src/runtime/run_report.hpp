@@ -12,7 +12,8 @@
 
 namespace tessera {
 
-// What one job tells its user: the progress line, plan.json, metrics.csv, jobs.csv and summary.json. Only rank 0 has one.
+// What one job tells its user: the progress line, plan.json, metrics.csv, jobs.csv and summary.json. Only rank 0 has
+// one.
 class RunReport {
  public:
   struct Facts {

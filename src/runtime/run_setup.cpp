@@ -3,6 +3,7 @@
 #include "network_data.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/deck/keys.hpp"
+#include "tessera/io/checkpoint_choice.hpp"
 #include "tessera/io/pretrained.hpp"
 #include "tessera/runtime/run_data.hpp"
 
@@ -95,13 +96,17 @@ void choose_start(RunSetup& setup, const std::optional<std::filesystem::path>& c
 void choose_weights(RunSetup& setup, const std::optional<std::string>& named, const Job& job) {
   const std::filesystem::path& directory = setup.settings.run.directory;
   std::optional<std::filesystem::path> checkpoint;
-  if (!named) checkpoint = newest_sound_checkpoint(directory, job);
-  if (named && *named != "initial") checkpoint = checkpoint_at(*named, job);
-  job.agree([&] {
-    if (named || checkpoint) return;
-    refuse("{} holds no checkpoint; train first, or give --checkpoint FILE or --checkpoint initial",
-           directory.string());
-  });
+  if (const std::optional<WhichStep> which = which_step(named.value_or("last"))) {
+    const bool none = checkpoint_steps(directory, job).empty();
+    job.agree([&] {
+      if (!none) return;
+      refuse("{} holds no checkpoint; train first, or give --checkpoint FILE or --checkpoint initial",
+             directory.string());
+    });
+    checkpoint = checkpoint_at(directory, *which, job);
+  } else if (named != "initial") {
+    checkpoint = checkpoint_at(named.value_or(""), WhichStep::last, job);
+  }
   choose_start(setup, checkpoint, job);
   if (setup.architecture.family == Family::network) settle_fields(setup, job);
 }

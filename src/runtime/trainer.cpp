@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "loss_trend.hpp"
 #include "provenance.hpp"
 #include "restart.hpp"
 #include "run_report.hpp"
@@ -34,28 +35,28 @@ class Trainer {
         claim_(claim),
         steps_done_(steps_done),
         job_(job),
-        data_(open_data(setup, job)),
-        last_step_(last_step_of(settings_.train, data_.train->samples())),
-        unsaved_(start != Start::continued) {
-    job.agree([&] {
-      header_ = header_for(setup, start, data_, last_step_);
-      policy_ = SavePolicy(settings_, data_.validation.get(), header_);
-    });
+        data_(setup, job),
+        last_step_(last_step_of(settings_.train, data_.train().samples(), data_.offset())),
+        header_(header_for(setup, start, data_, last_step_, job)),
+        saved_step_(start == Start::continued ? header_.step : -1),
+        unsaved_(start != Start::continued || !same_value(setup.header.deck, header_.deck, "model.tokenizer")) {
+    job.agree([&] { policy_ = SavePolicy(settings_, data_.validation(), header_); });
   }
 
   ExitStatus run() {
     if (nothing_to_do()) return ExitStatus::finished;
     if (header_.step < last_step_) warn_of_schedule(settings_.optimizer, last_step_, header_.decay_end);
-    note("data    " + data_.train->summary());
+    note("data    " + data_.train().summary());
     Ending ending;
     try {
       Engine engine(setup_, job_, last_step_);
       header_.plan = engine.model().json;
       if (!engine.restored_moments()) header_.moments_start = header_.step;
-      require_writable_checkpoints(directory(), job_);
+      require_room(engine);
       open_report(engine);
       account_.end_start_up();
       ending = take_steps(engine);
+      conclude(ending);
     } catch (const SharedError& error) {
       report_failure(error, account_.table(job_));
       throw;
@@ -71,7 +72,7 @@ class Trainer {
  private:
   // A job that died between its last save and its summary leaves that much to do.
   bool nothing_to_do() const {
-    if (start_ != Start::continued || header_.step < last_step_) return false;
+    if (unsaved_ || header_.step < last_step_) return false;
     std::array<int64_t, 1> reported = {job_.rank() == 0 && RunReport::says_finished(directory(), header_.step)};
     job_.sum(reported);
     if (header_.step > last_step_) warn(fmt::format("the run is already past step {}, its last", last_step_));
@@ -95,6 +96,29 @@ class Trainer {
       require_claim();
       change();
     });
+  }
+
+  void require_room(const Engine& engine) const {
+    int64_t bytes = checkpoint_bytes(engine.model().compiled.graph, settings_.optimizer);
+    for (const auto& [name, contents] : header_.model_files) bytes += std::ssize(contents);
+    const bool saves = unsaved_ || header_.step < last_step_;
+    const int64_t files = policy_.room_needed(header_, checkpoint_steps(directory(), job_), last_step_);
+    require_room_for_checkpoints(directory(), saves ? files : 0, bytes, job_);
+  }
+
+  // Gives up the checkpoint that was held back in case of a blow-up, or says that there was one.
+  void conclude(Ending& ending) {
+    const bool finished = ending.status == ExitStatus::finished;
+    if (holds_back_) rotate(policy_.final_retention(header_, finished));
+    if (header_.trend.blew_up_at == 0) return;
+    const std::string blow_up = describe_blow_up(header_.trend, directory());
+    if (finished) ending.cause = blow_up;
+    warn(fmt::format("{}. {}", blow_up, divergence_advice));
+  }
+
+  void rotate(Retention keep) {
+    rotate_checkpoints(directory(), saved_header_, keep, job_, [&] { require_claim(); });
+    holds_back_ = false;
   }
 
   void open_report(const Engine& engine) {
@@ -132,11 +156,14 @@ class Trainer {
 
   Ending take_steps(Engine& engine) {
     const DataSettings& data = settings_.data;
-    BatchReader reader(
-        *data_.train, engine.batch_layout(),
-        {.repeat = true, .shuffle = data.shuffle, .seed = settings_.run.seed, .skip_steps = data.skip_steps});
+    BatchReader reader(data_.train(), engine.batch_layout(),
+                       {.repeat = true,
+                        .shuffle = data.shuffle,
+                        .seed = settings_.run.seed,
+                        .skip_steps = data.skip_steps,
+                        .offset = data_.offset()});
     const int64_t validation_batches =
-        data_.validation ? ceil_divide(data_.validation->samples(), settings_.train.batch_size) : 0;
+        data_.validation() != nullptr ? ceil_divide(data_.validation()->samples(), settings_.train.batch_size) : 0;
     control_ = std::make_unique<StopControl>(
         settings_, checkpoint_bytes(engine.model().compiled.graph, settings_.optimizer), validation_batches, job_);
     // The other run may remove the checkpoint that this one branches from.
@@ -161,7 +188,7 @@ class Trainer {
 
   // The job that took this step may have failed in its validation, or not have known that it was the last.
   void complete_last_step(Engine& engine) {
-    if (data_.validation) {
+    if (data_.validation() != nullptr) {
       const Evaluation found = validate(engine);
       const double loss = found.loss;
       write([&] { report_->add_validation(loss, found.accuracy); });
@@ -169,9 +196,9 @@ class Trainer {
         throw SharedError(ExitStatus::diverged, fmt::format("the validation loss after step {} is {}. {}", header_.step,
                                                             loss, divergence_advice));
       }
-      unsaved_ = policy_.record_best(header_, loss);
-      save(engine);
+      if (policy_.record_best(header_, loss)) unsaved_ = true;
     }
+    save(engine);
     note_finished();
   }
 
@@ -190,8 +217,11 @@ class Trainer {
   void advance(Engine& engine, BatchReader& reader) {
     StepMetrics row = take_step(engine, reader, header_.step + 1);
     steps_done_ = header_.step = row.step;
+    header_.data.position = data_.offset() + row.step * settings_.train.batch_size;
     unsaved_ = true;
     control_->stepped(row.step_seconds);
+    if (row.scored_targets > 0) follow_loss(header_.trend, row.step, row.loss, saved_step_);
+    if (holds_back_ && header_.trend.good_step == saved_step_) rotate(policy_.retention(header_));
     validate_and_report(engine, row);
     if (policy_.wants(header_, row.validation_loss)) save(engine);
   }
@@ -208,14 +238,16 @@ class Trainer {
   Evaluation validate(Engine& engine) {
     const TimeAccount::Charge charge(account_, Activity::validation);
     heartbeat("validating");
-    return engine.evaluate(*data_.validation);
+    Evaluation found;
+    data_.read([&] { found = engine.evaluate(*data_.validation()); });
+    return found;
   }
 
   Batch read_batch(BatchReader& reader, int64_t step) {
     const TimeAccount::Charge charge(account_, Activity::data_wait);
     heartbeat("reading the batch");
     Batch batch;
-    job_.agree([&] { batch = reader.read(step - 1); });
+    data_.read([&] { job_.agree([&] { batch = reader.read(step - 1); }); });
     return batch;
   }
 
@@ -276,7 +308,7 @@ class Trainer {
   }
 
   bool validates(int64_t step) const {
-    return data_.validation && (step == last_step_ || is_multiple(step, settings_.train.evaluate_every));
+    return data_.validation() != nullptr && (step == last_step_ || is_multiple(step, settings_.train.evaluate_every));
   }
 
   // Does nothing if this step is saved already.
@@ -288,9 +320,12 @@ class Trainer {
     engine.check_replicas();
     write([&] { report_->sync(); });
     header_.provenance = provenance(job_.size(), engine.device().description());
-    const std::filesystem::path file =
-        save_checkpoint(directory(), header_, engine.state(), policy_.retention(), job_, [&] { require_claim(); });
+    const std::filesystem::path file = save_checkpoint(directory(), header_, engine.state(), policy_.retention(header_),
+                                                       job_, [&] { require_claim(); });
     unsaved_ = false;
+    saved_step_ = header_.step;
+    saved_header_ = {.step = header_.step, .best = header_.best, .milestones = header_.milestones};
+    holds_back_ = header_.trend.good_step >= 0;
     control_->saved(watch.seconds());
     if (report_) report_->saved(file, watch.seconds());
   }
@@ -301,10 +336,13 @@ class Trainer {
   RunClaim* claim_;                   // Rank 0's.
   std::atomic<int64_t>& steps_done_;  // For the watchdog's thread.
   const Job& job_;
-  RunData data_;
+  TrainingData data_;
   int64_t last_step_;
-  bool unsaved_;             // Whether the run directory lacks a checkpoint of this step.
-  CheckpointHeader header_;  // Its step is the last one done.
+  CheckpointHeader header_;        // Its step is the last one done.
+  CheckpointHeader saved_header_;  // What this job's last save said should be kept.
+  int64_t saved_step_;             // The newest in the run directory, or -1.
+  bool unsaved_;                   // Whether the run directory lacks a checkpoint of this step as it now is.
+  bool holds_back_ = false;        // Whether the last save may have kept one checkpoint more than checkpoint.keep.
   SavePolicy policy_;
   TimeAccount account_;
   std::unique_ptr<RunReport> report_;

@@ -2,12 +2,11 @@
 
 import shutil
 
-import numpy as np
 import pytest
 
-from harness import checkpoint_path, read_metrics, read_summary, tessera, write_tokens
+from harness import checkpoint_path, read_metrics, tessera
 from live_jobs import saved_steps
-from tiny_runs import assert_same_bits, read_state, tiny_deck, write_samples
+from tiny_runs import assert_same_bits, read_state, tiny_deck
 
 
 @pytest.fixture
@@ -61,47 +60,3 @@ def test_skipped_steps_get_other_batches_and_the_rest_their_own(tmp_path, trunk)
     assert "data.skip_steps changes" in tessera("train", deck, *branch, "data.skip_steps=3-4", ranks=2).stdout
     usual, skipping = (read_metrics(tmp_path / run)["scored_targets"][-3:] for run in ("run", "branch"))
     assert (usual == skipping).tolist() == [False, False, True]
-
-
-def test_multiples_of_keep_every_are_saved_and_outlast_rotation(tmp_path):
-    keys = {"train.steps": 11, "checkpoint.every_steps": 2, "checkpoint.keep_every": 3, "checkpoint.keep": 2}
-    tessera("train", tiny_deck(tmp_path, **keys))
-    assert saved_steps(tmp_path / "run") == [3, 6, 9, 10, 11]
-
-
-def overfitting_deck(folder, **keys):
-    """The model first learns which tokens occur, and then an order of them that validation does not have."""
-    base = {
-        "data.train": write_tokens(folder / "up.h5", np.arange(600) % 5),
-        "data.validation": write_tokens(folder / "down.h5", -np.arange(100) % 5),
-        "train.evaluate_every": 1,
-        "optimizer.schedule": "constant",
-        "checkpoint.keep": 1,
-    }
-    return tiny_deck(folder, **base, **keys)
-
-
-def test_the_best_step_is_kept_across_jobs_until_the_validation_data_changes(tmp_path):
-    deck, run = overfitting_deck(tmp_path, **{"checkpoint.keep_best": True}), tmp_path / "run"
-    for steps in (10, 12):
-        tessera("train", deck, f"train.steps={steps}")
-        best = np.argmin(read_metrics(run)["validation_loss"]) + 1
-        assert best < 10
-        assert saved_steps(run) == [best, steps]
-    other = f"data.validation={write_samples(tmp_path / 'other.h5', 5, 3)}"
-    assert f"no longer keeps step {best}" in tessera("train", deck, "train.steps=13", other).stderr
-    assert saved_steps(run) == [read_summary(run)["step"]] == [13]
-
-
-def test_milestones_and_the_best_step_outlive_their_keys(tmp_path):
-    deck, run = overfitting_deck(tmp_path), tmp_path / "run"
-    tessera("train", deck, "train.steps=10", "checkpoint.keep_best=true", "checkpoint.keep_every=9")
-    best = np.argmin(read_metrics(run)["validation_loss"]) + 1
-    assert best < 9
-    for steps, key, kept in (
-        (11, "keep_every=5", [best, 9, 10, 11]),
-        (12, "keep_every=0", [best, 9, 10, 12]),
-        (13, "keep_best=true", [best, 9, 10, 13]),
-    ):
-        tessera("train", deck, f"train.steps={steps}", f"checkpoint.{key}")
-        assert saved_steps(run) == kept

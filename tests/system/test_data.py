@@ -63,8 +63,42 @@ def test_documents_give_the_loss_that_each_has_alone(tmp_path):
         alone.append(loss(file, f"data.sequence_length={length - 1}"))
         scored.append(mask[start + 1 : start + length].sum())
     assert loss(tmp_path / "chat.h5") == pytest.approx(np.average(alone, weights=scored), rel=1e-6)
-    assert "4 documents; 1 truncated" in tessera("train", deck).stdout
+    said = tessera("train", deck).stdout
+    assert "4 documents; 1 truncated to data.sequence_length + 1 = 18 tokens, which leaves out 22 tokens" in said
     assert "stream" in tessera("train", deck, "data.packing=stream", status=2).stderr
+
+
+def test_text_beside_conversations_is_scored_whole(tmp_path):
+    random = np.random.default_rng(5)
+    chat, text = [0, 0, 0, 1, 1], [1] * 60
+    masks = [chat, text, text, chat]
+    tokens = random.integers(VOCABULARY, size=130)
+    with h5py.File(write_tokens(tmp_path / "mixed.h5", tokens, np.concatenate(masks)), "a") as file:
+        file["document_offsets"] = np.cumsum([0, *map(len, masks)])
+    with h5py.File(write_tokens(tmp_path / "book.h5", random.integers(VOCABULARY, size=500)), "a") as file:
+        file["document_offsets"] = [0, 300, 500]
+    plain = write_tokens(tmp_path / "plain.h5", random.integers(VOCABULARY, size=100))
+    files = [tmp_path / "book.h5", tmp_path / "mixed.h5", plain]
+    deck = tiny_deck(tmp_path, **{"data.train": files, "train.steps": None, "train.epochs": 1, "train.batch_size": 2})
+    assert "44 samples of text and 2 documents; 0 truncated" in tessera("train", deck, ranks=2).stdout
+    assert read_metrics(tmp_path / "run")["scored_targets"].sum() == 499 + (2 + 59 + 59 + 2) + 99
+
+
+@pytest.mark.parametrize("key", ["data.train", "data.validation"])
+def test_data_in_which_nothing_is_scored_is_refused(tmp_path, key):
+    late_reply = np.arange(60) % 30 > SEQUENCE
+    with h5py.File(write_tokens(tmp_path / "chat.h5", np.ones(60, int), late_reply), "a") as file:
+        file["document_offsets"] = [0, 30, 60]
+    for file in (tmp_path / "chat.h5", write_tokens(tmp_path / "hidden.h5", np.ones(60, int), np.zeros(60))):
+        refusal = tessera("train", tiny_deck(tmp_path), f"{key}={file}", status=2).stderr
+        assert f"{key}: no target of {file} is scored" in refusal
+
+
+def test_uint32_tokens_are_not_read_as_uint16(tmp_path):
+    np.arange(400, dtype="<u2").tofile(tmp_path / "a.bin")
+    np.arange(400, dtype="<u4").tofile(tmp_path / "b.bin")
+    keys = (f"data.train={tmp_path}/*.bin", "data.format=uint16", "data.validation=none")
+    assert "b.bin: every second token" in tessera("train", tiny_deck(tmp_path), *keys, status=2).stderr
 
 
 def test_inspect_reads_other_programs_files_to_their_ends(tmp_path):

@@ -114,7 +114,6 @@ def test_other_mathematics_needs_allow_change(tmp_path):
     changes = ("train.steps=3", "train.batch_size=4", f"data.train={other_data}")
     result = tessera("train", deck, *changes, "run.allow_change=train.batch_size,data.train")
     assert "train.batch_size" in result.stdout
-    assert "moves the position in the data: step 3 starts after 8 samples" in result.stderr
     assert "data.train holds other tokens" in result.stdout
     assert json.loads((tmp_path / "run/plan.json").read_text())["microbatch_size"] == 4
 
@@ -128,17 +127,48 @@ def test_auto_equals_the_step_that_it_stands_for(tmp_path):
     tessera("train", deck, "train.steps=7")
 
 
-def test_steps_at_rate_0_or_only_in_the_warm_up_get_a_warning(tmp_path):
-    deck = tiny_deck(tmp_path, **{"train.steps": 2})
+@pytest.mark.parametrize(
+    ("keys", "lowest"), [({}, 0), ({"optimizer.warmup_steps": 4, "optimizer.min_learning_rate": 0.002}, 0.002)]
+)
+def test_the_whole_deck_after_a_short_trial_has_the_whole_schedule(tmp_path, keys, lowest):
+    deck = tiny_deck(tmp_path, **{"train.steps": 10, "optimizer.schedule": "linear"}, **keys)
+    tessera("train", deck, "train.steps=3")
+    assert "decays until step 10, not 3" in tessera("train", deck, "run.time_limit=0.001s", status=75).stdout
+    assert tessera("train", deck).stderr == ""
+    start = keys.get("optimizer.warmup_steps", 0)
+    expected = [0.01 - (0.01 - lowest) * (step - start) / (10 - start) for step in range(4, 11)]
+    assert read_metrics(tmp_path / "run")["learning_rate"][3:] == pytest.approx(expected)
+
+
+def test_a_schedule_that_the_deck_spells_out_stays_with_a_warning(tmp_path):
+    deck = tiny_deck(tmp_path, **{"train.steps": 2, "optimizer.decay_end": 2})
     assert "optimizer." not in tessera("train", deck).stderr
     result = tessera("train", deck, "train.steps=3")
     assert "optimizer.decay_end=3" in result.stderr
-    assert "run.allow_change=optimizer.decay_end" in result.stderr
     assert "deck    train.steps changes from 2 to 3" in result.stdout
     advice = ("train.steps=5", "optimizer.decay_end=5", "run.allow_change=optimizer.decay_end")
     assert "optimizer." not in tessera("train", deck, *advice).stderr
-    assert read_metrics(tmp_path / "run")["learning_rate"][3] > 0
-    assert "warm-up" in tessera("train", deck, f"run.directory={tmp_path}/warm", "optimizer.warmup_steps=9").stderr
+    assert read_metrics(tmp_path / "run")["learning_rate"][2:4] == pytest.approx([0, 0.000954915])
+    warm = (f"run.directory={tmp_path}/warm", "optimizer.warmup_steps=9", "optimizer.decay_end=auto")
+    assert "warm-up" in tessera("train", deck, *warm).stderr
+
+
+def test_other_weights_under_the_name_of_init_from_are_refused(tmp_path):
+    deck = tiny_deck(tmp_path, **{"train.steps": 1})
+    for seed in (1, 2):
+        tessera("train", deck, f"run.directory=run{seed}", f"run.seed={seed}", cwd=tmp_path)
+        tessera("export", f"run{seed}", f"folder{seed}", cwd=tmp_path)
+        shutil.copy(checkpoint_path(tmp_path / f"run{seed}", 1), tmp_path / f"file{seed}")
+    for kind in ("folder", "file"):
+        source = tmp_path / f"{kind}1"
+        line = ("train", deck, f"model.init_from={source}", f"run.directory={tmp_path}/from-{kind}")
+        tessera(*line)
+        source.rename(tmp_path / f"{kind}-moved")
+        tessera(*line, "train.steps=2")
+        (tmp_path / f"{kind}2").rename(source)
+        assert "now holds other weights" in tessera(*line, "train.steps=2", status=2).stderr
+        tessera(*line, "train.steps=3", "run.allow_change=model.init_from")
+        tessera(*line, "train.steps=4")
 
 
 def test_a_new_optimizer_corrects_its_bias_from_its_own_first_step(tmp_path):
@@ -177,6 +207,8 @@ def test_a_restart_takes_a_new_tokenizer_and_any_spelling_of_init_from(tmp_path)
     tessera("train", deck, "model.init_from=./ex/", "model.tokenizer=new", "train.steps=2", cwd=tmp_path)
     files = read_tensors(checkpoint_path(tmp_path / "run", 2), "model_files")
     assert sorted(files) == ["config.json", "tokenizer.json"]
+    tessera("train", deck, "model.init_from=ex", "model.tokenizer=old", "train.steps=2", cwd=tmp_path)
+    assert "vocab.json" in read_tensors(checkpoint_path(tmp_path / "run", 2), "model_files")
 
 
 def test_an_unset_context_length_is_the_checkpoints(tmp_path):

@@ -23,11 +23,15 @@ class Deck {
 
   // Sets the key, unless the deck gives it a value.
   void supply(const std::string& key, const std::string& value, const std::string& origin);
+  // The same for a key that has a default of its own.
+  void replace_default(const std::string& key, const std::string& value, const std::string& origin);
   // Supplies the values that a run keeps from its checkpoint's deck, unless this deck gives them.
   void inherit(const DeckValues& stored, const std::string& origin);
 
   // Whether the key has a value other than `auto` or `none`.
   bool has(const std::string& key) const;
+  // Whether the command line gives the key.
+  bool overrides(const std::string& key) const;
   // By the deck's own word. Its init_from may be a network too.
   bool is_network() const;
 

@@ -26,6 +26,7 @@ struct SampleOrder {
   bool shuffle = false;  // A new permutation in each epoch.
   uint64_t seed = 0;
   std::vector<Range> skip_steps;  // A reader takes these batches, counted from 1, from a second shuffled order.
+  int64_t offset = 0;             // Added to a reader's positions, for a run whose batch size has changed.
 };
 
 // The sample at a position of the epochs laid end to end, in constant time and memory. Empty for padding.
@@ -39,8 +40,8 @@ class BatchReader {
   BatchReader(BatchReader&&) = default;
   ~BatchReader() { stop_.request_stop(); }
 
-  // Batch `index`, from 0, takes positions index * batch_size onwards. Bad data is refused here, when its batch
-  // is asked for, and never because of a batch that was only read ahead.
+  // Batch `index`, from 0, takes positions offset + index * batch_size onwards. Bad data is refused here, when its
+  // batch is asked for, and never because of a batch that was only read ahead.
   Batch read(int64_t index);
 
  private:

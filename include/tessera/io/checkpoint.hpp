@@ -7,7 +7,9 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
+#include "tessera/core/arithmetic.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/deck/deck.hpp"
 #include "tessera/device/job.hpp"
@@ -26,11 +28,36 @@ struct BestStep {
   std::string data_fingerprint;  // Losses on other validation data do not compare.
 };
 
+struct HashedItems {
+  Range items;
+  uint64_t hash = 0;  // DataSource::hash of them.
+};
+
+// Which training data a run has, and how far it has come.
+struct DataRecord {
+  std::optional<int64_t> position;    // In the epochs laid end to end. The first checkpoints had none.
+  int64_t samples = 0;                // In an epoch; 0 if unknown.
+  std::vector<HashedItems> files;     // One for each.
+  std::vector<std::string> held_out;  // Files that a pattern of data.train matched, and data.validation took.
+  bool truncates_text = false;        // The run began when data.packing = auto made one sample of every document.
+};
+
+// The course of the training loss, by which a blow-up is told from noise.
+struct LossTrend {
+  int64_t steps = 0;
+  double first = 0, last = 0;
+  double recent = 0, mean = 0;  // Over a few steps, and over more.
+  double lowest = 0;            // Of the mean.
+  double rise = 0, fall = 0;    // From one step to the next, on average, while the loss is near the lowest.
+  int64_t blew_up_at = 0;       // 0 unless the loss has yet to come back.
+  int64_t good_step = -1;       // The newest checkpoint after which the loss was still as usual, if any.
+};
+
 // All that a checkpoint holds beside its tensors.
 struct CheckpointHeader {
   int64_t step = 0;
   DeckValues deck;
-  int64_t decay_end = 0;  // As the run's first job fixed it.
+  int64_t decay_end = 0;  // What optimizer.decay_end = auto stands for.
   std::string data_fingerprint;
   std::string plan;        // JSON
   std::string provenance;  // JSON
@@ -40,12 +67,17 @@ struct CheckpointHeader {
   std::string branched_from;     // The checkpoint from which the run directory began, if any.
   std::set<int64_t> milestones;  // The steps that any job's checkpoint.keep_every has kept.
   std::string normalization;     // A network's, as normalization.hpp spells it.
+  DataRecord data;
+  LossTrend trend;
+  std::string init_fingerprint;  // Of model.init_from's weights, if known.
+  bool keep_overridden = false;  // Whether checkpoint.keep may have come from the command line.
 };
 
 // Which checkpoints outlive a save, beside the header's best and milestones.
 struct Retention {
   int64_t newest = 0;  // 0 keeps all.
   int64_t every = 0;   // Multiples of this step become milestones; 0 is off.
+  int64_t also = -1;   // One more step to keep.
 };
 
 // The host memory that a rank needs, beside the state, to save or load any model on any number of ranks.
@@ -61,16 +93,24 @@ std::filesystem::path save_checkpoint(const std::filesystem::path& run_directory
                                       const StateShards& state, Retention keep, const Job& job,
                                       const std::function<void()>& require_claim = {});
 
-// Creates RUN/checkpoints/, and refuses if no file can be made there.
-void require_writable_checkpoints(const std::filesystem::path& run_directory, const Job& job);
+// The removal alone. `newest` is the header of the last save.
+void rotate_checkpoints(const std::filesystem::path& run_directory, const CheckpointHeader& newest, Retention keep,
+                        const Job& job, const std::function<void()>& require_claim = {});
+
+// Creates RUN/checkpoints/, and refuses unless `files` more files of `bytes` each can be made there.
+void require_room_for_checkpoints(const std::filesystem::path& run_directory, int64_t files, int64_t bytes,
+                                  const Job& job);
+
+// By the names of the files, the newest first.
+std::vector<int64_t> checkpoint_steps(const std::filesystem::path& run_directory, const Job& job);
+std::filesystem::path checkpoint_of_step(const std::filesystem::path& run_directory, int64_t step);
+// Why that step's file is not sound; empty if it is.
+std::string checkpoint_damage(const std::filesystem::path& run_directory, int64_t step, const Job& job);
 
 // The newest whose checksums all hold; damaged ones are named in a warning and left in place. Empty only if the run
 // has no checkpoint at all: if all are damaged, that is refused. So is a file that cannot be opened.
 std::optional<std::filesystem::path> newest_sound_checkpoint(const std::filesystem::path& run_directory,
                                                              const Job& job);
-
-// What a user means by a path: that file, or a run directory's newest sound checkpoint.
-std::filesystem::path checkpoint_at(const std::filesystem::path& source, const Job& job);
 
 // Checks every checksum, with the reading shared out over the ranks, and refuses a damaged file.
 void verify_checkpoint(const std::filesystem::path& file, const Job& job);

@@ -49,6 +49,9 @@ class DataSource {
   // Of these items, however the files cut or store them. It costs a bounded number of reads. Checkpoints store it, so
   // it can never change.
   virtual uint64_t hash(Range items) const = 0;
+  // A file that was written to or replaced is refused when it is next read. This accepts all as they are now, and says
+  // whether any has changed.
+  virtual bool reopen() { return false; }
   // For the log, such as "1.2M tokens in 4687 samples".
   virtual std::string summary() const = 0;
 

@@ -13,6 +13,8 @@ class FileStamp {
 
   // Call it after a read: if it passes, what was read is what the file held at the start.
   void require_unchanged() const;
+  // Takes the file as it is now, and says whether that differs.
+  bool renew();
 
  private:
   std::filesystem::path file_;

@@ -11,16 +11,18 @@
 
 namespace tessera {
 
-// Token files joined into one stream and read in place. Sample i is tokens iS to iS + S, or else document i.
+// Token files joined into one stream and read in place. docs/data.md says how it is cut into samples.
 class TokenData : public DataSource {
  public:
-  // `key` is the deck key that holds the patterns, for messages. Refuses data that has no whole sample.
+  // `key` is the deck key that holds the patterns, for messages. Refuses data with no sample or no scored target.
   TokenData(const std::string& key, std::span<const std::string> patterns, DataFormat format, int64_t sequence_length,
             int64_t vocab_size, Packing packing = Packing::automatic);
   ~TokenData() override;
 
   int64_t sequence_length() const;
   int64_t tokens() const;
+  // Whether the packing goes by the documents of any file.
+  bool has_documents() const;
   // Of each of files(); never auto.
   std::vector<DataFormat> formats() const;
 
@@ -31,7 +33,8 @@ class TokenData : public DataSource {
   std::string fingerprint() const override;
   std::vector<DataFile> files() const override;
   uint64_t hash(Range items) const override;
-  // With documents, it says how many lose their end.
+  bool reopen() override;
+  // With documents, it says how many lose their end, and how many tokens that is.
   std::string summary() const override;
   Batch padding(int64_t rows) const override;
   void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override;

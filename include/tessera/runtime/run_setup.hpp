@@ -25,7 +25,7 @@ RunSetup read_deck(const std::filesystem::path& file, std::span<const std::strin
 // Settles the architecture, and warns of keys that have no effect on it. It opens a data file only for the shapes of a
 // network that neither the deck, the checkpoint nor model.init_from gives.
 void choose_start(RunSetup& setup, const std::optional<std::filesystem::path>& checkpoint, const Job& job);
-// The same for a command that does not train. `named` is a file or `initial`; without it, the run's newest checkpoint.
+// The same for a command that does not train. `named` is a path, `initial`, `best` or, by default, `last`.
 void choose_weights(RunSetup& setup, const std::optional<std::string>& named, const Job& job);
 
 }  // namespace tessera

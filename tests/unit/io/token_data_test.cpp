@@ -82,14 +82,14 @@ TEST_CASE("tokens past 2^32 are read in place", "[io]") {
   CHECK_ERROR(bad_input, sample_of(open_tokens({folder.path("sparse")}, uint16, 3, 8), far / 3), "offset 6442450947");
 }
 
-TEST_CASE("a file that changes size during a run is refused", "[io]") {
+TEST_CASE("a file that is rewritten during a run is refused", "[io]") {
   const TemporaryFolder folder;
   const TokenData opened = open_tokens({folder.write("a.txt", "0123456")});
   const TokenData unopened = open_tokens({folder.path("a.txt")});
   sample_of(opened, 0);
   folder.write("a.txt", "01234");
-  CHECK_ERROR(bad_input, sample_of(opened, 1), "a.txt", "cut short");
-  CHECK_ERROR(bad_input, sample_of(unopened, 0), "had 7 tokens", "has 5 now");
+  CHECK_ERROR(bad_input, sample_of(opened, 1), "a.txt", "rewritten");
+  CHECK_ERROR(bad_input, sample_of(unopened, 0), "a.txt", "rewritten");
 }
 
 // The expected values come from a separate implementation, in Python. Checkpoints hold them, so they can never change.

@@ -111,7 +111,7 @@ TEST_CASE("documents are padded, masked and cut, one a sample", "[io]") {
   const auto held = hdf5::lock();
   const TemporaryFolder folder;
   const Dataset tokens{"tokens", H5T_STD_U16LE, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13}};
-  const Dataset mask{"loss_mask", H5T_STD_U8LE, {1, 1, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}};
+  const Dataset mask{"loss_mask", H5T_STD_U8LE, {1, 1, 0, 1, 1, 1, 1, 0, 0, 1, 1, 1, 1}};
   const Dataset offsets{"document_offsets", H5T_STD_U32BE, {0, 4, 6, 6, 7, 13}};
   const std::string file = write_hdf5(folder, {tokens, mask, offsets});
   std::string fingerprint;
@@ -123,7 +123,7 @@ TEST_CASE("documents are padded, masked and cut, one a sample", "[io]") {
       CHECK(sample_of(twice, first + 1) == Tokens{5, 0, 0, 6, -1, -1});
       CHECK(sample_of(twice, first + 2) == Tokens{0, 0, 0, -1, -1, -1});
       CHECK(sample_of(twice, first + 3) == Tokens{0, 0, 0, -1, -1, -1});
-      CHECK(sample_of(twice, first + 4) == Tokens{8, 9, 10, 9, 10, 11});
+      CHECK(sample_of(twice, first + 4) == Tokens{8, 9, 10, -1, 10, 11});
     }
     CHECK(twice.summary().find("10 documents; 2 truncated") != std::string::npos);
     fingerprint = open_tokens({file}).fingerprint();
@@ -131,7 +131,10 @@ TEST_CASE("documents are padded, masked and cut, one a sample", "[io]") {
   const std::string as_stream = open_packed({file}, Packing::stream).fingerprint();
   CHECK(open_packed({file}, Packing::stream).samples() == 4);
   CHECK(as_stream != fingerprint);
-  CHECK_ERROR(bad_input, open_tokens({file, folder.write("a.txt", "abc")}), "a.txt: has no document offsets");
+  const TokenData mixed = open_tokens({file, folder.write("a.txt", "abcdef")});
+  REQUIRE(mixed.samples() == 7);
+  CHECK(sample_of(mixed, 5) == Tokens{'a', 'b', 'c', 'b', 'c', 'd'});
+  CHECK(sample_of(mixed, 6) == Tokens{'d', 'e', 0, 'e', 'f', -1});
 
   const Dataset moved{"document_offsets", H5T_STD_I64LE, {0, 4, 5, 6, 7, 13}};
   CHECK(open_tokens({write_hdf5(folder, {tokens, mask, moved})}).fingerprint() != fingerprint);

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace tessera {
+
+// Tells one set of weights from another: a checkpoint's, or a folder's however they are sharded. It reads a little of
+// every tensor, and is empty if they cannot be read. Checkpoints store it, so it can never change.
+std::string weights_fingerprint(const std::filesystem::path& source);
+
+}  // namespace tessera

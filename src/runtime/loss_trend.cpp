@@ -1,0 +1,44 @@
+#include "loss_trend.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tessera {
+namespace {
+
+// Noise goes both ways, unlike a trend. A loss near 0 may well double, so a rise must also count against the first.
+double loss_bound(const LossTrend& trend, double factor, double noises) {
+  return factor * trend.lowest + noises * std::min(trend.rise, trend.fall) + 0.01 * trend.first;
+}
+
+double blow_up_bound(const LossTrend& trend) { return loss_bound(trend, 1.5, 6); }
+
+}  // namespace
+
+bool is_usual(const LossTrend& trend) { return std::max(trend.last, trend.recent) <= loss_bound(trend, 1.1, 4); }
+
+void follow_loss(LossTrend& trend, int64_t step, double loss, int64_t last_saved) {
+  if (trend.steps++ == 0) trend.first = trend.last = trend.recent = trend.mean = trend.lowest = loss;
+  // A running mean that is a plain mean until it has enough steps.
+  const auto move = [&](double& mean, double value, double rate) {
+    mean = std::lerp(mean, value, std::max(rate, 1 / static_cast<double>(trend.steps)));
+  };
+  const double bound = blow_up_bound(trend);
+  // Clamped, so that the means soon forget one huge spike.
+  const double value = std::min(loss, 4 * bound);
+  move(trend.recent, value, 0.3);
+  move(trend.mean, value, 0.1);
+  if (trend.recent > bound && trend.blew_up_at == 0) trend.blew_up_at = step;
+  if (trend.mean <= loss_bound(trend, 1.25, 2)) {
+    const double change = std::min(loss, bound) - std::min(trend.last, bound);
+    move(trend.rise, std::max(change, 0.0), 0.05);
+    move(trend.fall, std::max(-change, 0.0), 0.05);
+  }
+  trend.lowest = std::min(trend.lowest, trend.mean);
+  trend.last = loss;
+  if (!is_usual(trend)) return;
+  trend.blew_up_at = 0;
+  trend.good_step = last_saved;
+}
+
+}  // namespace tessera

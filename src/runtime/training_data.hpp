@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tessera/runtime/run_data.hpp"
+
+namespace tessera {
+
+// A training job's data: which files it has, whether they are the checkpoint's, and where the job starts in them.
+// The constructor and `read` are collective.
+class TrainingData {
+ public:
+  TrainingData(const RunSetup& setup, const Job& job);
+
+  const RunData& sources() const { return data_; }
+  const DataSource& train() const { return *data_.train; }
+  const DataSource* validation() const { return data_.validation.get(); }
+
+  const std::string& fingerprint() const { return fingerprint_; }
+  // For the checkpoint of the step at which the job starts.
+  const DataRecord& record() const { return record_; }
+  // Step k of this job takes positions offset() + (k - 1) * train.batch_size onwards.
+  int64_t offset() const { return offset_; }
+  // How it differs from the checkpoint's training data, if at all.
+  const std::optional<std::string>& change() const { return change_; }
+
+  // Runs `work`, which reads the data, and runs it again if it failed only because a file was touched or copied back.
+  void read(const std::function<void()>& work);
+
+ private:
+  void open(const RunSetup& setup);
+  void find_change(const RunSetup& setup);
+  void find_position(const RunSetup& setup);
+  bool only_touched();
+
+  const Job& job_;
+  RunData data_;
+  std::string fingerprint_, validation_fingerprint_;
+  DataRecord record_;
+  std::vector<HashedItems> validation_files_;
+  int64_t offset_ = 0;
+  std::optional<std::string> change_;
+};
+
+}  // namespace tessera
