@@ -101,6 +101,8 @@ class Trainer {
   void require_room(const Engine& engine) const {
     int64_t bytes = checkpoint_bytes(engine.model().compiled.graph, settings_.optimizer);
     for (const auto& [name, contents] : header_.model_files) bytes += std::ssize(contents);
+    // Each tensor starts on a page of its own.
+    bytes += 4 * KiB * std::ssize(engine.state().tensors()) * std::ssize(engine.state().kinds());
     const bool saves = unsaved_ || header_.step < last_step_;
     const int64_t files = policy_.room_needed(header_, checkpoint_steps(directory(), job_), last_step_);
     require_room_for_checkpoints(directory(), saves ? files : 0, bytes, job_);

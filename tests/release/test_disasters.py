@@ -49,7 +49,8 @@ def test_a_full_disk(tmp_path, small_disk):
     ballast = small_disk / "ballast"
     for room in (0, 4096, 16384, 65536, len(saved) // 2, len(saved) - 8192):
         ballast.write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
-        assert "No space left on device" in tessera("train", deck, "train.steps=4", ranks=2, status=1).stderr
+        refusal = tessera("train", deck, "train.steps=4", ranks=2, status=2).stderr
+        assert "but the disk has" in refusal
         assert [path.read_bytes() for path in (run / "checkpoints").iterdir()] == [saved]
         ballast.unlink()
     finish_and_compare(deck, run, ranks=2)

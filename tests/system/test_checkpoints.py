@@ -288,4 +288,4 @@ def test_export_refuses_what_it_cannot_do(folder):
     assert [(path.name, path.read_text()) for path in (folder / "theirs").iterdir()] == [("config.json", "{}")]
     damage(newest(folder))
     assert "is damaged" in refusal(newest(folder), "out")
-    assert "exported run/checkpoints/step-00000002.h5" in tessera("export", "run", "out", cwd=folder).stdout
+    assert "such as run/checkpoints/step-00000002.h5" in refusal("run", "out")

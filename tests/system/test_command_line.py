@@ -7,8 +7,8 @@ from tiny_runs import tiny_deck
 
 USAGES = [
     "train DECK [KEY=VALUE...]",
-    "evaluate DECK [KEY=VALUE...] [--checkpoint FILE|initial] [--json]",
-    "predict DECK [KEY=VALUE...] [--checkpoint FILE|initial] --input H5 --output H5",
+    "evaluate DECK [KEY=VALUE...] [--checkpoint FILE|best|last|initial] [--json]",
+    "predict DECK [KEY=VALUE...] [--checkpoint FILE|best|last|initial] --input H5 --output H5",
     "plan DECK [KEY=VALUE...] --ranks N [--ranks-per-node N] [--json] [--explain] [--save FILE] [--trace FILE]",
     "profile --output FILE",
     "schedule NAME --stages P --microbatches M [--virtual-stages V] [--json]",

@@ -117,7 +117,7 @@ def test_export_takes_the_best_step_and_never_another_unasked(tmp_path):
 def test_a_checkpoint_that_cannot_fit_is_refused_before_step_1(tmp_path):
     deck = tiny_deck(tmp_path, **{"model.width": 240, "model.ffn_width": 2000})
     result = tessera("train", deck, wrapper=["prlimit", "--fsize=40000000"], status=2)
-    assert "a checkpoint takes 55.3 MiB, but a file may have at most 38.1 MiB" in result.stderr
+    assert "a checkpoint takes 55.7 MiB, but a file may have at most 38.1 MiB" in result.stderr
     assert not (tmp_path / "run/metrics.csv").exists()
     many = ("train.steps=1e9", "checkpoint.every_steps=1", "checkpoint.keep=1e9")
     assert "but the disk has" in tessera("train", deck, *many, status=2, ranks=2).stderr

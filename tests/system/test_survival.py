@@ -21,7 +21,9 @@ def test_a_save_without_room_fails_the_job_and_costs_no_checkpoint(tmp_path):
     deck, run = tiny_deck(tmp_path, **ENDLESS, **{"data.validation": None}), tmp_path / "run"
     tessera("train", deck, "train.steps=1")
     limit = ["prlimit", f"--fsize={checkpoint_path(run, 1).stat().st_size // 2}"]
-    assert "step 2 was not saved" in tessera("train", deck, "train.steps=2", wrapper=limit, status=1).stderr
+    assert "a checkpoint takes" in tessera("train", deck, "train.steps=2", wrapper=limit, status=2).stderr
+    fills_up = bad_disk(tmp_path, "FULL_BESIDE_MICROSECONDS=0")
+    assert "step 2 was not saved" in tessera("train", deck, "train.steps=2", ranks=2, env=fills_up, status=1).stderr
     assert read_summary(run)["status"] == "failed"
     assert list((run / "checkpoints").iterdir()) == [checkpoint_path(run, 1)]
     finish_and_compare(deck, run)

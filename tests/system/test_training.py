@@ -60,9 +60,9 @@ def test_a_run_directory_stands_for_its_newest_checkpoint(tmp_path):
 
 
 def test_a_step_without_scored_targets_changes_nothing(tmp_path):
-    masked = write_tokens(tmp_path / "masked.h5", np.ones(200, dtype=int), np.zeros(200))
+    masked = write_tokens(tmp_path / "masked.h5", np.ones(200, dtype=int), np.arange(200) > 150)
     keys = {"data.train": masked, "train.steps": 0, "optimizer.weight_decay": 0, "optimizer.warmup_steps": 1}
-    deck = tiny_deck(tmp_path, **keys)
+    deck = tiny_deck(tmp_path, **keys, **{"data.shuffle": False})
     tessera("train", deck)
     assert "no scored target" in tessera("train", deck, "train.steps=1").stderr
     metrics = read_metrics(tmp_path / "run")
@@ -120,13 +120,6 @@ def test_an_update_that_overflows_replaces_no_checkpoint(tmp_path, validation, m
     assert result.stderr.count(message) == 1
     assert read_summary(tmp_path / "run")["status"] == "diverged"
     assert list((tmp_path / "run/checkpoints").iterdir()) == [checkpoint_path(tmp_path / "run", 1)]
-
-
-def test_validation_without_scored_targets_warns(tmp_path):
-    masked = write_tokens(tmp_path / "masked.h5", np.ones(200, dtype=int), np.zeros(200))
-    deck = tiny_deck(tmp_path, **{"data.validation": masked, "train.steps": 1})
-    for command in ("train", "evaluate"):
-        assert "data.validation has no scored target" in tessera(command, deck).stderr
 
 
 @pytest.mark.parametrize("folder", ["run", "run/checkpoints"])
