@@ -15,6 +15,7 @@ import argparse
 import gzip
 import io
 import json
+import re
 import sys
 import zlib
 from array import array
@@ -30,7 +31,9 @@ from tqdm import tqdm
 
 from chat_template import ChatTemplate, Message, named_tokens, read_config, template_source
 from hdf5_output import new_hdf5_file
+from model_tokenizer import load_tokenizer
 from text_tokens import BadInputError, Piece, TextTokenizer, Tokens, decoded_blocks, text_pieces
+from tokenizer_record import write_tokenizer_record
 
 RECORD_EXTENSIONS = (".jsonl", ".ndjson", ".json")
 CHUNK_ENTRIES = 1 << 15
@@ -197,8 +200,15 @@ def prepare(options: argparse.Namespace) -> TokenWriter:
         print(f"warning: {options.model} names no end-of-text token, so none follows a text", file=sys.stderr)
     with new_hdf5_file(options.output) as file:
         writer = TokenWriter(file, max(tokenizer.tokenizer.get_vocab().values(), default=0) + 1)
-        for part in tokenizer.encode(read_pieces(options.inputs, Records(options, tokenizer))):
+        loaded = load_tokenizer(options.model, options.chat_template)
+        special = {number for number, token in loaded.added_tokens_decoder.items() if token.special}
+        records, stops = Records(options, tokenizer), set()
+        for part in tokenizer.encode(read_pieces(options.inputs, records)):
             writer.add(part)
+            mask = part.mask or b"\1" * len(part.ids)
+            stops |= special & {part.ids[run.end() - 1] for run in re.finditer(b"\1+", mask)}
+        templates = {"default": loaded.get_chat_template()} if vars(records).get("template") else {}
+        write_tokenizer_record(file, options.model, loaded, templates, stops)
         if writer.tokens == 0:
             raise BadInputError(f"{', '.join(map(str, options.inputs))}: there is no text")
         writer.flush()

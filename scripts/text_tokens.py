@@ -10,6 +10,8 @@ from pathlib import Path
 
 from tokenizers import Encoding, Tokenizer, processors
 
+from input_errors import BadInputError
+
 PIECE_CHARACTERS = 1 << 16
 BATCH_CHARACTERS = 1 << 20
 # A piece is tokenized with this much of its neighbours, so that the cut changes no token.
@@ -17,10 +19,6 @@ MARGIN = 256
 WORD_END = re.compile(r"(?<=\S)\s")
 
 Span = tuple[int, int]
-
-
-class BadInputError(Exception):
-    """Something that the user must change."""
 
 
 @dataclass

@@ -1,0 +1,13 @@
+"""What the scripts that prepare text refuse."""
+
+
+class BadInputError(Exception):
+    """Something that the user must change."""
+
+
+class BadRecordError(BadInputError):
+    """A fault of one record, which --skip-bad may leave out. `cause` is the same for all faults of a kind."""
+
+    def __init__(self, cause: str, detail: str) -> None:
+        super().__init__(f"{cause}: {detail}")
+        self.cause = cause
