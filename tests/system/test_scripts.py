@@ -2,11 +2,13 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
 from bench import Turn, verdict
 from harness import ROOT
+from new_file import new_file
 
 # Stands in for mpirun and the executable: a run on several ranks ends its metrics with $LAST_ROW.
 FAKE = r"""#!/bin/bash
@@ -74,3 +76,21 @@ def test_a_job_script_takes_only_a_number_for_its_end_time(tmp_path, script, ans
     command = ["bash", ROOT / f"jobs/{script}.sbatch", "my.ini"]
     result = subprocess.run(command, env=slurm | {"PATH": f"{tmp_path}:/usr/bin:/bin"}, capture_output=True, text=True)
     assert result.stdout == f"end {used}\n", result.stderr
+
+
+def test_a_data_script_replaces_no_file(tmp_path):
+    command = [sys.executable, ROOT / "scripts/prepare_heat.py", tmp_path, "--train=1", "--test=1", "--size=4"]
+    for name in ("train.h5.partial", "test.h5"):
+        (tmp_path / name).write_text("mine")
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "test.h5 exists" in result.stderr
+    assert [(tmp_path / name).read_text() for name in ("train.h5.partial", "test.h5")] == ["mine", "mine"]
+
+
+def test_a_file_that_appears_during_the_work_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with pytest.raises(FileExistsError), new_file(tmp_path / "a") as partial:
+        partial.write_text("ours")
+        (tmp_path / "a").write_text("theirs")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["theirs"]
