@@ -1,145 +1,222 @@
-"""Renders a conversation with a model's chat template, and finds the assistant's replies in the text."""
+"""Renders a chat with transformers, checks that the template has lost nothing, and finds the replies in the text."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from text_tokens import BadInputError, Span
+from chat_marks import STAND_IN, MarkedChat, Placement, Probe, is_parts, mark, with_marked_tags
+from conversation import Conversation, Message, function_of, with_function
+from input_errors import BadInputError, BadRecordError
+from model_tokenizer import TokenizersBackend
+from reply_spans import Reply, ReplyFinder, StopTokens, unplaced
 
-Message = Mapping[str, Any]
-
-# Unicode sets these aside for a program's own use.
-REPLY_BEGIN, REPLY_END, PLACEHOLDER = "\ufdd0", "\ufdd1", "\ufdd2"
-GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    try:
-        config = json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise BadInputError(f"{path}: is not JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise BadInputError(f"{path}: must hold a JSON object")
-    return config
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+REJECTED = "the chat template rejects this record"
+REMEDY = "give --chat-template one that writes it, or take it out of the record"
 
 
-def named_tokens(folder: Path) -> dict[str, str]:
-    """Such as eos_token, for templates to use."""
-    names = {}
-    for file in ("special_tokens_map.json", "tokenizer_config.json"):
-        for key, value in read_config(folder / file).items():
-            text = value.get("content") if isinstance(value, dict) else value
-            if key.endswith("_token") and isinstance(text, str):
-                names[key] = text
-    return names
+@dataclass(frozen=True)
+class Form:
+    """One way to hand a chat to a template. They differ in what they expect, and do not say so."""
+
+    nested_content: bool = False
+    text_arguments: bool = False
+    null_content: bool = False
+    calls_both_ways: bool = False  # Flat, and under "function" too.
+
+    def of(self, message: Message) -> Message:
+        content, calls = message["content"], message.get("tool_calls")
+        if not isinstance(content, str) and not self.nested_content:
+            content = "".join(part["text"] for part in content) if content and is_parts(content) else as_json(content)
+        if calls:
+            message = message | {"tool_calls": [self._call(call) for call in calls]}
+        return message | {"content": None if calls and self.null_content and not content else content}
+
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+        function = function_of(call)
+        if self.text_arguments:
+            function = function | {"arguments": as_json(function["arguments"])}
+        if not self.calls_both_ways:
+            return with_function(call, function)
+        named = {key: function[key] for key in ("name", "arguments")}
+        return {"type": "function"} | call | named | {"function": named}
 
 
-def template_source(folder: Path, chosen: Path | None) -> tuple[Path, str] | None:
-    """Where the model's template is, and its text. transformers 5 gives it a file of its own."""
-    path = chosen or folder / "chat_template.jinja"
-    if chosen or path.exists():
-        return path, path.read_text(encoding="utf-8", errors="replace")
-    path = folder / "tokenizer_config.json"
-    source = read_config(path).get("chat_template")
-    if isinstance(source, list):
-        source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
-    return (path, source) if isinstance(source, str) else None
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def reject(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def forms_for(messages: Sequence[Message]) -> Iterator[Form]:
+    """Those that make a difference to these messages, with the closest to the record first."""
+    nested = (True, False) if any(not isinstance(message["content"], str) for message in messages) else (False,)
+    calls = (False, True) if any("tool_calls" in message for message in messages) else (False,)
+    return (Form(*choice) for choice in product(nested, calls, calls, calls))
 
 
-def environment() -> jinja2.Environment:
-    """What chat templates are written for."""
-    result = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-    result.globals.update(raise_exception=reject, strftime_now=datetime.now().strftime)
-    result.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    result.filters["mark_reply"] = lambda text: REPLY_BEGIN + text + REPLY_END
-    return result
+def is_garbled(text: str, conversation: Conversation, form: Form) -> bool:
+    """Whether the template has printed a list or an object where it expected a string."""
+    for message in conversation.messages:
+        content = message["content"]
+        if form.nested_content and not isinstance(content, str):
+            printed = str(content) in text and str(content) != as_json(content)
+            if printed or (is_parts(content) and as_json(content) in text):
+                return True
+        if conversation.had_text_arguments and not form.text_arguments:
+            arguments = (function_of(call)["arguments"] for call in message.get("tool_calls", ()))
+            if any(entry and str(entry) in text for entry in arguments):
+                return True
+    return False
+
+
+def visible_length(text: str) -> int:
+    return len("".join(text.split()))
+
+
+def refuse_losses(conversation: Conversation, chat: MarkedChat, probe: Probe) -> None:
+    for index, part in enumerate(chat.parts):
+        # Reasoning models are used without their earlier reasoning, so their templates rightly leave it out.
+        if part.kind == "reasoning" and part.turn != conversation.scored[-1]:
+            continue
+        kept = probe.kept(index)
+        if kept == part.text:
+            continue
+        if kept is None or (part.turn in conversation.scored and visible_length(kept) < visible_length(part.text)):
+            what = {"text": "a message", "reasoning": "the last reply's reasoning"}.get(part.kind, "a tool call")
+            where = f"message {part.turn + 1} ({conversation.messages[part.turn]['role']}) loses its {part.kind}"
+            raise BadRecordError(f"the chat template drops {what}", f"{where}; {REMEDY}")
 
 
 class ChatTemplate:
-    def __init__(self, origin: Path, source: str, names: Mapping[str, str], special_tokens: Iterable[str]) -> None:
-        source, tags = GENERATION_TAG.subn(
-            lambda tag: tag[1] + ("endfilter" if tag[2] else "filter mark_reply") + tag[3], source
-        )
-        try:
-            self.template = environment().from_string(source, globals=dict(names))
-        except jinja2.TemplateSyntaxError as error:
-            raise BadInputError(f"{origin}: line {error.lineno} of the chat template: {error.message}") from None
-        self.marks_replies = tags > 0
-        self.has_generation_prompt = "add_generation_prompt" in source
-        self.special_tokens = tuple(sorted(special_tokens, key=len, reverse=True))
-        self.special_token = re.compile("|".join(map(re.escape, self.special_tokens)) or "(?!)")
+    def __init__(self, tokenizer: TokenizersBackend, origin: object) -> None:
+        self.tokenizer, self.origin = tokenizer, origin
+        stored = tokenizer.chat_template
+        self.sources: dict[str, str] = stored if isinstance(stored, dict) else {"default": stored}
+        self.marked_sources = {source: with_marked_tags(source) for source in self.sources.values()}
+        self.stops = StopTokens(tokenizer)
+        self.known_gaps: dict[Hashable, tuple[int, str]] = {}
+        self.known_for: object = None
+        self.used: dict[str, str] = {}
 
-    def apply(self, messages: Sequence[Message], context: int, variables: Mapping[str, Any]) -> tuple[str, list[Span]]:
-        """The text, and the replies in it that come after the first `context` messages."""
-
-        def render(some: Sequence[Message], prompt: bool = False) -> str:
+    def apply(self, conversation: Conversation) -> tuple[str, list[Reply]]:
+        source = self._source(conversation.variables)
+        self._refuse_unknown_roles(conversation.messages, source)
+        errors = {}
+        for form in forms_for(conversation.messages):
             try:
-                return self.template.render(variables, messages=some, add_generation_prompt=prompt)
-            except (jinja2.TemplateError, TypeError, ValueError) as error:
-                raise BadInputError(f"the chat template rejects this record: {error}") from None
+                result = self._apply(conversation, source, form)
+            except BadRecordError as error:
+                errors[form] = error
+            else:
+                self.used[next(name for name, text in self.sources.items() if text == source)] = source
+                return result
+        # What is wrong with a form that the template accepts says more than its complaint about another.
+        flat = [error for form, error in errors.items() if not form.nested_content]
+        raise next((error for error in flat if error.cause != REJECTED), flat[0])
 
-        text = render(messages)
-        turns = [turn for turn in range(context, len(messages)) if messages[turn]["role"] == "assistant"]
-        if not turns:
-            raise BadInputError('no reply has the role "assistant", so nothing would be scored')
-        if self.marks_replies:
-            earlier = render(messages[:context]).count(REPLY_BEGIN) if context else 0
-            text, replies = without_marks(text)
-            return text, replies[earlier:]
-        replies = []
-        for turn in turns:
-            begin = self._reply_begin(text, messages, turn, render)
-            replies.append((begin, self._reply_end(text, begin, messages[turn], render(messages[: turn + 1]))))
-        return text, replies
+    @cached_property
+    def stop(self) -> str:
+        """The token that ends a plain reply, if there is one."""
+        messages = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
+        with suppress(BadRecordError):
+            return self._apply(Conversation(messages, [1]), self._source({}), Form())[1][0].stop or ""
+        return ""
 
-    def _reply_begin(self, text: str, messages: Sequence[Message], turn: int, render: Callable[..., str]) -> int:
-        """Where the model would be asked to go on; failing that, where the reply's content stands."""
-        if turn > 0 and self.has_generation_prompt and text.startswith(prompt := render(messages[:turn], True)):
-            return len(prompt)
-        probe = render([*messages[:turn], {**messages[turn], "content": PLACEHOLDER}, *messages[turn + 1 :]])
-        before, found, _ = probe.partition(PLACEHOLDER)
-        if not found or not text.startswith(before):
-            refuse_unmarked()
-        return len(before)
+    @cached_property
+    def around_question(self) -> tuple[str, str]:
+        with suppress(BadRecordError):
+            text = self._render([{"role": "user", "content": mark(STAND_IN)}], self._source({}), {}, True)
+            before, _, after = self.without_start(text).partition(mark(STAND_IN))
+            return before.strip(), after.strip()
+        return "", ""
 
-    def _reply_end(self, text: str, begin: int, reply: Message, so_far: str) -> int:
-        """After the token that closes the turn, which the model must learn to write."""
-        content = str(reply.get("content") or "").strip()
-        rest = text[begin:].lstrip()
-        closing = self.special_token.search(text, len(text) - len(rest.removeprefix(content)))
-        # Some templates write a conversation's last turn differently from the others.
-        if len(so_far) <= begin or not text.startswith(so_far):
-            return closing.end() if closing else refuse_unmarked()
-        # Tool calls and reasoning may have special tokens of their own.
-        if closing and closing.end() <= len(so_far) and rest.startswith(content) and not reply.get("tool_calls"):
-            return closing.end()
-        closed = so_far.rstrip()
-        return len(closed if closed.endswith(self.special_tokens) else so_far)
+    def without_start(self, text: str) -> str:
+        start = self.tokenizer.bos_token
+        return text.lstrip().removeprefix(start) if start and text.lstrip().startswith(start) else text
 
+    def has_rendered(self, prompt: str) -> bool:
+        """Whether a prompt has been through this template already."""
+        before, after = self.around_question
+        if token := self.stops.special.search(after):
+            return prompt.rstrip().endswith(after) or bool(token[0] in prompt and self.stops.leading(prompt))
+        prompt = self.without_start(prompt).strip()
+        return bool(before and after) and prompt.startswith(before) and prompt.endswith(after)
 
-def refuse_unmarked() -> NoReturn:
-    raise BadInputError(
-        "cannot tell where the chat template puts a reply; "
-        "give --chat-template a copy with {% generation %} and {% endgeneration %} around it"
-    )
+    def _source(self, variables: Mapping[str, Any]) -> str:
+        try:
+            return self.tokenizer.get_chat_template(tools=variables.get("tools"))
+        except ValueError:
+            names = ", ".join(self.sources)
+            raise BadRecordError(
+                'no chat template is named "default"', f"the model has {names}; give one with --chat-template"
+            ) from None
 
+    def _refuse_unknown_roles(self, messages: Sequence[Message], source: str) -> None:
+        """Most templates write any role, so a reply under another name would go unscored."""
+        for number, message in enumerate(messages, 1):
+            role = message["role"]
+            if role not in USUAL_ROLES and not re.search(f"[\"']{re.escape(role)}[\"']", source):
+                detail = f'message {number} has "{role}"; make it "system", "user", "assistant" or "tool"'
+                raise BadRecordError("a role is unknown", detail)
 
-def without_marks(marked: str) -> tuple[str, list[Span]]:
-    text, *rest = marked.split(REPLY_BEGIN)
-    replies = []
-    for part in rest:
-        reply, _, after = part.partition(REPLY_END)
-        replies.append((len(text), len(text) + len(reply)))
-        text += reply + after
-    return text, replies
+    def _render(self, messages: Sequence[Message], source: str, variables: Mapping[str, Any], prompt: bool) -> str:
+        try:
+            text = self.tokenizer.apply_chat_template(
+                list(messages), chat_template=source, add_generation_prompt=prompt, tokenize=False, **variables
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise BadInputError(f"{self.origin}: line {error.lineno} of the chat template: {error.message}") from None
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
+            raise BadRecordError(REJECTED, str(error)) from None
+        return str(text)
+
+    def _apply(self, conversation: Conversation, source: str, form: Form) -> tuple[str, list[Reply]]:
+        variables = conversation.variables
+
+        def probe_of(messages: Sequence[Message], prompt: bool) -> Probe | None:
+            with suppress(BadRecordError):
+                return Probe(self._render([*map(form.of, messages)], self.marked_sources[source], variables, prompt))
+            return None
+
+        messages = [*map(form.of, conversation.messages)]
+        text = self._render(messages, source, variables, False)
+        if is_garbled(text, conversation, form):
+            raise BadRecordError("the chat template garbles a tool call", REMEDY)
+        for placement in Placement:
+            chat = MarkedChat(conversation.messages, placement)
+            probe = probe_of(chat.messages, False)
+            # Marks in the middle of a reply would not show that one of its ends is lost.
+            if probe and (probe.text == text or placement == Placement.ENDS_OF_REPLIES):
+                refuse_losses(conversation, chat, probe)
+            if probe and probe.text == text:
+                self._refuse_unused_variables(messages, source, variables, text)
+                finder = ReplyFinder(chat, probe, probe_of, self.stops, self._known_gaps(source, variables))
+                if not (replies := finder.replies(conversation.scored)):
+                    detail = "its {% generation %} tags enclose none of the replies that are to be trained on"
+                    raise BadRecordError("the chat template scores nothing", detail)
+                return text, replies
+        raise unplaced()
+
+    def _refuse_unused_variables(
+        self, messages: Sequence[Message], source: str, variables: Mapping[str, Any], text: str
+    ) -> None:
+        for name in ("tools", "documents"):
+            without = None
+            if variables.get(name):
+                with suppress(BadRecordError):
+                    without = self._render(messages, source, {**variables, name: None}, False)
+            if without == text:
+                raise BadRecordError(f'the chat template drops "{name}"', REMEDY)
+
+    def _known_gaps(self, source: str, variables: Mapping[str, Any]) -> dict[Hashable, tuple[int, str]]:
+        """Variables such as enable_thinking move the generation prompt, so gaps are divided anew when they change."""
+        setting = source, {name: value for name, value in variables.items() if name not in ("tools", "documents")}
+        if setting != self.known_for:
+            self.known_for, self.known_gaps = setting, {}
+        return self.known_gaps

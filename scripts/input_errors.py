@@ -11,3 +11,7 @@ class BadRecordError(BadInputError):
     def __init__(self, cause: str, detail: str) -> None:
         super().__init__(f"{cause}: {detail}")
         self.cause = cause
+
+
+class UnwantedRecordError(Exception):
+    """The record itself says that it must not be trained on."""

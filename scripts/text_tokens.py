@@ -1,4 +1,4 @@
-"""Turns text of any length into tokens, a batch at a time, with a Hugging Face tokenizer.json."""
+"""Turns text of any length into tokens, a batch at a time, with a model's tokenizer."""
 
 import codecs
 import io
@@ -6,11 +6,11 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from tokenizers import Encoding, Tokenizer, processors
 
 from input_errors import BadInputError
+from model_tokenizer import TokenizersBackend
 
 PIECE_CHARACTERS = 1 << 16
 BATCH_CHARACTERS = 1 << 20
@@ -30,7 +30,8 @@ class Piece:
     scored: Sequence[Span] | None = None  # None: there is no mask.
     first: bool = True
     last: bool = True
-    framed: bool = False  # The text has its special tokens already.
+    opened: bool = False  # A template has decided how the text starts,
+    closed: bool = False  # and how it ends.
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Tokens:
     ids: list[int]
     mask: bytes | None
     ends_document: bool
+    end_token: int | None = None  # The end-of-text token, if that is what ends the document.
 
 
 def decoded_blocks(file: io.BufferedIOBase, name: object) -> Iterator[str]:
@@ -69,14 +71,10 @@ def text_pieces(blocks: Iterable[str]) -> Iterator[Piece]:
 class TextTokenizer:
     """`opening` and `closing` frame each document. They start as the tokens that the tokenizer itself adds."""
 
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise BadInputError(f"{path} does not exist; name a model's folder that holds tokenizer.json")
-        try:
-            self.tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing narrower.
-            raise BadInputError(f"{path}: is not a tokenizer: {error}") from None
+    def __init__(self, loaded: TokenizersBackend) -> None:
+        # A copy, since the changes below must not reach the tokenizer that is saved with the tokens.
+        self.tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+        self.tokenizer.encode_special_tokens = loaded.split_special_tokens
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         probe = self.tokenizer.encode("a 1 the")
@@ -101,17 +99,26 @@ class TextTokenizer:
         encodings = self.tokenizer.encode_batch([piece.text for piece in batch], add_special_tokens=False)
         return map(self._tokens_of, batch, encodings)
 
+    def _spelling(self, token: int) -> str:
+        return self.tokenizer.id_to_token(token) or ""
+
     def _tokens_of(self, piece: Piece, encoding: Encoding) -> Tokens:
         ids = encoding.ids
         if piece.own is not None:
             begin, end = (bisect_left(encoding.offsets, (character,)) for character in piece.own)
             ids = ids[begin:end]
-        opening = self.opening if piece.first and not piece.framed else []
-        closing = self.closing if piece.last and not piece.framed else []
+        opening = self.opening if piece.first and not piece.opened else []
+        closing = self.closing if piece.last and not piece.closed else []
+        end_token = closing[-1] if closing else None
+        # Text that was rendered beforehand has them already.
+        if opening and piece.text.lstrip().startswith(self._spelling(opening[0])) and opening[0] in ids:
+            opening = []
+        if closing and piece.text.rstrip().endswith(self._spelling(closing[-1])) and closing[-1] in ids:
+            closing = []
         mask = None
         if piece.scored is not None:
             mask = bytes(len(opening)) + mask_of(encoding.offsets, piece.scored) + b"\1" * len(closing)
-        return Tokens(opening + ids + closing, mask, piece.last)
+        return Tokens(opening + ids + closing, mask, piece.last, end_token)
 
 
 def mask_of(offsets: Sequence[Span], scored: Sequence[Span]) -> bytes:

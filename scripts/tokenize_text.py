@@ -2,9 +2,22 @@
 
 import argparse
 from array import array
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from text_tokens import BadInputError, TextTokenizer, decoded_blocks, text_pieces
+from input_errors import BadInputError
+from input_files import open_input
+from model_tokenizer import load_tokenizer
+from new_file import new_file
+from text_tokens import Piece, TextTokenizer, decoded_blocks, text_pieces
+
+
+def read_pieces(paths: Sequence[Path]) -> Iterator[Piece]:
+    for path in paths:
+        with open_input(path) as file:
+            if file.rows(fields=()) is not None:
+                raise BadInputError(f"{path}: holds records, not text; prepare_text.py reads those")
+            yield from text_pieces(decoded_blocks(file.stream, path))
 
 
 def main() -> None:
@@ -14,18 +27,16 @@ def main() -> None:
     parser.add_argument("texts", type=Path, nargs="+")
     options = parser.parse_args()
     try:
-        tokenizer = TextTokenizer(options.model)
-        tokens = array("I")
-        for path in options.texts:
-            with path.open("rb") as text:
-                for part in tokenizer.encode(text_pieces(decoded_blocks(text, path))):
-                    tokens.extend(part.ids)
-        options.output.parent.mkdir(parents=True, exist_ok=True)
-        with options.output.open("xb") as file:
-            tokens.tofile(file)
+        with new_file(options.output) as partial, partial.open("wb") as file:
+            count = 0
+            for part in TextTokenizer(load_tokenizer(options.model)).encode(read_pieces(options.texts)):
+                array("I", part.ids).tofile(file)
+                count += len(part.ids)
+            if count == 0:
+                raise BadInputError(f"{', '.join(map(str, options.texts))}: there is no text")
     except (OSError, BadInputError) as error:
         parser.error(str(error))
-    print(f"{options.output}: {len(tokens):,} tokens")
+    print(f"{options.output}: {count:,} tokens")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,95 @@
+"""Opens an input, and tells from its first bytes what it holds, since names mislead."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from input_errors import BadInputError
+from json_records import Row, json_rows, looks_like_json
+from table_records import arrow_rows, csv_rows, import_pyarrow, parquet_rows, table_delimiter
+
+HEAD_BYTES = 1 << 16
+JSON_NAME = re.compile(r"\.(json|jsonl|ndjson|jsonlines|jl)(\.(\d+|gz|bz2|xz|zstd?|lz4))*$", re.IGNORECASE)
+TABLE_NAME = re.compile(r"\.[ct]sv(\.(\d+|gz|bz2|xz|zstd?|lz4))*$", re.IGNORECASE)
+
+
+class Rejoined(io.RawIOBase):
+    """A stream with the bytes that were taken from its start put back. A pipe cannot be rewound."""
+
+    def __init__(self, head: bytes, rest: io.BufferedIOBase) -> None:
+        self.head, self.rest = io.BytesIO(head), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self.head.readinto(buffer) or self.rest.readinto(buffer)
+
+
+Stream: TypeAlias = "io.BufferedReader[Rejoined]"
+
+
+def decompressor(head: bytes, stream: Stream, path: Path) -> io.BufferedIOBase | None:
+    if head.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=stream)
+    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", head):
+        return bz2.BZ2File(stream)
+    if head.startswith(b"\xfd7zXZ"):
+        return lzma.LZMAFile(stream)
+    codec = {b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}.get(head[:4])
+    return import_pyarrow(path, codec).CompressedInputStream(stream, codec) if codec else None
+
+
+@dataclass
+class Input:
+    path: Path
+    stored: io.BufferedReader
+    stream: Stream  # Decompressed.
+    head: bytes
+
+    def rows(self, fields: Collection[str]) -> Iterator[Row] | None:
+        """The records, or None for a document of text. A CSV file has records if it has a column in `fields`."""
+        if self.head.startswith(b"PAR1\x15"):
+            return parquet_rows(self.stream, self.path)
+        if self.head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+            return arrow_rows(self.stream, self.head, self.path)
+        if self.head.startswith((b"\xff\xfe", b"\xfe\xff")):
+            raise BadInputError(f"{self.path}: is not UTF-8; convert it with iconv -f UTF-16 -t UTF-8")
+        if b"\0" in self.head or self.head.startswith(b"%PDF-"):
+            raise BadInputError(
+                f"{self.path}: holds binary data; unpack it, or convert it to UTF-8 text, JSON Lines or Parquet"
+            )
+        if self.head.startswith(b"version https://git-lfs."):
+            raise BadInputError(f"{self.path}: is only a Git LFS pointer; fetch the file with git lfs pull")
+        head = self.head.decode("utf-8-sig", "replace")
+        if JSON_NAME.search(self.path.name) or looks_like_json(head):
+            return json_rows(self._text(), head, self.path)
+        if TABLE_NAME.search(self.path.name) and (delimiter := table_delimiter(head, fields, self.path)):
+            return csv_rows(self._text(), delimiter, self.path)
+        return None
+
+    def _text(self) -> io.TextIOWrapper:
+        # A byte that is not UTF-8 is the fault of one record, and is reported with it.
+        return io.TextIOWrapper(self.stream, "utf-8-sig", "surrogateescape")
+
+
+@contextmanager
+def open_input(path: Path) -> Iterator[Input]:
+    with path.open("rb") as stored:
+        try:
+            source: io.BufferedIOBase | None = stored
+            while source is not None:
+                head = source.read(HEAD_BYTES)
+                stream = io.BufferedReader(Rejoined(head, source), HEAD_BYTES)
+                source = decompressor(head, stream, path)
+            yield Input(path, stored, stream, head)
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise BadInputError(f"{path}: {error}") from None

@@ -1,0 +1,102 @@
+"""Streams the rows of Parquet, Arrow and CSV files as records."""
+
+import csv
+import importlib
+import io
+import re
+import shutil
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+from input_errors import BadInputError, BadRecordError
+from json_records import Row, first_lines
+
+BATCH_ROWS = 256
+
+
+def import_pyarrow(path: Path, kind: str, module: str = "pyarrow") -> Any:
+    """It is large, so only those who have such files need it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise BadInputError(f"{path}: reading {kind} needs pyarrow: pip install pyarrow") from None
+
+
+def without_nulls(value: object) -> object:
+    """A column has one type, so each object in it has gained the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(entry) for key, entry in value.items() if entry is not None}
+    return [without_nulls(entry) for entry in value] if isinstance(value, list) else value
+
+
+def batch_rows(batches: Iterable[Any], path: Path) -> Iterator[Row]:
+    parts = (batch.slice(first, BATCH_ROWS) for batch in batches for first in range(0, len(batch), BATCH_ROWS))
+    for number, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
+        yield f"{path}: row {number}", without_nulls(row)
+
+
+@contextmanager
+def random_access(stream: io.BufferedIOBase, path: Path, signature: bytes) -> Iterator[Any]:
+    """These formats keep their index at the end, so a pipe or a compressed file is copied first."""
+    if path.is_file():
+        with path.open("rb") as stored:
+            if stored.read(len(signature)) == signature:
+                yield stored
+                return
+    with TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        yield copy
+
+
+def parquet_rows(stream: io.BufferedIOBase, path: Path) -> Iterator[Row]:
+    parquet = import_pyarrow(path, "Parquet", "pyarrow.parquet")
+    try:
+        with random_access(stream, path, b"PAR1") as file:
+            table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            yield from batch_rows(table.iter_batches(BATCH_ROWS, use_threads=False), path)
+    except (ValueError, NotImplementedError) as error:
+        raise BadInputError(f"{path}: cannot be read as Parquet: {error}") from None
+
+
+def arrow_rows(stream: io.BufferedIOBase, head: bytes, path: Path) -> Iterator[Row]:
+    ipc = import_pyarrow(path, "Arrow", "pyarrow.ipc")
+    try:
+        if head.startswith(b"ARROW1"):
+            with random_access(stream, path, b"ARROW1") as file:
+                table = ipc.open_file(file)
+                yield from batch_rows(map(table.get_batch, range(table.num_record_batches)), path)
+        else:
+            yield from batch_rows(ipc.open_stream(stream), path)
+    except (ValueError, NotImplementedError) as error:
+        raise BadInputError(f"{path}: cannot be read as Arrow: {error}") from None
+
+
+def table_delimiter(head: str, fields: Collection[str], path: Path) -> str | None:
+    """None if no header names one of the fields."""
+    for number, line in enumerate(first_lines(head)):
+        delimiter = max(",\t;", key=line.count)
+        if any(name.strip(' "').lower() in map(str.lower, fields) for name in line.split(delimiter)):
+            if number > 0 or re.match("[\r\n]", head):
+                raise BadInputError(f"{path}: the header must be the first line; to read it as text, name it *.txt")
+            return delimiter
+    return None
+
+
+def csv_rows(file: io.TextIOBase, delimiter: str, path: Path) -> Iterator[Row]:
+    csv.field_size_limit(1 << 30)
+    reader, line = csv.reader(file, delimiter=delimiter, strict=True), 1
+    try:
+        names = [name.strip() for name in next(reader)]
+        line = reader.line_num + 1
+        for cells in reader:
+            if any(cells) and (len(cells) < len(names) or any(cells[len(names) :])):
+                detail = f"{len(cells)} for {len(names)} columns; put a cell that holds {delimiter!r} in double quotes"
+                yield f"{path}:{line}", BadRecordError("has the wrong number of cells", detail)
+            elif any(cells):
+                yield f"{path}:{line}", {name: cell for name, cell in zip(names, cells, strict=False) if cell}
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise BadInputError(f"{path}:{line}: is not CSV: {error}") from None
