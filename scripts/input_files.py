@@ -48,6 +48,12 @@ def decompressor(head: bytes, stream: Stream, path: Path) -> io.BufferedIOBase |
     return import_pyarrow(path, codec).CompressedInputStream(stream, codec) if codec else None
 
 
+def is_binary(head: str) -> bool:
+    """Logs and scraped text have a stray NUL now and then."""
+    nuls = head.count("\0")
+    return nuls > max(1, len(head) // 100) or (nuls > 0 and head.count("\ufffd") > 1) or head.startswith("%PDF-")
+
+
 @dataclass
 class Input:
     path: Path
@@ -63,17 +69,17 @@ class Input:
             return arrow_rows(self.stream, self.head, self.path)
         if self.head.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise BadInputError(f"{self.path}: is not UTF-8; convert it with iconv -f UTF-16 -t UTF-8")
-        if b"\0" in self.head or self.head.startswith(b"%PDF-"):
+        head = self.head.decode("utf-8-sig", "replace")
+        if is_binary(head):
             raise BadInputError(
                 f"{self.path}: holds binary data; unpack it, or convert it to UTF-8 text, JSON Lines or Parquet"
             )
         if self.head.startswith(b"version https://git-lfs."):
             raise BadInputError(f"{self.path}: is only a Git LFS pointer; fetch the file with git lfs pull")
-        head = self.head.decode("utf-8-sig", "replace")
         if JSON_NAME.search(self.path.name) or looks_like_json(head):
             return json_rows(self._text(), head, self.path)
         if TABLE_NAME.search(self.path.name) and (delimiter := table_delimiter(head, fields, self.path)):
-            return csv_rows(self._text(), delimiter, self.path)
+            return csv_rows(self._text(), delimiter, fields, self.path)
         return None
 
     def _text(self) -> io.TextIOWrapper:

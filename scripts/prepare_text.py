@@ -23,6 +23,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from tqdm import tqdm
 
+if __name__ == "__main__":
+    # transformers would import PyTorch if it is installed, which takes seconds and 600 MB.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+
 from chat_template import ChatTemplate
 from hdf5_output import new_hdf5_file
 from input_errors import BadInputError, BadRecordError, UnwantedRecordError

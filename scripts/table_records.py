@@ -7,12 +7,14 @@ import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
 from input_errors import BadInputError, BadRecordError
 from json_records import Row, first_lines
+from training_flags import RECORD_FLAGS
 
 BATCH_ROWS = 256
 
@@ -85,17 +87,23 @@ def table_delimiter(head: str, fields: Collection[str], path: Path) -> str | Non
     return None
 
 
-def csv_rows(file: io.TextIOBase, delimiter: str, path: Path) -> Iterator[Row]:
+def csv_rows(file: io.TextIOBase, delimiter: str, fields: Collection[str], path: Path) -> Iterator[Row]:
     csv.field_size_limit(1 << 30)
-    reader, line = csv.reader(file, delimiter=delimiter, strict=True), 1
+    header = file.readline()
+    # A space after a delimiter is part of the text, unless the header has them too.
+    reader = csv.reader(
+        chain([header], file), delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True
+    )
+    line, spellings = 1, {name.lower(): name for name in (*RECORD_FLAGS, "system", "tools", *fields)}
     try:
-        names = [name.strip() for name in next(reader)]
+        names = [spellings.get(name.strip().lower(), name) for name in next(reader)]
         line = reader.line_num + 1
         for cells in reader:
-            if any(cells) and (len(cells) < len(names) or any(cells[len(names) :])):
+            filled = any(cell.strip() for cell in cells)
+            if filled and (len(cells) < len(names) or any(cells[len(names) :])):
                 detail = f"{len(cells)} for {len(names)} columns; put a cell that holds {delimiter!r} in double quotes"
                 yield f"{path}:{line}", BadRecordError("has the wrong number of cells", detail)
-            elif any(cells):
+            elif filled:
                 yield f"{path}:{line}", {name: cell for name, cell in zip(names, cells, strict=False) if cell}
             line = reader.line_num + 1
     except csv.Error as error:

@@ -1,9 +1,14 @@
 """Turns UTF-8 text files into one token file, to be read with data.format=uint32. prepare_text.py does more."""
 
 import argparse
+import sys
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+if __name__ == "__main__":
+    # transformers would import PyTorch if it is installed, which takes seconds and 600 MB.
+    sys.modules["torch"] = None  # type: ignore[assignment]
 
 from input_errors import BadInputError
 from input_files import open_input

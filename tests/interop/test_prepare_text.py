@@ -6,6 +6,7 @@ import gzip
 import itertools
 import json
 import lzma
+import os
 import subprocess
 import sys
 
@@ -47,7 +48,7 @@ def documents_of(*texts):
 
 def write_table(path, delimiter):
     with path.open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(TEXTS)])
+        csv.writer(file, delimiter=delimiter).writerows([("id", "Text"), *enumerate(TEXTS), [" "]])
 
 
 def write_arrow_stream(path):
@@ -88,7 +89,7 @@ def test_records_are_found_under_any_name_and_in_any_container(tmp_path, monkeyp
 
 
 def test_prose_that_starts_with_a_bracket_is_text(tmp_path):
-    texts = ["[1, 2] show that", "[link](a.md)\n", "{a, b} is a set", '"So," she said', "a,b\n1,2\n", "PAR1 binds"]
+    texts = ["[1, 2] show that", "[link](a.md)\n", "{a, b} is a set", '"So," she said', "a,b\n1,2\n", "PAR1 \0"]
     paths = [tmp_path / f"{number}.csv" for number in range(len(texts))]
     for path, text in zip(paths, texts, strict=True):
         path.write_text(text)
@@ -205,9 +206,9 @@ def test_a_pipe_is_read_without_pytorch_and_the_folders_code_is_not_run(tmp_path
     config["auto_map"] = {"AutoTokenizer": ["own.Own", "own.Own"]}
     (model / "tokenizer_config.json").write_text(json.dumps(config))
     (model / "own.py").write_text("raise SystemExit(9)")
-    code = "import sys; sys.modules['torch'] = None; import prepare_text; prepare_text.main()"
-    command = [sys.executable, "-c", code, model, tmp_path / "a.h5", "/dev/stdin"]
-    subprocess.run(command, cwd=ROOT / "scripts", input=gzip.compress(LINES), check=True)
+    (tmp_path / "torch.py").write_text("raise SystemExit(8)")
+    command = [sys.executable, ROOT / "scripts/prepare_text.py", model, tmp_path / "a.h5", "/dev/stdin"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, input=gzip.compress(LINES), check=True)
     with h5py.File(tmp_path / "a.h5") as file:
         assert file["tokens"][...].tolist() == [token for (tokens,) in documents_of(*TEXTS) for token in tokens]
 
