@@ -260,3 +260,12 @@ def test_a_bad_file_is_named(tmp_path, name):
 def test_what_is_missing_is_named(tmp_path):
     assert "absent.txt" in refusal(save_model(tmp_path), tmp_path / "absent.txt")
     assert "tokenizer.json does not exist" in refusal(tmp_path / "gpt2", tmp_path / "absent.txt")
+
+
+def test_a_full_disk_leaves_no_file(tmp_path):
+    (tmp_path / "a.txt").write_text(9 * LICENCE)
+    command = [sys.executable, ROOT / "scripts/prepare_text.py", save_model(tmp_path), "out/a.h5", "a.txt"]
+    result = subprocess.run(["prlimit", "--fsize=200000", *command], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "out/a.h5: cannot be written: File too large" in result.stderr
+    assert list((tmp_path / "out").iterdir()) == []
