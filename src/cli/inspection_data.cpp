@@ -62,11 +62,13 @@ Inspection describe_samples(const fs::path& file, const std::vector<std::string>
     report.document["datasets"][dataset.name] = {{"shape", dataset.shape},       {"type", dataset.type},
                                                  {"chunk", dataset.chunk},       {"compressed", dataset.compressed},
                                                  {"smallest", dataset.smallest}, {"largest", dataset.largest}};
+    if (dataset.packed) report.document["datasets"][dataset.name]["packed"] = true;
     const std::string chunks =
         fmt::format(", in {}chunks of {}", dataset.compressed ? "compressed " : "", describe(dataset.chunk));
     report.text +=
-        row(dataset.name + " ", fmt::format("{} {}, from {:.9g} to {:.9g}{}", dataset.type, describe(dataset.shape),
-                                            dataset.smallest, dataset.largest, dataset.chunk.empty() ? "" : chunks));
+        row(dataset.name + " ", fmt::format("{} {}, {}from {:.9g} to {:.9g}{}", dataset.type, describe(dataset.shape),
+                                            dataset.packed ? "unpacked " : "", dataset.smallest, dataset.largest,
+                                            dataset.chunk.empty() ? "" : chunks));
     add_missing_chunks(report.document["datasets"][dataset.name], report.text, dataset.missing_chunks);
   }
   if (!data.not_read.empty()) report.text += row("not read", fmt::format("{}", fmt::join(data.not_read, ", ")));

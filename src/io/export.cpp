@@ -10,6 +10,7 @@
 #include "tessera/core/log.hpp"
 #include "tessera/core/version.hpp"
 #include "tessera/io/checkpoint_reader.hpp"
+#include "tessera/io/trained_values.hpp"
 #include "tessera/models/huggingface_config.hpp"
 
 namespace tessera {
@@ -32,7 +33,7 @@ bool travels_with_weights(const std::string& name) {
 }
 
 ModelFiles network_files(const CheckpointHeader& header, const fs::path& checkpoint) {
-  const Normalization normalization = parse_normalization(header.normalization, checkpoint.string());
+  const Normalization normalization = normalization_to_export(header, checkpoint);
   if (normalization == Normalization{}) return {};
   return {{normalization_file, normalization_to_json(normalization)}};
 }

@@ -3,6 +3,7 @@
 #include <hdf5.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <type_traits>
 #include <vector>
 
@@ -17,7 +18,10 @@ namespace {
 
 // HDF5's clean-up can crash after a failed write, and Tessera closes its own files. Starting the library before
 // main(), and so before MPI, keeps it from hooking that clean-up to exit() or to MPI_Finalize.
-[[maybe_unused]] const bool started = H5dont_atexit() >= 0 && H5open() >= 0;
+// Only the variable keeps HDF5 from locking the files that it opens by itself, such as an external link's.
+[[maybe_unused]] const bool started =
+    setenv("HDF5_USE_FILE_LOCKING", "FALSE", 0) == 0 &&  // NOLINT(concurrency-mt-unsafe)
+    H5dont_atexit() >= 0 && H5open() >= 0;
 
 }  // namespace
 

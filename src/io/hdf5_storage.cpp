@@ -5,13 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
-#include <filesystem>
-#include <set>
-#include <utility>
 
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
-#include "tessera/core/log.hpp"
+#include "tessera/core/progress.hpp"
 
 namespace tessera::hdf5 {
 namespace {
@@ -55,54 +52,6 @@ class ChunkGrid {
   Shape chunk_, counts_;
 };
 
-// HDF5 would give zeros without a word.
-void require_written(const Handle& dataset, H5D_layout_t layout, std::string_view what) {
-  if (layout == H5D_CHUNKED) {  // The status walks over all chunks, so a first one settles it.
-    if (has_chunk(dataset, {})) return;
-  } else if (layout != H5D_CONTIGUOUS) {
-    return;
-  }
-  H5D_space_status_t status{};
-  check(H5Dget_space_status(dataset.id(), &status), what);
-  if (status == H5D_SPACE_STATUS_NOT_ALLOCATED) refuse("{} was created but never written", what);
-}
-
-// In the order in which HDF5 looks for a virtual dataset's source. Empty if there is none.
-fs::path find_source(const fs::path& file, const fs::path& source) {
-  if (source == ".") return file;
-  std::error_code ignored;
-  if (source.is_absolute() && fs::exists(source, ignored)) return source;
-  const fs::path relative = source.is_absolute() ? source.filename() : source;
-  for (const fs::path& folder : {file.parent_path(), fs::path(), fs::canonical(file, ignored).parent_path()}) {
-    if (fs::exists(folder / relative, ignored)) return folder / relative;
-  }
-  return {};
-}
-
-// For a virtual dataset's missing source, too, HDF5 would give zeros.
-void require_sources(const Handle& dataset, const Handle& creation, std::string_view what) {
-  if (std::getenv("HDF5_VDS_PREFIX") != nullptr) return;  // NOLINT(concurrency-mt-unsafe)
-  std::array<char, 4096> name{};
-  check(H5Fget_name(dataset.id(), name.data(), name.size()), what);
-  const fs::path file = name.data();
-  size_t sources = 0;
-  check(H5Pget_virtual_count(creation.id(), &sources), what);
-  std::set<std::pair<std::string, std::string>> seen;
-  for (size_t index = 0; index < sources; ++index) {
-    check(H5Pget_virtual_filename(creation.id(), index, name.data(), name.size()), what);
-    const std::string source = name.data();
-    check(H5Pget_virtual_dsetname(creation.id(), index, name.data(), name.size()), what);
-    const std::string inner = name.data();
-    const bool pattern = (source + inner).find('%') != std::string::npos;
-    if (pattern || !seen.emplace(source, inner).second) continue;
-    const fs::path found = find_source(file, source);
-    if (found.empty()) refuse("{} is a virtual dataset, and its source {} does not exist", what, source);
-    open_dataset(
-        open_read_only(found), inner,
-        fmt::format("{} is a virtual dataset, and its source {} has no dataset {}", what, found.string(), inner));
-  }
-}
-
 bool has_filters(const Handle& creation, std::string_view what) {
   const int filters = check(H5Pget_nfilters(creation.id()), what);
   for (int index = 0; index < filters; ++index) {
@@ -121,14 +70,68 @@ bool has_filters(const Handle& creation, std::string_view what) {
 
 }  // namespace
 
-Storage readable_storage(const Handle& dataset, std::string_view what) {
-  const auto held = lock();
-  const Handle creation(H5Dget_create_plist(dataset.id()), what);
-  const H5D_layout_t layout = check(H5Pget_layout(creation.id()), what);
-  require_written(dataset, layout, what);
-  if (layout == H5D_VIRTUAL) require_sources(dataset, creation, what);
-  if (layout != H5D_CHUNKED) return {};
+Storage readable_storage(const Handle& creation, std::string_view what) {
+  if (check(H5Pget_layout(creation.id()), what) != H5D_CHUNKED) return {};
   return {chunk_of(creation, what), has_filters(creation, what)};
+}
+
+bool was_never_written(const Handle& dataset, const Handle& creation, std::string_view what) {
+  const H5D_layout_t layout = check(H5Pget_layout(creation.id()), what);
+  if (layout == H5D_CHUNKED) return !has_chunk(dataset, {}) && H5Dget_storage_size(dataset.id()) == 0;
+  if (layout != H5D_CONTIGUOUS || check(H5Pget_external_count(creation.id()), what) > 0) return false;
+  H5D_space_status_t status{};
+  check(H5Dget_space_status(dataset.id(), &status), what);
+  return status == H5D_SPACE_STATUS_NOT_ALLOCATED;
+}
+
+fs::path file_of(const Handle& dataset, std::string_view what) {
+  std::string name(check(H5Fget_name(dataset.id(), nullptr, 0), what), '\0');
+  check(H5Fget_name(dataset.id(), name.data(), name.size() + 1), what);
+  return name;
+}
+
+fs::path expand_origin(const std::string& prefix, const fs::path& file) {
+  constexpr std::string_view origin = "${ORIGIN}";
+  if (!prefix.starts_with(origin)) return prefix;
+  return fs::absolute(file).parent_path().string() + "/" + prefix.substr(origin.size());
+}
+
+std::vector<fs::path> external_files(const Handle& dataset, const Handle& creation, std::string_view what) {
+  const int count = check(H5Pget_external_count(creation.id()), what);
+  if (count == 0) return {};
+  const char* prefix = std::getenv("HDF5_EXTFILE_PREFIX");  // NOLINT(concurrency-mt-unsafe)
+  const fs::path folder = expand_origin(prefix != nullptr ? prefix : "", file_of(dataset, what));
+  hsize_t left = element_count(shape_of(dataset, what)) * H5Tget_size(Handle(H5Dget_type(dataset.id()), what).id());
+  std::vector<fs::path> files;
+  for (int index = 0; index < count && left > 0; ++index) {
+    std::array<char, 4096> name{};
+    off_t offset = 0;
+    hsize_t size = 0;
+    check(H5Pget_external(creation.id(), index, name.size() - 1, name.data(), &offset, &size), what);
+    size = std::min(size, left);
+    left -= size;
+    const fs::path& file = files.emplace_back(folder / name.data());
+    std::error_code error;
+    const uintmax_t found = fs::file_size(file, error);
+    if (error) {
+      refuse("{} keeps its values in {}: {}. HDF5 looks in the working directory, or in HDF5_EXTFILE_PREFIX", what,
+             file.string(), error.message());
+    }
+    if (found < offset + size) {
+      refuse("{} keeps its values in {}, which has {} bytes and needs {}; copy or write that file again", what,
+             file.string(), found, offset + size);
+    }
+  }
+  return files;
+}
+
+Bounds bounds_of(const Handle& selection, std::string_view what) {
+  const int rank = check(H5Sget_simple_extent_ndims(selection.id()), what);
+  Position first{}, last{};
+  if (rank > 0) check(H5Sget_select_bounds(selection.id(), first.data(), last.data()), what);
+  Bounds bounds{{first.begin(), first.begin() + rank}, Shape(rank)};
+  for (int axis = 0; axis < rank; ++axis) bounds.sizes[axis] = static_cast<int64_t>(last[axis] - first[axis] + 1);
+  return bounds;
 }
 
 int64_t count_missing_chunks(const Handle& dataset, std::string_view what) {
@@ -140,24 +143,42 @@ int64_t count_missing_chunks(const Handle& dataset, std::string_view what) {
   return chunks - static_cast<int64_t>(written);
 }
 
-void warn_of_missing_chunks(const Handle& dataset, const std::string& what) {
-  constexpr int64_t probes = 16;
-  constexpr size_t most_named = 8;
-  const auto held = lock();
-  static std::set<std::string> named;
-  if (named.size() == most_named || named.contains(what)) return;
-  const ChunkGrid grid(dataset, what);
-  const int64_t stride = std::max<int64_t>(ceil_divide(grid.size(), probes), 1);
-  // From the end, which a writer that was stopped has not reached.
-  for (int64_t number = grid.size() - 1; number >= 0; number -= stride) {
-    if (has_chunk(dataset, grid.start_of(number))) continue;
-    named.insert(what);
-    warn(
-        fmt::format("{} has chunks that were never written, which read as its fill value (0, unless one was set); "
-                    "`tessera inspect` counts them{}",
-                    what, named.size() == most_named ? ". No more such datasets are named" : ""));
-    return;
+std::optional<Shape> first_missing_chunk(const Handle& dataset, const Shape& chunk, const Handle& selection,
+                                         std::string_view what) {
+  const auto [start, sizes] = bounds_of(selection, what);
+  Shape counts(chunk.size());
+  for (size_t axis = 0; axis < chunk.size(); ++axis) {
+    counts[axis] = ceil_divide(start[axis] + sizes[axis], chunk[axis]) - start[axis] / chunk[axis];
   }
+  Position first{}, last{};
+  for (int64_t number = 0, total = element_count(counts); number < total; ++number) {
+    int64_t rest = number;
+    for (size_t axis = chunk.size(); axis-- > 0; rest /= counts[axis]) {
+      first[axis] = (start[axis] / chunk[axis] + rest % counts[axis]) * chunk[axis];
+      last[axis] = first[axis] + chunk[axis] - 1;
+    }
+    heartbeat();
+    if (has_chunk(dataset, first)) continue;
+    if (check(H5Sselect_intersect_block(selection.id(), first.data(), last.data()), what) > 0) {
+      return Shape(first.begin(), first.begin() + std::ssize(chunk));
+    }
+  }
+  return std::nullopt;
+}
+
+bool seems_to_lack_chunks(const Handle& dataset, std::string_view what) {
+  constexpr int64_t probes = 16;
+  static int64_t left_to_count = int64_t{1} << 22;
+  const ChunkGrid grid(dataset, what);
+  if (grid.size() <= left_to_count) {
+    left_to_count -= grid.size();
+    return count_missing_chunks(dataset, what) > 0;
+  }
+  // From the end, which a writer that was stopped has not reached.
+  for (int64_t number = grid.size() - 1; number >= 0; number -= ceil_divide(grid.size(), probes)) {
+    if (!has_chunk(dataset, grid.start_of(number))) return true;
+  }
+  return false;
 }
 
 }  // namespace tessera::hdf5

@@ -15,6 +15,9 @@ using nlohmann::json;
 
 constexpr std::array sides{std::pair("inputs", &Normalization::inputs), std::pair("targets", &Normalization::targets)};
 
+constexpr std::array source_sides{std::pair("inputs", &ChannelSources::inputs),
+                                  std::pair("targets", &ChannelSources::targets)};
+
 bool is_numbers(const json& list) {
   return list.is_array() && std::all_of(list.begin(), list.end(), [](const json& item) { return item.is_number(); });
 }
@@ -35,6 +38,31 @@ std::vector<ChannelScale> read_channels(const json& side, const std::string& whe
   return channels;
 }
 
+ChannelSources read_channel_sources(const json& record, const std::string& where) {
+  ChannelSources sources;
+  try {
+    sources.channel_axis = record.at("channel_axis").get<std::string>();
+    for (const auto& [side, list] : source_sides) {
+      for (const json& source : record.at(side)) {
+        const json& channels = source.at("channels");
+        (sources.*list)
+            .push_back(
+                {source.at("name").get<std::string>(), channels.is_number_unsigned() ? channels.get<uint32_t>() : 0});
+      }
+    }
+  } catch (const json::exception&) {
+    refuse("{} is {}; it must have a channel_axis, and inputs and targets that each list a name and its channels",
+           where, show(record));
+  }
+  return sources;
+}
+
+bool read_normalization_flag(const json& document, const char* key, const std::string& file) {
+  const json flag = document.value(key, json(false));
+  if (!flag.is_boolean()) refuse("{}: {} is {}; it must be true or false", file, key, show(flag));
+  return flag.get<bool>();
+}
+
 }  // namespace
 
 std::string normalization_to_json(const Normalization& normalization) {
@@ -46,7 +74,15 @@ std::string normalization_to_json(const Normalization& normalization) {
     }
   }
   if (normalization.scalar_targets) document["scalar_targets"] = true;
-  return document.dump(2) + "\n";
+  if (const ChannelSources& sources = normalization.sources; sources != ChannelSources{}) {
+    document["datasets"]["channel_axis"] = sources.channel_axis;
+    for (const auto& [side, list] : source_sides) {
+      json& entries = document["datasets"][side] = json::array();
+      for (const auto& [name, channels] : sources.*list) entries.push_back({{"name", name}, {"channels", channels}});
+    }
+  }
+  if (normalization.decoded) document["decoded"] = true;
+  return document.dump(2, ' ', false, json::error_handler_t::replace) + "\n";
 }
 
 Normalization normalization_from_json(const std::string& text, const std::string& file) {
@@ -55,9 +91,11 @@ Normalization normalization_from_json(const std::string& text, const std::string
   for (const auto& [side, channels] : sides) {
     if (document.contains(side)) normalization.*channels = read_channels(document.at(side), file + ": " + side);
   }
-  const json scalar = document.value("scalar_targets", json(false));
-  if (!scalar.is_boolean()) refuse("{}: scalar_targets is {}; it must be true or false", file, show(scalar));
-  normalization.scalar_targets = scalar.get<bool>();
+  normalization.scalar_targets = read_normalization_flag(document, "scalar_targets", file);
+  normalization.decoded = read_normalization_flag(document, "decoded", file);
+  if (document.contains("datasets")) {
+    normalization.sources = read_channel_sources(document.at("datasets"), file + ": datasets");
+  }
   return normalization;
 }
 

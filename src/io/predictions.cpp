@@ -73,18 +73,24 @@ void require_replaceable(const std::filesystem::path& file, std::span<const std:
 }
 
 PredictionWriter::PredictionWriter(std::filesystem::path file, int64_t samples, Shape output_shape,
-                                   ChannelAxis channel_axis, Normalization normalization)
+                                   ChannelAxis channel_axis, Normalization normalization,
+                                   std::vector<int64_t> channel_order)
     : path_(std::move(file)),
       samples_(samples),
       output_shape_(std::move(output_shape)),
       stored_shape_(stored_shape(output_shape_, channel_axis, normalization.scalar_targets)),
       channels_last_(channel_axis == ChannelAxis::last),
-      normalization_(std::move(normalization)) {
+      normalization_(std::move(normalization)),
+      channel_order_(std::move(channel_order)) {
   if (output_shape_.empty()) output_shape_ = {1};
   const std::vector<ChannelScale>& scales = normalization_.targets;
   if (!scales.empty() && std::ssize(scales) != output_shape_.front()) {
     refuse("the network has {} output channels, but the checkpoint normalises {}", output_shape_.front(),
            scales.size());
+  }
+  if (!channel_order_.empty() && std::ssize(channel_order_) != output_shape_.front()) {
+    refuse("the network has {} output channels, but its weights record {} for data.targets", output_shape_.front(),
+           channel_order_.size());
   }
   std::error_code ignored;
   if (exists(path_, ignored) && !is_regular_file(path_, ignored)) {
@@ -118,11 +124,12 @@ void PredictionWriter::append(std::span<const float> outputs) {
   std::vector<double> values(outputs.size());
   for (int64_t line = 0; line < count * channels; ++line) {
     const int64_t channel = line % channels;
-    const ChannelScale scale = normalization_.targets.empty() ? ChannelScale{} : normalization_.targets[channel];
+    const int64_t own = channel_order_.empty() ? channel : channel_order_[channel];
+    const ChannelScale scale = normalization_.targets.empty() ? ChannelScale{} : normalization_.targets[own];
     const int64_t first = channels_last_ ? line / channels * size + channel : line * pixels;
     const int64_t stride = channels_last_ ? channels : 1;
     for (int64_t pixel = 0; pixel < pixels; ++pixel) {
-      values[first + pixel * stride] = outputs[line * pixels + pixel] * scale.deviation + scale.mean;
+      values[first + pixel * stride] = outputs[(line - channel + own) * pixels + pixel] * scale.deviation + scale.mean;
     }
   }
   write_to(path_, [&](const std::string& what) {

@@ -9,82 +9,19 @@
 #include <cstring>
 #include <numeric>
 
-#include "float16.hpp"
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
-#include "tessera/core/progress.hpp"
 #include "tessera/core/units.hpp"
 
 namespace tessera {
 namespace {
 
-using hdf5::check;
 using hdf5::Handle;
-using Widen = decltype(RawRows::widen);
 
 // Consecutive rows are read this much at a time, unless their chunks hold more.
 constexpr int64_t piece_bytes = 4 * MiB;
 // A row is held whole, as doubles.
 constexpr int64_t largest_row = int64_t{1} << 31;
-
-template <class Stored>
-void widen(const std::byte* from, std::span<double> to) {
-  for (double& value : to) {
-    Stored stored;
-    std::memcpy(&stored, from, sizeof stored);
-    value = static_cast<double>(stored);
-    from += sizeof stored;
-  }
-}
-
-Handle half_type(H5T_order_t order) {
-  const char* what = "the float16 type";
-  Handle half(H5Tcopy(H5T_NATIVE_FLOAT), what);
-  check(H5Tset_fields(half.id(), 15, 10, 5, 0, 10), what);
-  check(H5Tset_size(half.id(), 2), what);
-  check(H5Tset_ebias(half.id(), 15), what);
-  check(H5Tset_order(half.id(), order), what);
-  return half;
-}
-
-// HDF5 would convert float16 bit by bit.
-void widen_halves(const std::byte* from, std::span<double> to) {
-  widen<uint16_t>(from, to);
-  for (double& value : to) value = from_fp16(static_cast<uint16_t>(value));
-}
-
-template <class Signed>
-Widen integer_widening(bool is_signed) {
-  return is_signed ? widen<Signed> : widen<std::make_unsigned_t<Signed>>;
-}
-
-// h5py stores booleans as an enumeration, and PyTables as a bit field.
-bool is_numeric(hid_t type) {
-  const H5T_class_t kind = H5Tget_class(type);
-  return kind == H5T_INTEGER || kind == H5T_FLOAT || kind == H5T_ENUM || kind == H5T_BITFIELD;
-}
-
-// The type to ask HDF5 for, and how to go on from there. The caller holds HDF5's lock.
-std::pair<Handle, Widen> reading_of(hid_t stored, const std::string& what) {
-  const H5T_class_t kind = H5Tget_class(stored);
-  if (kind == H5T_ENUM) return reading_of(Handle(H5Tget_super(stored), what).id(), what);
-  const size_t size = H5Tget_size(stored);
-  if (kind != H5T_FLOAT && size <= sizeof(int64_t)) {
-    Handle native(H5Tget_native_type(stored, H5T_DIR_ASCEND), what);
-    const bool is_signed = kind == H5T_INTEGER && H5Tget_sign(stored) != H5T_SGN_NONE;
-    switch (H5Tget_size(native.id())) {
-      case 1: return {std::move(native), integer_widening<int8_t>(is_signed)};
-      case 2: return {std::move(native), integer_widening<int16_t>(is_signed)};
-      case 4: return {std::move(native), integer_widening<int32_t>(is_signed)};
-      default: return {std::move(native), integer_widening<int64_t>(is_signed)};
-    }
-  }
-  if (size == 2 && H5Tequal(stored, half_type(H5Tget_order(stored)).id()) > 0) {
-    return {half_type(H5Tget_order(H5T_NATIVE_FLOAT)), widen_halves};
-  }
-  if (size <= sizeof(float)) return {Handle(H5Tcopy(H5T_NATIVE_FLOAT), what), widen<float>};
-  return {Handle(H5Tcopy(H5T_NATIVE_DOUBLE), what), widen<double>};
-}
 
 // Moves `index` on by `step` in row-major order; false once it has passed the end.
 bool advance(Shape& index, const Shape& step, const Shape& end) {
@@ -114,41 +51,33 @@ bool consecutive(std::span<const int64_t> rows) { return rows.back() - rows.fron
 
 }  // namespace
 
-SampleColumn::SampleColumn(const Handle& file, const std::string& path, const std::string& name)
-    : what_(fmt::format("{}: {}", path, name)), dataset_(hdf5::open_dataset(file, name, what_)) {
-  const auto held = hdf5::lock();
-  const Shape shape = hdf5::shape_of(dataset_, what_);
-  if (shape.empty()) refuse("{} is a single value; its first axis must count the samples", what_);
-  if (std::ranges::min(shape) <= 0) refuse("{} is empty: its shape is {}", what_, describe(shape));
-  const Handle stored(H5Dget_type(dataset_.id()), what_);
-  if (!is_numeric(stored.id())) {
-    refuse("{} holds neither real numbers nor booleans; store each field as a numeric dataset of its own", what_);
-  }
+SampleColumn::SampleColumn(const Handle& file, const std::string& path, const std::string& name, hdf5::Reading reading)
+    : array_(std::make_unique<hdf5::Array>(file, path, name, reading)) {
+  const std::string& what = array_->what();
+  const Shape& shape = array_->shape();
+  if (shape.empty()) refuse("{} is a single value; its first axis must count the samples", what);
+  if (std::ranges::min(shape) <= 0) refuse("{} is empty: its shape is {}", what, describe(shape));
   rows_ = shape.front();
   row_shape_.assign(shape.begin() + 1, shape.end());
   const double elements = std::accumulate(row_shape_.begin(), row_shape_.end(), 1.0, std::multiplies<>());
   if (elements >= largest_row) {
-    refuse("{} has shape {}; one sample must have fewer than {} values", what_, describe(shape), largest_row);
+    refuse("{} has shape {}; one sample must have fewer than {} values", what, describe(shape), largest_row);
   }
-  std::tie(memory_type_, widen_) = reading_of(stored.id(), what_);
-  row_bytes_ = element_count(row_shape_) * static_cast<int64_t>(H5Tget_size(memory_type_.id()));
-  storage_ = hdf5::readable_storage(dataset_, what_);
+  row_bytes_ = element_count(row_shape_) * array_->value_bytes();
 }
 
 bool SampleColumn::suits(const Handle& dataset, const std::string& what) {
   const auto held = hdf5::lock();
-  const Shape shape = hdf5::shape_of(dataset, what);
-  return !shape.empty() && std::ranges::min(shape) > 0 && is_numeric(Handle(H5Dget_type(dataset.id()), what).id());
+  if (!hdf5::is_numeric(Handle(H5Dget_type(dataset.id()), what))) return false;
+  const Handle creation(H5Dget_create_plist(dataset.id()), what);
+  const bool is_virtual = H5Pget_layout(creation.id()) == H5D_VIRTUAL;
+  const Shape shape = is_virtual ? hdf5::Mappings(dataset, creation, what).shape() : hdf5::shape_of(dataset, what);
+  return !shape.empty() && std::ranges::min(shape) > 0;
 }
 
 std::string SampleColumn::type_name() const {
   const auto held = hdf5::lock();
-  const Handle stored(H5Dget_type(dataset_.id()), what_);
-  const H5T_class_t kind = H5Tget_class(stored.id());
-  const size_t bits = 8 * H5Tget_size(stored.id());
-  if (kind == H5T_FLOAT) return fmt::format("float{}", bits);
-  if (kind == H5T_ENUM) return H5Tget_nmembers(stored.id()) == 2 && bits == 8 ? "bool" : "enum";
-  return fmt::format("{}{}", kind == H5T_INTEGER && H5Tget_sign(stored.id()) != H5T_SGN_NONE ? "int" : "uint", bits);
+  return hdf5::name_of_type(array_->type());
 }
 
 RawRows SampleColumn::read_all() const { return read_range(0, rows_); }
@@ -168,7 +97,8 @@ void SampleColumn::read(std::span<const int64_t> rows,
 
 // All the rows that share the first one's chunks, and more for as long as they are consecutive.
 size_t SampleColumn::piece_size(std::span<const int64_t> rows) const {
-  const int64_t chunk_rows = storage_.chunk.empty() ? 1 : storage_.chunk.front();
+  const Shape& chunk = array_->storage().chunk;
+  const int64_t chunk_rows = chunk.empty() ? 1 : chunk.front();
   const auto through_chunks_of = [&](size_t index) {
     const int64_t end = round_up(rows[index] + 1, chunk_rows);
     while (index < rows.size() && rows[index] < end) ++index;
@@ -187,10 +117,10 @@ size_t SampleColumn::piece_size(std::span<const int64_t> rows) const {
 // an irregular selection element by element.
 RawRows SampleColumn::read_piece(std::span<const int64_t> rows) const {
   if (consecutive(rows)) return read_range(rows.front(), std::ssize(rows));
-  RawRows piece{std::vector<std::byte>(rows.size() * row_bytes_), row_bytes_, widen_};
+  RawRows piece{std::vector<std::byte>(rows.size() * row_bytes_), row_bytes_, array_->decoder()};
   const int64_t width = row_bytes_ / element_count(row_shape_);
   const int64_t spanned = rows.back() - rows.front() + 1;
-  const Shape chunk(storage_.chunk.begin() + 1, storage_.chunk.end());
+  const Shape chunk(array_->storage().chunk.begin() + 1, array_->storage().chunk.end());
   Shape origin(chunk.size());
   Shape extent(chunk.size());
   std::vector<std::byte> box;
@@ -215,7 +145,7 @@ RawRows SampleColumn::read_piece(std::span<const int64_t> rows) const {
 }
 
 RawRows SampleColumn::read_range(int64_t first, int64_t count) const {
-  RawRows range{std::vector<std::byte>(count * row_bytes_), row_bytes_, widen_};
+  RawRows range{std::vector<std::byte>(count * row_bytes_), row_bytes_, array_->decoder()};
   read_box(first, count, Shape(row_shape_.size()), row_shape_, range.bytes.data());
   return range;
 }
@@ -225,12 +155,7 @@ void SampleColumn::read_box(int64_t first, int64_t count, const Shape& origin, c
   Shape start{first}, sizes{count};
   start.insert(start.end(), origin.begin(), origin.end());
   sizes.insert(sizes.end(), extent.begin(), extent.end());
-  const auto held = hdf5::lock();
-  const auto [memory, stored] = hdf5::select_box(dataset_, start, sizes, what_);
-  if (H5Dread(dataset_.id(), memory_type_.id(), memory.id(), stored.id(), H5P_DEFAULT, to) < 0) {
-    hdf5::refuse_last_error(fmt::format("{} cannot be read in samples {} to {}", what_, first, first + count - 1));
-  }
-  heartbeat();
+  array_->read_bytes(start, sizes, to);
 }
 
 std::vector<std::string> dataset_names(const hdf5::Handle& file, const std::string& path) {
@@ -275,13 +200,19 @@ std::string element_place(const std::string& path, const std::string& name, cons
   return fmt::format("{}: {}[{}]", path, name, fmt::join(index, ", "));
 }
 
+std::string describe_first_non_finite(std::span<const double> values, const std::string& path, const std::string& name,
+                                      const Shape& row_shape, int64_t row) {
+  const auto bad = std::ranges::find_if(values, [](double value) { return !std::isfinite(value); });
+  if (bad == values.end()) return {};
+  return fmt::format("{} is {}; every value must be finite, so replace it or drop sample {}",
+                     element_place(path, name, row_shape, row, bad - values.begin()), hdf5::describe_non_finite(*bad),
+                     row);
+}
+
 void require_finite(std::span<const double> values, const std::string& path, const std::string& name,
                     const Shape& row_shape, int64_t row) {
-  const auto bad = std::ranges::find_if(values, [](double value) { return !std::isfinite(value); });
-  if (bad == values.end()) return;
-  refuse("{} is {}; every value must be finite, so replace it or drop sample {}",
-         element_place(path, name, row_shape, row, bad - values.begin()),
-         std::isnan(*bad) ? "NaN" : fmt::format("{}inity", *bad), row);
+  const std::string fault = describe_first_non_finite(values, path, name, row_shape, row);
+  if (!fault.empty()) refuse("{}", fault);
 }
 
 }  // namespace tessera

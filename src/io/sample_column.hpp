@@ -3,36 +3,36 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "hdf5_storage.hpp"
+#include "hdf5_array.hpp"
 
 namespace tessera {
 
-// Rows of a dataset, in a native type as wide as the stored one.
+// Rows of a dataset, as narrow as it stores them.
 struct RawRows {
   std::vector<std::byte> bytes;
   int64_t row_bytes = 0;
-  void (*widen)(const std::byte* from, std::span<double> to) = nullptr;
+  hdf5::Decoder decoder;
 
-  void decode(int64_t row, std::span<double> values) const { widen(bytes.data() + row * row_bytes, values); }
+  void decode(int64_t row, std::span<double> values) const { decoder(bytes.data() + row * row_bytes, values); }
 };
 
 // An open HDF5 dataset of numbers or booleans, whose first axis counts samples.
 class SampleColumn {
  public:
-  SampleColumn(const hdf5::Handle& file, const std::string& path, const std::string& name);
+  SampleColumn(const hdf5::Handle& file, const std::string& path, const std::string& name,
+               hdf5::Reading reading = hdf5::Reading::values);
   // Whether a dataset's type and shape would do.
   static bool suits(const hdf5::Handle& dataset, const std::string& what);
 
   int64_t rows() const { return rows_; }
   const Shape& row_shape() const { return row_shape_; }
   int64_t row_bytes() const { return row_bytes_; }
-  const hdf5::Storage& storage() const { return storage_; }
-  int64_t count_missing_chunks() const { return hdf5::count_missing_chunks(dataset_, what_); }
-  void warn_of_missing_chunks() const { hdf5::warn_of_missing_chunks(dataset_, what_); }
+  const hdf5::Array& array() const { return *array_; }
   // As NumPy names it.
   std::string type_name() const;
 
@@ -47,12 +47,9 @@ class SampleColumn {
   RawRows read_range(int64_t first, int64_t count) const;
   void read_box(int64_t first, int64_t count, const Shape& origin, const Shape& extent, std::byte* to) const;
 
-  std::string what_;
-  hdf5::Handle dataset_, memory_type_;  // An open dataset keeps its file open.
-  hdf5::Storage storage_;
+  std::unique_ptr<hdf5::Array> array_;
   Shape row_shape_;
   int64_t rows_ = 0, row_bytes_ = 0;
-  decltype(RawRows::widen) widen_ = nullptr;
 };
 
 // The paths of all datasets in a file, sorted.
@@ -66,7 +63,10 @@ void require_same_length(const std::string& path, const std::string& name, int64
 std::string element_place(const std::string& path, const std::string& name, const Shape& row_shape, int64_t row,
                           int64_t offset);
 
-// Refuses NaN and infinity.
+// Where it is, what it is and what to do. Empty if there is none.
+std::string describe_first_non_finite(std::span<const double> values, const std::string& path, const std::string& name,
+                                      const Shape& row_shape, int64_t row);
+// Refuses NaN, infinity and missing values.
 void require_finite(std::span<const double> values, const std::string& path, const std::string& name,
                     const Shape& row_shape, int64_t row);
 

@@ -112,6 +112,14 @@ struct SampleData::State {
   }
 };
 
+ChannelSources sources_of(std::span<const FieldSummary> fields, std::string channel_axis) {
+  ChannelSources sources{.channel_axis = std::move(channel_axis)};
+  for (const FieldSummary& field : fields) {
+    (field.target ? sources.targets : sources.inputs).push_back({field.name, field.channels});
+  }
+  return sources;
+}
+
 SampleShapes read_sample_shapes(const SampleRequest& request) {
   return open_files(request, true, false)->layout().shapes;
 }
@@ -142,6 +150,8 @@ SampleData::SampleData(const SampleRequest& request, const SampleShapes& shapes,
 }
 
 SampleData::~SampleData() = default;
+
+std::vector<FieldSummary> SampleData::fields() const { return state_->files->summaries(); }
 
 Normalization SampleData::measure(Normalize which, const Job& job) const {
   const State& state = *state_;

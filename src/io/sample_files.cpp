@@ -15,6 +15,7 @@ SampleFiles::SampleFiles(std::span<const std::filesystem::path> files, SampleReq
   for (const std::filesystem::path& file : files) {
     const std::string path = file.string();
     if (!hdf5::has_signature(file)) refuse("{}: is not an HDF5 file, which is what a network reads", path);
+    FileStamp stamp(file);
     const std::vector<SampleColumn> columns = open(path);
     if (parts_.empty()) {
       std::vector<Field> fields;
@@ -25,13 +26,13 @@ SampleFiles::SampleFiles(std::span<const std::filesystem::path> files, SampleReq
       }
       layout_ = lay_out_sample(std::move(fields), request_, vector_output, path);
     }
-    parts_.push_back({path, start, columns.front().rows()});
+    parts_.push_back({path, start, columns.front().rows(), std::move(stamp)});
     require_same_shapes(columns, path);
+    survey(columns, path);
     start = checked_add(start, parts_.back().size);
     for (const SampleColumn& column : columns) {
       bytes = checked_add(bytes, checked_multiply(column.rows(), column.row_bytes()));
-      column.warn_of_missing_chunks();
-      chunked_ = chunked_ || !column.storage().chunk.empty();
+      chunked_ = chunked_ || !column.array().storage().chunk.empty();
     }
     heartbeat();
   }
@@ -51,7 +52,7 @@ std::vector<SampleColumn> SampleFiles::open(const std::string& path) const {
   const auto add = [&](const std::vector<std::string>& names, const char* key) {
     for (const std::string& name : names) {
       require_dataset(file, path, name, key);
-      columns.emplace_back(file, path, name);
+      columns.emplace_back(file, path, name, request_.decode ? hdf5::Reading::values : hdf5::Reading::undecoded);
     }
   };
   add(request_.inputs, "data.inputs");
@@ -70,7 +71,22 @@ void SampleFiles::require_same_shapes(const std::vector<SampleColumn>& columns, 
   }
 }
 
+void SampleFiles::survey(const std::vector<SampleColumn>& columns, const std::string& path) {
+  for (size_t index = 0; index < columns.size(); ++index) {
+    for (const hdf5::Scaling& scaling : columns[index].array().survey()) {
+      const ChannelScale unpacking{scaling.offset, scaling.factor};
+      if (const Field& field = layout_.fields[index]; index == summaries_.size()) {
+        summaries_.push_back({field.name, field.target, field.channels, "", unpacking});
+      }
+      FieldSummary& summary = summaries_[index];
+      if (summary.packed_in.empty() && scaling != hdf5::Scaling{}) summary.packed_in = path;
+      if (summary.unpacking != unpacking || scaling.other_sign || scaling.factor <= 0) summary.unpacking.reset();
+    }
+  }
+}
+
 std::vector<SampleColumn> SampleFiles::reopen(const Part& part) const {
+  part.stamp.require_unchanged();
   std::vector<SampleColumn> columns = open(part.path);
   if (columns.front().rows() != part.size) {
     refuse("{}: had {} samples when the job began and has {} now; data must not change during a run", part.path,
@@ -86,6 +102,7 @@ const std::vector<RawRows>& SampleFiles::contents_of(const Part& part) const {
   if (contents.empty()) {
     std::vector<RawRows> all;
     for (const SampleColumn& column : reopen(part)) all.push_back(column.read_all());
+    part.stamp.require_unchanged();
     contents = std::move(all);
   }
   return contents;
@@ -133,6 +150,7 @@ void SampleFiles::read_part(const Part& part, std::span<const int64_t> samples, 
       columns[number].read(rows, pass_on);
     }
   }
+  if (!kept_in_memory_) part.stamp.require_unchanged();
 }
 
 }  // namespace tessera

@@ -44,6 +44,7 @@ class SampleFiles {
   int64_t file_count() const { return std::ssize(parts_); }
   int64_t samples() const { return parts_.back().start + parts_.back().size; }
   std::vector<DataFile> files() const;
+  const std::vector<FieldSummary>& summaries() const { return summaries_; }
   bool kept_in_memory() const { return kept_in_memory_; }
   bool chunked() const { return chunked_; }
 
@@ -56,11 +57,13 @@ class SampleFiles {
   struct Part {
     std::string path;
     int64_t start = 0, size = 0;
+    FileStamp stamp;
   };
 
   std::vector<SampleColumn> open(const std::string& path) const;
   std::vector<SampleColumn> reopen(const Part& part) const;
   void require_same_shapes(const std::vector<SampleColumn>& columns, const std::string& path) const;
+  void survey(const std::vector<SampleColumn>& columns, const std::string& path);
   const std::vector<RawRows>& contents_of(const Part& part) const;
   void read_part(const Part& part, std::span<const int64_t> samples, size_t first_index, const Use& use,
                  const std::stop_token& stop) const;
@@ -68,6 +71,7 @@ class SampleFiles {
   SampleRequest request_;
   SampleLayout layout_;
   std::vector<Part> parts_;
+  std::vector<FieldSummary> summaries_;
   bool kept_in_memory_ = false, chunked_ = false;
   mutable std::mutex mutex_;
   mutable std::vector<std::vector<RawRows>> contents_;  // By part and field; empty until a part is needed.

@@ -28,6 +28,7 @@ DocumentsDescription describe_documents(const TokenReader& reader) {
 TokenFileDescription describe_token_file(const std::filesystem::path& file, DataFormat format) {
   format = identify_token_format(file, format);
   const auto reader = open_token_reader(file, format, 0);
+  reader->survey();
   TokenFileDescription result{
       .format = std::string(name_of(format)), .tokens = reader->size(), .smallest_token = INT64_MAX};
   std::vector<int64_t> tokens;

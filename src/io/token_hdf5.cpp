@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "hdf5_storage.hpp"
+#include "hdf5_array.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/io/token_file.hpp"
 #include "token_reader.hpp"
@@ -13,59 +13,59 @@
 namespace tessera {
 namespace {
 
-using hdf5::check;
 using hdf5::Handle;
 
-// A one-dimensional dataset. Callers hold HDF5's lock.
+// A one-dimensional dataset. Whoever opens one holds HDF5's lock.
 class Column {
  public:
-  Column(const Handle& file, const std::string& path, const std::string& name, int64_t cache_bytes)
-      : what_(fmt::format("{}: {}", path, name)), dataset_(hdf5::open_dataset(file, name, what_)) {
-    const Shape shape = hdf5::shape_of(dataset_, what_);
-    if (shape.size() != 1) refuse("{} has shape {}; it must be one-dimensional", what_, describe(shape));
-    size_ = shape.front();
-    if (size_ <= 0) refuse("{} is empty", what_);
-    type_ = Handle(H5Dget_type(dataset_.id()), what_);
-    const hdf5::Storage storage = hdf5::readable_storage(dataset_, what_);
-    if (storage.chunk.empty()) return;
-    const Handle access = chunk_cache(storage, cache_bytes);
-    dataset_ = Handle();  // HDF5 sizes the cache only for a dataset that is not yet open.
-    dataset_ = Handle(H5Dopen2(file.id(), name.c_str(), access.id()), what_);
+  Column(const Handle& file, const std::string& path, const std::string& name, int64_t cache_bytes,
+         hdf5::Reading reading = hdf5::Reading::values)
+      : array_(file, path, name, reading) {
+    const Shape& shape = array_.shape();
+    if (shape.size() != 1) refuse("{} has shape {}; it must be one-dimensional", what(), describe(shape));
+    if (size() <= 0) refuse("{} is empty", what());
+    if (!array_.storage().chunk.empty()) size_chunk_cache(file, cache_bytes);
   }
 
-  const std::string& what() const { return what_; }
-  void warn_of_missing_chunks() const { hdf5::warn_of_missing_chunks(dataset_, what_); }
-  int64_t size() const { return size_; }
+  const std::string& what() const { return array_.what(); }
+  int64_t size() const { return array_.shape().front(); }
   int64_t cache_bytes() const { return cache_bytes_; }
-  hid_t type() const { return type_.id(); }
-  bool holds_integers() const { return H5Tget_class(type()) == H5T_INTEGER && H5Tget_size(type()) <= sizeof(int64_t); }
+  bool holds_integers() const {
+    return H5Tget_class(array_.type().id()) == H5T_INTEGER && H5Tget_size(array_.type().id()) <= sizeof(int64_t);
+  }
+  void survey() const { array_.survey(); }
 
-  template <class Value>
-  void read(int64_t first, hid_t memory_type, std::span<Value> values) const {
-    const auto [memory, stored] = hdf5::select_box(dataset_, {first}, {std::ssize(values)}, what_);
-    if (H5Dread(dataset_.id(), memory_type, memory.id(), stored.id(), H5P_DEFAULT, values.data()) < 0) {
-      hdf5::refuse_last_error(fmt::format("{} cannot be read from offset {}", what_, first));
+  std::vector<double> read(int64_t first, int64_t count) const {
+    std::vector<double> values(count);
+    array_.read({first}, {count}, values);
+    if (const auto bad = std::ranges::find_if(values, [](double value) { return !std::isfinite(value); });
+        bad != values.end()) {
+      refuse("{}: the entry at offset {} is {}; write it, or shorten the dataset", what(),
+             first + (bad - values.begin()), hdf5::describe_non_finite(*bad));
     }
+    return values;
   }
 
  private:
   // Plain chunks get no cache, so that HDF5 reads only the part that is asked for. Compressed ones are read whole.
-  Handle chunk_cache(const hdf5::Storage& storage, int64_t allowance) {
-    const int64_t chunk = storage.chunk.front();
-    const int64_t chunk_bytes = chunk * static_cast<int64_t>(H5Tget_size(type_.id()));
-    const int64_t all_chunks = (size_ - 1) / chunk + 1;
+  void size_chunk_cache(const Handle& file, int64_t allowance) {
+    const int64_t chunk = array_.storage().chunk.front();
+    const int64_t chunk_bytes = chunk * static_cast<int64_t>(H5Tget_size(array_.type().id()));
+    const int64_t all_chunks = (size() - 1) / chunk + 1;
     // Two at least, for a sample that lies across a boundary.
     const int64_t slots = std::min(all_chunks, std::clamp<int64_t>(allowance / chunk_bytes, 2, 1 << 16));
-    cache_bytes_ = storage.filtered ? slots * chunk_bytes : 0;
-    Handle access(H5Pcreate(H5P_DATASET_ACCESS), what_);
-    check(H5Pset_chunk_cache(access.id(), slots, cache_bytes_, 0), what_);
-    return access;
+    cache_bytes_ = array_.storage().filtered ? slots * chunk_bytes : 0;
+    array_.set_chunk_cache(file, slots, cache_bytes_);
   }
 
-  std::string what_;
-  Handle dataset_, type_;
-  int64_t size_ = 0, cache_bytes_ = 0;
+  hdf5::Array array_;
+  int64_t cache_bytes_ = 0;
 };
+
+// Beyond 2^53 a double no longer tells integers apart.
+bool is_whole(double value) {
+  return std::abs(value) < 0x1p53 && static_cast<double>(static_cast<int64_t>(value)) == value;
+}
 
 class Hdf5Documents : public DocumentIndex {
  public:
@@ -79,8 +79,12 @@ class Hdf5Documents : public DocumentIndex {
   std::string name() const override { return offsets_.what(); }
   int64_t documents() const override { return offsets_.size() - 1; }
   void read_starts(int64_t first, std::span<int64_t> starts) const override {
-    const auto held = hdf5::lock();
-    offsets_.read(first, H5T_NATIVE_INT64, starts);
+    const std::vector<double> values = offsets_.read(first, std::ssize(starts));
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      if (!is_whole(values[i]))
+        refuse("{}: document offset {} is {}, which is no token's", name(), first + i, values[i]);
+      starts[i] = static_cast<int64_t>(values[i]);
+    }
   }
 
  private:
@@ -97,14 +101,8 @@ class Hdf5Tokens : public TokenReader {
     if (!tokens_.holds_integers()) {
       refuse("{} does not hold integers; store it as uint16, uint32 or another integer type", tokens_.what());
     }
-    signed_ = H5Tget_sign(tokens_.type()) != H5T_SGN_NONE;
-    tokens_.warn_of_missing_chunks();  // Not the mask's: writers leave most of one to its fill value.
     if (!masked) return;
-    const Column& mask = mask_.emplace(file_, path, "/loss_mask", cache_bytes / 2);
-    const H5T_class_t kind = H5Tget_class(mask.type());  // h5py stores booleans as an enumeration.
-    if (kind != H5T_INTEGER && kind != H5T_ENUM && kind != H5T_FLOAT) {
-      refuse("{} holds neither numbers nor booleans; store it as uint8", mask.what());
-    }
+    const Column& mask = mask_.emplace(file_, path, "/loss_mask", cache_bytes / 2, hdf5::Reading::loss_mask);
     if (mask.size() != tokens_.size()) {
       refuse("{} has {} entries, but must have one for each of the {} tokens", mask.what(), mask.size(),
              tokens_.size());
@@ -114,15 +112,19 @@ class Hdf5Tokens : public TokenReader {
   int64_t size() const override { return tokens_.size(); }
   int64_t cache_bytes() const override { return tokens_.cache_bytes() + (mask_ ? mask_->cache_bytes() : 0); }
 
+  void survey() const override {
+    tokens_.survey();
+    if (mask_) mask_->survey();
+  }
+
   void read(int64_t first, std::span<int64_t> tokens, std::span<uint8_t> scored) const override {
-    const auto held = hdf5::lock();
-    // With the other signedness HDF5 would clamp.
-    tokens_.read(first, signed_ ? H5T_NATIVE_INT64 : H5T_NATIVE_UINT64, tokens);
-    if (const auto bad = std::ranges::find_if(tokens, [](int64_t token) { return token < 0; }); bad != tokens.end()) {
-      refuse("{}: the token at offset {} is {}, which is outside every vocabulary{}", tokens_.what(),
-             first + (bad - tokens.begin()),
-             signed_ ? std::to_string(*bad) : std::to_string(static_cast<uint64_t>(*bad)),
-             signed_ ? "; to leave a token unscored, keep it and put 0 in /loss_mask" : "");
+    const std::vector<double> values = tokens_.read(first, std::ssize(tokens));
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      if (values[i] < 0 || !is_whole(values[i])) {
+        refuse("{}: the token at offset {} is {}, which is outside every vocabulary{}", tokens_.what(), first + i,
+               values[i], values[i] < 0 ? "; to leave a token unscored, keep it and put 0 in /loss_mask" : "");
+      }
+      tokens[i] = static_cast<int64_t>(values[i]);
     }
     if (mask_) {
       read_mask(*mask_, first, scored);
@@ -140,8 +142,7 @@ class Hdf5Tokens : public TokenReader {
 
  private:
   static void read_mask(const Column& mask, int64_t first, std::span<uint8_t> scored) {
-    std::vector<double> values(scored.size());
-    mask.read(first, H5T_NATIVE_DOUBLE, std::span(values));
+    const std::vector<double> values = mask.read(first, std::ssize(scored));
     for (int64_t i = 0; i < std::ssize(values); ++i) {
       if (values[i] < 0 || values[i] != std::floor(values[i])) {
         refuse("{}: the entry at offset {} is {}; write 0 for a token that is not scored, and 1 for one that is",
@@ -156,7 +157,6 @@ class Hdf5Tokens : public TokenReader {
   int64_t offsets_cache_bytes_;
   Column tokens_;
   std::optional<Column> mask_;
-  bool signed_ = false;
 };
 
 }  // namespace

@@ -32,6 +32,8 @@ class TokenReader {
   virtual int64_t size() const = 0;
   // The most memory that it holds while it is open.
   virtual int64_t cache_bytes() const { return 0; }
+  // Once a job: refuses now the gaps in the file that a later read would find.
+  virtual void survey() const {}
   // Tokens `first` onwards, none of them negative, and for each 1, or 0 if the loss mask hides it.
   virtual void read(int64_t first, std::span<int64_t> tokens, std::span<uint8_t> scored) const = 0;
 

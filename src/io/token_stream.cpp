@@ -44,6 +44,7 @@ TokenStream::TokenStream(std::span<const std::filesystem::path> files, DataForma
   for (const std::filesystem::path& file : files) {
     const DataFormat found = identify_token_format(file, format);
     const auto reader = open_token_reader(file, found, 0);
+    reader->survey();
     checked_add(size(), reader->size());
     const bool in_bin = found == DataFormat::megatron;
     parts_.push_back(

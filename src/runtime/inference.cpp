@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "dataset_order.hpp"
 #include "number_bytes.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/io/predictions.hpp"
@@ -126,6 +127,9 @@ Assessment assess(const RunSetup& setup, const Job& job) {
   Assessment result{engine.evaluate(*data.validation, std::bind_front(&ChannelErrors::add, &errors))};
   result.rmse = errors.root_means(result.samples, job);
   to_own_units(result.rmse, data, job);
+  const std::vector<double> by_network = result.rmse;
+  std::ranges::transform(channels_in_order_of(data.normalization.sources.targets, setup.settings.data.targets),
+                         result.rmse.begin(), [&](int64_t channel) { return by_network.at(channel); });
   return result;
 }
 
@@ -137,8 +141,9 @@ int64_t predict(const RunSetup& setup, const fs::path& input, const fs::path& ou
   std::unique_ptr<PredictionWriter> writer;
   job.on_first_rank([&] {
     require_small_messages(engine);
-    writer = std::make_unique<PredictionWriter>(output, samples, engine.output_shape(),
-                                                setup.settings.data.channel_axis, data.normalization);
+    writer = std::make_unique<PredictionWriter>(
+        output, samples, engine.output_shape(), setup.settings.data.channel_axis, data.normalization,
+        channels_in_order_of(data.normalization.sources.targets, setup.settings.data.targets));
   });
   heartbeat("predicting");
   PredictionCollector collector(writer.get(), element_count(engine.output_shape()), job);

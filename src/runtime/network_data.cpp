@@ -1,9 +1,14 @@
 #include "network_data.hpp"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "dataset_order.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/io/pretrained.hpp"
-#include "tessera/models/model.hpp"
+#include "tessera/io/trained_values.hpp"
 
 namespace tessera {
 namespace {
@@ -20,25 +25,46 @@ SampleRequest request_for(const DataSettings& data, DataSet which, LossKind loss
           .loss = loss};
 }
 
+// Rank 0 alone looks for the training files.
+void complete_together(CheckpointHeader& header, const std::filesystem::path& file, bool continues,
+                       const RunSetup& setup, const Job& job) {
+  const DataSettings& data = setup.settings.data;
+  job.on_first_rank([&] {
+    if (architecture_of(header.deck).family != Family::network) return;
+    complete_network_header(header, file, {data.train, setup.training ? data.normalize : Normalize::both, continues});
+  });
+  job.broadcast(header.normalization);
+  job.broadcast(header.data_fingerprint);
+}
+
 class NetworkData {
  public:
-  NetworkData(const RunSetup& setup, const Job& job) : setup_(setup), network_(setup.architecture.network), job_(job) {
+  NetworkData(const RunSetup& setup, const Job& job)
+      : setup_(setup),
+        network_(setup.architecture.network),
+        job_(job),
+        weights_(setup.checkpoint.value_or(setup.settings.model.init_from.value_or("")).string()),
+        data_(setup.settings.data) {
+    read_stored_normalization();
     job.agree([&] {
-      const Graph graph = build_model({.architecture = setup.architecture, .samples = 1, .sequence = 1});
-      const Shape output = graph.type(graph.output).shape;
-      if (network_.loss == LossKind::cross_entropy) classes_ = output.at(1);
-      shapes_ = {network_.input_shape, network_.target_shape};
-      if (network_.loss == LossKind::mse) shapes_.target.assign(output.begin() + 1, output.end());
-      read_stored_normalization();
+      samples_ = samples_of(setup.architecture);
+      channel_axis_ = setup.deck.resolved(setup.architecture).at("data.channel_axis");
+      if (!stored_) return;
+      data_.inputs = ordered("data.inputs", stored_->sources.inputs, data_.inputs);
+      data_.targets = ordered("data.targets", stored_->sources.targets, data_.targets);
+      require_known_axis(stored_->sources);
     });
   }
 
-  SampleRequest request(DataSet which) const { return request_for(setup_.settings.data, which, network_.loss); }
+  SampleRequest request(DataSet which) const { return request_for(data_, which, network_.loss); }
 
   std::unique_ptr<SampleData> open_samples(const SampleRequest& request) const {
     heartbeat("opening the data");
     std::unique_ptr<SampleData> opened;
-    job_.agree([&] { opened = std::make_unique<SampleData>(request, shapes_, classes_); });
+    job_.agree([&] {
+      opened = std::make_unique<SampleData>(request, samples_.shapes, samples_.classes);
+      require_known_units(*opened);
+    });
     return opened;
   }
 
@@ -47,7 +73,10 @@ class NetworkData {
     std::unique_ptr<SampleData> train = setup_.training ? open_samples(request(DataSet::train)) : nullptr;
     std::unique_ptr<SampleData> validation =
         validation_request.patterns.empty() ? nullptr : open_samples(validation_request);
-    const Normalization normalization = train ? for_training(*train) : for_evaluation();
+    Normalization normalization = train ? for_training(*train) : for_evaluation();
+    if (validation && !train && !validation_request.targets.empty()) {
+      normalization.sources = sources_of(validation->fields(), channel_axis_);
+    }
     job_.agree([&] {
       if (train) train->normalize_with(normalization);
       if (validation) validation->normalize_with(normalization);
@@ -57,10 +86,54 @@ class NetworkData {
 
  private:
   void read_stored_normalization() {
-    if (setup_.checkpoint) {
-      stored_ = parse_normalization(setup_.header.normalization, setup_.checkpoint->string());
-    } else if (const auto& source = setup_.settings.model.init_from) {
-      stored_ = read_pretrained_normalization(*source);
+    if (weights_.empty()) return;
+    std::optional<CheckpointHeader> source;
+    job_.agree([&] {
+      if (!setup_.checkpoint && !std::filesystem::is_directory(weights_)) source = read_checkpoint_header(weights_);
+    });
+    if (source) complete_together(*source, weights_, false, setup_, job_);
+    job_.agree([&] {
+      exported_ = !setup_.checkpoint && !source;
+      stored_ = exported_ ? read_pretrained_normalization(weights_)
+                          : parse_normalization((source ? *source : setup_.header).normalization, weights_);
+      units_known_ = (stored_ && stored_->decoded) || (exported_ && !is_tessera_export(weights_));
+    });
+  }
+
+  std::vector<std::string> ordered(const std::string& key, std::span<const ChannelSource> trained,
+                                   const std::vector<std::string>& names) const {
+    const std::string where = fmt::format("{}: {}", setup_.deck.origin(key), key);
+    std::vector<std::string> result = in_trained_order(trained, names, where, weights_);
+    if (!trained.empty() && places_by_name(trained, names).empty()) {
+      note(fmt::format("data    {} is {}, in the place of {}", key, fmt::join(names, ", "), list_datasets(trained)));
+    }
+    return result;
+  }
+
+  // A wrong axis shows in the files' shapes, unless a dataset has as many channels as each side of its grid.
+  void require_known_axis(const ChannelSources& trained) const {
+    const Shape& shape = samples_.shapes.input;
+    const bool stated = setup_.deck.origin("data.channel_axis") != setup_.deck.origin("");
+    if (stated || trained.channel_axis != "last" || shape.size() < 2 || shape[1] == 1 ||
+        std::count(shape.begin() + 1, shape.end(), shape[1]) + 1 != std::ssize(shape) ||
+        std::ranges::count(trained.inputs, shape[1], &ChannelSource::channels) == 0) {
+      return;
+    }
+    refuse("{}: {} was trained with data.channel_axis = last, and the shapes fit either way; set it to last or first",
+           setup_.deck.origin(""), weights_);
+  }
+
+  void require_known_units(const SampleData& data) const {
+    for (const FieldSummary& field : data.fields()) {
+      if (units_known_ || field.packed_in.empty()) continue;
+      refuse(
+          "{}: {} is packed, and {} is from a version that read packed data as its stored integers, so its weights may "
+          "expect those. {}",
+          field.packed_in, field.name, weights_,
+          exported_ ? "Export its checkpoint again where the training files are; if those were not packed, you may put "
+                      "\"decoded\": true in its normalization.json instead"
+                    : "Name the files on which it was trained in data.train, so that its statistics can be checked "
+                      "and converted");
     }
   }
 
@@ -75,6 +148,8 @@ class NetworkData {
     Normalization result = train.measure(lacking ? wanted : Normalize::none, job_);
     if (inputs && !stored.inputs.empty()) result.inputs = stored.inputs;
     if (targets && !stored.targets.empty()) result.targets = stored.targets;
+    result.sources = sources_of(train.fields(), channel_axis_);
+    result.decoded = true;
     return result;
   }
 
@@ -92,28 +167,13 @@ class NetworkData {
   const RunSetup& setup_;
   const Network& network_;
   const Job& job_;
-  SampleShapes shapes_;
-  int64_t classes_ = 0;
+  std::string weights_;  // The checkpoint or model.init_from, if there is one.
+  DataSettings data_;    // With the datasets in the order of the network's channels.
+  NetworkSamples samples_;
+  std::string channel_axis_;
   std::optional<Normalization> stored_;
+  bool exported_ = false, units_known_ = true;
 };
-
-// Other names may be meant, as for a file from elsewhere, but another order or axis only gives wrong numbers.
-void warn_of_other_fields(const RunSetup& setup) {
-  const std::optional<std::filesystem::path> source =
-      setup.checkpoint ? setup.checkpoint : setup.settings.model.init_from;
-  if (!source || is_directory(*source)) return;
-  const DeckValues stored = setup.checkpoint ? setup.header.deck : read_checkpoint_header(*source).deck;
-  const DeckValues current = setup.deck.resolved(setup.architecture);
-  const auto bare = [](std::string names) {  // The datasets /u and u are the same.
-    std::erase(names, '/');
-    return names;
-  };
-  for (const char* key : {"data.inputs", "data.targets", "data.channel_axis"}) {
-    if (bare(current.at(key)) == bare(stored.at(key))) continue;
-    warn(fmt::format("{}: {} is {}, but {} was trained with {}", setup.deck.origin(key), key, current.at(key),
-                     source->string(), stored.at(key)));
-  }
-}
 
 }  // namespace
 
@@ -143,8 +203,8 @@ std::optional<SampleShapes> shapes_in_files(const RunSetup& setup, LossKind loss
   return read_sample_shapes(request_for(data, validation ? DataSet::validation : DataSet::train, loss));
 }
 
-void settle_fields(RunSetup& setup, const Job& job) {
-  job.on_first_rank([&] { warn_of_other_fields(setup); });
+void complete_header(RunSetup& setup, const Job& job) {
+  complete_together(setup.header, setup.checkpoint.value_or(""), setup.training, setup, job);
 }
 
 }  // namespace tessera

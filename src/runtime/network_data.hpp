@@ -8,7 +8,7 @@ namespace tessera {
 RunData open_network_data(const RunSetup& setup, const Job& job);
 int64_t count_network_samples(const RunSetup& setup, const Job& job);
 
-// Compares the deck's datasets with those on which the weights were trained.
-void settle_fields(RunSetup& setup, const Job& job);
+// Adds to the checkpoint's header what its version did not record of the training data.
+void complete_header(RunSetup& setup, const Job& job);
 
 }  // namespace tessera

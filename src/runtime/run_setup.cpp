@@ -90,6 +90,7 @@ void choose_start(RunSetup& setup, const std::optional<std::filesystem::path>& c
     setup.settings = setup.deck.settings(setup.training);
   });
   for (const std::string& warning : setup.deck.warnings(setup.architecture)) warn(warning);
+  if (checkpoint && setup.architecture.family == Family::network) complete_header(setup, job);
 }
 
 void choose_weights(RunSetup& setup, const std::optional<std::string>& named, const Job& job) {
@@ -103,7 +104,6 @@ void choose_weights(RunSetup& setup, const std::optional<std::string>& named, co
            directory.string());
   });
   choose_start(setup, checkpoint, job);
-  if (setup.architecture.family == Family::network) settle_fields(setup, job);
 }
 
 }  // namespace tessera

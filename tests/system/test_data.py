@@ -80,15 +80,21 @@ def test_inspect_reads_other_programs_files_to_their_ends(tmp_path):
     assert "b.idx: is damaged: sequence 100" in tessera("inspect", prefix, status=2).stderr
 
 
-def test_tokens_that_may_be_a_mistake_train_with_a_warning(tmp_path):
+def test_unwritten_tokens_are_refused_but_a_mask_may_rely_on_its_fill_value(tmp_path):
     deck = tiny_deck(tmp_path, **{"data.validation": None, "train.steps": 1})
     with h5py.File(tmp_path / "part.h5", "w") as file:
-        file.create_dataset("tokens", (4000,), "u2", chunks=(20,))[:3970] = 5
-        file.create_dataset("loss_mask", (4000,), "u1", chunks=(20,), fillvalue=1)[:3] = 0
-    errors = tessera("train", deck, f"data.train={tmp_path}/part.h5").stderr
-    assert (errors.count("never written"), "part.h5: /tokens has chunks" in errors) == (1, True)
-    assert tessera_json("inspect", tmp_path / "part.h5")["missing_chunks"] == 1
+        tokens = file.create_dataset("tokens", (4000,), "u2", chunks=(20,))
+        tokens[:1020] = tokens[1040:] = 5
+        file.create_dataset("loss_mask", (4000,), "u1", chunks=(20,))[:3] = 1
+    errors = tessera("train", deck, f"data.train={tmp_path}/part.h5", status=2).stderr
+    assert "part.h5: /tokens has a chunk at [1020] that was never written" in errors
+    with h5py.File(tmp_path / "part.h5", "a") as file:
+        file["tokens"][1020:1040] = 5
+    assert tessera_json("inspect", tmp_path / "part.h5")["scored"] == 3
 
+
+def test_tokens_that_may_be_a_mistake_train_with_a_warning(tmp_path):
+    deck = tiny_deck(tmp_path, **{"data.validation": None, "train.steps": 1})
     write_megatron(tmp_path / "pair", np.arange(300) % 7, [300])
     keys = [f"data.train={tmp_path}/pair.bin", "data.format=text", f"run.directory={tmp_path}/text"]
     assert "pair.bin: its Megatron index gives 4 bytes a token" in tessera("train", deck, *keys).stderr

@@ -112,17 +112,42 @@ def test_predict_replaces_only_predictions(trained):
         assert (folder / output).read_bytes() == before
 
 
-def test_fields_other_than_the_checkpoint_s_get_a_warning(trained):
-    assert "trained with" not in tessera("evaluate", trained, "data.inputs=u,v").stderr
-    source = checkpoint_path(trained.parent / "run", 1)
-    initial = [f"model.init_from={source}", "--checkpoint", "initial"]
-    for errors in (
-        tessera("evaluate", trained, "data.inputs=/v,/u").stderr,
-        predict(trained, "data.inputs=/v,/u", *initial),
-    ):
-        assert f"data.inputs is /v,/u, but {source} was trained with /u,/v" in errors.replace(", /u", ",/u").replace(
-            ", /v", ",/v"
-        )
+def test_datasets_in_another_order_feed_the_channels_that_they_trained(tmp_path):
+    deck = regression(tmp_path, 5, {"a": (3,), "b": (2,)}, **{"data.normalize": "both"})
+    tessera("train", deck)
+    tessera("export", tmp_path / "run", tmp_path / "export")
+    predict(deck)
+    expected, scores = read_predictions(tmp_path / "out.h5"), tessera_json("evaluate", deck)
+    swapped, columns = ["data.inputs=v,u", "data.targets=/b,/a"], [3, 4, 0, 1, 2]
+    sources = [f"model.init_from={path}" for path in (checkpoint_path(tmp_path / "run", 1), tmp_path / "export")]
+    tuned = f"run.directory={tmp_path}/tuned"
+    tessera("train", deck, *swapped, sources[1], tuned, "train.steps=0")
+    for weights in ([], [tuned], *([source, "--checkpoint", "initial"] for source in sources)):
+        predict(deck, *swapped, *weights)
+        assert np.array_equal(read_predictions(tmp_path / "out.h5"), expected[:, columns])
+    found = tessera_json("evaluate", deck, *swapped)
+    assert (found["loss"], found["rmse"]) == (scores["loss"], [scores["rmse"][column] for column in columns])
+
+
+def test_other_names_are_taken_by_place_unless_a_known_one_moves(trained):
+    folder = trained.parent
+    predict(trained)
+    expected = read_predictions(folder / "out.h5")
+    with h5py.File(folder / "data.h5") as old, h5py.File(folder / "renamed.h5", "w") as new:
+        for name, known in {"east": "u", "v": "v", "test/U": "u", "test/V": "v"}.items():
+            new[name] = old[known][...]
+    for names in ("east,v", "test/V,test/U"):
+        predict(trained, f"data.inputs={names}", source="renamed.h5")
+        assert np.array_equal(read_predictions(folder / "out.h5"), expected)
+    assert "trained with /u, /v" in predict(trained, "data.inputs=v,east", source="renamed.h5", status=2)
+
+
+def test_a_channel_axis_that_the_shapes_cannot_tell_must_be_stated(tmp_path):
+    keys = {"data.inputs": "cube", "data.targets": "a", "data.channel_axis": None}
+    deck = regression(tmp_path, 1, {"a": (), "cube": (4, 4, 4)}, **keys)
+    tessera("train", deck, "data.channel_axis=last")
+    assert "trained with data.channel_axis = last" in predict(deck, status=2)
+    predict(deck, "data.channel_axis=last")
 
 
 def test_targets_that_do_not_fit_come_with_advice(tmp_path):

@@ -92,16 +92,6 @@ def test_a_virtual_dataset_may_draw_on_its_own_file(tmp_path):
     assert tessera_json("inspect", tmp_path / "a.h5")["datasets"]["/inputs"]["largest"] == 3
 
 
-def test_chunks_that_were_never_written_are_named_once_and_counted(tmp_path):
-    with h5py.File(tmp_path / "train-0.h5", "w") as file:
-        file.create_dataset("inputs", (9, 1, 3, 4), "f4", chunks=(2, 1, 2, 4), compression="gzip")[:4] = 1
-        file.create_dataset("targets", data=np.ones((9, 1, 3, 4)), chunks=(2, 1, 2, 3))
-    errors = tessera("train", network_deck(tmp_path)).stderr
-    assert (errors.count("never written"), "train-0.h5: /inputs has chunks" in errors) == (1, True)
-    found = tessera_json("inspect", tmp_path / "train-0.h5")["datasets"]
-    assert [found[name].get("missing_chunks") for name in ("/inputs", "/targets")] == [6, None]
-
-
 def test_the_same_samples_however_stored_give_the_same_run(tmp_path):
     random = np.random.default_rng(1)
     inputs, targets = random.integers(2, size=(len(TYPES), 2, 3, 4)), random.integers(2, size=(len(TYPES), 1, 3, 4))

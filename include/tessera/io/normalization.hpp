@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,10 +13,25 @@ struct ChannelScale {
   bool operator==(const ChannelScale&) const = default;
 };
 
+struct ChannelSource {
+  std::string dataset;
+  int64_t channels = 0;  // 0 where it is not known.
+  bool operator==(const ChannelSource&) const = default;
+};
+
+// The datasets on which a network was trained, in the order of its channels. Empty where they are not known.
+struct ChannelSources {
+  std::vector<ChannelSource> inputs, targets;
+  std::string channel_axis;  // As the deck spells it.
+  bool operator==(const ChannelSources&) const = default;
+};
+
 // How a network's values relate to those in the training files. Its checkpoints store this.
 struct Normalization {
   std::vector<ChannelScale> inputs, targets;  // One a channel; empty where data.normalize leaves values as they are.
   bool scalar_targets = false;                // The files hold one number a sample, with no axis for the channel.
+  ChannelSources sources;
+  bool decoded = false;  // Packed datasets are known to have been unpacked for training.
   bool operator==(const Normalization&) const = default;
 };
 

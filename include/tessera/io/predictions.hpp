@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "tessera/deck/settings.hpp"
 #include "tessera/io/hdf5.hpp"
@@ -20,8 +21,9 @@ void require_replaceable(const std::filesystem::path& file, std::span<const std:
 class PredictionWriter {
  public:
   // `output_shape` is one sample's, channels first. Refuses a path that cannot be written.
+  // `channel_order` has the network's channel for each one of the file; it is empty where they are the same.
   PredictionWriter(std::filesystem::path file, int64_t samples, Shape output_shape, ChannelAxis channel_axis,
-                   Normalization normalization);
+                   Normalization normalization, std::vector<int64_t> channel_order = {});
   PredictionWriter(const PredictionWriter&) = delete;
   PredictionWriter& operator=(const PredictionWriter&) = delete;
   ~PredictionWriter();
@@ -36,6 +38,7 @@ class PredictionWriter {
   Shape output_shape_, stored_shape_;
   bool channels_last_;
   Normalization normalization_;
+  std::vector<int64_t> channel_order_;
   hdf5::Handle file_, dataset_;
 };
 

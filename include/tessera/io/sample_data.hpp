@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,6 +24,7 @@ struct SampleRequest {
   ChannelAxis channel_axis{};
   LossKind loss{};
   int64_t memory_bytes = 256 * MiB;  // Data up to this size is kept; larger data is read half as much at a time.
+  bool decode = true;                // Without it, the stored numbers are read, whatever their attributes say.
 };
 
 // Of one sample, as Network has them.
@@ -29,6 +32,17 @@ struct SampleShapes {
   Shape input, target;
   bool operator==(const SampleShapes&) const = default;
 };
+
+// One dataset of the samples, over all files.
+struct FieldSummary {
+  std::string name;
+  bool target = false;
+  int64_t channels = 0;
+  std::string packed_in;  // A file whose stored numbers are not its values, if there is one.
+  // Where in every file a value is its stored number times a positive `deviation`, plus `mean`.
+  std::optional<ChannelScale> unpacking;
+};
+ChannelSources sources_of(std::span<const FieldSummary> fields, std::string channel_axis);
 
 // From the first file's headers alone.
 SampleShapes read_sample_shapes(const SampleRequest& request);
@@ -39,6 +53,9 @@ class SampleData : public DataSource {
   // Checks every file's headers, and refuses shapes other than the network's. `classes` is a classifier's.
   SampleData(const SampleRequest& request, const SampleShapes& shapes, int64_t classes);
   ~SampleData() override;
+
+  // The inputs, and then the targets.
+  std::vector<FieldSummary> fields() const;
 
   // Collective: reads all samples once, shared out over the ranks, unless `which` is none. The result does not depend
   // on their number. Class numbers are never normalised.

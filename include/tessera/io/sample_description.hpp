@@ -15,8 +15,9 @@ struct DatasetDescription {
   std::string name, type;
   Shape shape, chunk;  // No chunk where it is contiguous.
   bool compressed = false;
-  int64_t missing_chunks = 0;  // Never written.
-  double smallest = 0, largest = 0;
+  int64_t missing_chunks = 0;  // Never written, and meant as the fill value.
+  bool packed = false;
+  double smallest = 0, largest = 0;  // Unpacked.
 };
 
 struct SampleFileDescription {

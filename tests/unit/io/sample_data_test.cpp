@@ -2,6 +2,7 @@
 
 #include <sys/resource.h>
 
+#include <chrono>
 #include <cmath>
 #include <numeric>
 
@@ -141,9 +142,25 @@ TEST_CASE("samples: every file is checked before any is read", "[io]") {
   CHECK_ERROR(bad_input, open_samples(request_for(folder.write("c", ""))), "c: is empty");
   const SampleData opened = open_samples(request_for(good));
   write_samples(good, {{"x", {1, 3, 4}}, {"y", {1}}});
-  CHECK_ERROR(bad_input, first_batch(opened, 1), "had 2 samples", "has 1 now");
+  CHECK_ERROR(bad_input, first_batch(opened, 1), "a.h5", "data must not change");
   std::filesystem::resize_file(good, std::filesystem::file_size(good) - 1);
   CHECK_ERROR(bad_input, open_samples(request_for(good)), "a.h5", "truncated");
+}
+
+TEST_CASE("samples: a file that is rewritten during a job is not read", "[io]") {
+  const TemporaryFolder folder;
+  const auto write = [&](double value) {
+    return write_samples(folder.path("a.h5"), {{"x", {2}, {value, value}}, {"y", {2}}});
+  };
+  for (const int64_t memory : {MiB, int64_t{1}}) {
+    SampleRequest request = request_for(write(1));
+    std::filesystem::last_write_time(request.patterns[0],
+                                     std::filesystem::file_time_type::clock::now() - std::chrono::hours(1));
+    request.memory_bytes = memory;
+    const SampleData data = open_samples(request);
+    write(2);
+    CHECK_ERROR(bad_input, first_batch(data, 1), "a.h5: was rewritten");
+  }
 }
 
 TEST_CASE("samples: a bad value is placed, and stops only its own batch", "[io]") {
@@ -243,6 +260,8 @@ TEST_CASE("samples: normalisation keeps a small deviation on a large mean", "[io
   CHECK(data.fingerprint() == fingerprint);
   CHECK_ERROR(bad_input, data.normalize_with({found.targets}), "3 channels", "normalises 1");
   CHECK(parse_normalization(to_text(found), "") == found);
+  const Normalization named{.sources = {{{"/wind \"u\" 10 m", 2}}, {{"y", 0}}, "last"}, .decoded = true};
+  CHECK(parse_normalization(to_text(named), "") == named);
   CHECK(parse_normalization("", "") == Normalization{});
   CHECK_ERROR(bad_input, parse_normalization("input 1", "step.h5"), "step.h5", "damaged");
 }
