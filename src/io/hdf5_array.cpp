@@ -223,7 +223,8 @@ void Array::survey_sources() const {
 void Array::require_chunks(const Handle& selection) const {
   if (const auto start = first_missing_chunk(dataset_, storage_.chunk, selection, what_)) {
     refuse("{} has a chunk at [{}] that was never written; write it or shorten the dataset{}", what_,
-           fmt::join(*start, ", "), fill_set_ ? "" : ". If zeros are meant, create the dataset with a fill value of 0");
+           fmt::join(*start, ", "),
+           fill_set_ || coding_.is_netcdf() ? "" : ". If zeros are meant, create the dataset with a fill value of 0");
   }
 }
 

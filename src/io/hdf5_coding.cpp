@@ -115,6 +115,11 @@ std::string describe_non_finite(double value) {
   return std::isnan(value) ? "NaN" : fmt::format("{}inity", value);
 }
 
+bool is_bare_dimension(const Handle& dataset, const std::string& what) {
+  return attribute_value(dataset, "NAME", what)
+      .text.starts_with("This is a netCDF dimension but not a netCDF variable");
+}
+
 Coding::Coding(const Handle& dataset, double fill, const std::string& what)
     : scaling_{packing_attribute(dataset, "scale_factor", 1, what), packing_attribute(dataset, "add_offset", 0, what)} {
   const Handle type(H5Dget_type(dataset.id()), what);

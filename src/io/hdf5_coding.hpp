@@ -18,6 +18,9 @@ double missing(Missing cause);
 // Of a value that is not finite: "NaN", "-infinity" or "missing (it holds the _FillValue)".
 std::string describe_non_finite(double value);
 
+// netCDF keeps a dimension without a variable as a dataset that is never written. The caller holds HDF5's lock.
+bool is_bare_dimension(const Handle& dataset, const std::string& what);
+
 // A value is its stored number times `factor`, plus `offset`.
 struct Scaling {
   double factor = 1, offset = 0;

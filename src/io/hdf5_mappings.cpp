@@ -74,6 +74,16 @@ Handle select_corner(const Shape& shape, const Shape& sizes, std::string_view wh
   return space;
 }
 
+void add_block_rows(const Handle& selection, std::vector<Range>& runs, std::string_view what) {
+  const int64_t rank = check(H5Sget_simple_extent_ndims(selection.id()), what);
+  const int64_t blocks = check(H5Sget_select_hyper_nblocks(selection.id()), what);
+  std::vector<hsize_t> corners(blocks * 2 * rank);
+  check(H5Sget_select_hyper_blocklist(selection.id(), 0, blocks, corners.data()), what);
+  for (size_t first = 0; first < corners.size(); first += 2 * rank) {
+    runs.push_back({static_cast<int64_t>(corners[first]), static_cast<int64_t>(corners[first + rank] + 1)});
+  }
+}
+
 // In a source's name, %b is its number in a series, and %% a percent sign.
 std::string spell_out(const std::string& pattern, int64_t number) {
   std::string name;
@@ -243,15 +253,18 @@ void Mappings::require_unbroken_series() const {
 }
 
 std::optional<int64_t> Mappings::first_unmapped_row() const {
+  if (shape_.empty()) return std::nullopt;
   std::vector<Range> runs;
   for (const Mapping& mapping : mappings_) {
     const std::optional<Slab> slab = slab_of(mapping.in_virtual, what_);
-    if (!slab || slab->count[0] == 1 || slab->stride[0] == slab->block[0]) {
+    if (!slab) {
+      add_block_rows(mapping.in_virtual, runs, what_);
+    } else if (slab->count[0] == 1 || slab->stride[0] == slab->block[0]) {
       runs.push_back(mapping.rows);
-      continue;
-    }
-    for (int64_t row = mapping.rows.begin; row < mapping.rows.end; row += static_cast<int64_t>(slab->stride[0])) {
-      runs.push_back({row, row + static_cast<int64_t>(slab->block[0])});
+    } else {
+      for (int64_t row = mapping.rows.begin; row < mapping.rows.end; row += static_cast<int64_t>(slab->stride[0])) {
+        runs.push_back({row, row + static_cast<int64_t>(slab->block[0])});
+      }
     }
   }
   std::ranges::sort(runs, {}, &Range::begin);
@@ -260,7 +273,7 @@ std::optional<int64_t> Mappings::first_unmapped_row() const {
     if (run.begin > covered) break;
     covered = std::max(covered, run.end);
   }
-  return !shape_.empty() && covered < shape_.front() ? std::optional(covered) : std::nullopt;
+  return covered < shape_.front() ? std::optional(covered) : std::nullopt;
 }
 
 int64_t Mappings::mapped_elements() const {

@@ -68,7 +68,8 @@ SampleColumn::SampleColumn(const Handle& file, const std::string& path, const st
 
 bool SampleColumn::suits(const Handle& dataset, const std::string& what) {
   const auto held = hdf5::lock();
-  if (!hdf5::is_numeric(Handle(H5Dget_type(dataset.id()), what))) return false;
+  if (!hdf5::is_numeric(Handle(H5Dget_type(dataset.id()), what)) || hdf5::is_bare_dimension(dataset, what))
+    return false;
   const Handle creation(H5Dget_create_plist(dataset.id()), what);
   const bool is_virtual = H5Pget_layout(creation.id()) == H5D_VIRTUAL;
   const Shape shape = is_virtual ? hdf5::Mappings(dataset, creation, what).shape() : hdf5::shape_of(dataset, what);

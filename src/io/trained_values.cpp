@@ -11,11 +11,12 @@ namespace tessera {
 namespace {
 
 DataSettings data_settings_of(const DeckValues& stored, const std::string& origin) {
-  Deck deck;
-  for (const char* key : {"data.train", "data.inputs", "data.targets", "data.channel_axis"}) {
-    deck.supply(key, stored.at(key), origin);
+  std::vector<std::string> keys;
+  for (const char* key :
+       {"run.directory", "model.family", "data.train", "data.inputs", "data.targets", "data.channel_axis"}) {
+    keys.push_back(fmt::format("{}={}", key, stored.at(key)));
   }
-  return deck.settings(false).data;
+  return Deck::parse("", origin, keys).settings(false).data;
 }
 
 // A list of one says how many channels it has, and so does one with a dataset for each channel.
@@ -50,7 +51,9 @@ void convert_statistics(Normalization& normalization, std::span<const FieldSumma
     }
     if (!field.packed_in.empty() && kept != Normalize::both &&
         kept != (targets ? Normalize::targets : Normalize::inputs)) {
-      const char* needed = kept != Normalize::none ? "both" : (targets ? "targets" : "inputs");
+      const bool other_side_packed = std::ranges::any_of(
+          fields, [&](const FieldSummary& other) { return other.target != targets && !other.packed_in.empty(); });
+      const char* needed = kept != Normalize::none || other_side_packed ? "both" : (targets ? "targets" : "inputs");
       refuse_packed(file, field,
                     fmt::format("To keep its weights' meaning, set data.normalize = {}, and in the same run add "
                                 "run.allow_change=data.normalize",
@@ -88,11 +91,11 @@ class TrainingFiles {
             samples_.classes};
   }
 
-  // Empty unless these are the files that gave the fingerprint.
-  std::vector<FieldSummary> fields_if_same(std::span<const std::string> patterns,
-                                           const std::string& fingerprint) const {
+  // Empty unless the files can be read and, if a fingerprint is given, have it.
+  std::vector<FieldSummary> fields_of(std::span<const std::string> patterns, const std::string& fingerprint) const {
     try {
-      if (open(patterns, false).fingerprint() == fingerprint) return open(patterns, true).fields();
+      if (fingerprint.empty() || open(patterns, false).fingerprint() == fingerprint)
+        return open(patterns, true).fields();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): weights outlive their training files.
     }
     return {};
@@ -122,7 +125,7 @@ void complete_network_header(CheckpointHeader& saved, const std::filesystem::pat
                            sources_named(files.data().targets, files.has_classes() ? Shape() : files.shapes().target),
                            saved.deck.at("data.channel_axis")};
   for (const auto patterns : {std::span(files.data().train), use.elsewhere}) {
-    const std::vector<FieldSummary> fields = files.fields_if_same(patterns, saved.data_fingerprint);
+    const std::vector<FieldSummary> fields = files.fields_of(patterns, saved.data_fingerprint);
     if (fields.empty()) continue;
     if (files.has_classes() && !fields.back().packed_in.empty()) {
       refuse_packed(file.string(), fields.back(), "Its classes are other ones. Train again, in another run.directory");
@@ -134,6 +137,14 @@ void complete_network_header(CheckpointHeader& saved, const std::filesystem::pat
     const bool packed = std::ranges::any_of(fields, [](const FieldSummary& field) { return !field.packed_in.empty(); });
     if (packed && use.continues) saved.data_fingerprint = files.open(patterns, true).fingerprint();
     break;
+  }
+  if (!normalization.decoded) {
+    for (const FieldSummary& field : files.fields_of(files.data().train, "")) {
+      if (field.packed_in.empty()) continue;
+      refuse_packed(file.string(), field,
+                    "Its training files have changed since, so its statistics cannot be converted. Name the original "
+                    "ones in data.train, or train again in another run.directory");
+    }
   }
   saved.normalization = to_text(normalization);
 }

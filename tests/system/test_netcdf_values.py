@@ -80,6 +80,12 @@ def test_what_only_looks_missing_is_a_value(tmp_path, values, attributes, netcdf
     assert extremes(as_netcdf(file) if netcdf else file) == values.tolist()
 
 
+def test_a_dimension_without_a_variable_is_no_fault(tmp_path):
+    with h5py.File(write_dataset(tmp_path / "a.nc", COUNTS), "a") as file:
+        file.create_dataset("level", (3,), ">f4").make_scale("This is a netCDF dimension but not a netCDF variable.  3")
+    assert tessera_json("inspect", tmp_path / "a.nc")["not_read"] == ["/level"]
+
+
 @pytest.mark.parametrize("attributes", [{"scale_factor": [1, 2]}, {"add_offset": np.nan}, {"_Unsigned": "maybe"}])
 def test_an_attribute_without_a_meaning_is_refused(tmp_path, attributes):
     assert f"attribute {next(iter(attributes))}" in refusal(write_dataset(tmp_path / "a.nc", COUNTS, **attributes))

@@ -163,6 +163,24 @@ TEST_CASE("samples: a file that is rewritten during a job is not read", "[io]") 
   }
 }
 
+TEST_CASE("samples: a virtual dataset's source may not be rewritten either", "[io]") {
+  const auto held = hdf5::lock();
+  const TemporaryFolder folder;
+  const std::string source = write_samples(folder.path("source.h5"), {{"x", {2}}});
+  const std::string path = write_samples(folder.path("a.h5"), {{"y", {2}}});
+  {
+    const Handle file(H5Fopen(path.c_str(), H5F_ACC_RDWR, H5P_DEFAULT), path);
+    const Handle creation(H5Pcreate(H5P_DATASET_CREATE), path);
+    const Handle space = hdf5::space_of({2}, path);
+    check(H5Pset_virtual(creation.id(), space.id(), "source.h5", "x", space.id()), path);
+    const Handle x(H5Dcreate2(file.id(), "x", H5T_IEEE_F32LE, space.id(), H5P_DEFAULT, creation.id(), H5P_DEFAULT),
+                   path);
+  }
+  const SampleData data = open_samples(request_for(path));
+  write_samples(source, {{"x", {2}, {5, 6}}, {"more", {900}}});
+  CHECK_ERROR(bad_input, data.fingerprint(), "source.h5: was rewritten");
+}
+
 TEST_CASE("samples: a bad value is placed, and stops only its own batch", "[io]") {
   const TemporaryFolder folder;
   write_samples(folder.path("a.h5"), {{"x", {10, 2, 3}}, {"y", {10}}});

@@ -80,7 +80,9 @@ TEST_CASE("statistics of packed counts are converted where that is exact", "[io]
   }
 
   write_packed_counts(folder.path("a.nc"), 0.5);
+  const CheckpointHeader trained_on_one = trained_on_counts(pattern, "");
   write_packed_counts(folder.path("b.nc"), 0.25);
+  CHECK_ERROR(bad_input, completed_normalization(trained_on_one), "have changed since");
   const CheckpointHeader mixed = trained_on_counts(pattern, "input 2 6\n");
   CHECK_ERROR(bad_input, completed_normalization(mixed), "step.h5", "a.nc: x", "packed differently");
   CHECK(normalization_to_export(mixed, "step.h5") == Normalization{.inputs = {{2, 6}}});
