@@ -27,8 +27,8 @@ struct OpenSource {
 // Of all virtual datasets, the most recently used first. HDF5's lock guards it. Closing a source may close others, so
 // entries leave the list before they are destroyed.
 std::list<OpenSource>& open_sources() {
-  static std::list<OpenSource> sources;
-  return sources;
+  static auto* const sources = new std::list<OpenSource>;  // Never destroyed, for that reason.
+  return *sources;
 }
 
 // Most descriptors are left to MPI and to the run's other data.
