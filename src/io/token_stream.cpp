@@ -44,6 +44,7 @@ TokenStream::TokenStream(std::span<const std::filesystem::path> files, DataForma
     Part part{.file = file, .format = identify_token_format(file, format), .start = size()};
     part.first_document = documents();
     const auto reader = open_token_reader(file, part.format, 0);
+    reader->survey();
     if (part.format == DataFormat::megatron) {
       part.file.replace_extension(".bin");
       part.stamps.emplace_back(std::filesystem::path(file).replace_extension(".idx"));

@@ -91,6 +91,7 @@ void choose_start(RunSetup& setup, const std::optional<std::filesystem::path>& c
     setup.settings = setup.deck.settings(setup.training);
   });
   for (const std::string& warning : setup.deck.warnings(setup.architecture)) warn(warning);
+  if (checkpoint && setup.architecture.family == Family::network) complete_header(setup, job);
 }
 
 void choose_weights(RunSetup& setup, const std::optional<std::string>& named, const Job& job) {
@@ -108,7 +109,6 @@ void choose_weights(RunSetup& setup, const std::optional<std::string>& named, co
     checkpoint = checkpoint_at(named.value_or(""), WhichStep::last, job);
   }
   choose_start(setup, checkpoint, job);
-  if (setup.architecture.family == Family::network) settle_fields(setup, job);
 }
 
 }  // namespace tessera
