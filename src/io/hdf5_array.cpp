@@ -56,7 +56,20 @@ void scatter_values(std::span<const double> from, const Handle& selection, std::
   check(H5Dscatter(give_all, &from, H5T_NATIVE_DOUBLE, selection.id(), to.data()), what);
 }
 
+// A stamp lasts as long as the process, as files are closed and opened again.
+std::map<std::filesystem::path, FileStamp>& source_stamps() {
+  static std::map<std::filesystem::path, FileStamp> stamps;
+  return stamps;
+}
+
 }  // namespace
+
+bool renew_source_stamps() {
+  const auto held = lock();
+  bool changed = false;
+  for (auto& [file, stamp] : source_stamps()) changed = stamp.renew() || changed;
+  return changed;
+}
 
 Array::Array(const Handle& file, const std::string& path, const std::string& name, Reading reading)
     : Array(file, path, name, reading, nullptr) {}
@@ -139,10 +152,8 @@ void Array::read_fill(const Handle& creation) {
   gaps_meant_ = time != H5D_FILL_TIME_NEVER && (chosen || (mask && (fill_ == 0 || fill_ == 1)));
 }
 
-// A stamp lasts as long as the process, as files are closed and opened again.
 void Array::watch(const std::filesystem::path& file) {
-  static std::map<std::filesystem::path, FileStamp> stamps;
-  stamps_.push_back(&stamps.try_emplace(file, file).first->second);
+  stamps_.push_back(&source_stamps().try_emplace(file, file).first->second);
   stamps_.back()->require_unchanged();
 }
 

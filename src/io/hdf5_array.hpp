@@ -94,4 +94,7 @@ class Array {
   mutable std::optional<std::set<Scaling>> source_scalings_;
 };
 
+// FileStamp::renew for all files that hold the values of another's dataset.
+bool renew_source_stamps();
+
 }  // namespace tessera::hdf5

@@ -182,6 +182,7 @@ std::string SampleData::fingerprint() const {
                      state_->hash({0, samples()}, fingerprint_windows, fingerprint_window_values));
 }
 
+bool SampleData::reopen() { return state_->files->renew(); }
 std::vector<DataFile> SampleData::files() const { return state_->files->files(); }
 
 uint64_t SampleData::hash(Range items) const { return state_->hash(items, file_windows, file_window_values); }

@@ -46,6 +46,16 @@ std::vector<DataFile> SampleFiles::files() const {
   return all;
 }
 
+bool SampleFiles::renew() {
+  bool changed = hdf5::renew_source_stamps();
+  for (Part& part : parts_) {
+    changed = part.stamp.renew() || changed;
+    heartbeat();
+  }
+  contents_ = decltype(contents_)(parts_.size());
+  return changed;
+}
+
 std::vector<SampleColumn> SampleFiles::open(const std::string& path) const {
   const hdf5::Handle file = hdf5::open_read_only(path);
   std::vector<SampleColumn> columns;

@@ -52,6 +52,8 @@ class SampleFiles {
   // twice in one call.
   using Use = std::function<void(const FieldValues&)>;
   void read(std::span<const int64_t> samples, const Use& use, const std::stop_token& stop = {}) const;
+  // As DataSource::reopen.
+  bool renew();
 
  private:
   struct Part {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "hdf5_array.hpp"
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/progress.hpp"
@@ -106,7 +107,7 @@ int64_t TokenStream::read_lengths(int64_t first, std::span<int64_t> lengths) {
 bool TokenStream::reopen() {
   const std::lock_guard held(mutex_);
   open_.clear();
-  bool changed = false;
+  bool changed = hdf5::renew_source_stamps();
   for (Part& part : parts_) {
     for (FileStamp& stamp : part.stamps) changed = stamp.renew() || changed;
     heartbeat();

@@ -157,13 +157,7 @@ class Trainer {
   }
 
   Ending take_steps(Engine& engine) {
-    const DataSettings& data = settings_.data;
-    BatchReader reader(data_.train(), engine.batch_layout(),
-                       {.repeat = true,
-                        .shuffle = data.shuffle,
-                        .seed = settings_.run.seed,
-                        .skip_steps = data.skip_steps,
-                        .offset = data_.offset()});
+    data_.start(settings_, engine.batch_layout());
     const int64_t validation_batches =
         data_.validation() != nullptr ? ceil_divide(data_.validation()->samples(), settings_.train.batch_size) : 0;
     control_ = std::make_unique<StopControl>(
@@ -178,7 +172,7 @@ class Trainer {
     try {
       while (header_.step < last_step_) {
         if (const std::optional<Ending> early = obey_orders(engine)) return *early;
-        advance(engine, reader);
+        advance(engine);
       }
     } catch (const SharedError& error) {
       if (error.status() == ExitStatus::bad_input && header_.step > first_step) rescue(engine);
@@ -216,8 +210,8 @@ class Trainer {
     }
   }
 
-  void advance(Engine& engine, BatchReader& reader) {
-    StepMetrics row = take_step(engine, reader, header_.step + 1);
+  void advance(Engine& engine) {
+    StepMetrics row = take_step(engine, header_.step + 1);
     steps_done_ = header_.step = row.step;
     header_.data.position = data_.offset() + row.step * settings_.train.batch_size;
     unsaved_ = true;
@@ -245,12 +239,10 @@ class Trainer {
     return found;
   }
 
-  Batch read_batch(BatchReader& reader, int64_t step) {
+  Batch read_batch(int64_t step) {
     const TimeAccount::Charge charge(account_, Activity::data_wait);
     heartbeat("reading the batch");
-    Batch batch;
-    data_.read([&] { job_.agree([&] { batch = reader.read(step - 1); }); });
-    return batch;
+    return data_.batch_of(step);
   }
 
   // The step is done, so it gets its row whatever validation finds.
@@ -276,10 +268,10 @@ class Trainer {
     }
   }
 
-  StepMetrics take_step(Engine& engine, BatchReader& reader, int64_t step) {
+  StepMetrics take_step(Engine& engine, int64_t step) {
     const Stopwatch watch;
     heartbeat_at_step(step);
-    const Batch batch = read_batch(reader, step);
+    const Batch batch = read_batch(step);
     heartbeat("training");
     const int64_t scored = engine.scored_targets(batch);
     const double rate = learning_rate(settings_.optimizer, step, header_.decay_end);

@@ -177,6 +177,21 @@ void TrainingData::find_position(const RunSetup& setup) {
   offset_ = position - header.step * setup.settings.train.batch_size;
 }
 
+void TrainingData::start(const Settings& settings, const BatchLayout& layout) {
+  reader_ = std::make_unique<BatchReader>(train(), layout,
+                                          SampleOrder{.repeat = true,
+                                                      .shuffle = settings.data.shuffle,
+                                                      .seed = settings.run.seed,
+                                                      .skip_steps = settings.data.skip_steps,
+                                                      .offset = offset_});
+}
+
+Batch TrainingData::batch_of(int64_t step) {
+  Batch batch;
+  read([&] { job_.agree([&] { batch = reader_->read(step - 1); }); });
+  return batch;
+}
+
 void TrainingData::read(const std::function<void()>& work) {
   while (true) {
     try {
@@ -196,6 +211,7 @@ bool TrainingData::only_touched() {
   };
   try {
     bool touched = false;
+    reader_->pause();
     job_.agree([&] {
       touched = data_.train->reopen();
       if (data_.validation && data_.validation->reopen()) touched = true;

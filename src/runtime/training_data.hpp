@@ -2,16 +2,18 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "tessera/io/batches.hpp"
 #include "tessera/runtime/run_data.hpp"
 
 namespace tessera {
 
 // A training job's data: which files it has, whether they are the checkpoint's, and where the job starts in them.
-// The constructor and `read` are collective.
+// The constructor, `batch_of` and `read` are collective.
 class TrainingData {
  public:
   TrainingData(const RunSetup& setup, const Job& job);
@@ -28,6 +30,9 @@ class TrainingData {
   // How it differs from the checkpoint's training data, if at all.
   const std::optional<std::string>& change() const { return change_; }
 
+  // Before the first batch.
+  void start(const Settings& settings, const BatchLayout& layout);
+  Batch batch_of(int64_t step);
   // Runs `work`, which reads the data, and runs it again if it failed only because a file was touched or copied back.
   void read(const std::function<void()>& work);
 
@@ -44,6 +49,7 @@ class TrainingData {
   std::vector<HashedItems> validation_files_;
   int64_t offset_ = 0;
   std::optional<std::string> change_;
+  std::unique_ptr<BatchReader> reader_;
 };
 
 }  // namespace tessera

@@ -50,8 +50,8 @@ class DataSource {
   // it can never change.
   virtual uint64_t hash(Range items) const = 0;
   // A file that was written to or replaced is refused when it is next read. This accepts all as they are now, and says
-  // whether any has changed.
-  virtual bool reopen() { return false; }
+  // whether any has changed. No other thread may be reading.
+  virtual bool reopen() = 0;
   // For the log, such as "1.2M tokens in 4687 samples".
   virtual std::string summary() const = 0;
 
