@@ -2,9 +2,11 @@
 
 #include <cublasLt.h>
 
+#include <algorithm>
 #include <map>
 #include <vector>
 
+#include "product_admission.hpp"
 #include "shared_library.hpp"
 #include "tessera/core/error.hpp"
 
@@ -17,6 +19,7 @@ struct Api {
   TESSERA_IMPORT(cublasLtDestroy);
   TESSERA_IMPORT(cublasLtGetStatusString);
   TESSERA_IMPORT(cublasLtMatmul);
+  TESSERA_IMPORT(cublasLtMatmulAlgoConfigGetAttribute);
   TESSERA_IMPORT(cublasLtMatmulAlgoGetHeuristic);
   TESSERA_IMPORT(cublasLtMatmulDescInit_internal);
   TESSERA_IMPORT(cublasLtMatmulDescSetAttribute);
@@ -79,16 +82,28 @@ struct Descriptors {
   }
 };
 
-void describe(cublasLtMatmulPreferenceOpaque_t& limits, const ProductLayout& layout) {
+void describe(cublasLtMatmulPreferenceOpaque_t& limits, const ProductLayout& layout, bool may_split) {
   check(api().cublasLtMatmulPreferenceInit_internal(&limits, sizeof limits), "describing a product");
   const auto setter = api().cublasLtMatmulPreferenceSetAttribute;
   set(setter, limits, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, static_cast<uint64_t>(layout.workspace_bytes));
   // The other schemes keep a split sum's parts in the result's type.
-  set(setter, limits, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  const uint32_t schemes = may_split ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE;
+  set(setter, limits, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, schemes);
   set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, layout.a.alignment);
   set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, layout.b.alignment);
   set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, layout.c.alignment);
   set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, layout.c.alignment);
+}
+
+Suggestion configuration_of(const cublasLtMatmulAlgo_t& algorithm) {
+  const auto get = [&](cublasLtMatmulAlgoConfigAttributes_t attribute) {
+    int32_t value = 0;
+    size_t written = 0;
+    check(api().cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value, sizeof value, &written),
+          "examining an algorithm");
+    return value;
+  };
+  return {get(CUBLASLT_ALGO_CONFIG_ID), get(CUBLASLT_ALGO_CONFIG_SPLITK_NUM)};
 }
 
 }  // namespace
@@ -107,9 +122,21 @@ struct Blas::State {
   }
 
   std::vector<cublasLtMatmulAlgo_t> candidates(Descriptors& d, const ProductLayout& layout) const {
+    std::vector<cublasLtMatmulAlgo_t> all, sound;
+    const auto suggest = [&](bool may_split) {
+      all = suggested(d, layout, may_split);
+      std::vector<Suggestion> configurations(all.size());
+      std::ranges::transform(all, configurations.begin(), configuration_of);
+      return configurations;
+    };
+    for (const int position : sound_algorithms(layout, suggest)) sound.push_back(all[position]);
+    return sound;
+  }
+
+  std::vector<cublasLtMatmulAlgo_t> suggested(Descriptors& d, const ProductLayout& layout, bool may_split) const {
     constexpr int most = 8;
     cublasLtMatmulPreferenceOpaque_t limits{};
-    describe(limits, layout);
+    describe(limits, layout, may_split);
     std::vector<cublasLtMatmulHeuristicResult_t> results(most);
     int count = 0;
     const cublasStatus_t status = api().cublasLtMatmulAlgoGetHeuristic(handle, &d.operation, &d.a, &d.b, &d.c, &d.c,

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "product.hpp"
 #include "tessera/kernels/matmul.hpp"
 
 // Which products are tuned, and which of their algorithms may be chosen. Nothing here calls cuBLASLt.
@@ -12,6 +14,16 @@ namespace tessera::cuda {
 // Hashes that together cover a product's result. They are formed in its workspace.
 using Digest = std::vector<uint32_t>;
 inline constexpr int64_t digest_lanes = int64_t{1} << 18;
+
+// One of cuBLASLt's suggestions, by its CUBLASLT_ALGO_CONFIG_ID and CUBLASLT_ALGO_CONFIG_SPLITK_NUM.
+struct Suggestion {
+  int32_t id = 0, splits = 1;
+};
+
+// The positions of those that may run, in what `suggest` returned last. If none may, it is asked again, for algorithms
+// that do not split a sum.
+std::vector<int> sound_algorithms(const ProductLayout& layout,
+                                  const std::function<std::vector<Suggestion>(bool may_split)>& suggest);
 
 bool may_tune(const kernels::Matmul& kernel, bool deterministic);
 

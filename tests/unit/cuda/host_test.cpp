@@ -221,6 +221,19 @@ TEST_CASE("A deterministic job admits the algorithms that give the bits of the f
   CHECK(admitted_algorithms(Results(2), true).empty());
 }
 
+TEST_CASE("Algorithm 66 never runs with a split that does not divide the sum", "[cuda]") {
+  const std::vector<Suggestion> unsplit = {{66, 1}, {21, 1}};
+  for (const bool transposed : {false, true}) {
+    const ProductLayout layout = layout_of({.m = 35, .n = 70, .k = 48, .a = {.transposed = transposed}});
+    const auto sound = [&](const std::vector<Suggestion>& first) {
+      return sound_algorithms(layout, [&](bool may_split) { return may_split ? first : unsplit; });
+    };
+    CHECK(sound({{66, 5}, {66, 3}, {21, 5}, {66, 7}, {66, 1}, {66, 0}}) == std::vector{1, 2, 4, 5});
+    CHECK(sound({{66, 5}}) == std::vector{0, 1});
+    CHECK(sound({}).empty());
+  }
+}
+
 TEST_CASE("What cuDNN cannot fuse is named", "[cuda]") {
   CHECK(fusion_obstacle({.shape = {2, 17, 4, 2, 64, DType::bf16}}).empty());
   CHECK(mentions(fusion_obstacle({.shape = {2, 17, 4, 2, 64, DType::f32}}), "bf16"));
