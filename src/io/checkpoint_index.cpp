@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <iomanip>
+#include <numeric>
 #include <sstream>
 
 #include "tessera/core/error.hpp"
@@ -35,13 +36,14 @@ Handle creation_properties(hid_t kind, const std::string& what) {
   return properties;
 }
 
-Handle create_file(const fs::path& file, const std::string& what) {
-  const Handle access = hdf5::access_without_locks(what);
+// Whatever is given room through it starts at a multiple of `alignment`.
+Handle writing_access(int64_t alignment, const std::string& what) {
+  Handle access = hdf5::access_without_locks(what);
   // The oldest format in which all metadata has checksums.
   check(H5Pset_libver_bounds(access.id(), H5F_LIBVER_V18, H5F_LIBVER_V18), what);
-  // Blocks of large tensors then start where a parallel file system's stripes do.
-  check(H5Pset_alignment(access.id(), 16 * MiB, MiB), what);
-  return {H5Fcreate(file.c_str(), H5F_ACC_TRUNC, creation_properties(H5P_FILE_CREATE, what).id(), access.id()), what};
+  check(H5Pset_alignment(access.id(), 1, alignment), what);
+  check(H5Pset_sieve_buf_size(access.id(), 0), what);
+  return access;
 }
 
 void write_attribute(const Handle& file, const char* name, int64_t value, const std::string& what) {
@@ -60,16 +62,52 @@ void create_parents(const Handle& file, const std::string& path, const std::stri
   }
 }
 
-// Returns the offset of the room that it reserves. An empty dataset has none.
+// Returns the offset of the room that it reserves. An empty dataset has none, and a tensor none yet.
 int64_t reserve(const Handle& file, const std::string& path, hid_t type, const Shape& shape, const std::string& what) {
   create_parents(file, path, what);
   const Handle properties = creation_properties(H5P_DATASET_CREATE, what);
-  check(H5Pset_alloc_time(properties.id(), H5D_ALLOC_TIME_EARLY), what);
+  check(H5Pset_alloc_time(properties.id(), is_tensor(path) ? H5D_ALLOC_TIME_LATE : H5D_ALLOC_TIME_EARLY), what);
   check(H5Pset_fill_time(properties.id(), H5D_FILL_TIME_NEVER), what);
   const Handle space = hdf5::space_of(shape, what);
   const Handle dataset(H5Dcreate2(file.id(), path.c_str(), type, space.id(), H5P_DEFAULT, properties.id(), H5P_DEFAULT),
                        what);
-  return element_count(shape) == 0 ? 0 : check(static_cast<int64_t>(H5Dget_offset(dataset.id())), what);
+  if (element_count(shape) == 0 || is_tensor(path)) return 0;
+  return check(static_cast<int64_t>(H5Dget_offset(dataset.id())), what);
+}
+
+void create_structure(const fs::path& file, CheckpointIndex& index, const std::string& what) {
+  const Handle root(H5Fcreate(file.c_str(), H5F_ACC_TRUNC, creation_properties(H5P_FILE_CREATE, what).id(),
+                              writing_access(1, what).id()),
+                    what);
+  write_attribute(root, "format_version", index.format_version, what);
+  write_attribute(root, "step", index.step, what);
+  write_attribute(root, "decay_end", index.decay_end, what);
+  if (index.moments_start > 0) write_attribute(root, "moments_start", index.moments_start, what);
+  write_attribute(root, "block_bytes", index.block_bytes, what);
+  for (StoredArray& array : index.arrays) {
+    const int64_t blocks = ceil_divide(array.bytes(), index.block_bytes);
+    array.offset = reserve(root, array.path, type_of(array.path), array.shape, what);
+    array.checksums_offset = reserve(root, checksum_group + array.path, H5T_STD_U64LE, {blocks}, what);
+    array.checksums.assign(blocks, 0);
+  }
+  check(H5Fflush(root.id(), H5F_SCOPE_LOCAL), what);
+}
+
+// HDF5 takes an alignment only for all that it allocates while a file is open, so each has a pass of its own.
+void place_tensors(const fs::path& file, const std::vector<StoredArray*>& tensors, int64_t alignment,
+                   const std::string& what) {
+  if (tensors.empty()) return;
+  const Handle root(H5Fopen(file.c_str(), H5F_ACC_RDWR, writing_access(alignment, what).id()), what);
+  for (StoredArray* tensor : tensors) {
+    const Handle dataset = hdf5::open_dataset(root, tensor->path, what);
+    // The first write gives it its room.
+    const Shape origin(tensor->shape.size(), 0), one(tensor->shape.size(), 1);
+    const auto [memory, stored] = hdf5::select_box(dataset, origin, one, what);
+    const float zero = 0;
+    check(H5Dwrite(dataset.id(), H5T_NATIVE_FLOAT, memory.id(), stored.id(), H5P_DEFAULT, &zero), what);
+    tensor->offset = check(static_cast<int64_t>(H5Dget_offset(dataset.id())), what);
+  }
+  check(H5Fflush(root.id(), H5F_SCOPE_LOCAL), what);
 }
 
 std::string damaged(const fs::path& file, const std::string& part) {
@@ -181,22 +219,18 @@ std::string group_of(StateKind kind) {
 
 uint64_t checksum(std::span<const std::byte> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
 
-void lay_out_checkpoint(const fs::path& file, CheckpointIndex& index) {
+void lay_out_checkpoint(const fs::path& file, CheckpointIndex& index, int64_t page_bytes) {
   const auto held = hdf5::lock();
   const std::string what = fmt::format("{}: cannot be written", file.string());
-  const Handle root = create_file(file, what);
-  write_attribute(root, "format_version", index.format_version, what);
-  write_attribute(root, "step", index.step, what);
-  write_attribute(root, "decay_end", index.decay_end, what);
-  if (index.moments_start > 0) write_attribute(root, "moments_start", index.moments_start, what);
-  write_attribute(root, "block_bytes", index.block_bytes, what);
+  create_structure(file, index, what);
+  std::vector<StoredArray*> small, large;
   for (StoredArray& array : index.arrays) {
-    const int64_t blocks = ceil_divide(array.bytes(), index.block_bytes);
-    array.offset = reserve(root, array.path, type_of(array.path), array.shape, what);
-    array.checksums_offset = reserve(root, checksum_group + array.path, H5T_STD_U64LE, {blocks}, what);
-    array.checksums.assign(blocks, 0);
+    if (is_tensor(array.path) && array.bytes() > 0) (array.bytes() < 16 * MiB ? small : large).push_back(&array);
   }
-  check(H5Fflush(root.id(), H5F_SCOPE_LOCAL), what);
+  // An NFS client writes whole pages back, so two nodes that write within one page undo each other's bytes.
+  place_tensors(file, small, std::gcd(page_bytes, index.block_bytes), what);
+  // Blocks of large tensors also start where a parallel file system's stripes do.
+  place_tensors(file, large, std::max(page_bytes, MiB), what);
 }
 
 CheckpointIndex read_checkpoint_index(const fs::path& file) {

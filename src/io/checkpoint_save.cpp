@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -12,7 +14,7 @@ namespace fs = std::filesystem;
 
 // Lays the file out and writes all but the tensors. Their checksums are still 0.
 CheckpointIndex start_file(const fs::path& path, const CheckpointHeader& header, const StateShards& state,
-                           int64_t block_bytes) {
+                           int64_t block_bytes, int64_t page_bytes) {
   CheckpointIndex index{.step = header.step,
                         .decay_end = header.decay_end,
                         .moments_start = header.moments_start,
@@ -23,7 +25,7 @@ CheckpointIndex start_file(const fs::path& path, const CheckpointHeader& header,
     for (const StoredTensor& tensor : tensors_with(kind, state))
       index.arrays.push_back({group_of(kind) + tensor.name, tensor.shape});
   }
-  lay_out_checkpoint(path, index);
+  lay_out_checkpoint(path, index, page_bytes);
   File file(path, File::Mode::update);
   for (StoredArray& array : std::span(index.arrays).first(texts.size())) {
     const auto bytes = std::as_bytes(std::span(texts.at(array.path)));
@@ -63,8 +65,9 @@ void collect_checksums(CheckpointIndex& index, const Job& job) {
 
 void write_checkpoint_file(const fs::path& file, const CheckpointHeader& header, const StateShards& state,
                            const Job& job, int64_t block_bytes) {
-  CheckpointIndex index =
-      unpack_checkpoint_index(ask_first_rank(job, [&] { return pack(start_file(file, header, state, block_bytes)); }));
+  const int64_t page_bytes = -job.minimum(-sysconf(_SC_PAGESIZE));  // The largest of any node.
+  CheckpointIndex index = unpack_checkpoint_index(
+      ask_first_rank(job, [&] { return pack(start_file(file, header, state, block_bytes, page_bytes)); }));
   if (job.rank() != 0) {
     for (StoredArray& array : index.arrays) std::ranges::fill(array.checksums, 0);
   }

@@ -3,18 +3,19 @@
 import os
 import subprocess
 
+import h5py
 import pytest
 
 from harness import UNPRIVILEGED, checkpoint_path, read_summary, tessera
 from live_jobs import ENDLESS, bad_disk, finish_and_compare, kill_again_and_again, peak_memory, saved_steps
-from tiny_runs import tiny_deck
+from tiny_runs import STATE_GROUPS, tiny_deck
 
 
 def test_kills_lose_only_the_steps_since_the_last_checkpoint(tmp_path):
     deck = tiny_deck(tmp_path, **ENDLESS, **{"checkpoint.every_steps": 2, "train.evaluate_every": 3})
     assert kill_again_and_again(deck, tmp_path / "run", kills=6, interval=2) > 0
     finish_and_compare(deck, tmp_path / "run", ranks=2)
-    assert not any((tmp_path / "run").rglob("*.partial"))
+    assert not any((tmp_path / "run").rglob("*partial"))
 
 
 def test_a_save_without_room_fails_the_job_and_costs_no_checkpoint(tmp_path):
@@ -35,6 +36,13 @@ def test_no_file_lock_is_needed(tmp_path, error):
     for steps in (1, 2):
         tessera("train", deck, f"train.steps={steps}", ranks=2, env=environment)
     assert saved_steps(tmp_path / "run") == [1, 2]
+
+
+def test_no_two_ranks_write_within_one_page(tmp_path):
+    tessera("train", tiny_deck(tmp_path), "train.steps=1", ranks=2)
+    with h5py.File(checkpoint_path(tmp_path / "run", 1)) as file:
+        offsets = [tensor.id.get_offset() for group in STATE_GROUPS for tensor in file[group].values()]
+    assert {offset % os.sysconf("SC_PAGESIZE") for offset in offsets} == {0}
 
 
 def test_a_checkpoint_that_cannot_be_removed_only_gives_a_warning(tmp_path):

@@ -46,8 +46,9 @@ std::string group_of(StateKind kind);
 
 uint64_t checksum(std::span<const std::byte> bytes);
 
-// Creates the file with room for every array and its checksums, and fills in where they go.
-void lay_out_checkpoint(const std::filesystem::path& file, CheckpointIndex& index);
+// Creates the file with room for every array and its checksums, and fills in where they go. No page of `page_bytes`
+// holds parts of two blocks of tensors, or of one and anything else.
+void lay_out_checkpoint(const std::filesystem::path& file, CheckpointIndex& index, int64_t page_bytes);
 
 // The arrays come sorted by path. Refuses a damaged structure, another kind of file and a newer format.
 CheckpointIndex read_checkpoint_index(const std::filesystem::path& file);
