@@ -2,6 +2,7 @@
 #include "count_option.hpp"
 #include "tessera/analysis/verifier.hpp"
 #include "tessera/core/log.hpp"
+#include "tessera/io/outputs.hpp"
 #include "tessera/planner/planner.hpp"
 #include "tessera/runtime/given_plan.hpp"
 #include "tessera/runtime/profile.hpp"
@@ -68,11 +69,12 @@ std::optional<int64_t> steps_of(const RunSetup& setup, const Job& job) {
   }
 }
 
-void save_plan(const std::string& path, const std::string& json) {
-  try {
-    write_file_atomically(path, json);
-  } catch (const Error& error) {
-    refuse("--save: {}", error.what());
+void require_outputs(const std::map<std::string, std::string>& options) {
+  if (options.contains("save")) require_output(options.at("save"), plan_output, "--save");
+  if (options.contains("trace")) require_output(options.at("trace"), trace_output, "--trace");
+  const auto file = [&](const char* option) { return weakly_canonical(absolute(output_target(options.at(option)))); };
+  if (options.contains("save") && options.contains("trace") && file("save") == file("trace")) {
+    refuse("--save and --trace both name {}; give each a file of its own", options.at("save"));
   }
 }
 
@@ -80,6 +82,7 @@ ExitStatus run(const Arguments& arguments) {
   const Job& job = Job::world();
   job.agree([&] {
     if (job.size() > 1) refuse("`plan` runs in one process; start it without mpirun or srun, and give --ranks");
+    require_outputs(arguments.options);
   });
   RunSetup setup = read_deck(arguments.positional[0], arguments.overrides, false, job);
   if (!setup.deck.has("train.batch_size"))
@@ -104,7 +107,7 @@ ExitStatus run(const Arguments& arguments) {
   for (const std::string& warning : model.warnings) warn(warning);
 
   const auto& options = arguments.options;
-  if (options.contains("save")) save_plan(options.at("save"), model.json);
+  if (options.contains("save")) write_output(options.at("save"), plan_output, "--save", model.json);
   if (options.contains("trace")) write_simulated_trace(options.at("trace"), model.step(), model.rates);
   fmt::print("{}", options.contains("json") ? model.json : plan_report(model.json, options.contains("explain")));
   return ExitStatus::finished;

@@ -3,33 +3,13 @@
 #include "command.hpp"
 #include "device_option.hpp"
 #include "tessera/core/log.hpp"
-#include "tessera/io/files.hpp"
+#include "tessera/io/outputs.hpp"
 #include "tessera/runtime/watchdog.hpp"
 
 namespace tessera::cli {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr double stall_seconds = 600;
-
-// The file is put in place by renaming, which must replace neither a link nor a device.
-fs::path writable_target(const std::string& output) {
-  std::error_code error;
-  const fs::file_status status = fs::status(output, error);
-  const bool exists = fs::exists(status);
-  if (exists && !fs::is_regular_file(status)) {
-    refuse("--output {}: is {}", output, fs::is_directory(status) ? "a directory, not a file" : "not a regular file");
-  }
-  fs::path target = exists ? fs::canonical(output) : fs::path(output);
-  try {
-    if (exists) File(target, File::Mode::update).size();
-    fs::remove(File(partial_path(target), File::Mode::create).path());
-  } catch (const Error& cause) {
-    refuse("--output {}: {}", output, cause.what());
-  }
-  return target;
-}
 
 ExitStatus profile(const Arguments& arguments) {
   std::map<std::string, std::string> options = arguments.options;
@@ -38,14 +18,13 @@ ExitStatus profile(const Arguments& arguments) {
   start_watchdog();
   set_stall_timeout(stall_seconds);
   DeviceRequest request{.share_gpu = options.contains("share-gpu")};
-  fs::path target;
   job.agree([&] {
     request.kind = parse_device(options["device"]);
-    if (job.rank() == 0) target = writable_target(options["output"]);
+    if (job.rank() == 0) require_output(options["output"], profile_output, "--output");
   });
   const std::unique_ptr<Device> device = open_device(request, job);
   const std::string text = profile_allocation(*device, job);
-  job.on_first_rank([&] { write_file_atomically(target, text); });
+  job.on_first_rank([&] { write_output(options["output"], profile_output, "--output", text); });
   note(fmt::format("wrote {0}; train with parallel.cluster={0}", options["output"]));
   return ExitStatus::finished;
 }

@@ -89,6 +89,8 @@ class CheckpointDirectory {
     return known;
   }
 
+  // Names of steps are the run's own here, so the plain suffix will do.
+  static fs::path partial_path(const fs::path& file) { return file.string() + ".partial"; }
   fs::path file_of(int64_t step) const { return path_ / name_of_step(step); }
 
   // A job that has taken the directory over uses the same names.

@@ -47,6 +47,14 @@ bool is_local(int descriptor) {
          system.f_type == OVERLAYFS_SUPER_MAGIC;
 }
 
+fs::path unused_name(const fs::path& path, std::string_view suffix) {
+  fs::path name = fmt::format("{}.{}", path.string(), suffix);
+  for (int copy = 2; fs::exists(fs::symlink_status(name)); ++copy) {
+    name = fmt::format("{}.{}-{}", path.string(), suffix, copy);
+  }
+  return name;
+}
+
 }  // namespace
 
 File::File(fs::path path, Mode mode) : path_(std::move(path)), descriptor_(open_descriptor(path_, mode)) {}
@@ -102,6 +110,7 @@ std::string read_file(const fs::path& path, int64_t limit) {
 }
 
 void write_file_atomically(const fs::path& path, std::string_view text) {
+  unlink(partial_path(path).c_str());  // A link would be written through.
   File file(partial_path(path), File::Mode::create);
   try {
     file.write(0, std::as_bytes(std::span(text)));
@@ -113,7 +122,7 @@ void write_file_atomically(const fs::path& path, std::string_view text) {
   }
 }
 
-fs::path partial_path(const fs::path& path) { return path.string() + ".partial"; }
+fs::path partial_path(const fs::path& path) { return path.string() + ".tessera-partial"; }
 
 void rename_durably(const fs::path& from, const fs::path& to) {
   if (rename(from.c_str(), to.c_str()) != 0) {
@@ -128,12 +137,15 @@ void rename_durably(const fs::path& from, const fs::path& to) {
 }
 
 std::string set_aside(const fs::path& path, std::string_view suffix) {
-  fs::path aside = fmt::format("{}.{}", path.string(), suffix);
-  for (int copy = 2; fs::exists(fs::symlink_status(aside)); ++copy) {
-    aside = fmt::format("{}.{}-{}", path.string(), suffix, copy);
-  }
+  const fs::path aside = unused_name(path, suffix);
   rename_durably(path, aside);
   return aside.filename();
+}
+
+std::string keep_copy(const fs::path& path, std::string_view suffix) {
+  const fs::path copy = unused_name(path, suffix);
+  write_file_atomically(copy, read_file(path, 16 * GiB));
+  return copy.filename();
 }
 
 void make_directories(const fs::path& path) {

@@ -1,70 +1,62 @@
 #include "tessera/io/metrics.hpp"
 
+#include <sys/stat.h>
+
 #include <algorithm>
-#include <charconv>
-#include <limits>
 
 #include "tessera/core/error.hpp"
 #include "tessera/core/log.hpp"
+#include "tessera/io/metrics_table.hpp"
+#include "tessera/io/outputs.hpp"
 
 namespace tessera {
 namespace {
 
-constexpr std::string_view header =
-    "step,loss,grad_norm,learning_rate,step_seconds,samples_per_second,validation_loss,tokens_per_second,"
-    "scored_targets,accuracy,validation_accuracy\n";
 constexpr int validation_loss_column = 6, validation_accuracy_column = 10;
-constexpr int first_version_columns = 9;  // Later ones are only ever added at the end.
-
-int64_t count_columns(std::string_view line) { return std::ranges::count(line, ',') + 1; }
 
 std::string cell(std::optional<double> value) { return value ? fmt::format("{:.9g}", *value) : ""; }
 
-// Takes the next whole line off the text, without its end. A last line without an end is torn, and gives nothing.
-std::optional<std::string_view> take_line(std::string_view& text) {
-  const size_t end = text.find('\n');
-  if (end == std::string_view::npos) return std::nullopt;
-  const std::string_view line = text.substr(0, end);
-  text.remove_prefix(end + 1);
-  return line.ends_with('\r') ? line.substr(0, end - 1) : line;
+// Other trainers too write a step, a loss, a norm and a rate.
+MetricsTable read_own_metrics(const std::filesystem::path& file) {
+  constexpr int fewest_columns = 6;
+  MetricsTable table = read_metrics_table(file);
+  if (table.columns_found > 0 && table.columns_found < fewest_columns) refuse_foreign_metrics(file);
+  return table;
 }
 
-// 0 for a line that is not a row.
-int64_t step_of(std::string_view line, int64_t columns = count_columns(header)) {
-  int64_t step = 0;
-  const char* end = std::from_chars(line.data(), line.data() + line.size(), step).ptr;
-  const bool whole = count_columns(line) == columns;
-  return whole && *end == ',' && line.find('\0') == std::string_view::npos ? step : 0;
-}
-
-std::string rows_up_to(int64_t last_step, std::string_view text, const std::filesystem::path& file) {
-  const std::string_view columns = header.substr(0, header.size() - 1);
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  const std::string_view first = take_line(text).value_or(columns);
-  const int64_t found = count_columns(first);
-  if (found < first_version_columns || !(std::string(columns) + ',').starts_with(std::string(first) + ',')) {
-    refuse("{}: does not begin with Tessera's columns ({}); move it away, and the run will start a new one",
-           file.string(), columns);
-  }
-  std::string kept(header);
-  for (int64_t number = 2, previous = 0; previous < last_step; ++number) {
-    const auto line = take_line(text);
-    if (!line) break;
-    const int64_t step = step_of(*line, found);
-    if (step > last_step) break;
-    if (step > previous) {
-      kept.append(*line).append(count_columns(header) - found, ',').push_back('\n');
-      previous = step;
+// The rows that a job runs again follow the checkpoint's without a gap. Returns the others.
+std::vector<int64_t> drop_rows_after(int64_t last_step, MetricsTable& table) {
+  const auto first = std::ranges::upper_bound(table.rows, last_step, {}, &MetricsRow::step);
+  int64_t previous = first == table.rows.begin() ? last_step : first[-1].step;
+  std::vector<int64_t> strays;
+  for (auto row = first; row != table.rows.end(); ++row) {
+    if (row->step == previous + 1) {
+      ++previous;
     } else {
-      warn(fmt::format("{}:{}: dropped a line that is not the row of a new step", file.string(), number));
+      strays.push_back(row->line_number);
     }
   }
-  return kept;
+  table.rows.erase(first, table.rows.end());
+  return strays;
 }
 
-std::string read_if_present(const std::filesystem::path& file) {
-  std::error_code ignored;
-  return std::filesystem::exists(file, ignored) ? read_file(file, 16 * GiB) : "";
+// Empty if nothing is lost but what the job will write again.
+std::string describe_loss(const MetricsTable& table, std::vector<int64_t> lines, int64_t last_step) {
+  lines.insert(lines.end(), table.damaged_lines.begin(), table.damaged_lines.end());
+  if (!lines.empty()) {
+    return fmt::format("left out what is damaged or misnumbered in {} line(s), first in line {}", lines.size(),
+                       std::ranges::min(lines));
+  }
+  if (table.torn && !table.rows.empty() && table.rows.back().step < last_step)
+    return "left out a row that is cut short";
+  if (table.has_other_text) return "left out the columns and notes that are not Tessera's";
+  return table.respelt ? "its numbers are written plainly again" : "";
+}
+
+std::optional<uint64_t> inode_of(const std::filesystem::path& file, int64_t expected_bytes) {
+  struct stat status {};
+  if (stat(file.c_str(), &status) != 0 || status.st_size != expected_bytes) return std::nullopt;
+  return status.st_ino;
 }
 
 // Of a text of whole lines.
@@ -72,43 +64,84 @@ size_t start_of_last_line(std::string_view text) { return text.rfind('\n', text.
 
 }  // namespace
 
-MetricsFile::MetricsFile(const std::filesystem::path& file, int64_t last_step) {
-  const std::string old = read_if_present(file);
-  const std::string kept = rows_up_to(last_step, old, file);
-  if (kept != old) write_file_atomically(file, kept);
-  last_step_ = step_of(std::string_view(kept).substr(start_of_last_line(kept)));
-  file_ = std::make_unique<File>(file, File::Mode::update);
+MetricsFile::MetricsFile(std::filesystem::path file, int64_t last_step)
+    : path_(std::move(file)), text_(metrics_header()) {
+  MetricsTable table = read_own_metrics(path_);
+  const std::vector<int64_t> strays = drop_rows_after(last_step, table);
+  if (const std::string loss = describe_loss(table, strays, last_step); !loss.empty()) {
+    warn(fmt::format("{}: {}; the file as it was is in {}", path_.string(), loss, keep_copy(path_, "old")));
+  }
+  for (const MetricsRow& row : table.rows) text_.append(row.text).push_back('\n');
+  if (!table.rows.empty()) last_step_ = table.rows.back().step;
+  if (inode_of(path_, std::ssize(text_)) && read_file(path_, std::ssize(text_)) == text_) {
+    open();
+  } else {
+    rewrite();
+  }
+}
+
+void MetricsFile::open() {
+  file_ = std::make_unique<File>(path_, File::Mode::update);
+  inode_ = inode_of(path_, std::ssize(text_));
+}
+
+void MetricsFile::rewrite() {
+  write_file_atomically(output_target(path_), text_);
+  open();
+}
+
+// An editor or a spreadsheet puts its own, older, rows in the file's place.
+void MetricsFile::undo_outside_change() {
+  if (inode_of(path_, std::ssize(text_)) == inode_) return;
+  if (std::error_code ignored; std::filesystem::exists(path_, ignored)) {
+    if (inode_of(path_, std::ssize(text_)) && read_file(path_, 16 * GiB) == text_) return open();
+    warn(fmt::format("{}: something else changed it while this job ran; that version is now {}", path_.string(),
+                     set_aside(path_, "old")));
+  }
+  rewrite();
 }
 
 void MetricsFile::append(const StepMetrics& row) {
+  undo_outside_change();
   const std::string line =
       fmt::format("{},{:.9g},{:.9g},{:.9g},{:.9g},{:.9g},{},{},{},{},{}\n", row.step, row.loss, row.grad_norm,
                   row.learning_rate, row.step_seconds, row.samples_per_second, cell(row.validation_loss),
                   cell(row.tokens_per_second), row.scored_targets, cell(row.accuracy), cell(row.validation_accuracy));
-  file_->write(file_->size(), std::as_bytes(std::span(line)));
+  file_->write(std::ssize(text_), std::as_bytes(std::span(line)));
+  text_ += line;
   last_step_ = row.step;
 }
 
 void MetricsFile::set_validation(double loss, std::optional<double> accuracy) {
-  const std::filesystem::path file = file_->path();
-  std::string text = read_if_present(file);
+  undo_outside_change();
   const auto set = [&](int column, std::optional<double> value) {
-    size_t start = start_of_last_line(text);
-    for (; column > 0; --column) start = text.find(',', start) + 1;
-    text.replace(start, text.find_first_of(",\n", start) - start, cell(value));
+    size_t start = start_of_last_line(text_);
+    for (; column > 0; --column) start = text_.find(',', start) + 1;
+    text_.replace(start, text_.find_first_of(",\n", start) - start, cell(value));
   };
   set(validation_loss_column, loss);
   set(validation_accuracy_column, accuracy);
-  write_file_atomically(file, text);
-  file_ = std::make_unique<File>(file, File::Mode::update);
+  rewrite();
 }
 
-void MetricsFile::sync() { file_->sync(); }
+void MetricsFile::sync() {
+  undo_outside_change();
+  file_->sync();
+}
 
-void set_metrics_aside(const std::filesystem::path& file) {
-  if (rows_up_to(std::numeric_limits<int64_t>::max(), read_if_present(file), file) == header) return;
+bool has_own_metrics(const std::filesystem::path& file) {
+  std::error_code ignored;
+  if (!std::filesystem::exists(file, ignored)) return false;
+  read_own_metrics(file);
+  return std::filesystem::file_size(file, ignored) > 0;
+}
+
+bool set_metrics_aside(const std::filesystem::path& file) {
+  const MetricsTable table = read_own_metrics(file);
+  if (table.rows.empty() && describe_loss(table, {}, 0).empty()) return false;
   warn(fmt::format("{}: no checkpoint here continues its rows, so they are now in {}", file.string(),
                    set_aside(file, "old")));
+  return true;
 }
 
 }  // namespace tessera

@@ -9,6 +9,7 @@
 #include "tessera/core/error.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/io/files.hpp"
+#include "tessera/io/outputs.hpp"
 
 namespace tessera {
 namespace {
@@ -56,13 +57,7 @@ bool holds_only_predictions(const std::filesystem::path& file) {
 
 void require_replaceable(const std::filesystem::path& file, std::span<const std::string> inputs) {
   std::error_code ignored;
-  if (!is_regular_file(file, ignored)) return;  // The writer refuses anything else that exists.
-  if (file_size(file, ignored) > 0 && !holds_only_predictions(file)) {
-    refuse(
-        "--output: {} holds something other than /predictions, which they would replace; name another file, or remove "
-        "it",
-        file.string());
-  }
+  require_output(file, {"/predictions", holds_only_predictions}, "--output");
   for (const std::string& pattern : inputs) {
     for (const std::string& name : matches_of(pattern)) {
       if (!equivalent(file, name, ignored)) continue;
@@ -74,7 +69,7 @@ void require_replaceable(const std::filesystem::path& file, std::span<const std:
 
 PredictionWriter::PredictionWriter(std::filesystem::path file, int64_t samples, Shape output_shape,
                                    ChannelAxis channel_axis, Normalization normalization)
-    : path_(std::move(file)),
+    : path_(output_target(std::move(file))),
       samples_(samples),
       output_shape_(std::move(output_shape)),
       stored_shape_(stored_shape(output_shape_, channel_axis, normalization.scalar_targets)),

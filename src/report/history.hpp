@@ -2,8 +2,9 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <string>
 #include <vector>
+
+#include "tessera/io/job_list.hpp"
 
 namespace tessera::report {
 
@@ -13,11 +14,6 @@ struct Point {
 // In ascending steps, and finite.
 using Series = std::vector<Point>;
 
-struct JobStart {
-  int64_t after_step = 0;
-  std::string started, ranks;
-};
-
 // What metrics.csv and jobs.csv say of a run.
 struct History {
   int64_t first_step = 0, last_step = 0;  // 0 without rows.
@@ -25,6 +21,7 @@ struct History {
   Series samples_per_second, tokens_per_second;
   std::vector<JobStart> jobs;
   int64_t damaged_lines = 0;  // Of metrics.csv. A last row that is still being written does not count.
+  int64_t damaged_jobs = 0;   // Lines of jobs.csv.
 };
 
 // Either file may be absent. Lines that are torn or damaged are skipped.

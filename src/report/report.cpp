@@ -8,6 +8,7 @@
 #include "curves.hpp"
 #include "field.hpp"
 #include "pipeline_chart.hpp"
+#include "privacy.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/json.hpp"
 #include "tessera/core/log.hpp"
@@ -23,17 +24,18 @@ using nlohmann::json;
 constexpr size_t most_rows = 200, most_open_jobs = 10;
 
 // What the report leaves out is said both at the terminal and on the page.
-void leave_out(const std::string& fault, Markup& omissions) {
-  warn(fault);
-  omissions += Markup("<p>{}.</p>", fault);
+void leave_out(const std::string& fault, const fs::path& directory, std::vector<std::string>& omissions) {
+  warn((directory / fault).string());
+  omissions.push_back(fault);
 }
 
-json read_document(const fs::path& file, Markup& omissions) {
-  if (std::error_code ignored; !fs::exists(file, ignored)) return {};
+json read_document(const fs::path& directory, const std::string& name, std::vector<std::string>& omissions) {
+  if (std::error_code ignored; !fs::exists(directory / name, ignored)) return {};
   try {
-    return parse_json_object(read_file(file), file.string());
+    return parse_json_object(read_file(directory / name), (directory / name).string());
   } catch (const Error& error) {
-    leave_out(fmt::format("{}; the report leaves it out", error.what()), omissions);
+    const std::string_view cause = std::string_view(error.what()).substr((directory / name).string().size());
+    leave_out(fmt::format("{}{}; the report leaves it out", name, cause), directory, omissions);
     return {};
   }
 }
@@ -62,16 +64,15 @@ Markup bar(int colour, double part, double whole) {
   return Markup("<i class='c{}' style='width:{:.2f}%'></i>", colour, 100 * std::min(part / whole, 1.0));
 }
 
-Markup heading(const fs::path& directory, Field summary, const Markup& omissions) {
+Markup heading(const fs::path& directory, const std::string& name, Field summary, const Markup& omissions) {
   std::string status = summary ? summary["status"].text() : "status unknown", cause = summary["cause"].text();
   if (std::error_code ignored; !fs::exists(directory / "summary.json", ignored)) {
     status = "no summary yet";
     cause = "A job is under way, or was killed before it could write one.";
   }
-  int colour = status == "finished" ? 2 : 1;
+  int colour = status == "finished" && cause.empty() ? 2 : 1;
   if (status == "failed" || status == "diverged") colour = 4;
-  return Markup("<header><h1>{}</h1><span class='status c{}'>{}</span><p class='remark'>{}</p>{}{}</header>\n",
-                directory.filename().string(), colour, status, directory.string(),
+  return Markup("<header><h1>{}</h1><span class='status c{}'>{}</span>{}{}</header>\n", name, colour, status,
                 cause.empty() ? Markup() : Markup("<p>{}</p>", cause), omissions);
 }
 
@@ -226,24 +227,31 @@ std::string tessera::report_page(const std::filesystem::path& directory) {
   std::error_code error;
   const fs::path full = fs::canonical(directory, error);
   if (error) refuse("{}: {}; name the run.directory of a run", directory.string(), error.message());
-  Markup omissions;
-  const json summary_document = read_document(directory / "summary.json", omissions);
+  const Privacy privacy(full);
+  std::vector<std::string> faults;
+  json summary_document = read_document(directory, "summary.json", faults);
+  privacy.clean(summary_document);
   const Field summary(summary_document);
   // A job that failed while it started has left only a summary.
   if (!fs::exists(directory / "metrics.csv", error) && !(summary["status"] && summary["cause"])) {
     refuse("{}: has no metrics.csv, which a job writes before its first step; name the run.directory of a run",
            directory.string());
   }
-  const History history = read_history(directory);
-  if (history.damaged_lines > 0) {
-    leave_out(fmt::format("{}: {} line(s) are damaged or out of order; the report leaves them out",
-                          (directory / "metrics.csv").string(), history.damaged_lines),
-              omissions);
+  History history = read_history(directory);
+  for (JobStart& job : history.jobs) job.started = privacy.cleaned(job.started);
+  for (const auto& [name, lines] :
+       {std::pair("metrics.csv", history.damaged_lines), std::pair("jobs.csv", history.damaged_jobs)}) {
+    if (lines == 0) continue;
+    leave_out(fmt::format("{}: {} line(s) are damaged or misnumbered; the report leaves that out", name, lines),
+              directory, faults);
   }
-  const json plan_document = read_document(directory / "plan.json", omissions);
+  json plan_document = read_document(directory, "plan.json", faults);
+  privacy.clean(plan_document);
   const Field plan(plan_document);
 
-  Markup cards;
+  const std::string name = privacy.cleaned(full.filename());
+  Markup omissions, cards;
+  for (const std::string& fault : faults) omissions += Markup("<p>{}.</p>", privacy.cleaned(fault));
   if (plan) {
     cards += plan_card(plan);
     cards += memory_card(plan);
@@ -254,6 +262,6 @@ std::string tessera::report_page(const std::filesystem::path& directory) {
   const Markup body(
       "{}<main>{}<div class='cards'>\n{}</div><div class='cards'>\n{}</div></main>"
       "<footer>Written by Tessera {}</footer>\n",
-      heading(full, summary, omissions), tiles(history, plan, summary), curve_cards(history), cards, version);
-  return page(full.filename().string() + " · Tessera", body).html();
+      heading(full, name, summary, omissions), tiles(history, plan, summary), curve_cards(history), cards, version);
+  return page(name + " · Tessera", body).html();
 }

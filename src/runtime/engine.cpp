@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "job_plan.hpp"
+#include "run_files.hpp"
 #include "step_sampler.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/random.hpp"
@@ -22,20 +23,16 @@ DeviceRequest device_request(const RunSettings& run) {
   return request;
 }
 
-// The run directory may not exist yet.
 const Settings& with_trace_checked(const RunSetup& setup, const Job& job) {
   const RunSettings& run = setup.settings.run;
   if (run.trace && !setup.training) warn("run.trace has no effect on an evaluation");
   job.on_first_rank([&] {
     if (!run.trace || !setup.training) return;
-    const auto normal = [](const std::filesystem::path& folder) {
-      return std::filesystem::absolute(folder / ".").lexically_normal();
-    };
-    const std::filesystem::path folder = normal(run.trace->parent_path());
-    if (is_directory(*run.trace) || (!is_directory(folder) && folder != normal(run.directory))) {
-      refuse("{}: run.trace '{}' must name a file in the run directory or in a folder that exists",
-             setup.deck.origin("run.trace"), run.trace->string());
+    const std::string origin = setup.deck.origin("run.trace") + ": run.trace";
+    if (is_run_name(*run.trace, run.directory)) {
+      refuse("{}: the run itself needs the name {}; name another file", origin, run.trace->string());
     }
+    require_output(*run.trace, trace_output, origin);
   });
   return setup.settings;
 }

@@ -5,10 +5,12 @@
 #include <numeric>
 
 #include "provenance.hpp"
+#include "run_files.hpp"
 #include "tessera/core/json.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/io/files.hpp"
+#include "tessera/io/job_list.hpp"
 
 namespace tessera {
 namespace {
@@ -35,6 +37,7 @@ std::string_view status_word(ExitStatus status) {
 
 // A cause may quote a file name that is not UTF-8.
 void write_summary(const std::filesystem::path& directory, const Json& summary) {
+  make_way(directory / "summary.json", summary_output);
   write_file_atomically(directory / "summary.json", summary.dump(1, ' ', false, Json::error_handler_t::replace) + "\n");
 }
 
@@ -49,12 +52,20 @@ Json json_of(const TimingTable& table) {
   return {{"sampled_steps", table.sampled_steps}, {"total", add_figures(Json::object(), table.total)}, {"rows", rows}};
 }
 
-// The list begins anew when the metrics do.
-void record_job(const std::filesystem::path& file, const RunReport::Facts& facts) {
-  std::string text = facts.keeps_metrics && std::filesystem::exists(file) ? read_file(file) : "";
-  if (text.empty()) text = "after_step,started,ranks\n";
-  if (!text.ends_with('\n')) text += '\n';
-  write_file_atomically(file, fmt::format("{}{},{},{}\n", text, facts.first_step, time_now(), facts.ranks));
+void set_aside_if_present(const std::filesystem::path& file, std::string_view why) {
+  if (std::error_code ignored; !std::filesystem::exists(file, ignored)) return;
+  warn(fmt::format("{}: {}, so it is now {}", file.string(), why, set_aside(file, "old")));
+}
+
+// A plan that lies here before the run's first job is one that the user saved, perhaps for another machine.
+void record_plan(const std::filesystem::path& directory, const std::string& plan) {
+  const std::filesystem::path file = directory / "plan.json";
+  make_way(file, plan_output);
+  if (std::error_code ignored; exists(file, ignored) && !exists(directory / "jobs.csv", ignored) &&
+                               file_size(file, ignored) > 0 && read_file(file) != plan) {
+    set_aside_if_present(file, "no job here wrote this plan");
+  }
+  write_file_atomically(file, plan);
 }
 
 std::string describe_rate(double rate) { return fmt::format("{:.{}f}", rate, rate < 10 ? 2 : 0); }
@@ -67,9 +78,16 @@ std::string describe_validation(std::optional<double> loss, std::optional<double
   return loss ? fmt::format("  validation loss {:.4f}{}", *loss, describe_accuracy(accuracy)) : "";
 }
 
+// They describe the rows that have just been set aside.
+void set_earlier_run_aside(const std::filesystem::path& directory) {
+  for (const char* name : {"jobs.csv", "plan.json", "summary.json"}) {
+    set_aside_if_present(directory / name, "it belongs with those rows");
+  }
+}
+
 MetricsFile open_metrics(const std::filesystem::path& file, const RunReport::Facts& facts) {
   if (!facts.keeps_metrics) {
-    set_metrics_aside(file);
+    if (set_metrics_aside(file)) set_earlier_run_aside(file.parent_path());
     return {file, 0};
   }
   const bool existed = std::filesystem::exists(file);
@@ -87,9 +105,11 @@ MetricsFile open_metrics(const std::filesystem::path& file, const RunReport::Fac
 RunReport::RunReport(std::filesystem::path directory, const Facts& facts, const std::string& plan)
     : directory_(std::move(directory)), facts_(facts), metrics_(open_metrics(directory_ / "metrics.csv", facts)) {
   // If this job is killed, an earlier one's verdict must not stand for it.
+  make_way(directory_ / "summary.json", summary_output);
   std::filesystem::remove(directory_ / "summary.json");
-  write_file_atomically(directory_ / "plan.json", plan);
-  record_job(directory_ / "jobs.csv", facts);
+  make_way(directory_ / "jobs.csv", job_list_output);
+  record_plan(directory_, plan);
+  add_to_job_list(directory_ / "jobs.csv", {facts.first_step, time_now(), std::to_string(facts.ranks)});
 }
 
 void RunReport::add(const StepMetrics& row) {
@@ -149,6 +169,8 @@ void RunReport::finish(const Ending& ending, const TimingTable& timing) {
     note(fmt::format("step {} is saved, because of {}; the same line continues the run", step, ending.cause));
   } else if (ending.status == ExitStatus::stopped) {
     note(fmt::format("step {} is saved; remove {} to let the run continue", step, (directory_ / "STOP").string()));
+  } else if (ending.status == ExitStatus::finished && !ending.cause.empty()) {
+    warn(ending.cause);
   }
   if (step_seconds_.empty()) return;
   note(fmt::format("{} {} step {} in {}: {:.3g} s a step ({:.3g} predicted), {} GFLOP/s a rank; results are in {}",

@@ -7,7 +7,7 @@
 
 #include "tessera/analysis/simulator.hpp"
 #include "tessera/core/overloaded.hpp"
-#include "tessera/io/files.hpp"
+#include "tessera/io/outputs.hpp"
 #include "tessera/program/print.hpp"
 
 namespace tessera {
@@ -94,11 +94,7 @@ std::string own_events(const Program& program, std::span<const Partition> commun
 void write_events(const std::filesystem::path& path, const std::vector<std::string>& ranks, const char* source) {
   std::string text = R"({"displayTimeUnit": "ms", "traceEvents": [)";
   for (const std::string& events : ranks) text.append(&events == ranks.data() ? "\n" : ",\n").append(events);
-  try {
-    write_file_atomically(path, text.append("\n]}\n"));
-  } catch (const Error& error) {
-    refuse("{}: {}", source, error.what());
-  }
+  write_output(path, trace_output, source, text.append("\n]}\n"));
 }
 
 }  // namespace

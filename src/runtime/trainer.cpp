@@ -9,6 +9,7 @@
 
 #include "provenance.hpp"
 #include "restart.hpp"
+#include "run_files.hpp"
 #include "run_report.hpp"
 #include "save_policy.hpp"
 #include "stop_control.hpp"
@@ -318,6 +319,7 @@ std::unique_ptr<RunClaim> claim_directory(const std::filesystem::path& directory
     std::error_code error;
     if (std::filesystem::is_directory(directory, error) && access(directory.c_str(), W_OK) != 0) return;
     claim = std::make_unique<RunClaim>(directory);
+    require_run_names(directory);
   });
   return claim;
 }

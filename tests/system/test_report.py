@@ -108,6 +108,38 @@ def test_text_stays_text(chain, tmp_path):
     assert page.says("cannot be drawn")
 
 
+@pytest.mark.parametrize(
+    ("cause", "shown"),
+    [
+        ("/scratch/p1/My Data/v1.2 final/a.h5: cannot be read", "a.h5: cannot be read"),
+        ("rank 1 (carol-laptop): /gpfs/x/a.h5 holds 3 GB/s", "rank 1 (user-laptop): a.h5 holds 3 GB/s"),
+        ("run.trace '/data/bob's runs/t' needs checkpoints/step", "run.trace 't' needs checkpoints/step"),
+        ("/a/b/run: moved from /c/d/e to ../../bob/f, ~bob/g.h5", "run: moved from e to f, g.h5"),
+        ("/home/bob: is a directory", "~: is a directory"),
+        ("runs/carol/x and /nfs/u1234, of carols", "runs/user/x and user, of carols"),
+        ("deck.ini:3: data.train=/a/b/*.h5,/a/c/d.h5 at file:///a/b/c", "deck.ini:3: data.train=*.h5,d.h5 at file:c"),
+    ],
+)
+def test_the_page_says_neither_where_the_run_lies_nor_whose_it_is(chain, tmp_path, monkeypatch, cause, shown):
+    monkeypatch.setenv("USER", "carol")
+    monkeypatch.setenv("HOME", "/nfs/u1234")
+    run = copy_of(chain, tmp_path / "carol_run")
+    edit(run / "summary.json", lambda summary: summary.update(status="failed", cause=cause))
+    edit(run / "plan.json", lambda plan: plan["model"].update(source=f"{tmp_path}/gpt2"))
+    assert {shown, "user_run", "gpt2"} <= set(Page(run).texts)
+    (run / "plan.json").write_text(f'{{"source": "{tmp_path}/gpt2')
+    (run / "metrics.csv").write_text(f"{COLUMNS}\nx\n")
+    page = Page(run)
+    assert page.says("plan.json: is not valid JSON")
+    assert [word for word in (tmp_path.name, tmp_path.parent.name, "carol_run") if word in page.source] == []
+
+
+def test_a_finished_run_shows_its_cause(chain, tmp_path):
+    run = copy_of(chain, tmp_path / "run")
+    edit(run / "summary.json", lambda summary: summary.update(cause="the loss blew up"))
+    assert {"finished", "the loss blew up"} <= set(Page(run).texts)
+
+
 def test_a_name_that_is_not_utf8_leaves_the_page_valid(chain, tmp_path):
     run = copy_of(chain, tmp_path / os.fsdecode(b"caf\xe9"))
     (tmp_path / "link").symlink_to(run)
@@ -148,7 +180,7 @@ def test_deep_json_is_left_out(tmp_path):
     [
         ("summary.json", lambda text: text[:20], "leaves it out"),
         ("metrics.csv", lambda text: "\0" * len(text), "1 line(s) are damaged"),
-        ("metrics.csv", lambda text: text.replace("\n1,", "\n9999,"), "7 line(s) are damaged"),
+        ("metrics.csv", lambda text: text.replace("\n1,", "\n9999,"), "1 line(s) are damaged"),
         ("metrics.csv", lambda text: text.replace("\n2,", "\n\n2,,"), "1 line(s) are damaged"),
     ],
 )

@@ -45,12 +45,14 @@ std::string read_file(const std::filesystem::path& path, int64_t limit = GiB);
 // Readers, and a job that follows a crash, find the old contents or the new.
 void write_file_atomically(const std::filesystem::path& path, std::string_view text);
 
-// The name under which `path` is written until it is complete.
+// The name under which `path` is written until it is complete. It has Tessera's name in it, so it is nobody else's.
 std::filesystem::path partial_path(const std::filesystem::path& path);
 // Renames within a directory, and waits until the disk has the new name.
 void rename_durably(const std::filesystem::path& from, const std::filesystem::path& to);
 // Renames to NAME.SUFFIX, or else to NAME.SUFFIX-2 and so on, so that nothing is replaced. Returns the new file name.
 std::string set_aside(const std::filesystem::path& path, std::string_view suffix);
+// The same for a copy: the file stays where it is.
+std::string keep_copy(const std::filesystem::path& path, std::string_view suffix);
 void make_directories(const std::filesystem::path& path);
 
 }  // namespace tessera

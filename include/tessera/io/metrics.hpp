@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "tessera/io/files.hpp"
 
@@ -21,9 +22,9 @@ struct StepMetrics {
 // metrics.csv, with each step exactly once across restarts.
 class MetricsFile {
  public:
-  // Drops the rows after `last_step`, which this job will run again. An earlier version's file gets the columns that it
-  // lacks.
-  MetricsFile(const std::filesystem::path& file, int64_t last_step);
+  // Drops the rows after `last_step`, which this job will run again, and gives the file the form that a job writes. If
+  // that loses anything else, a copy is kept, with a warning.
+  MetricsFile(std::filesystem::path file, int64_t last_step);
   // Of the last row, or 0.
   int64_t last_step() const { return last_step_; }
   void append(const StepMetrics& row);
@@ -33,11 +34,22 @@ class MetricsFile {
   void sync();
 
  private:
+  void open();
+  void rewrite();
+  void undo_outside_change();
+
+  std::filesystem::path path_;
+  std::string text_;  // What the file should hold.
+  std::optional<uint64_t> inode_;
   int64_t last_step_ = 0;
   std::unique_ptr<File> file_;
 };
 
-// For a job that continues none of the file's rows: if there are any, it gets another name, with a warning.
-void set_metrics_aside(const std::filesystem::path& file);
+// False if the file is absent or empty. Refuses another program's.
+bool has_own_metrics(const std::filesystem::path& file);
+
+// For a job that continues none of the file's rows: if there are any, it gets another name, with a warning, and this
+// returns true.
+bool set_metrics_aside(const std::filesystem::path& file);
 
 }  // namespace tessera
