@@ -36,7 +36,7 @@ fi
 
 # A cancelled or preempted job gets SIGTERM. The shell must outlive it, to give the ranks time to save.
 terminated=
-trap 'terminated=yes' TERM
+trap 'terminated=yes' TERM INT HUP
 
 # --wait ends the other ranks if one dies. --kill-on-bad-exit would too, but it takes 75 for a failure.
 srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=8 \

@@ -40,7 +40,7 @@ fi
 
 # A cancelled or preempted job gets SIGTERM. The shell must outlive it, to give the ranks time to save.
 terminated=
-trap 'terminated=yes' TERM
+trap 'terminated=yes' TERM INT HUP
 
 # INFO also logs which network NCCL has chosen. If it is the wrong one, set NCCL_SOCKET_IFNAME or NCCL_IB_HCA.
 export NCCL_DEBUG=${NCCL_DEBUG:-WARN}

@@ -1,10 +1,10 @@
-#include <cstdio>
 #include <cstdlib>
 
 #include "build_description.hpp"
 #include "command.hpp"
 #include "crash_report.hpp"
 #include "tessera/core/log.hpp"
+#include "tessera/core/standard_streams.hpp"
 #include "tessera/device/job.hpp"
 #include "tessera/runtime/watchdog.hpp"
 
@@ -54,11 +54,14 @@ ExitStatus dispatch(const std::vector<std::string>& words, const Job& job) {
   return status;
 }
 
+void print_error(std::string_view place, std::string_view message) {
+  write_to_stream(StandardStream::error, fmt::format("error{}: {}\n", place, message));
+}
+
 // The other ranks may be waiting for this one, so nothing collective can follow.
 [[noreturn]] void fail_alone(const Job& job, const std::exception& error) {
-  const std::string place = job.size() > 1 ? " on " + job.rank_and_host() : "";
-  fmt::print(stderr, "error{}: {}\n", place, error.what());
-  std::fflush(nullptr);
+  print_error(job.size() > 1 ? " on " + job.rank_and_host() : "", error.what());
+  flush_streams();
   const auto* known = dynamic_cast<const Error*>(&error);
   const ExitStatus status = known != nullptr ? known->status() : ExitStatus::failed;
   settle_exit_status(status);
@@ -66,6 +69,7 @@ ExitStatus dispatch(const std::vector<std::string>& words, const Job& job) {
 }
 
 ExitStatus run(const std::vector<std::string>& words) {
+  occupy_closed_streams();
   const auto named = commands().find(words.empty() ? "" : words.front());
   if (named != commands().end() && named->second.before_mpi != nullptr) named->second.before_mpi();
   const Job& job = Job::world();
@@ -75,18 +79,18 @@ ExitStatus run(const std::vector<std::string>& words) {
   try {
     status = dispatch(words, job);
   } catch (const SharedError& error) {
-    if (job.rank() == 0) fmt::print(stderr, "error: {}\n", error.what());
+    if (job.rank() == 0) print_error("", error.what());
     status = error.status();
   } catch (const std::exception& error) {
     fail_alone(job, error);
   }
-  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
-    std::fputs("error: standard output could not be written\n", stderr);
-    if (status == ExitStatus::finished) status = ExitStatus::failed;
-  }
   settle_exit_status(status);
   // A launcher kills the other ranks as soon as one exits with an error, so all output must be out by then.
-  std::fflush(nullptr);
+  if (!flush_streams()) {
+    print_error("", "standard output could not be written");
+    if (status == ExitStatus::finished) status = ExitStatus::failed;
+    settle_exit_status(status);
+  }
   job.barrier();
   Job::finish();
   return status;

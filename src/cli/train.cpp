@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "command.hpp"
+#include "tessera/core/standard_streams.hpp"
 #include "tessera/runtime/trainer.hpp"
 #include "tessera/runtime/watchdog.hpp"
 
@@ -9,6 +10,7 @@ namespace tessera::cli {
 namespace {
 
 void prepare() {
+  never_wait_for_readers();
   catch_stop_signals();
   std::signal(SIGPIPE, SIG_IGN);  // A run outlives the reader of its log.
   std::signal(SIGXFSZ, SIG_IGN);  // The write then fails, with a message that names the file.

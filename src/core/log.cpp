@@ -2,29 +2,26 @@
 
 #include <fmt/core.h>
 
-#include <cstdio>
-#include <string>
+#include <atomic>
+
+#include "tessera/core/standard_streams.hpp"
 
 namespace tessera {
 namespace {
 
-bool silent = false;
-bool notes_on_standard_error = false;
+std::atomic<bool> silent = false;
+std::atomic<StandardStream> stream_of_notes = StandardStream::output;
 
-void write(std::FILE* file, std::string_view prefix, std::string_view message) {
-  if (silent) return;
-  // Unlike fmt::print, this does not throw: a run is worth more than its log.
-  const std::string line = fmt::format("{}{}\n", prefix, message);
-  std::fwrite(line.data(), 1, line.size(), file);
-  std::fflush(file);  // A batch job's output is a file, which someone is following.
+void write_line(StandardStream stream, std::string_view prefix, std::string_view message) {
+  if (!silent) write_to_stream(stream, fmt::format("{}{}\n", prefix, message));
 }
 
 }  // namespace
 
 void silence_log() { silent = true; }
-void log_to_standard_error() { notes_on_standard_error = true; }
+void log_to_standard_error() { stream_of_notes = StandardStream::error; }
 
-void note(std::string_view message) { write(notes_on_standard_error ? stderr : stdout, "", message); }
-void warn(std::string_view message) { write(stderr, "warning: ", message); }
+void note(std::string_view message) { write_line(stream_of_notes, "", message); }
+void warn(std::string_view message) { write_line(StandardStream::error, "warning: ", message); }
 
 }  // namespace tessera

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <chrono>
-#include <cstdio>
 #include <cstdlib>
 #include <new>
 #include <numeric>
@@ -13,6 +12,7 @@
 #include <thread>
 
 #include "tessera/core/progress.hpp"
+#include "tessera/core/standard_streams.hpp"
 #include "tessera/device/mpi_handle.hpp"
 
 namespace tessera {
@@ -135,8 +135,8 @@ void agree_on(const Job& job, const std::function<void()>& work, bool names_rank
   const auto votes =
       ballot.vote(error.has_value(), fatal ? std::optional(Clock::now() + patience_of_the_failed) : std::nullopt);
   if (!votes) {
-    fmt::print(stderr, "error on {}: {}\n", Job::world().rank_and_host(), message);
-    std::fflush(nullptr);
+    write_to_stream(StandardStream::error, fmt::format("error on {}: {}\n", Job::world().rank_and_host(), message));
+    flush_streams();
     Job::abort(ExitStatus::failed);
   }
   if (votes->first_failed == job.size()) return;

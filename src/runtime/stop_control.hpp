@@ -34,6 +34,7 @@ class StopControl {
 
   std::filesystem::path directory_;
   double save_interval_;
+  int64_t checkpoint_bytes_;
   const Job& job_;
   std::optional<TimeBudget> budget_;
   Stopwatch since_save_;

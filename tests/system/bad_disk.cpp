@@ -47,6 +47,13 @@ extern "C" int fsync(int descriptor) {
 }
 #endif
 
+#ifdef HANG_IN_A_SAVE
+extern "C" int fsync(int descriptor) {
+  while (is_partial_checkpoint(descriptor)) pause();
+  return 0;
+}
+#endif
+
 // Rank 1's disk is full. Once rank 0 has laid the checkpoint out, it takes this long for each write.
 #ifdef FULL_BESIDE_MICROSECONDS
 static bool laid_out = false;

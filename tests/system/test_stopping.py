@@ -55,7 +55,7 @@ def test_slurms_end_time_bounds_the_limit(deck, run):
 
 
 def test_a_signal_to_any_rank_or_to_mpirun_stops_all_at_one_step(deck, run):
-    for rank, number in ((1, signal.SIGTERM), (0, signal.SIGUSR1), (None, signal.SIGUSR1)):
+    for rank, number in ((1, signal.SIGTERM), (0, signal.SIGUSR1), (1, signal.SIGINT), (None, signal.SIGUSR1)):
         before = logged_steps(run)
         with running("train", deck, ranks=2) as job:
             wait_until(lambda before=before: logged_steps(run) > before, job)

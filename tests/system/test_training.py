@@ -138,10 +138,11 @@ def test_a_read_only_folder_is_refused_before_step_1(tmp_path, folder):
     assert [path.name for path in (tmp_path / "run").rglob("*")] == ["checkpoints"]
 
 
-def test_lost_output_gives_status_1_but_costs_no_training(tmp_path):
+def test_a_lost_result_gives_status_1(tmp_path):
     deck = tiny_deck(tmp_path)
     full = ["sh", "-c", 'exec "$@" >/dev/full', "sh"]
-    for command in (["train", deck], ["evaluate", deck, "--json"], ["inspect", checkpoint_path(tmp_path / "run", 5)]):
+    tessera("train", deck, wrapper=full)
+    for command in (["evaluate", deck, "--json"], ["inspect", checkpoint_path(tmp_path / "run", 5)]):
         assert "standard output" in tessera(*command, status=1, wrapper=full).stderr
     assert read_summary(tmp_path / "run")["status"] == "finished"
 
