@@ -36,8 +36,9 @@ JobList read_job_list(const std::filesystem::path& file) {
   JobList list;
   while (csv.advance()) {
     const std::optional<int64_t> step = whole_number(csv.cell(0)), ranks = whole_number(csv.cell(2));
-    if (step && ranks) {
-      list.jobs.push_back({*step, std::string(csv.cell(1)), std::to_string(*ranks)});
+    if (step && (ranks || !csv.cell(1).empty())) {
+      if (!ranks && !csv.cell(2).empty()) ++list.damaged_lines;
+      list.jobs.push_back({*step, std::string(csv.cell(1)), ranks ? std::to_string(*ranks) : ""});
     } else {
       ++list.damaged_lines;
     }

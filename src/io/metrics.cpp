@@ -24,13 +24,14 @@ MetricsTable read_own_metrics(const std::filesystem::path& file) {
   return table;
 }
 
-// The rows that a job runs again follow the checkpoint's without a gap. Returns the others.
+// The rows that a job runs again follow the checkpoint's without a gap, and come later in the file. Returns the others.
 std::vector<int64_t> drop_rows_after(int64_t last_step, MetricsTable& table) {
   const auto first = std::ranges::upper_bound(table.rows, last_step, {}, &MetricsRow::step);
   int64_t previous = first == table.rows.begin() ? last_step : first[-1].step;
+  const int64_t last_line = first == table.rows.begin() ? 0 : first[-1].line_number;
   std::vector<int64_t> strays;
   for (auto row = first; row != table.rows.end(); ++row) {
-    if (row->step == previous + 1) {
+    if (row->step == previous + 1 && row->line_number > last_line) {
       ++previous;
     } else {
       strays.push_back(row->line_number);

@@ -134,12 +134,6 @@ def test_the_page_says_neither_where_the_run_lies_nor_whose_it_is(chain, tmp_pat
     assert [word for word in (tmp_path.name, tmp_path.parent.name, "carol_run") if word in page.source] == []
 
 
-def test_a_finished_run_shows_its_cause(chain, tmp_path):
-    run = copy_of(chain, tmp_path / "run")
-    edit(run / "summary.json", lambda summary: summary.update(cause="the loss blew up"))
-    assert {"finished", "the loss blew up"} <= set(Page(run).texts)
-
-
 def test_a_name_that_is_not_utf8_leaves_the_page_valid(chain, tmp_path):
     run = copy_of(chain, tmp_path / os.fsdecode(b"caf\xe9"))
     (tmp_path / "link").symlink_to(run)

@@ -44,7 +44,7 @@ def full_pipe():
         while True:
             os.write(writer, b"\n" * 4096)
     os.set_blocking(writer, True)
-    with open(reader) as source, open(writer, "w") as sink:
+    with os.fdopen(reader) as source, os.fdopen(writer, "w") as sink:
         yield source, sink
 
 
@@ -66,7 +66,7 @@ def test_ctrl_c_and_a_closed_terminal_save(deck, run, cause):
     with training(deck, launcher=session, stdin=terminal, stdout=terminal, stderr=terminal) as job:
         os.close(terminal)
         wait_until(lambda: logged_steps(run), job)
-        with open(keyboard, "wb", buffering=0) as keys:
+        with os.fdopen(keyboard, "wb", buffering=0) as keys:
             if cause == "SIGINT":
                 keys.write(b"\x03")
                 job.wait(120)
