@@ -130,6 +130,9 @@ class CheckpointDirectory {
     return known;
   }
 
+  // Names of steps are the run's own here, so the plain suffix will do.
+  static fs::path partial_path(const fs::path& file) { return file.string() + ".partial"; }
+
   // A job that has taken the directory over uses the same names.
   void change(const std::function<void()>& work) const {
     job_.on_first_rank([&] {

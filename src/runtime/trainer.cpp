@@ -10,6 +10,7 @@
 #include "loss_trend.hpp"
 #include "provenance.hpp"
 #include "restart.hpp"
+#include "run_files.hpp"
 #include "run_report.hpp"
 #include "save_policy.hpp"
 #include "stop_control.hpp"
@@ -102,7 +103,7 @@ class Trainer {
     int64_t bytes = checkpoint_bytes(engine.model().compiled.graph, settings_.optimizer);
     for (const auto& [name, contents] : header_.model_files) bytes += std::ssize(contents);
     // Each tensor starts on a page of its own.
-    bytes += 4 * KiB * std::ssize(engine.state().tensors()) * std::ssize(engine.state().kinds());
+    bytes += sysconf(_SC_PAGESIZE) * std::ssize(engine.state().tensors()) * std::ssize(engine.state().kinds());
     const bool saves = unsaved_ || header_.step < last_step_;
     const int64_t files = policy_.room_needed(header_, checkpoint_steps(directory(), job_), last_step_);
     require_room_for_checkpoints(directory(), saves ? files : 0, bytes, job_);
@@ -113,9 +114,12 @@ class Trainer {
     const bool finished = ending.status == ExitStatus::finished;
     if (holds_back_) rotate(policy_.final_retention(header_, finished));
     if (header_.trend.blew_up_at == 0) return;
-    const std::string blow_up = describe_blow_up(header_.trend, directory());
-    if (finished) ending.cause = blow_up;
-    warn(fmt::format("{}. {}", blow_up, divergence_advice));
+    const std::string blow_up = fmt::format("{}. {}", describe_blow_up(header_.trend, directory()), divergence_advice);
+    if (finished) {
+      ending.cause = blow_up;
+    } else {
+      warn(blow_up);
+    }
   }
 
   void rotate(Retention keep) {
@@ -350,6 +354,7 @@ std::unique_ptr<RunClaim> claim_directory(const std::filesystem::path& directory
     std::error_code error;
     if (std::filesystem::is_directory(directory, error) && access(directory.c_str(), W_OK) != 0) return;
     claim = std::make_unique<RunClaim>(directory);
+    require_run_names(directory);
   });
   return claim;
 }
