@@ -1,16 +1,20 @@
 #include "tessera/io/export.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <set>
 #include <sstream>
 
+#include "generation_ids.hpp"
 #include "model_files.hpp"
 #include "normalization_file.hpp"
 #include "safetensors.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/version.hpp"
 #include "tessera/io/checkpoint_reader.hpp"
+#include "tessera/io/pretrained.hpp"
 #include "tessera/models/huggingface_config.hpp"
+#include "tokenizer_settings.hpp"
 
 namespace tessera {
 namespace {
@@ -23,12 +27,32 @@ constexpr const char* own_files_key = "tessera_files";
 
 // transformers could load one of these instead of the exported weights, or on top of them.
 constexpr std::array rival_files = {weights_index_file, "pytorch_model.bin", "pytorch_model.bin.index.json",
-                                    "adapter_config.json"};
+                                    adapter_config_file};
 
 bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
 
-bool travels_with_weights(const std::string& name) {
-  return name == config_file || name == generation_config_file || std::ranges::count(tokenizer_files, name) > 0;
+bool may_be_exported(const std::string& name) {
+  return name == config_file || name == generation_config_file || name == normalization_file ||
+         is_tokenizer_file(name) || is_module_name(name);
+}
+
+// The list has spaces between names, and must be UTF-8. A template's name may be anything.
+std::string percent_encoded(const std::string& name) {
+  std::string text;
+  for (const unsigned char byte : name) {
+    text += byte > ' ' && byte < 0x7f && byte != '%' ? std::string(1, static_cast<char>(byte))
+                                                     : fmt::format("%{:02x}", byte);
+  }
+  return text;
+}
+
+std::string percent_decoded(std::string text) {
+  for (size_t at = text.find('%'); at != std::string::npos && at + 3 <= text.size(); at = text.find('%', at + 1)) {
+    uint8_t byte = 0;
+    std::from_chars(&text[at + 1], &text[at + 3], byte, 16);
+    text.replace(at, 3, 1, static_cast<char>(byte));
+  }
+  return text;
 }
 
 ModelFiles network_files(const CheckpointHeader& header, const fs::path& checkpoint) {
@@ -42,11 +66,15 @@ ModelFiles language_model_files(const CheckpointHeader& header, const Architectu
     warn(fmt::format("transformers 5 will not load a Llama whose {} heads do not divide its width of {}", model.heads,
                      model.width));
   }
-  ModelFiles files = header.model_files;
-  std::erase_if(files, [](const auto& file) { return !travels_with_weights(file.first); });
+  ModelFiles files = tokenizer_of(header.model_files);
+  for (const char* name : {config_file, generation_config_file}) {
+    if (header.model_files.contains(name)) files[name] = header.model_files.at(name);
+  }
+  add_tokenizers_ids(files, model.vocab_size);
+  files.try_emplace(config_file, "{}");
   const auto dropout = header.deck.find("model.dropout");
-  files[config_file] = write_huggingface_config(model, dropout == header.deck.end() ? 0 : std::stod(dropout->second),
-                                                dtype, files[config_file]);
+  replace_config(files, write_huggingface_config(model, dropout == header.deck.end() ? 0 : std::stod(dropout->second),
+                                                 dtype, files[config_file]));
   return files;
 }
 
@@ -61,19 +89,20 @@ std::set<std::string> files_of_earlier_export(const fs::path& folder) {
   std::set<std::string> names{single_weights_file};
   std::istringstream list(metadata.at(own_files_key));
   for (std::string name; list >> name;) {
-    if (travels_with_weights(name) || name == normalization_file) names.insert(name);
+    if (may_be_exported(percent_decoded(name))) names.insert(percent_decoded(name));
   }
   return names;
 }
 
 void require_room(const fs::path& folder, const ModelFiles& files, const std::set<std::string>& own) {
-  std::vector<std::string> names{single_weights_file, config_file, normalization_file};
+  std::vector<std::string> names{single_weights_file, config_file, generation_config_file, normalization_file};
   names.insert(names.end(), rival_files.begin(), rival_files.end());
   for (const auto& [name, contents] : files) names.push_back(name);
   // Parts of two tokenizers in one folder would be read as one.
-  if (std::ranges::any_of(tokenizer_files, [&](const char* name) { return files.contains(name); })) {
-    names.insert(names.end(), tokenizer_files.begin(), tokenizer_files.end());
-  }
+  if (has_tokenizer(files)) std::ranges::copy(tokenizer_files_in(folder), std::back_inserter(names));
+  // Through a link, templates would be written and removed in some other folder.
+  if (!fs::is_directory(fs::symlink_status(folder / named_templates_folder)))
+    names.emplace_back(named_templates_folder);
   for (const std::string& name : names) {
     if (own.contains(name) || !is_present(folder / name)) continue;
     refuse("{}: holds {}, which is not from a Tessera export; export to a new or empty folder", folder.string(), name);
@@ -89,13 +118,18 @@ std::vector<StoredTensor> zero_tensors(const Architecture& model) {
   return tensors;
 }
 
-void write_weights(const CheckpointReader& checkpoint, const std::vector<StoredTensor>& zeros, const fs::path& path,
-                   DType dtype, const ModelFiles& files) {
+SafetensorsMetadata metadata_of(const CheckpointHeader& header, const ModelFiles& files) {
   SafetensorsMetadata metadata{{"format", "pt"},
                                {"tessera_version", std::string(version)},
-                               {"tessera_step", std::to_string(checkpoint.index().step)},
+                               {"tessera_step", std::to_string(header.step)},
                                {own_files_key, ""}};
-  for (const auto& [name, contents] : files) metadata[own_files_key] += name + " ";
+  for (const auto& [name, contents] : files) metadata[own_files_key] += percent_encoded(name) + " ";
+  if (stored_model_files(header).contains(byte_tokens_mark)) metadata[byte_tokens_mark] = "true";
+  return metadata;
+}
+
+void write_weights(const CheckpointReader& checkpoint, const std::vector<StoredTensor>& zeros, const fs::path& path,
+                   DType dtype, const SafetensorsMetadata& metadata) {
   const std::string group = group_of(StateKind::weights);
   const std::vector<StoredTensor> tensors = checkpoint.index().members(group);
   File file(path, File::Mode::create);
@@ -133,7 +167,7 @@ void export_model(const fs::path& checkpoint, const fs::path& folder, DType dtyp
   require_room(folder, files, earlier);
   const fs::path weights = folder / single_weights_file;
   try {
-    write_weights(reader, zero_tensors(model), partial_path(weights), dtype, files);
+    write_weights(reader, zero_tensors(model), partial_path(weights), dtype, metadata_of(header, files));
   } catch (const Error&) {
     std::error_code ignored;
     fs::remove(partial_path(weights), ignored);
@@ -142,9 +176,12 @@ void export_model(const fs::path& checkpoint, const fs::path& folder, DType dtyp
   // If this is cut off, the folder has no config.json, so nothing loads a mixture; and exporting again completes it.
   for (const std::string& name : earlier) {
     if (name != single_weights_file) fs::remove(folder / name);
+    std::error_code not_empty;
+    if (fs::path(name).has_parent_path()) fs::remove((folder / name).parent_path(), not_empty);
   }
   rename_durably(partial_path(weights), weights);
   for (const auto& [name, contents] : files) {
+    make_directories((folder / name).parent_path());
     if (name != config_file) write_file_atomically(folder / name, contents);
   }
   if (files.contains(config_file)) write_file_atomically(folder / config_file, files.at(config_file));

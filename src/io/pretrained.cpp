@@ -1,21 +1,24 @@
 #include "tessera/io/pretrained.hpp"
 
 #include <algorithm>
+#include <sstream>
 
+#include "generation_ids.hpp"
 #include "model_files.hpp"
 #include "normalization_file.hpp"
+#include "safetensors.hpp"
 #include "safetensors_weights.hpp"
+#include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/io/files.hpp"
 #include "tessera/models/huggingface_config.hpp"
+#include "token_reader.hpp"
+#include "tokenizer_settings.hpp"
 
 namespace tessera {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int64_t largest_config = 16 * MiB;
-constexpr int64_t largest_model_file = 256 * MiB;
 
 // Otherwise it is a file, and should be a checkpoint.
 bool is_folder(const fs::path& source, const char* key) {
@@ -33,25 +36,64 @@ bool is_folder(const fs::path& source, const char* key) {
   return fs::is_directory(status);
 }
 
-ModelFiles read_files_of(const fs::path& source, const char* key) {
-  if (!is_folder(source, key)) return read_checkpoint_header(source).model_files;
-  std::vector<const char*> names{config_file, generation_config_file};
-  names.insert(names.end(), tokenizer_files.begin(), tokenizer_files.end());
-  ModelFiles files;
-  for (const char* name : names) {
-    if (fs::exists(source / name)) files[name] = read_file(source / name, largest_model_file);
+void refuse_adapter(const fs::path& folder) {
+  for (const char* name : {adapter_config_file, "adapter_model.safetensors", "adapter_model.bin"}) {
+    if (!fs::exists(folder / name)) continue;
+    refuse(
+        "model.init_from: {} holds a PEFT adapter ({}), which Tessera does not apply. Merge it into its base model "
+        "with "
+        "peft's merge_and_unload(), and save_pretrained() that to a new folder; or name a folder with the base alone",
+        folder.string(), name);
   }
+}
+
+// Weights that cannot be read are refused when they are loaded. A plan does without them.
+bool is_marked_as_bytes(const fs::path& folder) {
+  try {
+    return SafetensorsFile(folder / single_weights_file).metadata().contains(byte_tokens_mark);
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+bool trained_on_text(const DeckValues& deck) {
+  if (!deck.contains("data.format") || !deck.contains("data.train")) return false;
+  if (deck.at("data.format") != "auto") return deck.at("data.format") == "text";
+  std::istringstream patterns(deck.at("data.train"));
+  for (std::string pattern; std::getline(patterns, pattern, ',');) {
+    if (has_text_extension(pattern.substr(0, pattern.find_last_not_of("\"'") + 1))) return true;
+  }
+  return false;
+}
+
+ModelFiles read_files_of(const fs::path& source, const char* key) {
+  if (!is_folder(source, key)) return stored_model_files(read_checkpoint_header(source));
+  ModelFiles files;
+  const auto take = [&](const std::set<std::string>& names) {
+    for (const std::string& name : names) {
+      if (fs::exists(source / name)) files[name] = read_file(source / name, largest_model_file);
+    }
+  };
+  take({config_file, generation_config_file});
+  take(tokenizer_files_in(source));
+  take(tokenizer_modules(files));
+  if (!has_tokenizer(files) && is_marked_as_bytes(source)) files[byte_tokens_mark] = "true";
   return files;
 }
 
-ModelFiles with_tokenizer(ModelFiles files, const fs::path& tokenizer) {
-  ModelFiles chosen = read_files_of(tokenizer, "model.tokenizer");
-  if (std::ranges::none_of(tokenizer_files, [&](const char* name) { return chosen.contains(name); })) {
+ModelFiles with_tokenizer(const ModelFiles& before, const fs::path& tokenizer) {
+  const ModelFiles chosen = read_files_of(tokenizer, "model.tokenizer");
+  if (!has_tokenizer(chosen)) {
     refuse("model.tokenizer: {} has no tokenizer files, such as tokenizer.json", tokenizer.string());
   }
-  for (const char* name : tokenizer_files) files.erase(name);
-  // A model trained from scratch has no configuration of its own, and gets its token ids from the tokenizer's.
-  files.merge(chosen);
+  ModelFiles files = before;
+  replace_tokenizer(files, chosen);
+  follow_new_tokenizer(files, before, chosen);
+  // A model trained from scratch has no configuration of its own, and takes the tokenizer's.
+  if (!before.contains(config_file)) files.erase(config_file);
+  for (const char* name : {config_file, generation_config_file}) {
+    if (!files.contains(name) && chosen.contains(name)) files[name] = chosen.at(name);
+  }
   return files;
 }
 
@@ -59,6 +101,7 @@ ModelFiles with_tokenizer(ModelFiles files, const fs::path& tokenizer) {
 
 Architecture read_pretrained_architecture(const fs::path& source) {
   if (!is_folder(source, "model.init_from")) return architecture_of(read_checkpoint_header(source).deck);
+  refuse_adapter(source);
   const fs::path file = source / config_file;
   if (is_bare_weights(source)) {
     refuse(
@@ -66,12 +109,23 @@ Architecture read_pretrained_architecture(const fs::path& source) {
         "model.safetensors needs the layers in the deck",
         source.string(), config_file);
   }
-  return parse_huggingface_config(read_file(file, largest_config), file);
+  Architecture model = parse_huggingface_config(read_file(file, largest_config), file);
+  if (model.tie_embeddings && stores_a_head_of_its_own(source)) {
+    warn(
+        fmt::format("{}: tie_word_embeddings is true, but lm_head.weight differs from the embedding; as in "
+                    "transformers, the two are not tied",
+                    file.string()));
+    model.tie_embeddings = false;
+  }
+  return model;
 }
 
 std::optional<Architecture> supplied_architecture(const fs::path& source, bool network) {
-  if (network && is_folder(source, "model.init_from") && is_bare_weights(source)) return std::nullopt;
-  return read_pretrained_architecture(source);
+  if (!network || !is_folder(source, "model.init_from") || !is_bare_weights(source)) {
+    return read_pretrained_architecture(source);
+  }
+  refuse_adapter(source);
+  return std::nullopt;
 }
 
 std::optional<Normalization> read_pretrained_normalization(const fs::path& source) {
@@ -82,10 +136,16 @@ std::optional<Normalization> read_pretrained_normalization(const fs::path& sourc
   return normalization_from_json(read_file(file, largest_model_file), file);
 }
 
+ModelFiles stored_model_files(const CheckpointHeader& header) {
+  ModelFiles files = header.model_files;
+  if (!has_tokenizer(files) && trained_on_text(header.deck)) files[byte_tokens_mark] = "true";
+  return files;
+}
+
 ModelFiles read_model_files(const ModelSettings& model) {
   ModelFiles files = model.init_from ? read_files_of(*model.init_from, "model.init_from") : ModelFiles{};
   if (!model.tokenizer) return files;
-  return with_tokenizer(std::move(files), *model.tokenizer);
+  return with_tokenizer(files, *model.tokenizer);
 }
 
 ModelFiles reread_model_files(const ModelSettings& model, const ModelFiles& stored) {

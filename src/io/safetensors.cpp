@@ -6,6 +6,7 @@
 #include <set>
 
 #include "float16.hpp"
+#include "model_files.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/json.hpp"
 
@@ -91,6 +92,33 @@ std::map<std::string, std::set<std::string>> read_shard_index(const fs::path& fi
   return shards;
 }
 
+// Empty unless config.json names the weights.
+fs::path weights_named_in_config(const fs::path& folder) {
+  if (is_bare_weights(folder)) return {};
+  const fs::path file = folder / config_file;
+  const json named = parse_json_object(read_file(file, largest_config), file).value("transformers_weights", json());
+  if (named.is_null()) return {};
+  const std::string name = named.is_string() ? named.get<std::string>() : "";
+  const fs::path path = fs::path(name).lexically_normal();
+  if (!(name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json")) || path.is_absolute() ||
+      *path.begin() == "..") {
+    refuse("{}: transformers_weights is {}; it must name a .safetensors or .safetensors.index.json file in this folder",
+           file.string(), show(named));
+  }
+  return folder / path;
+}
+
+fs::path weights_in(const fs::path& folder) {
+  if (fs::path named = weights_named_in_config(folder); !named.empty()) return named;
+  for (const char* name : {single_weights_file, weights_index_file}) {
+    if (fs::exists(folder / name)) return folder / name;
+  }
+  const bool pickled = fs::exists(folder / "pytorch_model.bin") || fs::exists(folder / "pytorch_model.bin.index.json");
+  refuse("{}: has neither {} nor {}{}", folder.string(), single_weights_file, weights_index_file,
+         pickled ? ". Tessera does not read pytorch_model.bin: load the model in transformers and call save_pretrained"
+                 : "");
+}
+
 }  // namespace
 
 SafetensorsFile::SafetensorsFile(const fs::path& path) : file_(path, File::Mode::read) {
@@ -140,20 +168,12 @@ void SafetensorsFile::read(const std::string& name, int64_t first, std::span<flo
 
 std::vector<std::unique_ptr<SafetensorsFile>> open_safetensors_folder(const fs::path& folder) {
   std::vector<std::unique_ptr<SafetensorsFile>> files;
-  // With both present, transformers too takes the single file.
-  if (fs::exists(folder / single_weights_file)) {
-    files.push_back(std::make_unique<SafetensorsFile>(folder / single_weights_file));
+  const fs::path weights = weights_in(folder);
+  if (weights.extension() != ".json") {
+    files.push_back(std::make_unique<SafetensorsFile>(weights));
     return files;
   }
-  if (!fs::exists(folder / weights_index_file)) {
-    const bool pickled =
-        fs::exists(folder / "pytorch_model.bin") || fs::exists(folder / "pytorch_model.bin.index.json");
-    refuse("{}: has neither {} nor {}{}", folder.string(), single_weights_file, weights_index_file,
-           pickled
-               ? ". Tessera does not read pytorch_model.bin: load the model in transformers and call save_pretrained"
-               : "");
-  }
-  for (auto& [shard, expected] : read_shard_index(folder / weights_index_file)) {
+  for (auto& [shard, expected] : read_shard_index(weights)) {
     const SafetensorsFile& file = *files.emplace_back(std::make_unique<SafetensorsFile>(folder / shard));
     for (const auto& [name, entry] : file.entries()) {
       if (expected.erase(name) == 0)

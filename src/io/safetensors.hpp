@@ -43,7 +43,8 @@ class SafetensorsFile {
 inline constexpr const char* single_weights_file = "model.safetensors";
 inline constexpr const char* weights_index_file = "model.safetensors.index.json";
 
-// A folder's one file, or else the shards that its index names, which must hold just what the index says.
+// The weights that transformers would take: those that config.json names, or the folder's one file, or else the shards
+// that its index names. Shards must hold just what the index says.
 std::vector<std::unique_ptr<SafetensorsFile>> open_safetensors_folder(const std::filesystem::path& folder);
 
 // The start of a file in which these tensors' values follow in order.

@@ -6,7 +6,6 @@
 
 #include "model_files.hpp"
 #include "safetensors.hpp"
-#include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/io/checkpoint.hpp"
 
@@ -20,8 +19,11 @@ bool is_buffer(const std::string& name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq");
 }
 
-bool is_embedding(const StoredTensor& tensor) {
-  return tensor.name == "transformer.wte.weight" || tensor.name == "model.embed_tokens.weight";
+constexpr const char* head_tensor = "lm_head.weight";
+
+bool is_embedding(const std::string& name) {
+  return name == "transformer.wte.weight" || name == "wte.weight" || name == "model.embed_tokens.weight" ||
+         name == "embed_tokens.weight";
 }
 
 struct Origin {
@@ -50,10 +52,8 @@ void match_tied_head(const Origin& head, Origin& embedding, int rank) {
   if (embedding.file == nullptr) {
     embedding = head;
   } else if (rank == 0 && !hold_the_same(head, embedding)) {
-    warn(
-        fmt::format("{}: {} differs from {}, and is ignored because the two are tied. To use it, set "
-                    "tie_word_embeddings to false in {}",
-                    head.file->path().string(), head.name, embedding.name, config_file));
+    refuse("{}: {} differs from {}, but the model ties the two; set tie_word_embeddings to false in {}",
+           head.file->path().string(), head.name, embedding.name, config_file);
   }
 }
 
@@ -77,7 +77,7 @@ std::vector<Origin> match_tensors(const fs::path& folder, const std::vector<std:
         Origin& origin = origins[found->second];
         if (origin.file != nullptr) refuse("{} is stored a second time as {}", where, origin.name);
         origin = {file.get(), name};
-      } else if (name == "lm_head.weight") {
+      } else if (name == head_tensor) {
         tied_head = {file.get(), name};
       } else if (!is_buffer(name)) {
         refuse("{} is not part of the model that {} describes", where, description);
@@ -87,7 +87,7 @@ std::vector<Origin> match_tensors(const fs::path& folder, const std::vector<std:
   for (size_t index = 0; index < tensors.size(); ++index) {
     const StoredTensor& tensor = tensors[index];
     Origin& origin = origins[index];
-    if (tied_head.file != nullptr && is_embedding(tensor)) match_tied_head(tied_head, origin, rank);
+    if (tied_head.file != nullptr && is_embedding(tensor.name)) match_tied_head(tied_head, origin, rank);
     if (origin.file == nullptr) {
       const fs::path place = files.size() == 1 ? files.front()->path() : folder / weights_index_file;
       refuse("{}: lacks tensor {}, which {} implies", place.string(), tensor.name, description);
@@ -119,6 +119,22 @@ std::span<const float> read_runs(const Origin& origin, std::span<const Range> ru
 }
 
 }  // namespace
+
+bool stores_a_head_of_its_own(const fs::path& folder) {
+  try {
+    const auto files = open_safetensors_folder(folder);
+    Origin head, embedding;
+    for (const auto& file : files) {
+      for (const auto& [name, entry] : file->entries()) {
+        if (name == head_tensor) head = {file.get(), name};
+        if (is_embedding(name)) embedding = {file.get(), name};
+      }
+    }
+    return head.file != nullptr && embedding.file != nullptr && !hold_the_same(head, embedding);
+  } catch (const Error&) {
+    return false;
+  }
+}
 
 void load_safetensors_weights(const fs::path& folder, StateShards& state, int rank) {
   const auto files = open_safetensors_folder(folder);

@@ -24,18 +24,56 @@ constexpr std::string_view numpy_signature = "\x93NUMPY";
 constexpr std::array text_extensions{".txt", ".text", ".md", ".rst", ".tex", ".html", ".xml", ".csv", ".tsv", ".log",
                                      ".ini", ".c",    ".cc", ".cpp", ".cu",  ".cuh",  ".h",   ".hpp", ".py",  ".sh"};
 
-std::string signature_of(const File& file) {
+// Records and archives, which only prepare_text.py or the user's own tools can make tokens of.
+constexpr std::array record_extensions{".jsonl", ".ndjson", ".json", ".jl",  ".parquet", ".arrow", ".feather", ".gz",
+                                       ".zst",   ".bz2",    ".xz",   ".zip", ".tar",     ".pdf",   ".docx"};
+
+std::string signature_of(const File& file, int64_t length = 8) {
   const int64_t size = file.size();
   if (size == 0) refuse("{}: is empty", file.path().string());
-  std::string bytes(std::min<int64_t>(size, 8), '\0');
+  std::string bytes(std::min(size, length), '\0');
   file.read(0, std::as_writable_bytes(std::span(bytes)));
   return bytes;
 }
 
-bool has_text_extension(const fs::path& file) {
+std::string lower_extension(const fs::path& file) {
   std::string extension = file.extension().string();
   for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return std::ranges::find(text_extensions, extension) != text_extensions.end();
+  return extension;
+}
+
+// Also with a further ending, as in chats.jsonl.1.
+bool has_record_extension(const fs::path& file) {
+  return std::ranges::count(record_extensions, lower_extension(file)) > 0 ||
+         (lower_extension(file) != ".bin" && std::ranges::count(record_extensions, lower_extension(file.stem())) > 0);
+}
+
+// Tokens of two or four bytes soon include a byte that text never has.
+bool starts_like_text(const fs::path& file) {
+  const auto is_text = [](unsigned char byte) { return byte >= ' ' || std::isspace(byte) != 0; };
+  return std::ranges::all_of(signature_of(File(file, File::Mode::read), 4096), is_text);
+}
+
+bool starts_like_an_archive(std::string_view signature) {
+  constexpr std::array marks{"PAR1", "ARROW1",      "\xff\xff\xff\xff", "\x1f\x8b\x08", "\x28\xb5\x2f\xfd",
+                             "BZh",  "\xfd\x37zXZ", "PK\x03\x04",       "%PDF"};
+  return std::ranges::any_of(marks, [&](const char* mark) { return signature.starts_with(mark); });
+}
+
+[[noreturn]] void ask_for_tokens(const fs::path& file) {
+  refuse(
+      "{}: is not a token file. Make one with `scripts/prepare_text.py MODEL_FOLDER tokens.h5 INPUT...`, which takes "
+      "plain text and JSON lines, also gzipped; save other records, such as Parquet, as JSON lines first",
+      file.string());
+}
+
+// No data.format makes tokens of an archive, and only `text` takes the bytes of text for what they are.
+void refuse_untokenized(const fs::path& file, std::string_view signature, DataFormat format) {
+  const bool records = has_record_extension(file);
+  if (records && starts_like_an_archive(signature)) ask_for_tokens(file);
+  if (format != DataFormat::text && (records || has_text_extension(file)) && starts_like_text(file)) {
+    ask_for_tokens(file);
+  }
 }
 
 [[noreturn]] void ask_for_format(const fs::path& file) {
@@ -45,8 +83,13 @@ bool has_text_extension(const fs::path& file) {
   if (file.extension() == ".safetensors") {
     refuse("{}: holds a model's weights, not data; model.init_from takes the folder that it is in", file.string());
   }
-  refuse("{}: neither its contents nor its extension give its format; set data.format to text, uint16 or uint32",
-         file.string());
+  if (has_record_extension(file)) ask_for_tokens(file);
+  refuse(
+      "{}: neither its contents nor its extension give its format. Text and records go through "
+      "scripts/prepare_text.py first. For bare token ids, set data.format to uint16 or uint32; for a model whose "
+      "tokens "
+      "are bytes, to text",
+      file.string());
 }
 
 fs::path index_of(const fs::path& file) { return fs::path(file).replace_extension(".idx"); }
@@ -103,6 +146,8 @@ bool may_be_megatron(DataFormat format) { return format == DataFormat::automatic
 
 }  // namespace
 
+bool has_text_extension(const fs::path& file) { return std::ranges::count(text_extensions, lower_extension(file)) > 0; }
+
 std::string_view name_of(DataFormat format) {
   return find_key("data.format")->type.keywords.at(static_cast<size_t>(format));
 }
@@ -120,13 +165,14 @@ DataFormat identify_token_format(const fs::path& file, DataFormat format) {
            name_of(format), name_of(*signed_as));
   }
   if (format == DataFormat::hdf5 && !hdf5::has_signature(file)) {
-    refuse("{}: is not an HDF5 file, but data.format is hdf5; set it to auto, text, uint16 or uint32", file.string());
+    refuse("{}: is not an HDF5 file, but data.format is hdf5; set it to auto", file.string());
   }
   if (format == DataFormat::megatron && file.extension() != ".idx" && (signed_as || file.extension() != ".bin")) {
     refuse("{}: is not part of a Megatron pair, whose tokens are in NAME.bin and whose index is NAME.idx",
            file.string());
   }
   if (format == DataFormat::text || format == DataFormat::uint16 || format == DataFormat::uint32) {
+    refuse_untokenized(file, signature, format);
     check_width_of_index(file, format);
   }
   return format;

@@ -49,6 +49,7 @@ int64_t read_document_lengths(const DocumentIndex& index, int64_t tokens, int64_
 
 // As data.format spells it.
 std::string_view name_of(DataFormat format);
+bool has_text_extension(const std::filesystem::path& file);
 // Settles `auto`, and refuses a file whose signature says that it is something else.
 DataFormat identify_token_format(const std::filesystem::path& file, DataFormat format);
 

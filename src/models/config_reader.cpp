@@ -189,6 +189,14 @@ Architecture parse_huggingface_config(const std::string& text, const std::string
   if (config.has("quantization_config")) {
     config.reject("quantization_config", "Tessera cannot train quantised weights: use the fp32, fp16 or bf16 model");
   }
+  if (config.has("configuration_files")) {
+    config.reject("configuration_files", "copy the one of these that is meant over this file, without that key");
+  }
+  if (const Config code = config.child("auto_map"); code.has("AutoModelForCausalLM") || code.has("AutoModel")) {
+    config.reject("auto_map",
+                  "Tessera cannot run a model's own code. If that computes what transformers does for this "
+                  "model_type, remove the key");
+  }
   const json& type = config.at("model_type");
   return type == "gpt2" ? read_gpt2(config) : read_llama(config, type);
 }

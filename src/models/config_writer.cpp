@@ -58,11 +58,15 @@ json llama_config(const Architecture& model) {
   return config;
 }
 
-// One id or a list. Otherwise null, since transformers' defaults belong to other vocabularies.
+// One id or a list, as far as the model has them. Otherwise null, since transformers' defaults belong to other
+// vocabularies.
 json token_ids(const json& source, const char* key, int64_t vocab_size) {
   const json ids = source.value(key, json());
   const auto in_vocabulary = [&](const json& id) { return id.is_number_unsigned() && id < vocab_size; };
-  return std::all_of(ids.begin(), ids.end(), in_vocabulary) ? ids : json();
+  if (!ids.is_array()) return in_vocabulary(ids) ? ids : json();
+  json kept;
+  std::copy_if(ids.begin(), ids.end(), std::back_inserter(kept), in_vocabulary);
+  return kept;
 }
 
 }  // namespace
@@ -78,6 +82,9 @@ std::string write_huggingface_config(const Architecture& architecture, double dr
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
     config[key] = token_ids(source, key, architecture.vocab_size);
   }
+  // Without a version, transformers takes a large tokenizer for Mistral's, and advises a fix that would break it.
+  const json version = source.value("transformers_version", json());
+  config["transformers_version"] = version.is_string() ? version : json("5.0.0");
   return config.dump(2) + "\n";
 }
 

@@ -43,7 +43,9 @@ int64_t last_step_of(const TrainSettings& train, int64_t samples) {
 
 int64_t count_training_samples(const RunSetup& setup, const Job& job) {
   if (setup.architecture.family == Family::network) return count_network_samples(setup, job);
-  return open_tokens(setup, "data.train", setup.settings.data.train, job)->samples();
+  const auto train = open_tokens(setup, "data.train", setup.settings.data.train, job);
+  settle_model_files(setup, train.get(), nullptr, job);  // A run would refuse data that does not suit its model.
+  return train->samples();
 }
 
 }  // namespace tessera

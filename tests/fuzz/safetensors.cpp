@@ -5,7 +5,11 @@
 #include <array>
 
 #include "fuzz.hpp"
+#include "io/generation_ids.hpp"
+#include "io/model_files.hpp"
 #include "io/normalization_file.hpp"
+#include "io/tokenizer_record.hpp"
+#include "io/vocabulary.hpp"
 #include "temporary_folder.hpp"
 #include "tessera/deck/deck.hpp"
 #include "tessera/models/huggingface_config.hpp"
@@ -22,12 +26,28 @@ void read_tensors(const std::filesystem::path& folder) {
   }
 }
 
+// The input stands for all of a tokenizer's JSON files at once.
+void read_tokenizer(const std::string& text) {
+  ModelFiles files;
+  for (const char* name : {config_file, tokenizer_json_file, tokenizer_config_file, special_tokens_file})
+    files[name] = text;
+  accepts([&] { parse_tokenizer_record(text, "tokens.h5"); });
+  accepts([&] {
+    const Vocabulary vocabulary(files, "fuzz");
+    if (vocabulary.conflict_with(vocabulary)) fail("a tokenizer conflicts with itself");
+    add_tokenizers_ids(files, 100);
+    set_chat_format(files, {.templates = {{"default", "{{ eos_token }}"}}});
+    replace_config(files, R"({"model_type": "qwen2"})");
+  });
+}
+
 void read_json_files(const std::string& text) {
   static const TemporaryFolder sharded;
   sharded.write("shard", safetensors_header({{"a", {1}}}, DType::f32, {}) + "1234");
   sharded.write(weights_index_file, text);
   accepts([&] { read_tensors(sharded.path("")); });
   accepts([&] { normalization_from_json(text, normalization_file); });
+  read_tokenizer(text);
   Architecture model;
   if (!accepts([&] { model = Deck().architecture(parse_huggingface_config(text, "config.json"), "fuzz"); })) return;
   const std::string exported = write_huggingface_config(model, 0, DType::f32, text);
@@ -46,6 +66,7 @@ void fuzz(std::string_view input) {
     return read_json_files(header);
   }
   folder.write(single_weights_file, header.append(input));
+  Vocabulary({{sentencepiece_file, header}}, "fuzz").is_bytes();
   accepts([&] { read_tensors(folder.path("")); });
 }
 

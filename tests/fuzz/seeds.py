@@ -50,6 +50,8 @@ def model_files() -> Iterator[bytes]:
     yield header + MARK + bytes(range(14))
     yield struct.pack("<Q", len(header)) + header + bytes(range(14))
     yield compact({"weight_map": {"a": "shard"}})
+    yield compact({"model": {"vocab": {"a": 0}, "merges": [["a", "a"]]}, "added_tokens": [{"id": 1, "content": "b"}]})
+    yield compact({"eos_token": {"content": "b"}, "chat_template": [{"name": "a", "template": "b"}], "auto_map": []})
     yield compact({"inputs": {"mean": [1], "deviation": [2]}, "scalar_targets": True})
     yield compact({"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_inner": None, "eos_token_id": [1, 2]})
     rope = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "rope_theta": 5e5}

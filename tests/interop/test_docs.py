@@ -28,13 +28,14 @@ CHATS = (json.dumps({"prompt": "Which queue has GPUs?", "completion": "Use boost
 
 TRAINING = {"train.steps": 9000, "train.batch_size": 16}
 ON_TEXT = TRAINING | {"data.train": "held-out.txt", "data.sequence_length": 16}
+ON_TOKENS = ON_TEXT | {"data.train": "data/train.h5"}
 LLAMA = ON_TEXT | {"model.family": "llama", "model.layers": 8, "model.width": 32, "model.heads": 4}
 LLAMA |= {"model.vocab_size": 256}
 NETWORK = TRAINING | {"model.family": "network", "model.loss": "cross_entropy", "data.train": "pictures.h5"}
 for layer in ("conv", "stem", "branch"):
     NETWORK |= {f"layer.{layer}.type": "conv2d", f"layer.{layer}.channels": 2, f"layer.{layer}.kernel": 1}
 NETWORK |= {"layer.flat.type": "flatten", "layer.head.type": "linear", "layer.head.features": 10}
-OWN_DECKS = {"my.ini": LLAMA, "deck.ini": LLAMA, "finetune.ini": ON_TEXT, "small.ini": NETWORK, "tune.ini": NETWORK}
+OWN_DECKS = {"my.ini": LLAMA, "deck.ini": LLAMA, "finetune.ini": ON_TOKENS, "small.ini": NETWORK, "tune.ini": NETWORK}
 
 
 def examples(page):

@@ -5,6 +5,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 from harness import read_metrics, tessera, write_deck
 from tiny_models import make_problem
@@ -46,6 +47,36 @@ def test_shards_and_an_older_config_give_the_same_loss(tmp_path, name, dtype):
     assert len(shards) > 2
     tessera("train", deck)
     assert read_metrics(problem.run)["loss"][0] == pytest.approx(problem.backward(1), rel=1e-5)
+
+
+def assert_loads_as_in_transformers(problem, folder):
+    """Both the model and its export."""
+    untouched = problem.backward(1)
+    problem.model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
+    expected = problem.backward(1)
+    assert expected != pytest.approx(untouched, rel=1e-4)
+    tessera("train", write_deck(folder / "deck.ini", problem.keys), "optimizer.learning_rate=1e-20", ranks=2)
+    assert read_metrics(problem.run)["loss"][0] == pytest.approx(expected, rel=1e-5)
+    tessera("export", problem.run, folder / "export")
+    problem.model = transformers.AutoModelForCausalLM.from_pretrained(folder / "export")
+    assert problem.backward(1) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gpt2-tied", "qwen2-tied"])
+def test_a_tied_head_that_differs_is_untied(tmp_path, name):
+    problem, file = make_problem(name, tmp_path, steps=1), tmp_path / "model/model.safetensors"
+    head = {"lm_head.weight": problem.model.lm_head.weight.detach().flip(0)}
+    safetensors.torch.save_file(safetensors.torch.load(file.read_bytes()) | head, file, {"format": "pt"})
+    assert_loads_as_in_transformers(problem, tmp_path)
+
+
+def test_the_weights_that_the_config_names_are_taken(tmp_path):
+    problem, source = make_problem("llama-untied", tmp_path, steps=1), tmp_path / "model"
+    tuned = {name: 2 * tensor for name, tensor in safetensors.torch.load_file(source / "model.safetensors").items()}
+    safetensors.torch.save_file(tuned, source / "tuned.safetensors", {"format": "pt"})
+    config = json.loads((source / "config.json").read_text()) | {"transformers_weights": "tuned.safetensors"}
+    (source / "config.json").write_text(json.dumps(config))
+    assert_loads_as_in_transformers(problem, tmp_path)
 
 
 def test_a_damaged_shard_is_named(tmp_path):

@@ -34,10 +34,10 @@ def download(name: str, *files: str) -> Path:
         pytest.skip(f"{name} could not be downloaded: {error}")
 
 
-def prepare(model: Path, source: Path, text: str) -> Path:
+def prepare(model: Path, source: Path, text: str, *options: str | Path) -> Path:
     source.write_text(text)
     tokens = source.with_suffix(".h5")
-    subprocess.run([sys.executable, ROOT / "scripts/prepare_text.py", model, tokens, source], check=True)
+    subprocess.run([sys.executable, ROOT / "scripts/prepare_text.py", model, tokens, source, *options], check=True)
     return tokens
 
 
@@ -111,3 +111,28 @@ def test_smollm2_on_conversations(tmp_path, capsys):
         assert (tmp_path / "export" / name).read_bytes() == (model / name).read_bytes()
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
     assert "<|im_start|>user\nIs node 1 free?" in exported.apply_chat_template(conversation(1), tokenize=False)
+
+
+def test_smollm2_answers_and_stops_in_the_format_it_was_taught(tmp_path):
+    """The template ends a turn with another token than the one at which the published model stops."""
+    model = download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer_config.json", "generation_config.json")
+    template = tmp_path / "own.jinja"
+    template.write_text(
+        "{% for m in messages %}{{ 'Q: ' + m.content + '\nA:' if m.role == 'user' else ' ' + m.content + "
+        "'<|endoftext|>' }}{% endfor %}"
+    )
+    chat = [{"role": "user", "content": "Which queue has GPUs?"}, {"role": "assistant", "content": "Use boost."}]
+    tokens = prepare(
+        model, tmp_path / "chats.jsonl", json.dumps({"messages": chat}) + "\n", "--chat-template", template
+    )
+    overrides = [f"model.init_from={model}", f"data.train={tokens}", f"data.validation={tokens}"]
+    overrides += [f"run.directory={tmp_path / 'run'}", "data.sequence_length=24", "train.batch_size=1"]
+    overrides += ["train.epochs=8", "optimizer.warmup_steps=0", "optimizer.learning_rate=2e-4"]
+    tessera("train", ROOT / "inputs/finetune-chat.ini", *overrides, timeout=600)
+    tessera("export", tmp_path / "run", tmp_path / "export", "--dtype", "bf16")
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
+    prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_tensors="pt")
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export", dtype=torch.float32)
+    output = exported.generate(**prompt, max_new_tokens=20, do_sample=False)
+    assert tokenizer.decode(output[0]) == "Q: Which queue has GPUs?\nA: Use boost.<|endoftext|>"

@@ -10,12 +10,16 @@
 // `source` is what model.init_from names: a Hugging Face folder or a Tessera checkpoint.
 namespace tessera {
 
+// A head that is stored apart from its embedding, with other values, is not tied, whatever config.json says.
 Architecture read_pretrained_architecture(const std::filesystem::path& source);
 // The same, but nothing where the deck describes a `network` and the folder holds only weights.
 std::optional<Architecture> supplied_architecture(const std::filesystem::path& source, bool network);
 
 // The scales on which a network's weights were trained; nothing for a folder without normalization.json.
 std::optional<Normalization> read_pretrained_normalization(const std::filesystem::path& source);
+
+// A checkpoint's files, with a mark if its deck shows that it learnt from raw text.
+ModelFiles stored_model_files(const CheckpointHeader& header);
 
 // The files to keep for export: the source's configuration, and the tokenizer of `model.tokenizer` or the source.
 ModelFiles read_model_files(const ModelSettings& model);

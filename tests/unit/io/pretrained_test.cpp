@@ -108,13 +108,52 @@ TEST_CASE("only the model's own tensors and known buffers are accepted", "[io]")
 
 TEST_CASE("a tied table loads under either name, and a model saved without its head loads too", "[io]") {
   const SharedDirectory folder;
-  const Raw other_head{"lm_head.weight", "F32", "[2]", bytes_of<float>({3, 4})};
   for (const std::vector<Raw>& stored :
        std::vector<std::vector<Raw>>{{pair_named("lm_head.weight")},
                                      {pair_named("embed_tokens.weight")},
-                                     {other_head, pair_named("model.embed_tokens.weight")}}) {
+                                     {pair_named("lm_head.weight"), pair_named("model.embed_tokens.weight")}}) {
     write_file_atomically(folder / single_weights_file, safetensors_of(stored));
     CHECK(load(folder.path(), {{"model.embed_tokens.weight", {2}}}).values(0) == std::vector<float>{1, 2});
+  }
+}
+
+TEST_CASE("a head is tied only if it equals the embedding", "[io]") {
+  const SharedDirectory folder;
+  write_file_atomically(folder / "config.json", R"({"model_type":"gpt2"})");
+  CHECK(read_pretrained_architecture(folder.path()).tie_embeddings);
+  const auto tied_with_head = [&](const std::vector<float>& head) {
+    write_file_atomically(folder / single_weights_file,
+                          safetensors_of({pair_named("wte.weight"), {"lm_head.weight", "F32", "[2]", bytes_of(head)}}));
+    return read_pretrained_architecture(folder.path()).tie_embeddings;
+  };
+  CHECK(tied_with_head({1, 2}));
+  CHECK(!tied_with_head({1, 3}));
+  CHECK_ERROR(bad_input, load(folder.path(), {{"transformer.wte.weight", {2}}}), "lm_head.weight differs");
+}
+
+TEST_CASE("an adapter is refused, alone or beside a model", "[io]") {
+  for (const char* name : {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}) {
+    const SharedDirectory folder;
+    write_file_atomically(folder / name, "{}");
+    CHECK_ERROR(bad_input, supplied_architecture(folder.path(), true), name, "merge_and_unload");
+    CHECK_ERROR(bad_input, read_pretrained_architecture(folder.path()), name, "merge_and_unload");
+    write_file_atomically(folder / "config.json", R"({"model_type":"gpt2"})");
+    CHECK_ERROR(bad_input, read_pretrained_architecture(folder.path()), name, "merge_and_unload");
+  }
+}
+
+TEST_CASE("config.json may name weights only in its own folder", "[io]") {
+  const SharedDirectory folder;
+  write_file_atomically(folder / single_weights_file, "stale");
+  write_file_atomically(folder / "new.safetensors.index.json", R"({"weight_map":{"a":"1"}})");
+  write_file_atomically(folder / "1", safetensors_of({pair_named("a")}));
+  const auto load_named = [&](const std::string& value) {
+    write_file_atomically(folder / "config.json", R"({"transformers_weights":)" + value + "}");
+    return load(folder.path(), {{"a", {2}}}).values(0);
+  };
+  CHECK(load_named(R"("new.safetensors.index.json")") == std::vector<float>{1, 2});
+  for (const char* value : {R"("a/../../b.safetensors")", R"("/b.safetensors")", R"("adapter_model.bin")", "3"}) {
+    CHECK_ERROR(bad_input, load_named(value), "transformers_weights is");
   }
 }
 
@@ -212,6 +251,20 @@ TEST_CASE("an export loads again, exactly in fp32 and rounded to nearest even in
   CHECK(SafetensorsFile(model.folder / single_weights_file).metadata().at("format") == "pt");
 }
 
+TEST_CASE("an export writes named templates in its own folder only", "[io]") {
+  const Exportable model;
+  const fs::path templates = model.folder / "additional_chat_templates";
+  const fs::path checkpoint =
+      model.save({{"tokenizer.json", "{}"}, {"additional_chat_templates/a %20\xff.jinja", "a"}});
+  for (int turn = 0; turn < 2; ++turn) export_model(checkpoint, model.folder, DType::f32);
+  CHECK(names_in(templates) == Names{"a %20\xff.jinja"});
+  write_file_atomically(templates / "tool_use.jinja", "theirs");
+  CHECK_ERROR(bad_input, export_model(checkpoint, model.folder, DType::f32), "tool_use.jinja, which is not from");
+  fs::remove_all(templates);
+  fs::create_directory_symlink(model.run.path(), templates);
+  CHECK_ERROR(bad_input, export_model(checkpoint, model.folder, DType::f32), "additional_chat_templates, which");
+}
+
 TEST_CASE("an export replaces an earlier one and nothing else", "[io]") {
   const Exportable model;
   export_model(model.save({{"vocab.json", "old"}, {"run.sh", "not a model file"}}), model.folder, DType::f32);
@@ -223,7 +276,8 @@ TEST_CASE("an export replaces an earlier one and nothing else", "[io]") {
   CHECK(read_file(model.folder / "tokenizer.json") == "new");
 
   SECTION("files of another model are refused") {
-    for (const char* name : {weights_index_file, "pytorch_model.bin", "vocab.json"}) {
+    for (const char* name : {weights_index_file, "pytorch_model.bin", "vocab.json", "chat_template.jinja",
+                             "generation_config.json", "additional_chat_templates"}) {
       write_file_atomically(model.folder / name, "theirs");
       CHECK_ERROR(bad_input, export_model(checkpoint, model.folder, DType::f32), name, "not from a Tessera export");
       fs::remove(model.folder / name);

@@ -164,4 +164,20 @@ TEST_CASE("token formats: start-up reads little of a billion Megatron documents"
   CHECK(documents.summary().find("1000000000 documents; about ") != std::string::npos);
 }
 
+TEST_CASE("records and archives are sent to prepare_text.py, whatever data.format says", "[io]") {
+  const TemporaryFolder folder;
+  const std::string record = R"({"text": "abcd"})";
+  for (const char* name : {"a.jsonl", "a.JSON", "a.jsonl.1"}) {
+    for (const DataFormat format : {automatic, uint16, uint32}) {
+      CHECK_ERROR(bad_input, open_tokens({folder.write(name, record)}, format), "not a token file", "prepare_text.py");
+    }
+  }
+  for (const DataFormat format : {automatic, text, uint16}) {
+    CHECK_ERROR(bad_input, open_tokens({folder.write("a.parquet", "PAR1abcdefgh")}, format), "prepare_text.py");
+  }
+  CHECK_ERROR(bad_input, open_tokens({folder.write("a.txt", record)}, uint16), "prepare_text.py");
+  CHECK(open_tokens({folder.write("a.jsonl", record)}, text).tokens() == 16);
+  CHECK(open_tokens({folder.write("a.txt", bytes_of(counting<uint16_t>(9)))}, uint16).tokens() == 9);
+}
+
 }  // namespace tessera::test

@@ -103,6 +103,8 @@ TEST_CASE("what Tessera would compute differently is refused by name", "[models]
   refused("qwen3", "use_sliding_window", "true");
   refused("llama", "partial_rotary_factor", "0.5");
   refused("llama", "quantization_config", R"({"bits":4})");
+  refused("llama", "auto_map", R"({"AutoModelForCausalLM":"own.Model"})");
+  refused("llama", "configuration_files", R"(["config.4.0.0.json"])");
   refused("llama", "num_key_value_heads", "5");
   refused("llama", "head_dim", "7");
   for (const char* value : {"0", "-1", "1.5", R"("12")", "true", "2147483648"}) refused("llama", "hidden_size", value);
