@@ -164,18 +164,13 @@ std::vector<TokenSource> distinct_records(std::span<const TokenSource> sources, 
 }
 
 ModelFiles files_after_training(const TokenReadingModel& model, std::span<const TokenSource> recorded) {
-  ModelFiles files = model.files;
-  if (!recorded.empty()) {
-    RecordSurvey survey(model);
-    for (const TokenSource& source : recorded) {
-      survey.take(source);
-      heartbeat();
-    }
-    files = survey.files();
+  if (recorded.empty()) return model.files;
+  RecordSurvey survey(model);
+  for (const TokenSource& source : recorded) {
+    survey.take(source);
+    heartbeat();
   }
-  // So small a vocabulary needs no mark to read text.
-  if (model.vocab_size <= byte_values) files.erase(byte_tokens_mark);
-  return files;
+  return survey.files();
 }
 
 }  // namespace tessera

@@ -22,7 +22,6 @@ inline constexpr const char* adapter_config_file = "adapter_config.json";
 
 // Stands in for the tokenizer of a model that learnt from raw text. An export has it in the weights' metadata.
 inline constexpr const char* byte_tokens_mark = "tessera_byte_tokens";
-inline constexpr int64_t byte_values = 256;
 
 inline constexpr int64_t largest_config = 16 * MiB;
 inline constexpr int64_t largest_model_file = 256 * MiB;

@@ -142,6 +142,11 @@ ModelFiles stored_model_files(const CheckpointHeader& header) {
   return files;
 }
 
+ModelFiles files_to_store(ModelFiles files, const DeckValues& deck) {
+  if (trained_on_text(deck)) files.erase(byte_tokens_mark);
+  return files;
+}
+
 ModelFiles read_model_files(const ModelSettings& model) {
   ModelFiles files = model.init_from ? read_files_of(*model.init_from, "model.init_from") : ModelFiles{};
   if (!model.tokenizer) return files;

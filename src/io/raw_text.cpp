@@ -4,11 +4,14 @@
 #include "tessera/core/progress.hpp"
 #include "tessera/io/data_tokenizer.hpp"
 #include "token_reader.hpp"
+#include "tokenizer_record.hpp"
 #include "vocabulary.hpp"
 
 // Which models may read text as it is.
 namespace tessera {
 namespace {
+
+constexpr int64_t byte_values = 256;
 
 // Bytes with a few special tokens among them do not pass a quarter; the ids of any larger vocabulary do.
 bool holds_wide_tokens(const TokenSource& source) {
@@ -22,7 +25,8 @@ bool holds_wide_tokens(const TokenSource& source) {
 
 }  // namespace
 
-void require_fitting_text(TokenReadingModel& model, std::span<const TokenSource> sources) {
+void require_fitting_text(TokenReadingModel& model, std::span<const TokenSource> sources,
+                          std::span<const TokenSource> recorded) {
   const auto text = std::ranges::find(sources, DataFormat::text, &TokenSource::format);
   if (text == sources.end()) return;
   const auto refuse_text = [&](const std::string& cause) {
@@ -35,6 +39,10 @@ void require_fitting_text(TokenReadingModel& model, std::span<const TokenSource>
   if (has_tokenizer(model.files)) {
     if (!Vocabulary(model.files, model.name).is_bytes()) refuse_text(model.name + " has a tokenizer");
     return;
+  }
+  if (!recorded.empty()) {
+    const std::filesystem::path& file = recorded.front().path;
+    if (!Vocabulary(read_recorded_tokenizer(file), file).is_bytes()) refuse_text(file.string() + " has a tokenizer");
   }
   if (model.vocab_size > byte_values) {
     if (model.trained && !model.files.contains(byte_tokens_mark)) {

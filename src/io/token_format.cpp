@@ -25,8 +25,9 @@ constexpr std::array text_extensions{".txt", ".text", ".md", ".rst", ".tex", ".h
                                      ".ini", ".c",    ".cc", ".cpp", ".cu",  ".cuh",  ".h",   ".hpp", ".py",  ".sh"};
 
 // Records and archives, which only prepare_text.py or the user's own tools can make tokens of.
-constexpr std::array record_extensions{".jsonl", ".ndjson", ".json", ".jl",  ".parquet", ".arrow", ".feather", ".gz",
-                                       ".zst",   ".bz2",    ".xz",   ".zip", ".tar",     ".pdf",   ".docx"};
+constexpr std::array record_extensions{".jsonl", ".ndjson",  ".json", ".jl",  ".jsonlines", ".parquet",
+                                       ".arrow", ".feather", ".gz",   ".zst", ".zstd",      ".lz4",
+                                       ".bz2",   ".xz",      ".zip",  ".tar", ".pdf",       ".docx"};
 
 std::string signature_of(const File& file, int64_t length = 8) {
   const int64_t size = file.size();
@@ -55,15 +56,16 @@ bool starts_like_text(const fs::path& file) {
 }
 
 bool starts_like_an_archive(std::string_view signature) {
-  constexpr std::array marks{"PAR1", "ARROW1",      "\xff\xff\xff\xff", "\x1f\x8b\x08", "\x28\xb5\x2f\xfd",
-                             "BZh",  "\xfd\x37zXZ", "PK\x03\x04",       "%PDF"};
+  constexpr std::array marks{
+      "PAR1", "ARROW1",      "\xff\xff\xff\xff", "\x1f\x8b\x08", "\x28\xb5\x2f\xfd", "\x04\x22\x4d\x18",
+      "BZh",  "\xfd\x37zXZ", "PK\x03\x04",       "%PDF"};
   return std::ranges::any_of(marks, [&](const char* mark) { return signature.starts_with(mark); });
 }
 
 [[noreturn]] void ask_for_tokens(const fs::path& file) {
   refuse(
-      "{}: is not a token file. Make one with `scripts/prepare_text.py MODEL_FOLDER tokens.h5 INPUT...`, which takes "
-      "plain text and JSON lines, also gzipped; save other records, such as Parquet, as JSON lines first",
+      "{0}: is not a token file. Make one with `scripts/prepare_text.py MODEL_FOLDER tokens.h5 {0}`, and name "
+      "tokens.h5 in its place",
       file.string());
 }
 

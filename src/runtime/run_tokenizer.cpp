@@ -55,8 +55,8 @@ ModelFiles settle_model_files(const RunSetup& setup, const TokenData* train, con
   // Parsing a tokenizer takes up to a second and 200 MB, which one rank spends for all.
   job.on_first_rank([&] {
     TokenReadingModel model = model_at_start(setup);
-    require_fitting_text(model, sources);
-    files = files_after_training(model, recorded);
+    require_fitting_text(model, sources, recorded);
+    files = files_to_store(files_after_training(model, recorded), setup.deck.resolved(setup.architecture));
   });
   broadcast_files(files, job);
   return files;

@@ -42,7 +42,7 @@ def in_a_folder_with_a_deck(tmp_path, monkeypatch):
 def write_model(name, model_type="llama", pieces=False, **tokenizer_config):
     folder = Path(name)
     config = transformers.AutoConfig.for_model(model_type, **SIZES, bos_token_id=0, eos_token_id=0)
-    config.intermediate_size = 16
+    config.intermediate_size, config.num_key_value_heads = 16, 1
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer = SentencePieceBPETokenizer() if pieces else ByteLevelBPETokenizer()
     special = [*SPECIAL, "<unk>", "<s>", "</s>"] if pieces else SPECIAL
@@ -55,6 +55,7 @@ def write_model(name, model_type="llama", pieces=False, **tokenizer_config):
 
 def prepare(model, record, *options):
     """In this process, which has transformers loaded already."""
+    Path("data.h5").unlink(missing_ok=True)
     Path("data.jsonl").write_text(json.dumps(record) + "\n")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", ["prepare_text.py", model, "data.h5", "data.jsonl", *options])

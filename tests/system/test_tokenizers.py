@@ -85,11 +85,13 @@ def exported(folder, *words, ranks=None):
         ["model.init_from=first/checkpoints/step-00000001.h5", "data.train=corpus.txt"],
         ["model.tokenizer=model", "data.train=corpus.txt"],
         ["data.train=wide.h5", "data.validation=corpus.txt"],
+        ["data.train=corpus.txt, recorded.h5"],
     ],
     ids=" ".join,
 )
 def test_raw_text_is_refused_where_ids_are_not_bytes(folder, words):
     write_tokens(folder / "wide.h5", np.arange(260, 300))
+    write_recorded(folder / "recorded.h5", tokenizer())
     message = refusal(*words)
     assert "corpus.txt is raw text" in message
     assert "prepare_text.py" in message
@@ -105,9 +107,9 @@ def test_raw_text_is_refused_by_every_command():
     assert "is raw text" in tessera("plan", "deck.ini", "model.init_from=model", *epochs, "--ranks", 1).stderr
 
 
-@pytest.mark.parametrize("size", [256, 300])
-def test_a_byte_level_model_goes_on_with_text_and_only_with_text(folder, size):
-    text = [f"model.vocab_size={size}", "data.train=corp*"]
+@pytest.mark.parametrize(("size", "files"), [(256, "corp*"), (300, "corp*"), (300, "corpus.txt")])
+def test_a_byte_level_model_goes_on_with_text_and_only_with_text(folder, size, files):
+    text = [f"model.vocab_size={size}", f"data.train={files}"]
     assert exported(folder, *text).keys() == {"config.json"}
     for number, source in enumerate(["out", checkpoint_path(folder / "run", 1)]):
         tessera("train", "deck.ini", *text, f"model.init_from={source}", f"run.directory=next{number}")

@@ -29,8 +29,10 @@ struct TokenReadingModel {
 // and those whose record an earlier file of the same list has.
 std::vector<TokenSource> distinct_records(std::span<const TokenSource> sources, const Job& job);
 
-// Refuses raw text, unless the model and the other files take each byte for a token.
-void require_fitting_text(TokenReadingModel& model, std::span<const TokenSource> sources);
+// Refuses raw text, unless the model and the other files take each byte for a token; the model is then marked as one
+// that does. `recorded` is the result of distinct_records.
+void require_fitting_text(TokenReadingModel& model, std::span<const TokenSource> sources,
+                          std::span<const TokenSource> recorded);
 
 // Refuses records that contradict the model or each other. Returns the model's files with the tokenizer, templates
 // and stop tokens of those that train it, which come first.

@@ -20,6 +20,8 @@ std::optional<Normalization> read_pretrained_normalization(const std::filesystem
 
 // A checkpoint's files, with a mark if its deck shows that it learnt from raw text.
 ModelFiles stored_model_files(const CheckpointHeader& header);
+// The reverse: no mark where the deck says as much.
+ModelFiles files_to_store(ModelFiles files, const DeckValues& deck);
 
 // The files to keep for export: the source's configuration, and the tokenizer of `model.tokenizer` or the source.
 ModelFiles read_model_files(const ModelSettings& model);
