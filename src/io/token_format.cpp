@@ -49,10 +49,11 @@ bool has_record_extension(const fs::path& file) {
          (lower_extension(file) != ".bin" && std::ranges::count(record_extensions, lower_extension(file.stem())) > 0);
 }
 
-// Tokens of two or four bytes soon include a byte that text never has.
+// Tokens of two or four bytes soon include a byte that text never has, though a handful may not.
 bool starts_like_text(const fs::path& file) {
   const auto is_text = [](unsigned char byte) { return byte >= ' ' || std::isspace(byte) != 0; };
-  return std::ranges::all_of(signature_of(File(file, File::Mode::read), 4096), is_text);
+  const std::string start = signature_of(File(file, File::Mode::read), 4096);
+  return start.size() >= 16 && std::ranges::all_of(start, is_text);
 }
 
 bool starts_like_an_archive(std::string_view signature) {
