@@ -52,7 +52,9 @@ int64_t count_training_samples(RunSetup setup, const Job& job) {
   DataSettings& data = setup.settings.data;
   data.train = hold_out(data.train, data.validation, data.format).kept;
   if (setup.architecture.family == Family::network) return count_network_samples(setup, job);
-  return open_tokens(setup, "data.train", data.train, data.packing, job)->samples();
+  const auto train = open_tokens(setup, "data.train", data.train, data.packing, job);
+  settle_model_files(setup, train.get(), nullptr, job);  // A run would refuse data that does not suit its model.
+  return train->samples();
 }
 
 }  // namespace tessera
