@@ -59,11 +59,7 @@ def prepare(model, record, *options):
     Path("data.jsonl").write_text(json.dumps(record) + "\n")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", ["prepare_text.py", model, "data.h5", "data.jsonl", *options])
-        try:
-            runpy.run_path(str(ROOT / "scripts/prepare_text.py"), run_name="__main__")
-        except SystemExit as ending:
-            if ending.code:
-                raise
+        runpy.run_path(str(ROOT / "scripts/prepare_text.py"))["main"]()
     with h5py.File("data.h5") as file:
         return file["tokens"][...].tolist()
 
