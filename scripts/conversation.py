@@ -14,6 +14,8 @@ Message = dict[str, Any]
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 # Templates disagree on the name, so a reply's reasoning goes under all of them.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+TURN_FIELDS = ("history", "tool_calls", "function_call", *REASONING_KEYS)
+ANSWER_FIELDS = ("response", "answer", "output", "chosen")
 ROLES = dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call", "tool_call"), "assistant")
 ROLES |= dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool") | {"human": "user"}
 # apply_chat_template would take these for its own options.
@@ -110,6 +112,10 @@ class ConversationReader:
             raise malformed(f'{name} needs "role" and "content", or "from" and "value"')
         role = message["role"].strip().lower()
         message["role"] = ROLES.get(role, role)
+        if refusal := message.pop("refusal", None):
+            if message.get("content"):
+                raise malformed(f'{name} has both "content" and "refusal"; remove one of them')
+            message["content"] = refusal
         calls = [message.pop("tool_calls", None), message.pop("function_call", None)]
         if role in ("function_call", "tool_call"):
             calls.append(message.pop("content", None))
@@ -171,6 +177,18 @@ def template_variables(record: dict[str, Any]) -> dict[str, Any]:
     return given | {"tools": tools or None, "documents": objects(given["documents"], '"documents"') or None}
 
 
+def refuse_unread_parts(record: dict[str, Any], messages: list[Message]) -> None:
+    """Other keys, such as an id or a source, describe the record. These hold a part of the chat itself."""
+    texts = [text for message in messages for text in message.values() if isinstance(text, str)]
+    unanswered = bool(messages) and messages[-1]["role"] != "assistant"
+    for key in (*TURN_FIELDS, *(ANSWER_FIELDS if unanswered else ())):
+        value = record.get(key)
+        if value and value != "[]" and not (isinstance(value, str) and any(value.strip() in text for text in texts)):
+            raise BadRecordError(
+                f'"{key}" would be left out', 'move it into a list of "messages", or remove it if that is meant'
+            )
+
+
 def read_conversation(record: dict[str, Any]) -> Conversation:
     reader = ConversationReader()
     conversation, messages = reader.conversation, reader.conversation.messages
@@ -187,6 +205,7 @@ def read_conversation(record: dict[str, Any]) -> Conversation:
         reader.add(record, "completion", "assistant")
     elif isinstance(record.get("completion"), str) and record["completion"] != messages[-1]["content"]:
         raise malformed(f'"{name}" ends with one reply and "completion" is another; remove one of them')
+    refuse_unread_parts(record, messages)
     if all(message["role"] != "assistant" for message in messages[first:]):
         raise BadRecordError("there is no reply", 'no message has the role "assistant", so nothing would be scored')
     system = record.get("system") or record.get("system_prompt")

@@ -8,7 +8,7 @@ folder=$(realpath -m "$1") home=$2 executable=$3
 cd "$(dirname "$0")/.."
 
 mkdir -p "$folder/scripts"
-cp -r README.md docs inputs jobs "$folder"
+cp -r README.md CHANGELOG.md docs inputs jobs "$folder"
 cp scripts/*.py scripts/gpu-check.sh "$folder/scripts"
 
 for script in jobs/*.sbatch; do

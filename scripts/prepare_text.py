@@ -52,7 +52,9 @@ class Inputs:
 
     def pieces(self, paths: Sequence[Path]) -> Iterator[Piece]:
         """Those that are not empty. The progress bar counts the bytes that have been read."""
-        with tqdm(total=sum(path.stat().st_size for path in paths), unit="B", unit_scale=True) as progress:
+        with tqdm(
+            total=sum(path.stat().st_size for path in paths), unit="B", unit_scale=True, disable=None
+        ) as progress:
             for path in paths:
                 before = progress.n
                 with open_input(path) as file:

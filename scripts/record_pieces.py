@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from chat_template import ChatTemplate
-from conversation import MESSAGE_FIELDS, messages_if_json, read_conversation
+from conversation import MESSAGE_FIELDS, messages_if_json, read_conversation, refuse_unread_parts
 from input_errors import BadInputError, BadRecordError, UnwantedRecordError
 from text_tokens import Piece, text_pieces
 from training_flags import veto
@@ -69,6 +69,7 @@ class RecordReader:
         elif any(record.get(name) for name in ("system", "system_prompt", "tools", "functions", "documents")):
             return None
         text = prompt + completion
+        refuse_unread_parts(record, [{"role": "assistant", "content": text}])
         refuse_surrogates(text)
         if stop:
             self.stops.add(stop)

@@ -76,6 +76,9 @@ def arrow_rows(stream: io.BufferedIOBase, head: bytes, path: Path) -> Iterator[R
         raise BadInputError(f"{path}: cannot be read as Arrow: {error}") from None
 
 
+CHAT_COLUMNS = {"question", "answer", "instruction", "response", "input", "output", "query", "user", "assistant"}
+
+
 def table_delimiter(head: str, fields: Collection[str], path: Path) -> str | None:
     """None if no header names one of the fields."""
     for number, line in enumerate(first_lines(head)):
@@ -84,6 +87,11 @@ def table_delimiter(head: str, fields: Collection[str], path: Path) -> str | Non
             if number > 0 or re.match("[\r\n]", head):
                 raise BadInputError(f"{path}: the header must be the first line; to read it as text, name it *.txt")
             return delimiter
+        if number == 0 and len(CHAT_COLUMNS & {name.strip(' "').lower() for name in line.split(delimiter)}) > 1:
+            raise BadInputError(
+                f"{path}: has columns of questions and answers under other names; call them prompt and completion, "
+                "or name the file *.txt to read it as text"
+            )
     return None
 
 

@@ -35,7 +35,8 @@ def reply_is_wanted(message: Mapping[str, Any]) -> bool:
         if key in message:
             raise BadRecordError(f'a reply has "{key}"', 'say whether the whole reply is scored with "weight": 1 or 0')
     flags = [flag(message, key) == wanted for key, wanted in MESSAGE_FLAGS.items() if key in message]
-    return all(flags) and truth(message.get("label")) is not False
+    label = message.get("label")
+    return all(flags) and truth(label) is not False and str(label).lower() not in BAD_LABELS
 
 
 def veto(record: Mapping[str, Any], is_text: bool) -> str | None:

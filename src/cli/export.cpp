@@ -2,6 +2,7 @@
 
 #include "command.hpp"
 #include "tessera/core/log.hpp"
+#include "tessera/io/checkpoint.hpp"
 #include "tessera/io/checkpoint_choice.hpp"
 
 namespace tessera::cli {
@@ -31,16 +32,17 @@ WhichStep chosen_step(const Arguments& arguments) {
 
 ExitStatus export_command(const Arguments& arguments) {
   const Job& job = Job::world();
-  const fs::path folder = arguments.positional[1];
+  const fs::path source = arguments.positional[0], folder = arguments.positional[1];
   DType dtype{};
   WhichStep which{};
   job.agree([&] {
     dtype = chosen_dtype(arguments);
     which = chosen_step(arguments);
   });
-  const fs::path checkpoint = checkpoint_at(arguments.positional[0], which, job);
+  const fs::path checkpoint = checkpoint_at(source, which, job);
+  const fs::path newest = checkpoint == source ? "" : checkpoint_of_step(source, checkpoint_steps(source, job).at(0));
   job.agree([&] {
-    if (job.rank() == 0) export_model(checkpoint, folder, dtype);
+    if (job.rank() == 0) export_model(checkpoint, folder, dtype, newest);
     note(fmt::format("exported {} to {} in {}", checkpoint.string(), folder.string(), name_of(dtype)));
   });
   return ExitStatus::finished;

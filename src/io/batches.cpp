@@ -112,16 +112,11 @@ std::deque<Batch> BatchReader::next_group(int64_t index) {
       // The fault may lie in a later batch. If it lies in this one, it is found again below.
     }
   }
-  pause();
-  return read_group(data_, layout_, order_, {index, index + 1}, {});
-}
-
-void BatchReader::pause() {
   // Dropping the future of other batches waits for it, and forgets any error in it.
   std::exchange(stop_, {}).request_stop();
   ahead_ = {};
-  next_index_ = -1;
   group_ = 1;
+  return read_group(data_, layout_, order_, {index, index + 1}, {});
 }
 
 }  // namespace tessera

@@ -22,7 +22,7 @@ constexpr const char* held_out_path = "/run/held_out";
 constexpr const char* packing_path = "/run/packing";
 constexpr const char* trend_path = "/run/loss_trend";
 constexpr const char* init_path = "/run/init_fingerprint";
-constexpr const char* keep_origin_path = "/run/keep_origin";
+constexpr const char* overrides_path = "/run/overrides";
 constexpr const char* model_files_group = "/model_files/";
 
 // Not JSON, which cannot hold a file name that is not UTF-8.
@@ -126,7 +126,8 @@ CheckpointHeader CheckpointReader::header() const {
   data.truncates_text = has(packing_path) || !data.position;
   if (has(trend_path)) header.trend = trend_from_text(text(trend_path));
   if (has(init_path)) header.init_fingerprint = text(init_path);
-  header.keep_overridden = has(keep_origin_path) || !data.position;
+  if (has(overrides_path)) header.overrides = names_from_text(text(overrides_path));
+  if (!data.position) header.overrides = {"checkpoint.keep"};
   for (const StoredTensor& file : index_.members(model_files_group)) {
     header.model_files[file.name] = text(model_files_group + file.name);
   }
@@ -193,7 +194,7 @@ std::map<std::string, std::string> header_texts(const CheckpointHeader& header) 
     if (!data.files.empty()) texts[file_hashes_path] = hashes_to_text(data.files);
     if (!data.held_out.empty()) texts[held_out_path] = names_to_text(data.held_out);
     if (data.truncates_text) texts[packing_path] = "documents";
-    if (header.keep_overridden) texts[keep_origin_path] = "command line";
+    if (!header.overrides.empty()) texts[overrides_path] = names_to_text(header.overrides);
   }
   if (header.trend.steps > 0) texts[trend_path] = trend_to_text(header.trend);
   if (!header.init_fingerprint.empty()) texts[init_path] = header.init_fingerprint;

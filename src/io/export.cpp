@@ -67,6 +67,9 @@ ModelFiles language_model_files(const CheckpointHeader& header, const Architectu
     warn(fmt::format("transformers 5 will not load a Llama whose {} heads do not divide its width of {}", model.heads,
                      model.width));
   }
+  if (dtype == DType::bf16 && header.step > 0 && !same_value(header.deck, {}, "model.init_from")) {
+    warn("rounding to bf16 can undo much of a short fine-tune; without --dtype the export is exact");
+  }
   ModelFiles files = tokenizer_of(header.model_files);
   for (const char* name : {config_file, generation_config_file}) {
     if (header.model_files.contains(name)) files[name] = header.model_files.at(name);
@@ -157,9 +160,13 @@ void write_weights(const CheckpointReader& checkpoint, const std::vector<StoredT
 
 }  // namespace
 
-void export_model(const fs::path& checkpoint, const fs::path& folder, DType dtype) {
+void export_model(const fs::path& checkpoint, const fs::path& folder, DType dtype, const fs::path& newest) {
   const CheckpointReader reader(checkpoint);
-  const CheckpointHeader header = reader.header();
+  CheckpointHeader header = reader.header();
+  if (!newest.empty()) {
+    CheckpointHeader later = read_checkpoint_header(newest);
+    if (!same_value(header.deck, later.deck, "model.tokenizer")) header.model_files = std::move(later.model_files);
+  }
   const Architecture model = architecture_of(header.deck);
   const ModelFiles files =
       model.family == Family::network ? network_files(header, checkpoint) : language_model_files(header, model, dtype);

@@ -56,20 +56,7 @@ void scatter_values(std::span<const double> from, const Handle& selection, std::
   check(H5Dscatter(give_all, &from, H5T_NATIVE_DOUBLE, selection.id(), to.data()), what);
 }
 
-// A stamp lasts as long as the process, as files are closed and opened again.
-std::map<std::filesystem::path, FileStamp>& source_stamps() {
-  static std::map<std::filesystem::path, FileStamp> stamps;
-  return stamps;
-}
-
 }  // namespace
-
-bool renew_source_stamps() {
-  const auto held = lock();
-  bool changed = false;
-  for (auto& [file, stamp] : source_stamps()) changed = stamp.renew() || changed;
-  return changed;
-}
 
 Array::Array(const Handle& file, const std::string& path, const std::string& name, Reading reading)
     : Array(file, path, name, reading, nullptr) {}
@@ -152,8 +139,10 @@ void Array::read_fill(const Handle& creation) {
   gaps_meant_ = time != H5D_FILL_TIME_NEVER && (chosen || (mask && (fill_ == 0 || fill_ == 1)));
 }
 
+// A stamp lasts as long as the process, as files are closed and opened again.
 void Array::watch(const std::filesystem::path& file) {
-  stamps_.push_back(&source_stamps().try_emplace(file, file).first->second);
+  static std::map<std::filesystem::path, FileStamp> stamps;
+  stamps_.push_back(&stamps.try_emplace(file, file).first->second);
   stamps_.back()->require_unchanged();
 }
 
@@ -175,6 +164,15 @@ std::shared_ptr<const Array> Array::open_source(const SourceName& source) const 
 
 int64_t Array::count_missing_chunks() const {
   return storage_.chunk.empty() ? 0 : hdf5::count_missing_chunks(dataset_, what_);
+}
+
+std::set<int64_t> Array::seams() const {
+  std::set<int64_t> rows;
+  if (!mappings_) return rows;
+  for (const Mapping& mapping : mappings_->all()) {
+    if (mapping.rows.begin > 0 && mapping.rows.begin < shape_.front()) rows.insert(mapping.rows.begin);
+  }
+  return rows;
 }
 
 void Array::set_chunk_cache(const Handle& file, int64_t slots, int64_t bytes) {

@@ -49,6 +49,8 @@ class Array {
   const Handle& type() const { return type_; }
   const Storage& storage() const { return storage_; }
   int64_t count_missing_chunks() const;
+  // The rows, other than the first, at which a virtual dataset's sources begin.
+  std::set<int64_t> seams() const;
   // `file` is the one that it was opened from.
   void set_chunk_cache(const Handle& file, int64_t slots, int64_t bytes);
 
@@ -93,8 +95,5 @@ class Array {
   mutable std::optional<bool> lacks_chunks_;
   mutable std::optional<std::set<Scaling>> source_scalings_;
 };
-
-// FileStamp::renew for all files that hold the values of another's dataset.
-bool renew_source_stamps();
 
 }  // namespace tessera::hdf5

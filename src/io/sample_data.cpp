@@ -182,10 +182,21 @@ std::string SampleData::fingerprint() const {
                      state_->hash({0, samples()}, fingerprint_windows, fingerprint_window_values));
 }
 
-bool SampleData::reopen() { return state_->files->renew(); }
 std::vector<DataFile> SampleData::files() const { return state_->files->files(); }
 
-uint64_t SampleData::hash(Range items) const { return state_->hash(items, file_windows, file_window_values); }
+uint64_t SampleData::hash(Range items) const {
+  const State& state = *state_;
+  if (state.input_size + state.target_size <= file_window_values) {
+    return state.hash(items, file_windows, file_window_values);
+  }
+  // With one large sample a file, whole samples would be all the data.
+  uint64_t hash = 0;
+  for (const Range window : spread_windows(items, file_windows, 1)) {
+    const std::vector<double> values = state.files->read_middle(window.begin, file_window_values);
+    hash = XXH64(values.data(), values.size() * sizeof(double), hash);
+  }
+  return hash;
+}
 
 std::string SampleData::summary() const {
   const SampleFiles& files = *state_->files;

@@ -32,6 +32,7 @@ SampleFiles::SampleFiles(std::span<const std::filesystem::path> files, SampleReq
     start = checked_add(start, parts_.back().size);
     for (const SampleColumn& column : columns) {
       bytes = checked_add(bytes, checked_multiply(column.rows(), column.row_bytes()));
+      parts_.back().seams.merge(column.array().seams());
       chunked_ = chunked_ || !column.array().storage().chunk.empty();
     }
     heartbeat();
@@ -42,18 +43,8 @@ SampleFiles::SampleFiles(std::span<const std::filesystem::path> files, SampleReq
 std::vector<DataFile> SampleFiles::files() const {
   std::vector<DataFile> all;
   all.reserve(parts_.size());
-  for (const Part& part : parts_) all.push_back({part.path, {part.start, part.start + part.size}});
+  for (const Part& part : parts_) all.push_back({part.path, {part.start, part.start + part.size}, part.seams});
   return all;
-}
-
-bool SampleFiles::renew() {
-  bool changed = hdf5::renew_source_stamps();
-  for (Part& part : parts_) {
-    changed = part.stamp.renew() || changed;
-    heartbeat();
-  }
-  contents_ = decltype(contents_)(parts_.size());
-  return changed;
 }
 
 std::vector<SampleColumn> SampleFiles::open(const std::string& path) const {
@@ -127,6 +118,22 @@ void SampleFiles::read(std::span<const int64_t> samples, const Use& use, const s
     first = end;
     heartbeat();
   }
+}
+
+std::vector<double> SampleFiles::read_middle(int64_t sample, int64_t limit) const {
+  const Part& part = *std::prev(std::ranges::upper_bound(parts_, sample, {}, &Part::start));
+  std::vector<double> values;
+  for (const SampleColumn& column : reopen(part)) {
+    Shape sizes = column.row_shape();
+    while (element_count(sizes) > limit) *std::ranges::max_element(sizes) /= 2;
+    Shape start = {sample - part.start};
+    for (size_t axis = 0; axis < sizes.size(); ++axis) start.push_back((column.row_shape()[axis] - sizes[axis]) / 2);
+    sizes.insert(sizes.begin(), 1);
+    values.resize(values.size() + element_count(sizes));
+    column.array().read(start, sizes, std::span(values).last(element_count(sizes)));
+  }
+  heartbeat();
+  return values;
 }
 
 void SampleFiles::read_part(const Part& part, std::span<const int64_t> samples, size_t first_index, const Use& use,

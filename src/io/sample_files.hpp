@@ -52,14 +52,15 @@ class SampleFiles {
   // twice in one call.
   using Use = std::function<void(const FieldValues&)>;
   void read(std::span<const int64_t> samples, const Use& use, const std::stop_token& stop = {}) const;
-  // As DataSource::reopen.
-  bool renew();
+  // At most `limit` values from the middle of each field of a sample, one field after another.
+  std::vector<double> read_middle(int64_t sample, int64_t limit) const;
 
  private:
   struct Part {
     std::string path;
     int64_t start = 0, size = 0;
     FileStamp stamp;
+    std::set<int64_t> seams;
   };
 
   std::vector<SampleColumn> open(const std::string& path) const;

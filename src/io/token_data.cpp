@@ -101,7 +101,6 @@ int64_t TokenData::sequence_length() const { return stream_->sequence_length; }
 int64_t TokenData::tokens() const { return stream_->files.size(); }
 int64_t TokenData::samples() const { return stream_->packing.samples(); }
 bool TokenData::has_documents() const { return stream_->files.documents() > 0; }
-bool TokenData::reopen() { return stream_->files.reopen(); }
 
 std::string TokenData::fingerprint() const {
   const std::vector<Range> windows = spread_windows({0, tokens()}, fingerprint_windows, fingerprint_window);
@@ -114,7 +113,8 @@ uint64_t TokenData::hash(Range items) const {
 
 std::vector<DataFile> TokenData::files() const {
   std::vector<DataFile> all;
-  for (const auto& part : stream_->files.parts()) all.push_back({part.file, {part.start, part.start + part.size}});
+  for (const auto& part : stream_->files.parts())
+    all.push_back({part.file, {part.start, part.start + part.size}, part.seams});
   return all;
 }
 

@@ -34,6 +34,7 @@ class Column {
     return H5Tget_class(array_.type().id()) == H5T_INTEGER && H5Tget_size(array_.type().id()) <= sizeof(int64_t);
   }
   void survey() const { array_.survey(); }
+  std::set<int64_t> seams() const { return array_.seams(); }
 
   std::vector<double> read(int64_t first, int64_t count) const {
     std::vector<double> values(count);
@@ -131,6 +132,12 @@ class Hdf5Tokens : public TokenReader {
     } else {
       std::ranges::fill(scored, 1);
     }
+  }
+
+  std::set<int64_t> seams() const override {
+    std::set<int64_t> all = tokens_.seams();
+    if (mask_) all.merge(mask_->seams());
+    return all;
   }
 
   bool has_mask() const override { return mask_.has_value(); }

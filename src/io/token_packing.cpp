@@ -119,8 +119,8 @@ std::string TokenPacking::summary() const {
   };
   std::string text;
   if (samples_ > document_samples_) text = fmt::format("{} samples of text and ", samples_ - document_samples_);
-  text += fmt::format("{} documents; {}{} truncated to data.sequence_length + 1 = {} tokens", document_samples_, about,
-                      in_all(truncation_.documents), length_ + 1);
+  text += fmt::format("{} document{}; {}{} truncated to data.sequence_length + 1 = {} tokens", document_samples_,
+                      document_samples_ > 1 ? "s" : "", about, in_all(truncation_.documents), length_ + 1);
   if (truncation_.tokens == 0) return text;
   const int64_t lost = in_all(truncation_.tokens);
   return text + fmt::format(", which leaves out {}{} tokens ({:.3g}%)", about, lost,

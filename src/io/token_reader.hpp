@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -36,6 +37,9 @@ class TokenReader {
   virtual void survey() const {}
   // Tokens `first` onwards, none of them negative, and for each 1, or 0 if the loss mask hides it.
   virtual void read(int64_t first, std::span<int64_t> tokens, std::span<uint8_t> scored) const = 0;
+
+  // As DataFile::seams.
+  virtual std::set<int64_t> seams() const { return {}; }
 
   virtual bool has_mask() const { return false; }
   virtual bool has_documents() const { return false; }

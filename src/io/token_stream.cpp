@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 
-#include "hdf5_array.hpp"
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/progress.hpp"
@@ -52,6 +51,7 @@ TokenStream::TokenStream(std::span<const std::filesystem::path> files, DataForma
     }
     part.stamps.emplace_back(part.file);
     part.size = reader->size();
+    part.seams = reader->seams();
     part.masked = reader->has_mask();
     if (packing == Packing::documents || (packing == Packing::automatic && part.masked && reader->has_documents())) {
       part.documents = count_documents(*reader, part.file);
@@ -102,17 +102,6 @@ int64_t TokenStream::read_lengths(int64_t first, std::span<int64_t> lengths) {
     heartbeat();
   }
   return start;
-}
-
-bool TokenStream::reopen() {
-  const std::lock_guard held(mutex_);
-  open_.clear();
-  bool changed = hdf5::renew_source_stamps();
-  for (Part& part : parts_) {
-    for (FileStamp& stamp : part.stamps) changed = stamp.renew() || changed;
-    heartbeat();
-  }
-  return changed;
 }
 
 void TokenStream::with(const Part& part, const std::function<void(const OpenPart&)>& work) {

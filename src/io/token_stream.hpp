@@ -24,6 +24,7 @@ class TokenStream {
     bool masked = false;
     int64_t first_document = 0, documents = 0;  // None, unless the packing goes by this file's documents.
     std::vector<FileStamp> stamps;
+    std::set<int64_t> seams;
   };
 
   // Opens and checks every file once.
@@ -34,9 +35,6 @@ class TokenStream {
   const Part& part_at(int64_t position) const;
   // As TokenReader::read.
   void read(int64_t first, std::span<int64_t> tokens, std::span<uint8_t> scored);
-
-  // As DataSource::reopen.
-  bool reopen();
 
   // Of the parts that have any.
   int64_t documents() const { return parts_.empty() ? 0 : parts_.back().first_document + parts_.back().documents; }

@@ -71,6 +71,25 @@ std::vector<std::string> in_trained_order(std::span<const ChannelSource> trained
   return names;
 }
 
+void require_trained_channels(std::span<const ChannelSource> trained, std::span<const ChannelSource> found,
+                              const std::string& key, const std::string& weights) {
+  if (std::ranges::count(trained, 0, &ChannelSource::channels) > 0) return;
+  std::vector<std::string> names;
+  for (const ChannelSource& source : found) names.push_back(source.dataset);
+  const auto first_channel = [](std::span<const ChannelSource> sources, size_t place) {
+    int64_t channel = 0;
+    for (const ChannelSource& source : sources.first(place)) channel += source.channels;
+    return channel;
+  };
+  const std::vector<size_t> places = pair_names(trained, names);
+  for (size_t own = 0; own < trained.size(); ++own) {
+    if (places[own] == names.size() || first_channel(found, places[own]) == first_channel(trained, own)) continue;
+    refuse("{} puts {} at channel {}, but {} was trained with {}, where it is at channel {}. List them in that order",
+           key, names[places[own]], first_channel(found, places[own]), weights, list_datasets(trained),
+           first_channel(trained, own));
+  }
+}
+
 std::vector<int64_t> channels_in_order_of(std::span<const ChannelSource> trained, std::span<const std::string> names) {
   const std::vector<size_t> places = places_by_name(trained, names);
   if (std::ranges::is_sorted(places)) return {};

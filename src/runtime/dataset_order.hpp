@@ -18,6 +18,10 @@ std::vector<size_t> places_by_name(std::span<const ChannelSource> trained, std::
 std::vector<std::string> in_trained_order(std::span<const ChannelSource> trained, std::vector<std::string> names,
                                           const std::string& key, const std::string& weights);
 
+// Refuses a known name that would feed other channels than in training, as where a dataset before it was split.
+void require_trained_channels(std::span<const ChannelSource> trained, std::span<const ChannelSource> found,
+                              const std::string& key, const std::string& weights);
+
 // For each output channel in the order of `names`, the network's own. Empty where that is the network's order.
 std::vector<int64_t> channels_in_order_of(std::span<const ChannelSource> trained, std::span<const std::string> names);
 

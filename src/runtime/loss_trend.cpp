@@ -6,16 +6,19 @@
 namespace tessera {
 namespace {
 
-// Noise goes both ways, unlike a trend. A loss near 0 may well double, so a rise must also count against the first.
+// Noise goes both ways, unlike a trend. A loss that has fallen far below the first wanders more for its size.
 double loss_bound(const LossTrend& trend, double factor, double noises) {
-  return factor * trend.lowest + noises * std::min(trend.rise, trend.fall) + 0.01 * trend.first;
+  const double wander = std::min(trend.first / 100, trend.lowest / 2);
+  return factor * trend.lowest + noises * std::min(trend.rise, trend.fall) + wander;
 }
 
 double blow_up_bound(const LossTrend& trend) { return loss_bound(trend, 1.5, 6); }
 
 }  // namespace
 
-bool is_usual(const LossTrend& trend) { return std::max(trend.last, trend.recent) <= loss_bound(trend, 1.1, 4); }
+bool is_usual(const LossTrend& trend) {
+  return std::max(trend.last, trend.recent) <= loss_bound(trend, 1.1, 4) && trend.mean <= loss_bound(trend, 1.1, 1);
+}
 
 void follow_loss(LossTrend& trend, int64_t step, double loss, int64_t last_saved) {
   if (trend.steps++ == 0) trend.first = trend.last = trend.recent = trend.mean = trend.lowest = loss;
@@ -28,8 +31,9 @@ void follow_loss(LossTrend& trend, int64_t step, double loss, int64_t last_saved
   const double value = std::min(loss, 4 * bound);
   move(trend.recent, value, 0.3);
   move(trend.mean, value, 0.1);
-  if (trend.recent > bound && trend.blew_up_at == 0) trend.blew_up_at = step;
-  if (trend.mean <= loss_bound(trend, 1.25, 2)) {
+  const bool high = trend.recent > bound || trend.mean > loss_bound(trend, 1.5, 2);
+  if (high && trend.blew_up_at == 0) trend.blew_up_at = step;
+  if (trend.blew_up_at == 0 && trend.mean <= loss_bound(trend, 1.25, 2)) {
     const double change = std::min(loss, bound) - std::min(trend.last, bound);
     move(trend.rise, std::max(change, 0.0), 0.05);
     move(trend.fall, std::max(-change, 0.0), 0.05);
@@ -37,6 +41,8 @@ void follow_loss(LossTrend& trend, int64_t step, double loss, int64_t last_saved
   trend.lowest = std::min(trend.lowest, trend.mean);
   trend.last = loss;
   if (!is_usual(trend)) return;
+  // After a blow-up, the good checkpoint is only given up for a loss that is as low again.
+  if (trend.blew_up_at > 0 && trend.mean > trend.lowest + std::min(trend.rise, trend.fall)) return;
   trend.blew_up_at = 0;
   trend.good_step = last_saved;
 }

@@ -64,6 +64,10 @@ class NetworkData {
     job_.agree([&] {
       opened = std::make_unique<SampleData>(request, samples_.shapes, samples_.classes);
       require_known_units(*opened);
+      if (!stored_) return;
+      const ChannelSources found = sources_of(opened->fields(), channel_axis_);
+      require_trained_channels(stored_->sources.inputs, found.inputs, "data.inputs", weights_);
+      require_trained_channels(stored_->sources.targets, found.targets, "data.targets", weights_);
     });
     return opened;
   }

@@ -95,6 +95,21 @@ void require_same_initial_weights(const RunSetup& setup, const CheckpointHeader&
       setup.checkpoint.value_or("").string());
 }
 
+// Whether the job before had the key on its command line, and this one has not.
+bool drops_override(const RunSetup& setup, const char* key) {
+  return std::ranges::count(setup.header.overrides, key) > 0 && !setup.deck.overrides(key);
+}
+
+// Only the keys whose origin matters to the next job, so that the file does not depend on how the layout was given.
+std::vector<std::string> overrides_of(const RunSetup& setup) {
+  std::vector<std::string> keys;
+  for (const char* key : {"checkpoint.keep", "train.epochs", "train.steps"}) {
+    const bool inherited = setup.checkpoint && setup.deck.origin(key) == setup.checkpoint->string();
+    if (inherited ? drops_override(setup, key) : setup.deck.overrides(key)) keys.emplace_back(key);
+  }
+  return keys;
+}
+
 // Where the deck leaves optimizer.decay_end to the run.
 void move_decay_end(const RunSetup& setup, int64_t last_step, CheckpointHeader& header) {
   const OptimizerSettings& optimizer = setup.settings.optimizer;
@@ -105,7 +120,9 @@ void move_decay_end(const RunSetup& setup, int64_t last_step, CheckpointHeader& 
   const bool recounted = setup.settings.train.epochs && other_steps && header.step < header.decay_end;
   const bool never_decayed = header.decay_end <= optimizer.decay_start.value_or(optimizer.warmup_steps);
   const bool idle = learning_rate(optimizer, last_step, header.decay_end) == 0;
-  if (!recounted && !(last_step > header.decay_end && (never_decayed || idle))) return;
+  const bool after_trial = (drops_override(setup, "train.steps") || drops_override(setup, "train.epochs")) &&
+                           header.decay_end < last_step / 2;
+  if (!recounted && !(last_step > header.decay_end && (never_decayed || idle || after_trial))) return;
   note(fmt::format("deck    the learning rate now decays until step {}, not {}", last_step, header.decay_end));
   header.decay_end = last_step;
 }
@@ -131,8 +148,7 @@ void inherit_retention(RunSetup& setup) {
 // To forget an override is not to ask that what it kept be removed.
 bool falls_back_to_fewer(const RunSetup& setup) {
   const int64_t before = std::stoll(setup.header.deck.at("checkpoint.keep")), now = setup.settings.checkpoint.keep;
-  return setup.header.keep_overridden && !setup.deck.overrides("checkpoint.keep") && now > 0 &&
-         (before == 0 || before > now);
+  return drops_override(setup, "checkpoint.keep") && now > 0 && (before == 0 || before > now);
 }
 
 void check_continuation(const RunSetup& setup, Start start, const TrainingData& data, int64_t last_step,
@@ -186,8 +202,7 @@ CheckpointHeader header_for(const RunSetup& setup, Start start, const TrainingDa
     if (setup.architecture.family == Family::network) header.normalization = to_text(data.sources().normalization);
     if (header.step == 0) header.decay_end = last_step;
     header.model_files = data.sources().model_files;
-    const bool inherited = setup.checkpoint && setup.deck.origin("checkpoint.keep") == setup.checkpoint->string();
-    if (!inherited) header.keep_overridden = setup.deck.overrides("checkpoint.keep");
+    header.overrides = overrides_of(setup);
     if (start != Start::fresh) check_continuation(setup, start, data, last_step, header);
   });
   if (start == Start::continued && falls_back_to_fewer(setup)) {

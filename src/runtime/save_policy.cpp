@@ -10,6 +10,7 @@ namespace tessera {
 SavePolicy::SavePolicy(const Settings& settings, const DataSource* validation, CheckpointHeader& header)
     : settings_(settings.checkpoint) {
   if (!settings_.keep_best || validation == nullptr) return;
+  evaluate_every_ = settings.train.evaluate_every;
   validation_fingerprint_ = fmt::format("{}-{}", validation->fingerprint(), settings.data.sequence_length);
   if (header.best && header.best->data_fingerprint != validation_fingerprint_) {
     warn(
@@ -41,16 +42,21 @@ Retention SavePolicy::final_retention(const CheckpointHeader& header, bool finis
   return in_doubt ? retention(header) : Retention{settings_.keep, settings_.keep_every};
 }
 
-// Milestones, and all under checkpoint.keep = 0, are the user's to move away as the run goes on.
-int64_t SavePolicy::room_needed(const CheckpointHeader& header, const std::vector<int64_t>& present,
-                                int64_t last_step) const {
-  if (settings_.keep == 0) return 1;
+int64_t SavePolicy::room_needed(const CheckpointHeader& header, const std::vector<int64_t>& present, int64_t last_step,
+                                double step_seconds) const {
   const auto multiples = [&](int64_t every) { return every > 0 ? (last_step - 1) / every - header.step / every : 0; };
-  const int64_t saves = 1 + std::max(multiples(settings_.every_steps), multiples(settings_.keep_every));
+  const double seconds = static_cast<double>(last_step - header.step) * step_seconds;
+  const auto by_time = static_cast<int64_t>(settings_.every_seconds > 0 ? seconds / settings_.every_seconds : 0);
+  const int64_t validations = settings_.keep_best ? multiples(evaluate_every_) : 0;
+  const int64_t saves =
+      1 + std::max({multiples(settings_.every_steps), multiples(settings_.keep_every), by_time, validations});
+  // What is kept for good is the user's to move away as the run goes on, so only the first few must fit.
+  if (settings_.keep == 0) return std::min<int64_t>(saves, 3);
   const int64_t rotating = std::ranges::count_if(present, [&](int64_t step) {
     return !header.milestones.contains(step) && !(header.best && header.best->step == step);
   });
-  return std::max<int64_t>(std::min(saves, settings_.keep + 1 - rotating), 1);
+  const int64_t lasting = (validations > 0 && !header.best ? 1 : 0) + (multiples(settings_.keep_every) > 0 ? 1 : 0);
+  return std::max<int64_t>(std::min(saves, settings_.keep + 1 + lasting - rotating), 1);
 }
 
 std::string describe_blow_up(const LossTrend& trend, const std::filesystem::path& run_directory) {

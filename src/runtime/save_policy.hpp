@@ -27,10 +27,12 @@ class SavePolicy {
   Retention final_retention(const CheckpointHeader& header, bool finished) const;
 
   // How many checkpoints more than the `present` steps must fit at once, for a job that goes on to `last_step`.
-  int64_t room_needed(const CheckpointHeader& header, const std::vector<int64_t>& present, int64_t last_step) const;
+  int64_t room_needed(const CheckpointHeader& header, const std::vector<int64_t>& present, int64_t last_step,
+                      double step_seconds) const;
 
  private:
   CheckpointSettings settings_;
+  int64_t evaluate_every_ = 0;
   std::string validation_fingerprint_;
 };
 

@@ -105,7 +105,8 @@ class Trainer {
     // Each tensor starts on a page of its own.
     bytes += sysconf(_SC_PAGESIZE) * std::ssize(engine.state().tensors()) * std::ssize(engine.state().kinds());
     const bool saves = unsaved_ || header_.step < last_step_;
-    const int64_t files = policy_.room_needed(header_, checkpoint_steps(directory(), job_), last_step_);
+    const int64_t files =
+        policy_.room_needed(header_, checkpoint_steps(directory(), job_), last_step_, engine.model().step_seconds);
     require_room_for_checkpoints(directory(), saves ? files : 0, bytes, job_);
   }
 
@@ -238,9 +239,7 @@ class Trainer {
   Evaluation validate(Engine& engine) {
     const TimeAccount::Charge charge(account_, Activity::validation);
     heartbeat("validating");
-    Evaluation found;
-    data_.read([&] { found = engine.evaluate(*data_.validation()); });
-    return found;
+    return engine.evaluate(*data_.validation());
   }
 
   Batch read_batch(int64_t step) {

@@ -1,7 +1,8 @@
 #include "training_data.hpp"
 
 #include <algorithm>
-#include <cmath>
+#include <exception>
+#include <set>
 
 #include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
@@ -46,9 +47,9 @@ RunData open_choice(RunSetup setup, const TrainingChoice& choice, const Job& job
   return open_data(setup, job, choice.truncates_text ? std::optional(Packing::documents) : std::nullopt);
 }
 
-std::string fingerprint_of(const DataSource* data, const Job& job) {
+std::string fingerprint_of(const DataSource& data, const Job& job) {
   std::string fingerprint;
-  job.on_first_rank([&] { fingerprint = data != nullptr ? data->fingerprint() : ""; });
+  job.on_first_rank([&] { fingerprint = data.fingerprint(); });
   job.broadcast(fingerprint);
   return fingerprint;
 }
@@ -70,7 +71,13 @@ std::vector<HashedItems> rehashed(const DataSource& data, std::vector<HashedItem
 
 std::vector<HashedItems> hash_files(const DataSource& data, const Job& job) {
   std::vector<HashedItems> files;
-  for (const DataFile& file : data.files()) files.push_back({file.items});
+  for (const DataFile& file : data.files()) {
+    files.push_back({file.items});
+    for (const int64_t seam : file.seams) {
+      files.back().items.end = file.items.begin + seam;
+      files.push_back({{file.items.begin + seam, file.items.end}});
+    }
+  }
   return rehashed(data, std::move(files), job);
 }
 
@@ -93,8 +100,6 @@ TrainingData::TrainingData(const RunSetup& setup, const Job& job) : job_(job) {
   open(setup);
   record_.files = hash_files(train(), job);
   record_.samples = train().samples();
-  validation_fingerprint_ = fingerprint_of(validation(), job);
-  if (data_.validation) validation_files_ = hash_files(*data_.validation, job);
   if (setup.checkpoint) find_change(setup);
   find_position(setup);
 }
@@ -102,14 +107,14 @@ TrainingData::TrainingData(const RunSetup& setup, const Job& job) : job_(job) {
 void TrainingData::open(const RunSetup& setup) {
   std::vector<TrainingChoice> choices;
   job_.agree([&] { choices = choices_for(setup); });
-  const std::vector<std::string> in_both = choices.front().files.left_out;
+  std::vector<std::string> in_both = choices.front().files.left_out;
   std::exception_ptr first_error;
   // A run goes on with the samples that it began with. Data that is none of those is read as for a new run.
   for (size_t index = 0; index < choices.size(); ++index) {
     const TrainingChoice choice = choices[index];
     try {
       RunData opened = open_choice(setup, choice, job_);
-      const std::string found = fingerprint_of(opened.train.get(), job_);
+      const std::string found = fingerprint_of(*opened.train, job_);
       const bool older = !choice.truncates_text && may_truncate_text(setup, opened);
       if (older) choices.insert(choices.begin() + static_cast<int64_t>(index) + 1, {choice.files, true});
       const bool same = found == setup.header.data_fingerprint;
@@ -129,7 +134,9 @@ void TrainingData::open(const RunSetup& setup) {
   if (!record_.held_out.empty()) {
     note("data    held out for validation, though data.train matches: " + list_of_files(record_.held_out));
   }
-  if (record_.held_out.empty() && !in_both.empty()) {
+  const std::set held_out(record_.held_out.begin(), record_.held_out.end());
+  std::erase_if(in_both, [&](const std::string& file) { return held_out.contains(file); });
+  if (!in_both.empty()) {
     warn(fmt::format("this run has trained on {} of data.validation from its start, and goes on doing so",
                      list_of_files(in_both)));
   }
@@ -160,7 +167,7 @@ void TrainingData::find_change(const RunSetup& setup) {
   const std::vector<DataFile> files = train().files();
   const auto first = std::ranges::find_if(files, [&](const DataFile& file) { return file.items.end > starts.front(); });
   *change_ += fmt::format(" (in {}{})", first->path.string(),
-                          starts.size() > 1 ? fmt::format(" and {} more files", starts.size() - 1) : "");
+                          starts.size() > 1 ? fmt::format(" and {} more places", starts.size() - 1) : "");
 }
 
 void TrainingData::find_position(const RunSetup& setup) {
@@ -188,39 +195,8 @@ void TrainingData::start(const Settings& settings, const BatchLayout& layout) {
 
 Batch TrainingData::batch_of(int64_t step) {
   Batch batch;
-  read([&] { job_.agree([&] { batch = reader_->read(step - 1); }); });
+  job_.agree([&] { batch = reader_->read(step - 1); });
   return batch;
-}
-
-void TrainingData::read(const std::function<void()>& work) {
-  while (true) {
-    try {
-      work();
-      return;
-    } catch (const SharedError& error) {
-      if (error.status() != ExitStatus::bad_input || !only_touched()) throw;
-      note("data    a file has a new time stamp, but its fingerprint holds, so the job goes on");
-    }
-  }
-}
-
-bool TrainingData::only_touched() {
-  const auto holds = [&](const DataSource* data, const std::string& fingerprint, const auto& files) {
-    return fingerprint_of(data, job_) == fingerprint &&
-           (data == nullptr || differences(files, rehashed(*data, files, job_)).empty());
-  };
-  try {
-    bool touched = false;
-    reader_->pause();
-    job_.agree([&] {
-      touched = data_.train->reopen();
-      if (data_.validation && data_.validation->reopen()) touched = true;
-    });
-    return job_.minimum(touched ? 0 : 1) == 0 && holds(&train(), fingerprint_, record_.files) &&
-           holds(validation(), validation_fingerprint_, validation_files_);
-  } catch (const SharedError&) {
-    return false;
-  }
 }
 
 }  // namespace tessera

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,7 +12,7 @@
 namespace tessera {
 
 // A training job's data: which files it has, whether they are the checkpoint's, and where the job starts in them.
-// The constructor, `batch_of` and `read` are collective.
+// The constructor and `batch_of` are collective.
 class TrainingData {
  public:
   TrainingData(const RunSetup& setup, const Job& job);
@@ -33,20 +32,16 @@ class TrainingData {
   // Before the first batch.
   void start(const Settings& settings, const BatchLayout& layout);
   Batch batch_of(int64_t step);
-  // Runs `work`, which reads the data, and runs it again if it failed only because a file was touched or copied back.
-  void read(const std::function<void()>& work);
 
  private:
   void open(const RunSetup& setup);
   void find_change(const RunSetup& setup);
   void find_position(const RunSetup& setup);
-  bool only_touched();
 
   const Job& job_;
   RunData data_;
-  std::string fingerprint_, validation_fingerprint_;
+  std::string fingerprint_;
   DataRecord record_;
-  std::vector<HashedItems> validation_files_;
   int64_t offset_ = 0;
   std::optional<std::string> change_;
   std::unique_ptr<BatchReader> reader_;

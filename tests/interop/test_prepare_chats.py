@@ -180,6 +180,7 @@ def test_every_spelling_of_a_chat_gives_the_same_document(tmp_path):
         {"messages": changed(messages, 2, content=parts, tool_calls=[], reasoning_content=None)},
         {"messages": changed(messages, 2, content="Only two.<|done|>")},
         {"messages": messages[:2], "completion": "Only two."},
+        {"messages": changed(messages, 2, content="", refusal="Only two."), "id": 7, "answer": "2", "history": []},
         {"prompt": json.dumps(messages[:2]), "completion": json.dumps(messages[2:])},
         {"prompt": "How many?", "completion": "Only two.", "system": "Be brief."},
     ]
@@ -277,6 +278,9 @@ def test_what_a_template_drops_is_refused(tmp_path, form, template, record, loss
         ({"messages": changed(CHAT, 2, weight=0.5)}, '"weight" is neither true nor false'),
         ({"messages": changed(CHAT, 1, content=[{"type": "image"}])}, 'of type "image"'),
         ({"messages": CHAT, "label": 0}, "a class or a verdict"),
+        ({"messages": CHAT, "response": "Welcome."}, '"response" would be left out'),
+        ({"prompt": "a", "completion": "b", "history": [["c", "d"]]}, '"history" would be left out'),
+        ({"prompt": "a", "completion": "b", "reasoning_content": "Hm."}, '"reasoning_content" would be left out'),
         ({"messages": CHAT, "system": "Be long."}, "one system prompt"),
         ({"messages": CHAT[:3], "completion": "no"}, "remove one of them"),
         ({"messages": CHAT, "chat_template_kwargs": {"tokenize": True}}, "the template's own variables"),

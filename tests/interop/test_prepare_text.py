@@ -246,6 +246,7 @@ BAD_FILES = {
     "numbers": (b"[1, 2]\n[3, 4]\n", ":1: record 1: is not a record"),
     "unclosed": (b'[\n{"text": "a"},\n', ":3: is not JSON: the array is not closed"),
     "array": (b'[{"text":\n"a"},\n{"text": 5}]', ":3: record 2: the text is not a string"),
+    "answers.csv": (b"Question,Answer\nWhy?,So.\n", ": has columns of questions and answers"),
     "ragged.csv": (b"id,text\n1,a\n2,b, c\n", ":3: has the wrong number of cells"),
 }
 

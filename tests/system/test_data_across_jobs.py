@@ -77,6 +77,36 @@ def test_a_change_to_any_of_many_files_is_found(tmp_path):
     tessera("train", deck, f"data.train={tmp_path}/joined", "train.steps=2")
 
 
+def test_a_change_to_any_source_of_a_virtual_dataset_is_found(tmp_path):
+    sources, size = 600, 12000
+    layout = h5py.VirtualLayout((sources * size,), "u1")
+    with h5py.File(tmp_path / "sources.h5", "w") as file:
+        for number in range(sources):
+            file[str(number)] = random_tokens(size, number).astype("u1")
+            layout[number * size : (number + 1) * size] = h5py.VirtualSource(file[str(number)])
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_virtual_dataset("tokens", layout)
+    deck = tiny_deck(tmp_path, **{"data.train": tmp_path / "all.h5", "train.steps": 1})
+    tessera("train", deck)
+    with h5py.File(tmp_path / "sources.h5", "a") as file:
+        for number in range(300, 305):  # The fingerprint of the whole reads only some of these.
+            file[str(number)][...] = 1
+    assert "all.h5 and 4 more places" in tessera("train", deck, status=2).stderr
+
+
+def test_a_small_edit_to_a_large_file_stops_the_job(tmp_path):
+    file, run = tmp_path / "large.bin", tmp_path / "run"
+    with file.open("wb") as stream:
+        stream.truncate(1 << 28)
+    deck = tiny_deck(tmp_path, **ENDLESS, **{"data.train": file, "data.format": "uint32", "data.validation": None})
+    with running("train", deck) as job, file.open("r+b", buffering=0) as stream:
+        wait_until(lambda: logged_steps(run) > 0, job)
+        stream.seek(100000)
+        stream.write(b"\1")
+        assert "large.bin: was rewritten" in finish(job, status=2).stderr
+    assert saved_steps(run) == [logged_steps(run)]
+
+
 @pytest.mark.parametrize("name", ["train.h5", "validation.h5"])
 def test_a_file_may_be_touched_during_a_job_but_not_rewritten(tmp_path, name):
     deck, run, file = tiny_deck(tmp_path, **ENDLESS, **{"train.evaluate_every": 2}), tmp_path / "run", tmp_path / name
@@ -108,6 +138,7 @@ def test_a_training_pattern_leaves_out_validation_files(tmp_path):
     assert f"held out for validation, though data.train matches: {b}" in tessera("train", deck, "train.steps=1").stdout
     for steps in (2, 5):
         tessera("train", deck, f"train.steps={steps}", "data.validation=none")
+    assert f"has trained on {c}" in tessera("train", deck, f"data.validation={c}").stderr
     tessera("train", deck, f"data.train={a},{c}", f"run.directory={tmp_path}/named")
     assert read_metrics(tmp_path / "run")["loss"].tolist() == read_metrics(tmp_path / "named")["loss"].tolist()
 

@@ -142,6 +142,34 @@ def test_other_names_are_taken_by_place_unless_a_known_one_moves(trained):
     assert "trained with /u, /v" in predict(trained, "data.inputs=v,east", source="renamed.h5", status=2)
 
 
+def test_a_split_dataset_may_not_shift_a_known_one(tmp_path):
+    keys = {"data.inputs": "u,wind", "data.targets": "a", "data.channel_axis": "first"}
+    deck = regression(tmp_path, 1, {"a": (1,), "u": (1, 4, 4), "wind": (2, 4, 4)}, **keys)
+    with h5py.File(tmp_path / "data.h5", "a") as file:
+        file["east"], file["north"] = np.split(file["wind"][...], 2, axis=1)
+    tessera("train", deck)
+    assert tessera_json("evaluate", deck, "data.inputs=u,east,north") == tessera_json("evaluate", deck)
+    assert "u at channel 1" in tessera("evaluate", deck, "data.inputs=east,u,north", status=2).stderr
+
+
+def test_a_restart_finds_a_change_to_any_file_of_large_samples(tmp_path):
+    fields = np.random.default_rng(1).normal(size=(60, 600, 600)).astype("f4")
+    layout = h5py.VirtualLayout(fields.shape, "f4")
+    for number, field in enumerate(fields):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file["u"] = field[None]
+            layout[number] = h5py.VirtualSource(file["u"])
+    keys = {"data.inputs": "big", "data.targets": "a", "data.validation": None}
+    deck = regression(tmp_path, 1, {"a": (1,)}, **keys)
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file.create_virtual_dataset("big", layout)
+        file["a"] = np.zeros((60, 1))
+    tessera("train", deck)
+    with h5py.File(tmp_path / "30.h5", "a") as file:  # The fingerprint of the whole reads 28 and 32.
+        file["u"][...] = 0
+    assert "but other ones" in tessera("train", deck, status=2).stderr
+
+
 def test_a_channel_axis_that_the_shapes_cannot_tell_must_be_stated(tmp_path):
     keys = {"data.inputs": "cube", "data.targets": "a", "data.channel_axis": None}
     deck = regression(tmp_path, 1, {"a": (), "cube": (4, 4, 4)}, **keys)

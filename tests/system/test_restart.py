@@ -127,15 +127,13 @@ def test_auto_equals_the_step_that_it_stands_for(tmp_path):
     tessera("train", deck, "train.steps=7")
 
 
-@pytest.mark.parametrize(
-    ("keys", "lowest"), [({}, 0), ({"optimizer.warmup_steps": 4, "optimizer.min_learning_rate": 0.002}, 0.002)]
-)
-def test_the_whole_deck_after_a_short_trial_has_the_whole_schedule(tmp_path, keys, lowest):
+@pytest.mark.parametrize("keys", [{}, {"optimizer.min_learning_rate": 0.002}, {"optimizer.warmup_steps": 4}])
+def test_the_whole_deck_after_a_short_trial_has_the_whole_schedule(tmp_path, keys):
     deck = tiny_deck(tmp_path, **{"train.steps": 10, "optimizer.schedule": "linear"}, **keys)
     tessera("train", deck, "train.steps=3")
     assert "decays until step 10, not 3" in tessera("train", deck, "run.time_limit=0.001s", status=75).stdout
     assert tessera("train", deck).stderr == ""
-    start = keys.get("optimizer.warmup_steps", 0)
+    start, lowest = keys.get("optimizer.warmup_steps", 0), keys.get("optimizer.min_learning_rate", 0)
     expected = [0.01 - (0.01 - lowest) * (step - start) / (10 - start) for step in range(4, 11)]
     assert read_metrics(tmp_path / "run")["learning_rate"][3:] == pytest.approx(expected)
 

@@ -1,5 +1,7 @@
 """Which checkpoints a run keeps, and which of them a command takes."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -103,6 +105,11 @@ def test_export_takes_the_best_step_and_never_another_unasked(tmp_path):
     found = tessera_json("evaluate", deck, "--checkpoint", "best")
     assert (found["step"], found["loss"]) == (best, pytest.approx(read_metrics(run)["validation_loss"].min()))
     assert tessera_json("evaluate", deck)["step"] == 11
+    (tmp_path / "words").mkdir()
+    (tmp_path / "words/tokenizer.json").write_text("{}")
+    tessera("train", deck, "train.steps=11", f"model.tokenizer={tmp_path}/words")
+    tessera("export", run, tmp_path / "with-words")
+    assert (tmp_path / "with-words/tokenizer.json").exists()
 
     tessera("train", deck, "train.steps=12", "checkpoint.keep_best=false")
     assert export(run) == export(checkpoint_path(run, 12))
@@ -117,8 +124,11 @@ def test_export_takes_the_best_step_and_never_another_unasked(tmp_path):
 def test_a_checkpoint_that_cannot_fit_is_refused_before_step_1(tmp_path):
     deck = tiny_deck(tmp_path, **{"model.width": 240, "model.ffn_width": 2000})
     result = tessera("train", deck, wrapper=["prlimit", "--fsize=40000000"], status=2)
-    assert "a checkpoint takes 55.7 MiB, but a file may have at most 38.1 MiB" in result.stderr
+    size = re.search(r"a checkpoint takes (\S+) MiB, but a file may have at most 38.1 MiB", result.stderr)[1]
     assert not (tmp_path / "run/metrics.csv").exists()
-    many = ("train.steps=1e9", "checkpoint.every_steps=1", "checkpoint.keep=1e9")
-    assert "but the disk has" in tessera("train", deck, *many, status=2, ranks=2).stderr
+    tessera("train", deck, "train.steps=0", f"run.directory={tmp_path}/fits")
+    assert float(size) == pytest.approx(checkpoint_path(tmp_path / "fits", 0).stat().st_size / 2**20, rel=0.01)
+    for saves in ("every_steps=1", "every_time=1s", "keep_best=true"):
+        many = ("train.steps=1e9", "train.evaluate_every=1", "checkpoint.every_time=0", "checkpoint.keep=1e9")
+        assert "but the disk has" in tessera("train", deck, *many, f"checkpoint.{saves}", status=2, ranks=2).stderr
     assert list((tmp_path / "run/checkpoints").iterdir()) == []

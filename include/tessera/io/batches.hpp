@@ -43,8 +43,6 @@ class BatchReader {
   // Batch `index`, from 0, takes positions offset + index * batch_size onwards. Bad data is refused here, when its
   // batch is asked for, and never because of a batch that was only read ahead.
   Batch read(int64_t index);
-  // Ends the reading in the background, until the next read.
-  void pause();
 
  private:
   std::deque<Batch> next_group(int64_t index);

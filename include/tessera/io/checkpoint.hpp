@@ -69,8 +69,8 @@ struct CheckpointHeader {
   std::string normalization;     // A network's, as normalization.hpp spells it.
   DataRecord data;
   LossTrend trend;
-  std::string init_fingerprint;  // Of model.init_from's weights, if known.
-  bool keep_overridden = false;  // Whether checkpoint.keep may have come from the command line.
+  std::string init_fingerprint;        // Of model.init_from's weights, if known.
+  std::vector<std::string> overrides;  // The keys that came from the command line, or may have.
 };
 
 // Which checkpoints outlive a save, beside the header's best and milestones.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <set>
 #include <span>
 #include <stop_token>
 #include <string>
@@ -35,6 +36,7 @@ struct BatchSlot {
 struct DataFile {
   std::filesystem::path path;
   Range items;
+  std::set<int64_t> seams;  // Where, within these, the sources of a virtual dataset meet.
 };
 
 // Numbered samples, read in place. Threads may share one.
@@ -49,9 +51,6 @@ class DataSource {
   // Of these items, however the files cut or store them. It costs a bounded number of reads. Checkpoints store it, so
   // it can never change.
   virtual uint64_t hash(Range items) const = 0;
-  // A file that was written to or replaced is refused when it is next read. This accepts all as they are now, and says
-  // whether any has changed. No other thread may be reading.
-  virtual bool reopen() = 0;
   // For the log, such as "1.2M tokens in 4687 samples".
   virtual std::string summary() const = 0;
 

@@ -67,7 +67,6 @@ class SampleData : public DataSource {
   std::string fingerprint() const override;
   std::vector<DataFile> files() const override;
   uint64_t hash(Range items) const override;
-  bool reopen() override;
   std::string summary() const override;
   Batch padding(int64_t rows) const override;
   void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override;

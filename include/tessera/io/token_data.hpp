@@ -33,7 +33,6 @@ class TokenData : public DataSource {
   std::string fingerprint() const override;
   std::vector<DataFile> files() const override;
   uint64_t hash(Range items) const override;
-  bool reopen() override;
   // With documents, it says how many lose their end, and how many tokens that is.
   std::string summary() const override;
   Batch padding(int64_t rows) const override;

@@ -131,10 +131,12 @@ TEST_CASE("documents are padded, masked and cut, one a sample", "[io]") {
   const std::string as_stream = open_packed({file}, Packing::stream).fingerprint();
   CHECK(open_packed({file}, Packing::stream).samples() == 4);
   CHECK(as_stream != fingerprint);
-  const TokenData mixed = open_tokens({file, folder.write("a.txt", "abcdef")});
-  REQUIRE(mixed.samples() == 7);
-  CHECK(sample_of(mixed, 5) == Tokens{'a', 'b', 'c', 'b', 'c', 'd'});
-  CHECK(sample_of(mixed, 6) == Tokens{'d', 'e', 0, 'e', 'f', -1});
+  {
+    const TokenData mixed = open_tokens({file, folder.write("a.txt", "abcdef")});
+    REQUIRE(mixed.samples() == 7);
+    CHECK(sample_of(mixed, 5) == Tokens{'a', 'b', 'c', 'b', 'c', 'd'});
+    CHECK(sample_of(mixed, 6) == Tokens{'d', 'e', 0, 'e', 'f', -1});
+  }
 
   const Dataset moved{"document_offsets", H5T_STD_I64LE, {0, 4, 5, 6, 7, 13}};
   CHECK(open_tokens({write_hdf5(folder, {tokens, mask, moved})}).fingerprint() != fingerprint);

@@ -32,10 +32,20 @@ TEST_CASE("loss trend: noise is no blow-up", "[runtime]") {
     CHECK(follow(trend, 20000, [&](double step) { return learning_curve(step) * noise(random); }) == 0);
     CHECK(trend.good_step > 19900);
   }
-  LossTrend near_zero;
-  std::lognormal_distribution<double> wild(0, 1);
-  follow(near_zero, 1, [](double) { return 2.3; });
-  CHECK(follow(near_zero, 5000, [&](double) { return 1e-4 * wild(random); }) == 0);
+}
+
+TEST_CASE("loss trend: a first loss that is huge hides no blow-up", "[runtime]") {
+  LossTrend trend;
+  follow(trend, 3000, [](double step) { return 2.6 + 9e4 * std::exp(-step / 100); });
+  CHECK(follow(trend, 500, [](double) { return 289; }) == 500);
+  CHECK(trend.good_step == 2999);
+}
+
+TEST_CASE("loss trend: a few quiet steps do not end a blow-up", "[runtime]") {
+  LossTrend trend;
+  follow(trend, 200, [](double step) { return 3 + 0.5 * std::sin(2 * step); });
+  follow(trend, 500, [](double step) { return std::fmod(step, 20) < 13 ? 12 : 3; });
+  CHECK((trend.blew_up_at == 202 && trend.good_step == 199));
 }
 
 TEST_CASE("loss trend: a blow-up keeps the last good step until the loss is back", "[runtime]") {
@@ -46,8 +56,8 @@ TEST_CASE("loss trend: a blow-up keeps the last good step until the loss is back
     CHECK((trend.blew_up_at == 201 && trend.good_step == 199));
     follow(trend, 500, [](double) { return 4.5; });
     CHECK((trend.blew_up_at == 201 && trend.good_step == 199));
-    follow(trend, 20, learning_curve);
-    CHECK((trend.blew_up_at == 0 && trend.good_step == 769));
+    follow(trend, 40, learning_curve);
+    CHECK((trend.blew_up_at == 0 && trend.good_step == 789));
   }
   SECTION("by 1% a step") {
     follow(trend, 100, [](double step) { return learning_curve(200) * std::pow(1.01, step - 200); });
