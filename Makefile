@@ -47,7 +47,7 @@ SETUP = CXX='$(CXX)' CPPFLAGS='$(CPPFLAGS)' MPI='$(MPI)' HDF5='$(HDF5)' NVCC='$(
 .PHONY: all clean help FORCE
 all: $(BUILD)/bin/tessera ## Build build/bin/tessera; installs nothing
 
-LIBRARY_SOURCES := $(filter-out src/cli/%,$(wildcard src/*/*.cpp))
+LIBRARY_SOURCES := $(filter-out src/cli/%,$(wildcard src/*/*.cpp)) $(filter-out src/device/%,$(wildcard src/*/*/*.cpp))
 CLI_SOURCES := $(wildcard src/cli/*.cpp)
 UNIT_SOURCES := $(wildcard tests/unit/*.cpp tests/unit/*/*.cpp)
 EXTRA_OBJECTS :=

@@ -5,8 +5,8 @@ BATCH ?= yes
 # These have flags or macros of their own, or inner loops whose inlining must not depend on their neighbours.
 ALONE += src/device/cpu/% tests/unit/main.cpp $(addprefix tests/unit/cuda/,attention_graph_test.cpp emulated_device.cpp emulator.cpp)
 # These use a private name that a neighbour uses too.
-ALONE += src/cli/% src/device/cuda/% src/device/reference/grouped_norms.cpp src/io/token_% src/report/pipeline_chart.cpp \
-  src/runtime/processor_rates.cpp tests/unit/io/pretrained_test.cpp tests/unit/io/token_% tests/unit/ops/ops_test.cpp
+ALONE += src/cli/% src/device/cuda/% src/device/reference/grouped_norms.cpp src/report/pipeline_chart.cpp \
+  tests/unit/data/token_% tests/unit/ops/ops_test.cpp
 
 # Clang's analyser enters included sources only from a file of this name.
 batch_name := UnifiedSource.cpp

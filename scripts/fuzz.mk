@@ -16,9 +16,9 @@ FUZZ_PASSES := $(call fuzz_folders,program sharding pipeline memory lowering ana
 $(call fuzz_objects,$(FUZZ_GRAPH) $(FUZZ_PASSES)): FUZZ_LEVEL := -O0
 
 $(FUZZ)/deck: $(call fuzz_objects,$(FUZZ_GRAPH))
-$(FUZZ)/safetensors: $(call fuzz_objects,$(addprefix src/io/,files.cpp safetensors.cpp normalization_file.cpp) \
+$(FUZZ)/safetensors: $(call fuzz_objects,$(call fuzz_folders,storage storage/hdf5 hub) src/data/samples/normalization_file.cpp \
   $(FUZZ_GRAPH))
-$(FUZZ)/tokens: $(call fuzz_objects,$(wildcard src/io/file*.cpp src/io/hdf5*.cpp src/io/token_*.cpp))
+$(FUZZ)/tokens: $(call fuzz_objects,$(call fuzz_folders,storage storage/hdf5 data/tokens))
 $(FUZZ)/plan: $(call fuzz_objects,$(FUZZ_GRAPH) $(FUZZ_PASSES) src/planner/plan_reader.cpp)
 
 # Dropping unused functions also drops their references to the rest of the tree.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tessera/device/job.hpp"
+#include "tessera/comm/job.hpp"
 
 namespace tessera::cli {
 

@@ -1,9 +1,9 @@
-#include "tessera/io/export.hpp"
+#include "tessera/hub/export.hpp"
 
 #include "command.hpp"
+#include "tessera/checkpoint/checkpoint.hpp"
+#include "tessera/checkpoint/checkpoint_choice.hpp"
 #include "tessera/core/log.hpp"
-#include "tessera/io/checkpoint.hpp"
-#include "tessera/io/checkpoint_choice.hpp"
 
 namespace tessera::cli {
 namespace {

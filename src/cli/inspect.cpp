@@ -6,10 +6,10 @@
 
 #include "command.hpp"
 #include "inspection.hpp"
+#include "tessera/checkpoint/checkpoint_index.hpp"
+#include "tessera/data/token_file.hpp"
 #include "tessera/deck/keys.hpp"
-#include "tessera/io/checkpoint_index.hpp"
-#include "tessera/io/hdf5.hpp"
-#include "tessera/io/token_file.hpp"
+#include "tessera/storage/hdf5.hpp"
 
 namespace tessera::cli {
 namespace {

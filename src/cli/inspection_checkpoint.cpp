@@ -1,9 +1,9 @@
 #include <fmt/ranges.h>
 
 #include "inspection.hpp"
+#include "tessera/checkpoint/checkpoint_reader.hpp"
 #include "tessera/core/json.hpp"
-#include "tessera/io/checkpoint_reader.hpp"
-#include "tessera/io/normalization.hpp"
+#include "tessera/data/normalization.hpp"
 
 namespace tessera::cli {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "inspection.hpp"
 #include "tessera/core/error.hpp"
-#include "tessera/io/sample_description.hpp"
-#include "tessera/io/token_file.hpp"
+#include "tessera/data/sample_description.hpp"
+#include "tessera/data/token_file.hpp"
 
 namespace tessera::cli {
 namespace {

@@ -3,10 +3,10 @@
 #include "build_description.hpp"
 #include "command.hpp"
 #include "crash_report.hpp"
+#include "tessera/comm/job.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/standard_streams.hpp"
-#include "tessera/device/job.hpp"
-#include "tessera/runtime/watchdog.hpp"
+#include "tessera/train/watchdog.hpp"
 
 namespace tessera::cli {
 namespace {

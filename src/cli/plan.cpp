@@ -2,12 +2,12 @@
 #include "count_option.hpp"
 #include "tessera/analysis/verifier.hpp"
 #include "tessera/core/log.hpp"
-#include "tessera/io/outputs.hpp"
+#include "tessera/execute/trace.hpp"
+#include "tessera/measure/profile.hpp"
 #include "tessera/planner/planner.hpp"
-#include "tessera/runtime/given_plan.hpp"
-#include "tessera/runtime/profile.hpp"
-#include "tessera/runtime/run_data.hpp"
-#include "tessera/runtime/trace.hpp"
+#include "tessera/setup/given_plan.hpp"
+#include "tessera/setup/run_data.hpp"
+#include "tessera/storage/outputs.hpp"
 
 namespace tessera::cli {
 namespace {

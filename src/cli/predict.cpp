@@ -1,7 +1,7 @@
 #include "command.hpp"
 #include "tessera/core/log.hpp"
-#include "tessera/runtime/inference.hpp"
-#include "tessera/runtime/watchdog.hpp"
+#include "tessera/train/inference.hpp"
+#include "tessera/train/watchdog.hpp"
 #include "weights_option.hpp"
 
 namespace tessera::cli {

@@ -1,10 +1,10 @@
-#include "tessera/runtime/profile.hpp"
+#include "tessera/measure/profile.hpp"
 
 #include "command.hpp"
 #include "device_option.hpp"
 #include "tessera/core/log.hpp"
-#include "tessera/io/outputs.hpp"
-#include "tessera/runtime/watchdog.hpp"
+#include "tessera/storage/outputs.hpp"
+#include "tessera/train/watchdog.hpp"
 
 namespace tessera::cli {
 namespace {

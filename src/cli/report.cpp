@@ -2,7 +2,7 @@
 
 #include "command.hpp"
 #include "tessera/core/log.hpp"
-#include "tessera/io/outputs.hpp"
+#include "tessera/storage/outputs.hpp"
 
 namespace tessera::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "tessera/runtime/selftest.hpp"
+#include "tessera/selftest/selftest.hpp"
 
 #include <sstream>
 

@@ -3,8 +3,8 @@
 
 #include "command.hpp"
 #include "tessera/core/standard_streams.hpp"
-#include "tessera/runtime/trainer.hpp"
-#include "tessera/runtime/watchdog.hpp"
+#include "tessera/train/trainer.hpp"
+#include "tessera/train/watchdog.hpp"
 
 namespace tessera::cli {
 namespace {

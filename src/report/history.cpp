@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "tessera/io/metrics_table.hpp"
+#include "tessera/rundir/metrics_table.hpp"
 
 namespace tessera::report {
 namespace {

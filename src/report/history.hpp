@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "tessera/io/job_list.hpp"
+#include "tessera/rundir/job_list.hpp"
 
 namespace tessera::report {
 

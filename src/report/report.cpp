@@ -13,7 +13,7 @@
 #include "tessera/core/json.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/version.hpp"
-#include "tessera/io/files.hpp"
+#include "tessera/storage/files.hpp"
 
 namespace tessera::report {
 namespace {

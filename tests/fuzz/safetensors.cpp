@@ -1,16 +1,16 @@
 // The input is a safetensors file or a JSON file of a model folder. With a mark in it, it is a header and the tensors'
 // bytes, and gets the right length in front.
-#include "io/safetensors.hpp"
+#include "hub/safetensors.hpp"
 
 #include <array>
 
 #include "fuzz.hpp"
-#include "io/generation_ids.hpp"
-#include "io/model_files.hpp"
-#include "io/normalization_file.hpp"
-#include "io/tokenizer_record.hpp"
-#include "io/vocabulary.hpp"
+#include "hub/generation_ids.hpp"
+#include "hub/model_files.hpp"
+#include "hub/tokenizer_record.hpp"
+#include "hub/vocabulary.hpp"
 #include "temporary_folder.hpp"
+#include "tessera/data/normalization_file.hpp"
 #include "tessera/deck/deck.hpp"
 #include "tessera/models/huggingface_config.hpp"
 

@@ -2,9 +2,9 @@
 // mark, perhaps its .idx file.
 #include "fuzz.hpp"
 #include "temporary_folder.hpp"
-#include "tessera/io/hdf5.hpp"
-#include "tessera/io/token_data.hpp"
-#include "tessera/io/token_file.hpp"
+#include "tessera/data/token_data.hpp"
+#include "tessera/data/token_file.hpp"
+#include "tessera/storage/hdf5.hpp"
 
 namespace tessera::test {
 

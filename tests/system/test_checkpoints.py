@@ -87,7 +87,7 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
 
 @pytest.mark.parametrize("ranks", [2, 5])
 def test_uneven_shards_and_failing_ranks(ranks):
-    command = [*MPIRUN, "-n", str(ranks), TESSERA.parent / "unit-tests", "[io][ranks]"]
+    command = [*MPIRUN, "-n", str(ranks), TESSERA.parent / "unit-tests", "[checkpoint][ranks]"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("All tests passed") == ranks

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from harness import ROOT
 
-ORDER = """core deck kernels machine program graph ops sharding pipeline models memory lowering analysis planner device
-io report runtime cli""".split()  # noqa: SIM905
+ORDER = """core deck kernels machine program graph ops sharding pipeline models memory lowering analysis planner
+comm device storage data checkpoint hub rundir setup selftest measure execute train report cli""".split()  # noqa: SIM905
 
 
 def violations(root: Path) -> list[str]:
@@ -31,6 +31,6 @@ def test_folders_include_only_earlier_ones():
 def test_a_later_folder_is_noticed(tmp_path):
     (tmp_path / "src/deck").mkdir(parents=True)
     (tmp_path / "src/deck/a.cpp").write_text(
-        '#include "tessera/core/x.hpp"\n#include "tessera/io/y.hpp"\n#include "../cli/z.hpp"\n'
+        '#include "tessera/core/x.hpp"\n#include "tessera/data/y.hpp"\n#include "../cli/z.hpp"\n'
     )
-    assert violations(tmp_path) == ["src/deck/a.cpp includes io", "src/deck/a.cpp includes cli"]
+    assert violations(tmp_path) == ["src/deck/a.cpp includes data", "src/deck/a.cpp includes cli"]

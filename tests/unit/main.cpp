@@ -2,7 +2,7 @@
 #include <array>
 
 #include "catch.hpp"
-#include "tessera/device/job.hpp"
+#include "tessera/comm/job.hpp"
 
 void tessera::test::check_error(ExitStatus status, const std::function<void()>& work,
                                 std::initializer_list<std::string> fragments) {

@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "tessera/device/job.hpp"
+#include "tessera/comm/job.hpp"
 #include "tessera/machine/target.hpp"
 #include "tessera/program/program.hpp"
 

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "parallel.hpp"
+#include "tessera/comm/mpi_handle.hpp"
 #include "tessera/core/arithmetic.hpp"
-#include "tessera/device/mpi_handle.hpp"
 
 namespace tessera::cpu {
 namespace {

@@ -8,7 +8,7 @@
 #include "device/cuda/product_admission.hpp"
 #include "device/cuda/shared_library.hpp"
 #include "tessera/core/units.hpp"
-#include "tessera/runtime/kernel_check.hpp"
+#include "tessera/selftest/kernel_check.hpp"
 
 namespace tessera::cuda {
 namespace {

@@ -8,7 +8,7 @@
 #include "emulated_device.hpp"
 #include "emulator.hpp"
 #include "tessera/core/units.hpp"
-#include "tessera/runtime/kernel_check.hpp"
+#include "tessera/selftest/kernel_check.hpp"
 
 namespace tessera::test {
 namespace {

@@ -8,9 +8,9 @@
 #include "device/back_ends.hpp"
 #include "device/cpu/native_products.hpp"
 #include "device/cpu/parallel.hpp"
-#include "runtime/check_cases.hpp"
 #include "tessera/device/reference.hpp"
-#include "tessera/runtime/communication_check.hpp"
+#include "tessera/selftest/check_cases.hpp"
+#include "tessera/selftest/communication_check.hpp"
 
 using namespace tessera;
 using namespace tessera::kernels;

@@ -7,10 +7,10 @@
 #include "catch.hpp"
 #include "device/back_ends.hpp"
 #include "device/cpu/parallel.hpp"
-#include "runtime/check_cases.hpp"
-#include "runtime/check_operands.hpp"
+#include "selftest/check_operands.hpp"
 #include "tessera/device/reference.hpp"
 #include "tessera/program/print.hpp"
+#include "tessera/selftest/check_cases.hpp"
 
 using namespace tessera;
 using namespace tessera::kernels;

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "catch.hpp"
+#include "execute/random_order.hpp"
 #include "lowering/setup.hpp"
-#include "runtime/random_order.hpp"
 #include "tessera/analysis/verifier.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/lowering/lower.hpp"

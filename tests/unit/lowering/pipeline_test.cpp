@@ -7,8 +7,8 @@
 #include "device/back_ends.hpp"
 #include "lowering/setup.hpp"
 #include "tessera/analysis/simulator.hpp"
+#include "tessera/execute/model_state.hpp"
 #include "tessera/ops/ops.hpp"
-#include "tessera/runtime/model_state.hpp"
 
 using namespace tessera;
 using namespace tessera::test;

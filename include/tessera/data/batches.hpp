@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <future>
+#include <optional>
+#include <stop_token>
+#include <vector>
+
+#include "tessera/core/arithmetic.hpp"
+#include "tessera/data/data_source.hpp"
+
+namespace tessera {
+
+// How one data rank holds its share of a global batch: share(batch_size, ranks, rank), in order, cut into
+// microbatches of one shape and padded at the end with samples that are not scored.
+struct BatchLayout {
+  int64_t batch_size = 0;
+  int ranks = 1, rank = 0;
+  int64_t microbatches = 0, microbatch_size = 0;
+  int64_t sorted_samples = 0;  // Divides microbatch_size, for which 0 stands.
+};
+
+struct SampleOrder {
+  bool repeat = false;   // Epochs laid end to end. Otherwise positions past the last sample are padding.
+  bool shuffle = false;  // A new permutation in each epoch.
+  uint64_t seed = 0;
+  std::vector<Range> skip_steps;  // A reader takes these batches, counted from 1, from a second shuffled order.
+  int64_t offset = 0;             // Added to a reader's positions, for a run whose batch size has changed.
+};
+
+// The sample at a position of the epochs laid end to end, in constant time and memory. Empty for padding.
+std::optional<int64_t> sample_at(int64_t position, int64_t samples, const SampleOrder& order);
+
+// Reads batches a group at a time, and starts on the following group in the background. A group is one batch, unless
+// the data gains from more.
+class BatchReader {
+ public:
+  BatchReader(const DataSource& data, const BatchLayout& layout, SampleOrder order);
+  BatchReader(BatchReader&&) = default;
+  ~BatchReader() { stop_.request_stop(); }
+
+  // Batch `index`, from 0, takes positions offset + index * batch_size onwards. Bad data is refused here, when its
+  // batch is asked for, and never because of a batch that was only read ahead.
+  Batch read(int64_t index);
+
+ private:
+  std::deque<Batch> next_group(int64_t index);
+
+  const DataSource& data_;
+  BatchLayout layout_;
+  SampleOrder order_;
+  int64_t largest_group_, group_ = 1;
+  int64_t next_index_ = -1;  // That of the first batch in `ready_`, which those in `ahead_` follow.
+  std::deque<Batch> ready_;
+  std::stop_source stop_;
+  std::future<std::deque<Batch>> ahead_;
+};
+
+}  // namespace tessera

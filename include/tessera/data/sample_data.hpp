@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tessera/core/units.hpp"
+#include "tessera/data/data_source.hpp"
+#include "tessera/data/normalization.hpp"
+#include "tessera/deck/settings.hpp"
+
+namespace tessera {
+
+class Job;
+
+// Which HDF5 files and datasets hold a network's samples.
+struct SampleRequest {
+  std::string key;  // The deck key or the option that holds the patterns, for messages.
+  std::vector<std::string> patterns;
+  std::vector<std::string> inputs, targets;  // No targets, for `predict`.
+  ChannelAxis channel_axis{};
+  LossKind loss{};
+  int64_t memory_bytes = 256 * MiB;  // Data up to this size is kept; larger data is read half as much at a time.
+  bool decode = true;                // Without it, the stored numbers are read, whatever their attributes say.
+};
+
+// Of one sample, as Network has them.
+struct SampleShapes {
+  Shape input, target;
+  bool operator==(const SampleShapes&) const = default;
+};
+
+// One dataset of the samples, over all files.
+struct FieldSummary {
+  std::string name;
+  bool target = false;
+  int64_t channels = 0;
+  std::string packed_in;  // A file whose stored numbers are not its values, if there is one.
+  // Where in every file a value is its stored number times a positive `deviation`, plus `mean`.
+  std::optional<ChannelScale> unpacking;
+};
+ChannelSources sources_of(std::span<const FieldSummary> fields, std::string channel_axis);
+
+// From the first file's headers alone.
+SampleShapes read_sample_shapes(const SampleRequest& request);
+
+// The samples of HDF5 files laid end to end.
+class SampleData : public DataSource {
+ public:
+  // Checks every file's headers, and refuses shapes other than the network's. `classes` is a classifier's.
+  SampleData(const SampleRequest& request, const SampleShapes& shapes, int64_t classes);
+  ~SampleData() override;
+
+  // The inputs, and then the targets.
+  std::vector<FieldSummary> fields() const;
+
+  // Collective: reads all samples once, shared out over the ranks, unless `which` is none. The result does not depend
+  // on their number. Class numbers are never normalised.
+  Normalization measure(Normalize which, const Job& job) const;
+  // Before the first batch. The fingerprint stays as it is.
+  void normalize_with(Normalization normalization);
+
+  int64_t samples() const override;
+  std::string fingerprint() const override;
+  std::vector<DataFile> files() const override;
+  uint64_t hash(Range items) const override;
+  std::string summary() const override;
+  Batch padding(int64_t rows) const override;
+  void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override;
+  int64_t samples_read_together() const override;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "tessera/data/batches.hpp"
+#include "tessera/execute/model_state.hpp"
+#include "tessera/planner/planner.hpp"
+#include "tessera/setup/run_setup.hpp"
+
+namespace tessera {
+
+class StepSampler;
+class TimeAccount;
+
+struct Evaluation {
+  double loss = 0;
+  int64_t samples = 0;
+  int64_t scored_targets = 0;
+  std::optional<double> accuracy;  // A classifier's.
+};
+
+// A network's outputs for the samples of one microbatch, channels first and without padding.
+struct Outputs {
+  int64_t first_sample = 0;  // In the data.
+  int64_t first_row = 0;     // In the batch.
+  std::vector<float> values;
+};
+// All ranks call it together, for each microbatch. Each sample's outputs go to one rank; the others get no values.
+using OutputHandler = std::function<void(const Batch&, const Outputs&)>;
+
+// A model that is planned, verified and resident on this job's devices. Whatever runs a program is collective.
+class Engine {
+ public:
+  // The weights come from the setup's checkpoint, else from model.init_from, else from the seed. `last_step` is that
+  // of a run that trains.
+  Engine(const RunSetup& setup, const Job& job, std::optional<int64_t> last_step = {});
+  ~Engine();
+
+  StepTotals train(const Batch& batch, const StepValues& values, TimeAccount& account);
+  // Only an engine that does not train has outputs.
+  Evaluation evaluate(const DataSource& data, const OutputHandler& take_outputs = {});
+  // Empty unless the model is a classifier.
+  std::optional<double> accuracy(double correct, int64_t scored_targets) const;
+
+  // Collective: those of the global batch, of which `batch` is this rank's share.
+  int64_t scored_targets(const Batch& batch) const { return sum_over_batch(batch.scored); }
+  // Collective: fails if ranks that hold the same part of the state disagree on it.
+  void check_replicas() const { state_.check_replicas(job_); }
+
+  // Collective: the most that any rank has allocated.
+  int64_t peak_bytes(Pool pool) const { return -job_.minimum(-executor_.allocated_bytes(pool)); }
+  // Otherwise the optimizer's moments start at zero.
+  bool restored_moments() const { return restored_ == Restore::everything; }
+
+  BatchLayout batch_layout() const;
+  // Of one sample of a network.
+  Shape output_shape() const;
+  const PlannedModel& model() const { return model_; }
+  const ModelState& state() const { return state_; }
+  const Device& device() const { return *device_; }
+
+ private:
+  void load(const RunSetup& setup);
+  const Program& own(const JobProgram& programs) const;
+  void run(const JobProgram& programs, const IssueListener& listener = {});
+  void stage_feeds(const Batch& batch, const StepValues& values);
+  std::byte* address(const Ref& buffer) const;
+  StepTotals totals() const;
+  Outputs outputs_of(int64_t batch, int microbatch, int64_t samples) const;
+  int64_t sum_over_batch(int64_t count) const;
+
+  const Settings& settings_;
+  bool classifies_;
+  Job job_;
+  std::unique_ptr<Device> device_;
+  Executor executor_;
+  PlannedModel model_;
+  ModelState state_;
+  std::unique_ptr<StepSampler> sampler_;  // For training.
+  Restore restored_ = Restore::weights;
+  uint64_t runs_ = 0, steps_ = 0;
+};
+
+}  // namespace tessera

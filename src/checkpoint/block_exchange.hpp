@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "tessera/checkpoint/state_shards.hpp"
+#include "tessera/comm/job.hpp"
+
+// Moves state between the ranks' shards and fixed blocks of the whole tensors, through two blocks of staging.
+// Each block is handled by exactly one rank. Both directions are collective, and agree on any error.
+namespace tessera {
+
+struct StateBlock {
+  size_t tensor;
+  StateKind kind;
+  size_t number;  // Within its tensor.
+  Range elements;
+};
+
+using BlockHandler = std::function<void(const StateBlock&, std::span<float>)>;
+
+void gather_blocks(const StateShards& state, int64_t block_elements, const Job& job, const BlockHandler& store);
+void scatter_blocks(StateShards& state, const std::vector<StateKind>& kinds, int64_t block_elements, const Job& job,
+                    const BlockHandler& fetch);
+
+}  // namespace tessera

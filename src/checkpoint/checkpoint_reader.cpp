@@ -1,0 +1,207 @@
+#include "tessera/checkpoint/checkpoint_reader.hpp"
+
+#include <algorithm>
+#include <iomanip>
+#include <iterator>
+#include <sstream>
+
+namespace tessera {
+namespace {
+
+constexpr const char* deck_path = "/run/deck";
+constexpr const char* fingerprint_path = "/run/data_fingerprint";
+constexpr const char* plan_path = "/run/plan";
+constexpr const char* provenance_path = "/run/provenance";
+constexpr const char* best_path = "/run/best";
+constexpr const char* branch_path = "/run/branched_from";
+constexpr const char* milestones_path = "/run/milestones";
+constexpr const char* normalization_path = "/run/normalization";
+constexpr const char* position_path = "/run/data_position";
+constexpr const char* file_hashes_path = "/run/data_hashes";
+constexpr const char* held_out_path = "/run/held_out";
+constexpr const char* packing_path = "/run/packing";
+constexpr const char* trend_path = "/run/loss_trend";
+constexpr const char* init_path = "/run/init_fingerprint";
+constexpr const char* overrides_path = "/run/overrides";
+constexpr const char* model_files_group = "/model_files/";
+
+// Not JSON, which cannot hold a file name that is not UTF-8.
+std::string deck_to_text(const DeckValues& deck) {
+  std::ostringstream stream;
+  for (const auto& [key, value] : deck) stream << key << '=' << std::quoted(value) << '\n';
+  return stream.str();
+}
+
+DeckValues deck_from_text(const std::string& text) {
+  std::istringstream stream(text);
+  DeckValues deck;
+  for (std::string key; std::getline(stream >> std::ws, key, '=');) stream >> std::quoted(deck[key]);
+  return deck;
+}
+
+std::string best_to_text(const BestStep& best) {
+  return fmt::format("{} {} {}", best.step, best.loss, best.data_fingerprint);
+}
+
+BestStep best_from_text(const std::string& text) {
+  BestStep best;
+  std::istringstream(text) >> best.step >> best.loss >> best.data_fingerprint;
+  return best;
+}
+
+std::string steps_to_text(const std::set<int64_t>& steps) {
+  std::string text;
+  for (const int64_t step : steps) text += fmt::format("{}{}", text.empty() ? "" : " ", step);
+  return text;
+}
+
+std::set<int64_t> steps_from_text(const std::string& text) {
+  std::istringstream stream(text);
+  return {std::istream_iterator<int64_t>(stream), std::istream_iterator<int64_t>()};
+}
+
+std::string hashes_to_text(const std::vector<HashedItems>& files) {
+  std::string text;
+  for (const auto& [items, hash] : files) text += fmt::format("{} {} {}\n", items.begin, items.end, hash);
+  return text;
+}
+
+std::vector<HashedItems> hashes_from_text(const std::string& text) {
+  std::istringstream stream(text);
+  std::vector<HashedItems> files;
+  for (HashedItems file; stream >> file.items.begin >> file.items.end >> file.hash;) files.push_back(file);
+  return files;
+}
+
+std::string names_to_text(const std::vector<std::string>& names) {
+  std::ostringstream stream;
+  for (const std::string& name : names) stream << std::quoted(name) << '\n';
+  return stream.str();
+}
+
+std::vector<std::string> names_from_text(const std::string& text) {
+  std::istringstream stream(text);
+  std::vector<std::string> names;
+  for (std::string name; stream >> std::quoted(name);) names.push_back(name);
+  return names;
+}
+
+std::string trend_to_text(const LossTrend& trend) {
+  return fmt::format("{} {} {} {} {} {} {} {} {} {}", trend.steps, trend.first, trend.last, trend.recent, trend.mean,
+                     trend.lowest, trend.rise, trend.fall, trend.blew_up_at, trend.good_step);
+}
+
+LossTrend trend_from_text(const std::string& text) {
+  LossTrend trend;
+  std::istringstream(text) >> trend.steps >> trend.first >> trend.last >> trend.recent >> trend.mean >> trend.lowest >>
+      trend.rise >> trend.fall >> trend.blew_up_at >> trend.good_step;
+  return trend;
+}
+
+}  // namespace
+
+CheckpointReader::CheckpointReader(const std::filesystem::path& file)
+    : CheckpointReader(file, read_checkpoint_index(file)) {}
+
+CheckpointReader::CheckpointReader(const std::filesystem::path& file, CheckpointIndex index)
+    : file_(file, File::Mode::read), index_(std::move(index)) {}
+
+CheckpointHeader CheckpointReader::header() const {
+  CheckpointHeader header{.step = index_.step,
+                          .deck = deck_from_text(text(deck_path)),
+                          .decay_end = index_.decay_end,
+                          .data_fingerprint = text(fingerprint_path),
+                          .plan = text(plan_path),
+                          .provenance = text(provenance_path),
+                          .moments_start = index_.moments_start};
+  const auto has = [&](const char* path) { return std::ranges::count(index_.arrays, path, &StoredArray::path) > 0; };
+  if (has(best_path)) header.best = best_from_text(text(best_path));
+  if (has(milestones_path)) header.milestones = steps_from_text(text(milestones_path));
+  if (has(normalization_path)) header.normalization = text(normalization_path);
+  if (has(branch_path)) header.branched_from = text(branch_path);
+  DataRecord& data = header.data;
+  if (has(position_path)) std::istringstream(text(position_path)) >> data.position.emplace() >> data.samples;
+  if (has(file_hashes_path)) data.files = hashes_from_text(text(file_hashes_path));
+  if (has(held_out_path)) data.held_out = names_from_text(text(held_out_path));
+  data.truncates_text = has(packing_path) || !data.position;
+  if (has(trend_path)) header.trend = trend_from_text(text(trend_path));
+  if (has(init_path)) header.init_fingerprint = text(init_path);
+  if (has(overrides_path)) header.overrides = names_from_text(text(overrides_path));
+  if (!data.position) header.overrides = {"checkpoint.keep"};
+  for (const StoredTensor& file : index_.members(model_files_group)) {
+    header.model_files[file.name] = text(model_files_group + file.name);
+  }
+  return header;
+}
+
+void CheckpointReader::read_block(const StoredArray& array, size_t number, std::span<std::byte> bytes) const {
+  const int64_t offset = array.offset + index_.block(array, number).begin;
+  file_.read(offset, bytes);
+  if (checksum(bytes) != array.checksums[number]) {
+    refuse("{}: {} is damaged: the checksum of block {} (bytes {} to {} of the file) does not hold",
+           file_.path().string(), array.path, number, offset, offset + std::ssize(bytes) - 1);
+  }
+}
+
+void CheckpointReader::stream(const std::string& path, const std::function<void(std::span<const float>)>& take) const {
+  const StoredArray& array = find(path);
+  std::vector<float> values;
+  for (size_t number = 0; number < array.checksums.size(); ++number) {
+    values.resize(index_.block(array, number).size() / sizeof(float));
+    read_block(array, number, std::as_writable_bytes(std::span(values)));
+    take(values);
+  }
+}
+
+void CheckpointReader::verify(int part, int parts) const {
+  std::vector<std::byte> staging(index_.block_bytes);
+  int64_t turn = 0;
+  for (const StoredArray& array : index_.arrays) {
+    for (size_t number = 0; number < array.checksums.size(); ++number) {
+      if (turn++ % parts == part)
+        read_block(array, number, std::span(staging).first(index_.block(array, number).size()));
+    }
+  }
+}
+
+const StoredArray& CheckpointReader::find(const std::string& path) const {
+  const auto found = std::ranges::find(index_.arrays, path, &StoredArray::path);
+  if (found == index_.arrays.end()) refuse("{}: is damaged: {} is missing", file_.path().string(), path);
+  return *found;
+}
+
+std::string CheckpointReader::text(const std::string& path) const {
+  const StoredArray& array = find(path);
+  std::string contents(array.bytes(), '\0');
+  for (size_t number = 0; number < array.checksums.size(); ++number) {
+    const Range block = index_.block(array, number);
+    read_block(array, number, std::as_writable_bytes(std::span(contents)).subspan(block.begin, block.size()));
+  }
+  return contents;
+}
+
+std::map<std::string, std::string> header_texts(const CheckpointHeader& header) {
+  std::map<std::string, std::string> texts{{deck_path, deck_to_text(header.deck)},
+                                           {fingerprint_path, header.data_fingerprint},
+                                           {plan_path, header.plan},
+                                           {provenance_path, header.provenance}};
+  if (header.best) texts[best_path] = best_to_text(*header.best);
+  if (!header.milestones.empty()) texts[milestones_path] = steps_to_text(header.milestones);
+  if (!header.normalization.empty()) texts[normalization_path] = header.normalization;
+  if (!header.branched_from.empty()) texts[branch_path] = header.branched_from;
+  if (const DataRecord& data = header.data; data.position) {
+    texts[position_path] = fmt::format("{} {}", *data.position, data.samples);
+    if (!data.files.empty()) texts[file_hashes_path] = hashes_to_text(data.files);
+    if (!data.held_out.empty()) texts[held_out_path] = names_to_text(data.held_out);
+    if (data.truncates_text) texts[packing_path] = "documents";
+    if (!header.overrides.empty()) texts[overrides_path] = names_to_text(header.overrides);
+  }
+  if (header.trend.steps > 0) texts[trend_path] = trend_to_text(header.trend);
+  if (!header.init_fingerprint.empty()) texts[init_path] = header.init_fingerprint;
+  for (const auto& [name, contents] : header.model_files) texts[model_files_group + name] = contents;
+  return texts;
+}
+
+CheckpointHeader read_checkpoint_header(const std::filesystem::path& file) { return CheckpointReader(file).header(); }
+
+}  // namespace tessera

@@ -1,0 +1,122 @@
+#include "tessera/data/batches.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <utility>
+
+#include "tessera/core/arithmetic.hpp"
+#include "tessera/core/error.hpp"
+#include "tessera/core/random.hpp"
+
+namespace tessera {
+namespace {
+
+// A radix sort, lowest digit first: two passes for a vocabulary of up to four million.
+void sort_by_token(std::span<const int32_t> tokens, std::span<int32_t> order) {
+  constexpr int widest_digit = 11;
+  std::iota(order.begin(), order.end(), 0);
+  const auto bits = static_cast<int>(std::bit_width(static_cast<uint32_t>(std::ranges::max(tokens))));
+  if (bits == 0) return;
+  const auto digit_bits = static_cast<int>(ceil_divide(bits, ceil_divide(bits, widest_digit)));
+  std::vector<int32_t> next(size_t{1} << digit_bits);
+  std::vector<int32_t> previous;
+  for (int shift = 0; shift < bits; shift += digit_bits) {
+    const auto digit = [&](int32_t token) { return (token >> shift) & ((1 << digit_bits) - 1); };
+    std::ranges::fill(next, 0);
+    for (const int32_t token : tokens) ++next[digit(token)];
+    std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
+    previous.assign(order.begin(), order.end());
+    for (const int32_t index : previous) order[next[digit(tokens[index])]++] = index;
+  }
+}
+
+// The second order is shuffled even where the first is not, or it would be the same.
+SampleOrder order_of_step(const SampleOrder& usual, int64_t step) {
+  const auto holds_step = [&](Range steps) { return steps.begin <= step && step < steps.end; };
+  if (std::ranges::none_of(usual.skip_steps, holds_step)) return usual;
+  return {.repeat = usual.repeat, .shuffle = true, .seed = random_key(usual.seed, "skipped steps")};
+}
+
+void sort_runs_by_token(Batch& batch, const BatchLayout& layout) {
+  const int64_t sorted = layout.sorted_samples > 0 ? layout.sorted_samples : layout.microbatch_size;
+  if (layout.microbatch_size % sorted != 0) {
+    fail("runs of {} samples do not divide a microbatch of {}", sorted, layout.microbatch_size);
+  }
+  batch.order.resize(batch.tokens.size());
+  const size_t size = sorted * (batch.tokens.size() / batch.positions.size());
+  for (size_t first = 0; first < batch.tokens.size(); first += size) {
+    sort_by_token(std::span(batch.tokens).subspan(first, size), std::span(batch.order).subspan(first, size));
+  }
+}
+
+std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, const SampleOrder& usual, Range indices,
+                             const std::stop_token& stop) {
+  const int64_t rows = layout.microbatches * layout.microbatch_size;
+  const Range mine = share(layout.batch_size, layout.ranks, layout.rank);
+  if (mine.size() > rows) fail("a rank's {} samples do not fit its {} rows of microbatches", mine.size(), rows);
+  std::deque<Batch> batches;
+  std::vector<BatchSlot> slots;
+  for (int64_t index = indices.begin; index < indices.end; ++index) {
+    // A single pass needs no padding after its end, unless that is asked for.
+    if (index > indices.begin && !usual.repeat && index * layout.batch_size >= data.samples()) break;
+    const SampleOrder order = order_of_step(usual, index + 1);
+    Batch& batch = batches.emplace_back(data.padding(rows));
+    batch.positions.resize(rows);
+    const int64_t first = usual.offset + index * layout.batch_size + mine.begin;
+    for (int64_t row = 0; row < mine.size(); ++row) {
+      if (const auto sample = sample_at(first + row, data.samples(), order)) {
+        slots.push_back({*sample, &batch, row});
+        batch.positions[row] = static_cast<int32_t>(mine.begin + row);
+      }
+    }
+  }
+  // In the files' order, each file is opened and each chunk decompressed once a group at most.
+  std::ranges::sort(slots, {}, &BatchSlot::sample);
+  data.fill(slots, stop);
+  for (Batch& batch : batches) {
+    if (!batch.tokens.empty()) sort_runs_by_token(batch, layout);
+  }
+  return batches;
+}
+
+}  // namespace
+
+BatchReader::BatchReader(const DataSource& data, const BatchLayout& layout, SampleOrder order)
+    : data_(data),
+      layout_(layout),
+      order_(std::move(order)),
+      largest_group_(
+          std::max<int64_t>(data.samples_read_together() / (layout.microbatches * layout.microbatch_size), 1)) {}
+
+Batch BatchReader::read(int64_t index) {
+  if (index != next_index_ || ready_.empty()) {
+    ready_ = next_group(index);
+    // Groups start small, so that the first step need not wait for thousands.
+    group_ = std::min(4 * group_, largest_group_);
+    const int64_t following = index + std::ssize(ready_);
+    ahead_ = std::async(std::launch::async, read_group, std::cref(data_), layout_, order_,
+                        Range{following, following + group_}, stop_.get_token());
+  }
+  next_index_ = index + 1;
+  Batch batch = std::move(ready_.front());
+  ready_.pop_front();
+  return batch;
+}
+
+std::deque<Batch> BatchReader::next_group(int64_t index) {
+  if (std::exchange(next_index_, -1) == index) {
+    try {
+      return ahead_.get();
+    } catch (const Error&) {
+      // The fault may lie in a later batch. If it lies in this one, it is found again below.
+    }
+  }
+  // Dropping the future of other batches waits for it, and forgets any error in it.
+  std::exchange(stop_, {}).request_stop();
+  ahead_ = {};
+  group_ = 1;
+  return read_group(data_, layout_, order_, {index, index + 1}, {});
+}
+
+}  // namespace tessera

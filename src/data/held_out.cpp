@@ -1,0 +1,57 @@
+#include "tessera/data/held_out.hpp"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <set>
+
+#include "tessera/core/error.hpp"
+#include "tessera/core/progress.hpp"
+#include "tessera/data/token_reader.hpp"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A pattern that matches nothing is refused when its data is opened, under the name of its key.
+std::vector<fs::path> files_matching(const std::string& pattern, DataFormat format) {
+  try {
+    return expand_token_patterns({&pattern, 1}, format);
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+// A Megatron pair goes by its tokens.
+std::pair<dev_t, ino_t> inode_of(fs::path file) {
+  if (file.extension() == ".idx") file.replace_extension(".bin");
+  struct stat status {};
+  heartbeat();
+  return stat(file.c_str(), &status) == 0 ? std::pair(status.st_dev, status.st_ino) : std::pair<dev_t, ino_t>();
+}
+
+bool is_glob(const std::string& pattern) {
+  std::error_code ignored;
+  return pattern.find_first_of("*?[") != std::string::npos && !fs::exists(pattern, ignored);
+}
+
+}  // namespace
+
+HeldOut hold_out(std::span<const std::string> list, std::span<const std::string> others, DataFormat format) {
+  std::set<std::pair<dev_t, ino_t>> taken;
+  for (const std::string& pattern : others) {
+    for (const fs::path& file : files_matching(pattern, format)) taken.insert(inode_of(file));
+  }
+  taken.erase(std::pair<dev_t, ino_t>());
+  HeldOut result;
+  for (const std::string& pattern : list) {
+    const bool yields = !taken.empty() && is_glob(pattern) && std::ranges::count(others, pattern) == 0;
+    const std::vector<fs::path> files = yields ? files_matching(pattern, format) : std::vector<fs::path>{};
+    if (files.empty()) result.kept.push_back(pattern);
+    for (const fs::path& file : files) (taken.contains(inode_of(file)) ? result.left_out : result.kept).push_back(file);
+  }
+  return result;
+}
+
+}  // namespace tessera

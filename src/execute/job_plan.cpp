@@ -1,0 +1,177 @@
+#include "job_plan.hpp"
+
+#include <set>
+#include <utility>
+
+#include "tessera/analysis/verifier.hpp"
+#include "tessera/core/log.hpp"
+#include "tessera/core/progress.hpp"
+#include "tessera/core/units.hpp"
+#include "tessera/measure/cluster_survey.hpp"
+#include "tessera/measure/job_cluster.hpp"
+#include "tessera/setup/given_plan.hpp"
+
+namespace tessera {
+namespace {
+
+// Coarse, so that two jobs on one kind of machine come to the same plan.
+constexpr int64_t library_granule = 256 * MiB;
+
+class JobPlanner {
+ public:
+  JobPlanner(const RunSetup& setup, std::optional<int64_t> last_step, Device& device, Executor& executor,
+             const Job& job)
+      : device_(device),
+        executor_(executor),
+        job_(job),
+        free_at_start_(device.available_bytes()),
+        request_{
+            .deck = setup.deck,
+            .settings = setup.settings,
+            .architecture = setup.architecture,
+            .allotment = {device.target(), job.nodes(), job.minimum(free_at_start_),
+                          job.minimum(device.available_host_bytes()), cluster_of_job(setup, device.target().kind, job)},
+            .training = setup.training,
+            .earlier_plan = setup.header.plan,
+            .given_plan = [&setup] { return read_given_plan(setup); },
+            .steps = last_step} {}
+
+  PlannedModel run() {
+    PlannedModel model = plan();
+    const bool measures = worth_rehearsing(request_, model);
+    if (measures && !model.reused) {
+      const int64_t measured = rehearse(model);
+      job_.on_first_rank([&] { allow_for_libraries(request_, measured, model); });
+      share(model);
+    }
+    log(model);
+    for (const std::string& choice : prepare(model.compiled)) note("kernels " + choice);
+    if (const int64_t taken = library_bytes(model.compiled); measures && taken > model.library_bytes) {
+      warn(fmt::format("libraries have taken {} outside the arenas, and the plan allows for {}", format_bytes(taken),
+                       format_bytes(model.library_bytes)));
+    }
+    return model;
+  }
+
+ private:
+  PlannedModel plan() {
+    PlannedModel model;
+    heartbeat("planning");
+    job_.on_first_rank([&] {
+      if (request_.settings.run.scramble && request_.allotment.target.kind != DeviceKind::cpu) {
+        refuse("{}: run.scramble needs run.device = cpu", request_.deck.origin("run.scramble"));
+      }
+      model = plan_model(request_);
+    });
+    const auto first_says = [&](auto question) { return job_.minimum(job_.rank() > 0 || question() ? 1 : 0) == 1; };
+    if (first_says([&] { return worth_measuring(request_, model); })) {
+      heartbeat("measuring the machine");
+      const bool open = first_says([&] { return choice_needs_rates(request_, model); });
+      const bool offloads =
+          first_says([&] { return model.compiled.offload_bytes > 0 || !model.plan.recomputed.empty(); });
+      const bool slow = first_says([&] { return model.step_seconds > negligible_step_seconds; });
+      const DType compute = first_says([&] { return model.plan.compute == DType::bf16; }) ? DType::bf16 : DType::f32;
+      const Cluster rates = measure_cluster(
+          device_, job_, {.rates = compute, .links = job_.size() > 1 && (open || slow), .host_link = offloads});
+      heartbeat("planning");
+      job_.on_first_rank([&] { allow_for_rates(request_, rates, model); });
+    }
+    share(model);
+    model.reused = first_says([&] { return model.reused; });
+    return model;
+  }
+
+  // The first rank searches. All then lower the plan from its text, so that none can know more of it than another.
+  void share(PlannedModel& model) {
+    std::string json = model.json;
+    job_.broadcast(json);
+    if (job_.size() == 1 || json == std::exchange(shared_, json)) return;
+    job_.agree([&] {
+      PlannedModel adopted = adopt_plan(request_, json);
+      if (job_.rank() > 0) {
+        model = std::move(adopted);
+      } else {
+        model.plan = std::move(adopted.plan);
+        model.compiled = std::move(adopted.compiled);
+      }
+    });
+  }
+
+  static std::vector<const JobProgram*> programs_of(const CompiledModel& model) {
+    std::vector<const JobProgram*> programs = {&model.train, &model.evaluate, &model.publish};
+    std::erase_if(programs, [](const JobProgram* job) { return job->programs.empty(); });
+    return programs;
+  }
+
+  int own_device(const CompiledModel& model) const { return model.evaluate.program_of_rank[job_.rank()]; }
+
+  std::set<std::string> prepare(const CompiledModel& model) {
+    job_.on_first_rank([&] {
+      for (const JobProgram* programs : programs_of(model)) {
+        heartbeat("verifying the program");
+        verify(*programs);
+      }
+    });
+    const StateLayout& state = model.states[own_device(model)];
+    executor_.resize(state.device_bytes, state.host_bytes);
+    executor_.connect(model.evaluate.communicators);
+    std::set<std::string> choices;
+    for (const JobProgram* programs : programs_of(model)) {
+      for (std::string& choice : executor_.prepare(programs->programs[own_device(model)]))
+        choices.insert(std::move(choice));
+    }
+    return choices;
+  }
+
+  // The most of any rank.
+  int64_t library_bytes(const CompiledModel& model) const {
+    const StateLayout& state = model.states[own_device(model)];
+    const int64_t arenas = state.device_bytes + (device_.pools_share_memory() ? state.host_bytes : 0);
+    return -job_.minimum(device_.available_bytes() + arenas - free_at_start_);
+  }
+
+  // Its tokens are zeros and its weights rubbish: only its appetite counts.
+  int64_t rehearse(const PlannedModel& model) {
+    CompiledModel rehearsal;
+    job_.agree([&] { rehearsal = plan_rehearsal(request_, model); });
+    prepare(rehearsal);
+    executor_.run(rehearsal.train.programs[own_device(rehearsal)]);
+    // With some slack, since the real program has more events and its arena other page tables.
+    return round_up(std::max<int64_t>(library_bytes(rehearsal), 0) + library_granule / 4, library_granule);
+  }
+
+  void log(const PlannedModel& model) const {
+    note(fmt::format("model   {} parameters, {} compute",
+                     format_count(static_cast<double>(model.compiled.graph.parameter_count())),
+                     name_of(model.plan.compute)));
+    std::vector<std::string> lines = describe_plan(model);
+    if (const auto& file = request_.settings.parallel.plan; file && model.given) {
+      lines.front() += fmt::format(" (from {})", file->string());
+    } else if (!request_.earlier_plan.empty()) {
+      lines.front() += model.reused ? " (the checkpoint's plan)" : " (planned anew)";
+    }
+    for (const std::string& line : lines) note("plan    " + line);
+    if (request_.training) {
+      const char* unmeasured = request_.allotment.cluster ? "the cluster file's" : "typical";
+      note(fmt::format("plan    {:.3g} s a step predicted, at {} rates", model.step_seconds,
+                       model.measured ? "measured" : unmeasured));
+    }
+    for (const std::string& warning : model.warnings) warn(warning);
+  }
+
+  Device& device_;
+  Executor& executor_;
+  const Job& job_;
+  int64_t free_at_start_;
+  PlanRequest request_;
+  std::string shared_;  // The plan that all ranks have.
+};
+
+}  // namespace
+
+PlannedModel plan_job(const RunSetup& setup, std::optional<int64_t> last_step, Device& device, Executor& executor,
+                      const Job& job) {
+  return JobPlanner(setup, last_step, device, executor, job).run();
+}
+
+}  // namespace tessera

@@ -1,0 +1,198 @@
+#include "tessera/hub/export.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <set>
+#include <sstream>
+
+#include "generation_ids.hpp"
+#include "model_files.hpp"
+#include "safetensors.hpp"
+#include "tessera/checkpoint/checkpoint_reader.hpp"
+#include "tessera/core/log.hpp"
+#include "tessera/core/version.hpp"
+#include "tessera/data/normalization_file.hpp"
+#include "tessera/hub/pretrained.hpp"
+#include "tessera/hub/trained_values.hpp"
+#include "tessera/models/huggingface_config.hpp"
+#include "tokenizer_settings.hpp"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The weights' metadata lists the files of an export. A mark in config.json would not do: transformers copies it
+// into every model that descends from this one.
+constexpr const char* own_files_key = "tessera_files";
+
+// transformers could load one of these instead of the exported weights, or on top of them.
+constexpr std::array rival_files = {weights_index_file, "pytorch_model.bin", "pytorch_model.bin.index.json",
+                                    adapter_config_file};
+
+bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
+
+bool may_be_exported(const std::string& name) {
+  return name == config_file || name == generation_config_file || name == normalization_file ||
+         is_tokenizer_file(name) || is_module_name(name);
+}
+
+// The list has spaces between names, and must be UTF-8. A template's name may be anything.
+std::string percent_encoded(const std::string& name) {
+  std::string text;
+  for (const unsigned char byte : name) {
+    text += byte > ' ' && byte < 0x7f && byte != '%' ? std::string(1, static_cast<char>(byte))
+                                                     : fmt::format("%{:02x}", byte);
+  }
+  return text;
+}
+
+std::string percent_decoded(std::string text) {
+  for (size_t at = text.find('%'); at != std::string::npos && at + 3 <= text.size(); at = text.find('%', at + 1)) {
+    uint8_t byte = 0;
+    std::from_chars(&text[at + 1], &text[at + 3], byte, 16);
+    text.replace(at, 3, 1, static_cast<char>(byte));
+  }
+  return text;
+}
+
+ModelFiles network_files(const CheckpointHeader& header, const fs::path& checkpoint) {
+  const Normalization normalization = normalization_to_export(header, checkpoint);
+  if (normalization == Normalization{}) return {};
+  return {{normalization_file, normalization_to_json(normalization)}};
+}
+
+ModelFiles language_model_files(const CheckpointHeader& header, const Architecture& model, DType dtype) {
+  if (!model.qkv_bias && !model.qk_norm && model.width % model.heads != 0) {
+    warn(fmt::format("transformers 5 will not load a Llama whose {} heads do not divide its width of {}", model.heads,
+                     model.width));
+  }
+  if (dtype == DType::bf16 && header.step > 0 && !same_value(header.deck, {}, "model.init_from")) {
+    warn("rounding to bf16 can undo much of a short fine-tune; without --dtype the export is exact");
+  }
+  ModelFiles files = tokenizer_of(header.model_files);
+  for (const char* name : {config_file, generation_config_file}) {
+    if (header.model_files.contains(name)) files[name] = header.model_files.at(name);
+  }
+  add_tokenizers_ids(files, model.vocab_size);
+  files.try_emplace(config_file, "{}");
+  const auto dropout = header.deck.find("model.dropout");
+  replace_config(files, write_huggingface_config(model, dropout == header.deck.end() ? 0 : std::stod(dropout->second),
+                                                 dtype, files[config_file]));
+  return files;
+}
+
+std::set<std::string> files_of_earlier_export(const fs::path& folder) {
+  SafetensorsMetadata metadata;
+  try {
+    metadata = SafetensorsFile(folder / single_weights_file).metadata();
+  } catch (const Error&) {
+    return {};
+  }
+  if (!metadata.contains(own_files_key)) return {};
+  std::set<std::string> names{single_weights_file};
+  std::istringstream list(metadata.at(own_files_key));
+  for (std::string name; list >> name;) {
+    if (may_be_exported(percent_decoded(name))) names.insert(percent_decoded(name));
+  }
+  return names;
+}
+
+void require_room(const fs::path& folder, const ModelFiles& files, const std::set<std::string>& own) {
+  std::vector<std::string> names{single_weights_file, config_file, generation_config_file, normalization_file};
+  names.insert(names.end(), rival_files.begin(), rival_files.end());
+  for (const auto& [name, contents] : files) names.push_back(name);
+  // Parts of two tokenizers in one folder would be read as one.
+  if (has_tokenizer(files)) std::ranges::copy(tokenizer_files_in(folder), std::back_inserter(names));
+  // Through a link, templates would be written and removed in some other folder.
+  if (!fs::is_directory(fs::symlink_status(folder / named_templates_folder)))
+    names.emplace_back(named_templates_folder);
+  for (const std::string& name : names) {
+    if (own.contains(name) || !is_present(folder / name)) continue;
+    refuse("{}: holds {}, which is not from a Tessera export; export to a new or empty folder", folder.string(), name);
+  }
+}
+
+// Qwen3 has biases on all four projections of attention or on none, so the one that Tessera lacks is written as zero.
+std::vector<StoredTensor> zero_tensors(const Architecture& model) {
+  std::vector<StoredTensor> tensors;
+  for (int64_t layer = 0; model.qk_norm && model.qkv_bias && layer < model.layers; ++layer) {
+    tensors.push_back({fmt::format("model.layers.{}.self_attn.o_proj.bias", layer), {model.width}});
+  }
+  return tensors;
+}
+
+SafetensorsMetadata metadata_of(const CheckpointHeader& header, const ModelFiles& files) {
+  SafetensorsMetadata metadata{{"format", "pt"},
+                               {"tessera_version", std::string(version)},
+                               {"tessera_step", std::to_string(header.step)},
+                               {own_files_key, ""}};
+  for (const auto& [name, contents] : files) metadata[own_files_key] += percent_encoded(name) + " ";
+  if (stored_model_files(header).contains(byte_tokens_mark)) metadata[byte_tokens_mark] = "true";
+  return metadata;
+}
+
+void write_weights(const CheckpointReader& checkpoint, const std::vector<StoredTensor>& zeros, const fs::path& path,
+                   DType dtype, const SafetensorsMetadata& metadata) {
+  const std::string group = group_of(StateKind::weights);
+  const std::vector<StoredTensor> tensors = checkpoint.index().members(group);
+  File file(path, File::Mode::create);
+  int64_t end = 0;
+  const auto append = [&](const auto& values) {
+    const auto bytes = std::as_bytes(std::span(values));
+    file.write(std::exchange(end, end + std::ssize(bytes)), bytes);
+  };
+  std::vector<StoredTensor> all = zeros;
+  all.insert(all.end(), tensors.begin(), tensors.end());
+  append(safetensors_header(all, dtype, metadata));
+  for (const StoredTensor& tensor : zeros) append(std::vector<std::byte>(element_count(tensor.shape) * size_of(dtype)));
+  for (const StoredTensor& tensor : tensors) {
+    checkpoint.stream(group + tensor.name, [&](std::span<const float> values) {
+      if (dtype == DType::bf16) {
+        append(std::vector<BFloat16>(values.begin(), values.end()));
+      } else {
+        append(values);
+      }
+    });
+  }
+  file.sync();
+}
+
+}  // namespace
+
+void export_model(const fs::path& checkpoint, const fs::path& folder, DType dtype, const fs::path& newest) {
+  const CheckpointReader reader(checkpoint);
+  CheckpointHeader header = reader.header();
+  if (!newest.empty()) {
+    CheckpointHeader later = read_checkpoint_header(newest);
+    if (!same_value(header.deck, later.deck, "model.tokenizer")) header.model_files = std::move(later.model_files);
+  }
+  const Architecture model = architecture_of(header.deck);
+  const ModelFiles files =
+      model.family == Family::network ? network_files(header, checkpoint) : language_model_files(header, model, dtype);
+  make_directories(folder);
+  const std::set<std::string> earlier = files_of_earlier_export(folder);
+  require_room(folder, files, earlier);
+  const fs::path weights = folder / single_weights_file;
+  try {
+    write_weights(reader, zero_tensors(model), partial_path(weights), dtype, metadata_of(header, files));
+  } catch (const Error&) {
+    std::error_code ignored;
+    fs::remove(partial_path(weights), ignored);
+    throw;
+  }
+  // If this is cut off, the folder has no config.json, so nothing loads a mixture; and exporting again completes it.
+  for (const std::string& name : earlier) {
+    if (name != single_weights_file) fs::remove(folder / name);
+    std::error_code not_empty;
+    if (fs::path(name).has_parent_path()) fs::remove((folder / name).parent_path(), not_empty);
+  }
+  rename_durably(partial_path(weights), weights);
+  for (const auto& [name, contents] : files) {
+    make_directories((folder / name).parent_path());
+    if (name != config_file) write_file_atomically(folder / name, contents);
+  }
+  if (files.contains(config_file)) write_file_atomically(folder / config_file, files.at(config_file));
+}
+
+}  // namespace tessera

@@ -1,0 +1,171 @@
+#include "tessera/hub/pretrained.hpp"
+
+#include <algorithm>
+#include <sstream>
+
+#include "generation_ids.hpp"
+#include "model_files.hpp"
+#include "safetensors.hpp"
+#include "safetensors_weights.hpp"
+#include "tessera/core/log.hpp"
+#include "tessera/core/progress.hpp"
+#include "tessera/data/normalization_file.hpp"
+#include "tessera/data/token_file.hpp"
+#include "tessera/models/huggingface_config.hpp"
+#include "tessera/storage/files.hpp"
+#include "tokenizer_settings.hpp"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Otherwise it is a file, and should be a checkpoint.
+bool is_folder(const fs::path& source, const char* key) {
+  std::error_code error;
+  const fs::file_status status = fs::status(source, error);
+  if (error) {
+    refuse(
+        "{}: {}: {}. It must be on this file system: Tessera fetches nothing by name, so download a hub model "
+        "first, with `hf download NAME --local-dir FOLDER`",
+        key, source.string(), error.message());
+  }
+  if (source.extension() == ".safetensors" || source.filename() == config_file) {
+    refuse("{}: {}: name the folder that holds this file", key, source.string());
+  }
+  return fs::is_directory(status);
+}
+
+void refuse_adapter(const fs::path& folder) {
+  for (const char* name : {adapter_config_file, "adapter_model.safetensors", "adapter_model.bin"}) {
+    if (!fs::exists(folder / name)) continue;
+    refuse(
+        "model.init_from: {} holds a PEFT adapter ({}), which Tessera does not apply. Merge it into its base model "
+        "with "
+        "peft's merge_and_unload(), and save_pretrained() that to a new folder; or name a folder with the base alone",
+        folder.string(), name);
+  }
+}
+
+// Weights that cannot be read are refused when they are loaded. A plan does without them.
+bool is_marked_as_bytes(const fs::path& folder) {
+  try {
+    return SafetensorsFile(folder / single_weights_file).metadata().contains(byte_tokens_mark);
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+bool trained_on_text(const DeckValues& deck) {
+  if (!deck.contains("data.format") || !deck.contains("data.train")) return false;
+  if (deck.at("data.format") != "auto") return deck.at("data.format") == "text";
+  std::istringstream patterns(deck.at("data.train"));
+  for (std::string pattern; std::getline(patterns, pattern, ',');) {
+    if (has_text_extension(pattern.substr(0, pattern.find_last_not_of("\"'") + 1))) return true;
+  }
+  return false;
+}
+
+ModelFiles read_files_of(const fs::path& source, const char* key) {
+  if (!is_folder(source, key)) return stored_model_files(read_checkpoint_header(source));
+  ModelFiles files;
+  const auto take = [&](const std::set<std::string>& names) {
+    for (const std::string& name : names) {
+      if (fs::exists(source / name)) files[name] = read_file(source / name, largest_model_file);
+    }
+  };
+  take({config_file, generation_config_file});
+  take(tokenizer_files_in(source));
+  take(tokenizer_modules(files));
+  if (!has_tokenizer(files) && is_marked_as_bytes(source)) files[byte_tokens_mark] = "true";
+  return files;
+}
+
+ModelFiles with_tokenizer(const ModelFiles& before, const fs::path& tokenizer) {
+  const ModelFiles chosen = read_files_of(tokenizer, "model.tokenizer");
+  if (!has_tokenizer(chosen)) {
+    refuse("model.tokenizer: {} has no tokenizer files, such as tokenizer.json", tokenizer.string());
+  }
+  ModelFiles files = before;
+  replace_tokenizer(files, chosen);
+  follow_new_tokenizer(files, before, chosen);
+  // A model trained from scratch has no configuration of its own, and takes the tokenizer's.
+  if (!before.contains(config_file)) files.erase(config_file);
+  for (const char* name : {config_file, generation_config_file}) {
+    if (!files.contains(name) && chosen.contains(name)) files[name] = chosen.at(name);
+  }
+  return files;
+}
+
+}  // namespace
+
+Architecture read_pretrained_architecture(const fs::path& source) {
+  if (!is_folder(source, "model.init_from")) return architecture_of(read_checkpoint_header(source).deck);
+  refuse_adapter(source);
+  const fs::path file = source / config_file;
+  if (is_bare_weights(source)) {
+    refuse(
+        "model.init_from: {} has no {}; name a Hugging Face folder, or one checkpoint file of a run. A network's "
+        "model.safetensors needs the layers in the deck",
+        source.string(), config_file);
+  }
+  Architecture model = parse_huggingface_config(read_file(file, largest_config), file);
+  if (model.tie_embeddings && stores_a_head_of_its_own(source)) {
+    warn(
+        fmt::format("{}: tie_word_embeddings is true, but lm_head.weight differs from the embedding; as in "
+                    "transformers, the two are not tied",
+                    file.string()));
+    model.tie_embeddings = false;
+  }
+  return model;
+}
+
+std::optional<Architecture> supplied_architecture(const fs::path& source, bool network) {
+  if (!network || !is_folder(source, "model.init_from") || !is_bare_weights(source)) {
+    return read_pretrained_architecture(source);
+  }
+  refuse_adapter(source);
+  return std::nullopt;
+}
+
+std::optional<Normalization> read_pretrained_normalization(const fs::path& source) {
+  if (!is_folder(source, "model.init_from"))
+    return parse_normalization(read_checkpoint_header(source).normalization, source);
+  const fs::path file = source / normalization_file;
+  if (!fs::exists(file)) return std::nullopt;
+  return normalization_from_json(read_file(file, largest_model_file), file);
+}
+
+ModelFiles stored_model_files(const CheckpointHeader& header) {
+  ModelFiles files = header.model_files;
+  if (!has_tokenizer(files) && trained_on_text(header.deck)) files[byte_tokens_mark] = "true";
+  return files;
+}
+
+ModelFiles files_to_store(ModelFiles files, const DeckValues& deck) {
+  if (trained_on_text(deck)) files.erase(byte_tokens_mark);
+  return files;
+}
+
+ModelFiles read_model_files(const ModelSettings& model) {
+  ModelFiles files = model.init_from ? read_files_of(*model.init_from, "model.init_from") : ModelFiles{};
+  if (!model.tokenizer) return files;
+  return with_tokenizer(files, *model.tokenizer);
+}
+
+ModelFiles reread_model_files(const ModelSettings& model, const ModelFiles& stored) {
+  return model.init_from && model.tokenizer ? with_tokenizer(stored, *model.tokenizer) : read_model_files(model);
+}
+
+void load_pretrained_weights(const fs::path& source, StateShards& state, const Job& job) {
+  heartbeat("loading model.init_from");
+  bool folder = false;
+  job.agree([&] { folder = is_folder(source, "model.init_from"); });
+  if (folder) {
+    job.agree([&] { load_safetensors_weights(source, state, job.rank()); });
+  } else {
+    load_checkpoint(source, Restore::weights, state, job);
+  }
+}
+
+}  // namespace tessera

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "tessera/measure/rate_meter.hpp"
+
+// Each solves the time model's laws for the figures with which they give the measured times.
+namespace tessera {
+
+// For this precision, or with a thorough meter for both. A quick one leaves a GPU's attention as `typical` has it.
+Processor measure_device(RateMeter& meter, DType precision, const Processor& typical);
+
+double measure_host_bandwidth(RateMeter& meter);
+
+}  // namespace tessera

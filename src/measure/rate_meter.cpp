@@ -1,0 +1,196 @@
+#include "tessera/measure/rate_meter.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "tessera/core/arithmetic.hpp"
+#include "tessera/core/progress.hpp"
+#include "tessera/core/random.hpp"
+#include "tessera/core/stopwatch.hpp"
+#include "tessera/core/units.hpp"
+
+namespace tessera {
+namespace {
+
+// Short work is repeated, which hides the cost of waiting for the device.
+constexpr double most_repeats = 200;
+constexpr int64_t least_block = 16 * MiB, pattern_bytes = 64 * KiB;
+
+struct Patience {
+  int probe_rounds, transfer_rounds;
+  double batch_seconds;
+  double long_transfer_seconds;  // Messages grow no further, which bounds the time on a slow network.
+};
+
+Patience patience_for(Effort effort) {
+  return effort == Effort::quick ? Patience{5, 3, 5e-4, 1e-3} : Patience{21, 7, 3e-3, 8e-3};
+}
+
+bool is_gpu(const Device& device) { return device.target().kind == DeviceKind::cuda; }
+
+// A quick look must not be what sets a small job's peak memory.
+int64_t choose_block_bytes(const Device& device, const Job& job, Effort effort) {
+  const int64_t for_cores = least_block * std::clamp(device.target().threads / 2, 1, 4);
+  const int64_t wanted = is_gpu(device) ? 256 * MiB : for_cores * (effort == Effort::quick ? 1 : 4);
+  const int64_t free = job.minimum(std::min(device.available_bytes(), device.available_host_bytes()));
+  return std::clamp(free / 8 / MiB * MiB, least_block, wanted);
+}
+
+}  // namespace
+
+RateMeter::RateMeter(Device& device, const Job& job, Effort effort)
+    : device_(device), job_(job), effort_(effort), block_bytes_(choose_block_bytes(device, job, effort)) {
+  job.agree([&] { device.reserve(communicator_stream(0) + 1, 0); });
+  allocate(Pool::device);
+}
+
+// With random numbers, as f32 and as bf16: zeros take less power, and would let a GPU run faster than it does.
+void RateMeter::fill_inputs(std::byte* memory) {
+  std::vector<float> normals(pattern_bytes / sizeof(BFloat16));
+  fill_normal(1, 0.5, 0, normals);
+  const std::vector<BFloat16> pattern(normals.begin(), normals.end());
+  device_.copy(memory, pattern.data(), pattern_bytes, compute_stream);
+  for (int64_t done = pattern_bytes; done < block_bytes_; done *= 2)
+    device_.copy(memory + done, memory, std::min(done, block_bytes_ - done), compute_stream);
+  device_.synchronize();
+}
+
+void RateMeter::allocate(Pool pool) {
+  Allocation& memory = memory_.at(static_cast<size_t>(pool));
+  if (memory || (pool == Pool::host && device_.pools_share_memory())) return;
+  job_.agree([&] {
+    memory = device_.allocate(pool, 2 * block_bytes_);
+    fill_inputs(memory.get());
+  });
+}
+
+std::byte* RateMeter::take(Pool pool, Block block, int64_t bytes, std::optional<int64_t> reach) {
+  if (bytes > block_bytes_) fail("cannot time work on {} in blocks of {}", bytes, block_bytes_);
+  int64_t& taken = taken_.at(block);
+  if (taken + bytes > reach.value_or(block_bytes_)) taken = 0;
+  const Allocation& memory = memory_.at(static_cast<size_t>(device_.pools_share_memory() ? Pool::device : pool));
+  return memory.get() + block * block_bytes_ + std::exchange(taken, taken + round_up(bytes, buffer_alignment));
+}
+
+Kernel RateMeter::bound(Kernel kernel, Pool pool, std::optional<int64_t> reach, std::byte* workspace) {
+  rewrite_operands(kernel, [&](const Operand& operand) {
+    if (operand.access == Access::scratch) return Ref::at(workspace);
+    return Ref::at(take(pool, operand.access == Access::read ? inputs : outputs, operand.bytes, reach));
+  });
+  if (const auto pair = in_place_pair(kernel))
+    rewrite_operands(kernel, [&](const Operand& any) { return any.ref == pair->first ? pair->second : any.ref; });
+  return kernel;
+}
+
+std::vector<double> RateMeter::probe_seconds(std::vector<Probe> probes, Pool pool) {
+  allocate(pool);
+  int64_t most = 0;
+  for (Probe& probe : probes) {
+    for (Kernel& kernel : probe.kernels) {
+      const int64_t bytes = workspace_grant(kernel, device_.target());
+      if (bytes > 0) *workspace_of(kernel) = {{.slot = 0}, bytes};
+      most = std::max(most, bytes);
+    }
+  }
+  Allocation workspace;
+  job_.agree([&] {
+    if (pool == Pool::host) return;
+    workspace = device_.allocate(pool, most);
+    for (const Probe& probe : probes) {
+      for (const Kernel& kernel : probe.kernels) device_.prepare(bound(kernel, pool, {}, workspace.get()));
+    }
+    if (is_gpu(device_)) fill_inputs(memory_.at(static_cast<size_t>(pool)).get());  // Tuning has written over them.
+  });
+  const Stream stream = pool == Pool::host ? host_stream : compute_stream;
+  std::vector<std::function<void()>> issues;
+  issues.reserve(probes.size());
+  for (const Probe& probe : probes) {
+    issues.emplace_back([&, stream] {
+      for (const Kernel& kernel : probe.kernels)
+        device_.launch(bound(kernel, pool, probe.reach, workspace.get()), stream);
+    });
+  }
+  std::vector<double> times = usual_seconds(issues, patience_for(effort_).probe_rounds);
+  for (double& seconds : times) seconds = longest(seconds);
+  return times;
+}
+
+double RateMeter::collective_seconds(CollectiveKind kind, int64_t bytes, int members, Communicator& communicator) {
+  const int64_t count = bytes / size_of(DType::f32) / (kind == CollectiveKind::all_reduce ? 1 : members);
+  return longest(transfer_seconds([&] {
+    std::byte* out = take(Pool::device, outputs, bytes);
+    const std::byte* in = kind == CollectiveKind::all_reduce ? out : take(Pool::device, inputs, bytes);
+    communicator.collective(kind, DType::f32, count, in, out, communicator_stream(0));
+  }));
+}
+
+Link RateMeter::host_link(Pool destination) {
+  allocate(Pool::host);
+  const bool to_host = destination == Pool::host;
+  return fit_link(sweep([&](int64_t bytes) {
+    device_.copy(take(destination, outputs, bytes), take(to_host ? Pool::device : Pool::host, inputs, bytes), bytes,
+                 to_host ? to_host_stream : to_device_stream);
+  }));
+}
+
+std::optional<Link> RateMeter::link_to(std::optional<int> peer, Communicator& communicator) {
+  const std::vector<TransferTime> times = sweep([&](int64_t bytes) {
+    if (!peer) return;
+    // A CPU's exchanges advance side by side, unless they fill the same bytes: only so is a latency seen.
+    const std::array<Message, 2> messages = {
+        Message{true, *peer, Ref::at(take(Pool::device, inputs, bytes)), bytes},
+        Message{false, *peer, Ref::at(take(Pool::device, outputs, bytes, bytes <= KiB ? 0 : block_bytes_)), bytes}};
+    communicator.exchange(messages, communicator_stream(0));
+  });
+  return peer ? std::optional(fit_link(times)) : std::nullopt;
+}
+
+// The median, because a step meets the machine's usual state and not its best. Every rank issues the work equally
+// often.
+std::vector<double> RateMeter::usual_seconds(const std::vector<std::function<void()>>& issues, int rounds) {
+  const auto batch = [&](size_t index, int repeats) {
+    const Stopwatch watch;
+    for (int repeat = 0; repeat < repeats; ++repeat) issues[index]();
+    device_.synchronize();
+    heartbeat();
+    return std::max(watch.seconds() / repeats, 1e-9);
+  };
+  std::vector<int> repeats;
+  for (size_t index = 0; index < issues.size(); ++index) {
+    // The first time may have had to open a connection, or to make code.
+    const double once = longest(std::min(batch(index, 1), batch(index, 1)));
+    repeats.push_back(static_cast<int>(std::clamp(patience_for(effort_).batch_seconds / once, 1.0, most_repeats)));
+  }
+  std::vector<std::vector<double>> times(issues.size());
+  for (int round = 0; round < rounds; ++round) {
+    for (size_t index = 0; index < issues.size(); ++index) times[index].push_back(batch(index, repeats[index]));
+  }
+  std::vector<double> medians;
+  for (std::vector<double>& list : times) {
+    std::ranges::sort(list);
+    medians.push_back(list[list.size() / 2]);
+  }
+  return medians;
+}
+
+double RateMeter::transfer_seconds(const std::function<void()>& issue) {
+  return usual_seconds({issue}, patience_for(effort_).transfer_rounds).front();
+}
+
+// Sizes in between are left out: changes of protocol bend the line there.
+std::vector<TransferTime> RateMeter::sweep(const std::function<void(int64_t)>& issue) {
+  const auto timed = [&](int64_t bytes) { return TransferTime{bytes, transfer_seconds([&] { issue(bytes); })}; };
+  std::vector<TransferTime> times = {timed(64), timed(KiB), timed(256 * KiB)};
+  while (times.back().bytes < block_bytes_ &&
+         longest(times.back().seconds) < patience_for(effort_).long_transfer_seconds)
+    times.push_back(timed(std::min(4 * times.back().bytes, block_bytes_)));
+  if (times.size() > 4) times.erase(times.begin() + 2, times.end() - 2);
+  return times;
+}
+
+double RateMeter::longest(double seconds) const {
+  return static_cast<double>(-job_.minimum(-std::llround(seconds * 1e12))) / 1e12;
+}
+
+}  // namespace tessera

@@ -1,0 +1,176 @@
+#include "tessera/selftest/kernel_check.hpp"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "check_staging.hpp"
+#include "tessera/device/reference.hpp"
+
+namespace tessera {
+namespace {
+
+using namespace check;
+using namespace kernels;
+
+constexpr double f32_rounding = 0x1p-24, bf16_rounding = 0x1p-8;
+
+struct Tolerance {
+  double norm = 0;     // Relative to the expected values' norm.
+  double element = 0;  // Relative to the expected value's size plus the root mean square of them all.
+};
+
+// What fp32 arithmetic may lose: some tens of roundings, far less than TF32's 5e-4, and more where errors pile up.
+double arithmetic_error(const KernelCase& test, bool attends) {
+  constexpr double base = 1e-5;
+  const auto of_sum = [](int64_t count, DType factors) {
+    const auto terms = static_cast<double>(count);
+    // Tensor cores truncate their sums, so those errors add up and do not average out.
+    return base + f32_rounding * (factors == DType::bf16 ? terms / 8 : std::sqrt(terms));
+  };
+  if (const auto* k = std::get_if<Matmul>(&test.kernel)) return of_sum(k->k, k->in_type);
+  if (const auto* k = std::get_if<ConvolutionWeightGradient>(&test.kernel))
+    return of_sum(k->shape.y().lines(), k->shape.type);
+  // An exponent's absolute error is the exponential's relative error. Exponents reach about four deviations.
+  if (attends) return base + 4 * f32_rounding * 4 * test.deviation * test.deviation;
+  if (std::holds_alternative<CrossEntropy>(test.kernel)) return base + f32_rounding * 4 * test.deviation;
+  return base;
+}
+
+Tolerance tolerance_of(const KernelCase& test, DType type, int64_t summed_blocks) {
+  const Kernel& kernel = test.kernel;
+  if (moves_bytes(kernel) || std::holds_alternative<Convert>(kernel) || std::holds_alternative<Embed>(kernel))
+    return {};
+  if (!std::isfinite(test.totals.loss + test.totals.gradient_squares)) return {};
+  const bool attends = std::holds_alternative<Attention>(kernel) || std::holds_alternative<AttentionBackward>(kernel);
+  if (attends && element_type(kernel, "qkv") == DType::bf16) {
+    // The attention weights and their gradients are rounded too, before they enter a product.
+    return type == DType::bf16 ? Tolerance{2 * bf16_rounding, 32 * bf16_rounding}
+                               : Tolerance{bf16_rounding / 4, bf16_rounding};
+  }
+  if (type == DType::bf16) return {bf16_rounding, 3 * bf16_rounding};
+  // Every rounding recurs in each equal block, so an fp32 sum of them drifts. Such a case is about indexing, and its
+  // limit is a quarter of what losing one block would cost.
+  const double error = summed_blocks > 1 ? 0.25 / static_cast<double>(summed_blocks) : arithmetic_error(test, attends);
+  return {error, 16 * error};
+}
+
+// Returns the error by norm.
+double compare(const char* name, const HostArray& found, const HostArray& expected, int64_t count,
+               Tolerance tolerance) {
+  double squares = 0, error_squares = 0;
+#pragma omp parallel for reduction(+ : squares, error_squares) if (count > 16384)
+  for (int64_t i = 0; i < count; ++i) {
+    if (std::isinf(expected[i])) continue;
+    squares += expected[i] * expected[i];
+    error_squares += (found[i] - expected[i]) * (found[i] - expected[i]);
+  }
+  const double error = error_squares == 0 ? 0 : std::sqrt(error_squares / squares);
+  const double typical = std::sqrt(squares / static_cast<double>(count));
+  int64_t wrong = 0, first = count;
+#pragma omp parallel for reduction(+ : wrong) reduction(min : first) if (count > 16384)
+  for (int64_t i = 0; i < count; ++i) {
+    const double allowed = std::isinf(expected[i]) ? 0 : tolerance.element * (std::abs(expected[i]) + typical);
+    if (found[i] == expected[i] || std::abs(found[i] - expected[i]) <= allowed) continue;
+    ++wrong;
+    first = std::min(first, i);
+  }
+  if (wrong > 0) {
+    fail("{}[{}] is {:.8g}, not {:.8g}; {} of {} elements are wrong, and the error by norm is {:.1e}", name, first,
+         found[first], expected[first], wrong, count, error);
+  }
+  if (error > tolerance.norm) fail("{} has an error of {:.1e} by norm, above {:.1e}", name, error, tolerance.norm);
+  return error;
+}
+
+class Trial {
+ public:
+  Trial(Device& device, const KernelCase& test)
+      : test_(test),
+        kernel_(with_slots(test.kernel, test.in_place)),
+        inputs_(random_operands(test, std::numeric_limits<int64_t>::max())),
+        staged_(device, test) {
+    fill_saved_values(bound_to(kernel_, inputs_));
+    expected_ = inputs_;
+    run_reference(bound_to(kernel_, expected_));
+    // An in-place input gives way to its output, which comes later.
+    for (const Operand& operand : operands_of(kernel_)) operands_.insert_or_assign(operand.ref.slot, operand);
+    for (const auto& [slot, operand] : operands_) blocks_ = std::max(blocks_, staged_.repeats(slot, operand.bytes));
+    staged_.upload(inputs_);
+  }
+
+  std::string prepare() { return staged_.prepare().value_or(""); }
+
+  double first_run() {
+    run();
+    double error = 0;
+    for (const auto& [slot, operand] : operands_) {
+      Bytes found = staged_.download(slot, operand.bytes);
+      hashes_[slot] = XXH3_64bits(found.data(), found.size());
+      error = std::max(error, check_operand(operand, found));
+    }
+    return error;
+  }
+
+  void second_run() {
+    run();
+    for (const auto& [slot, operand] : operands_) {
+      const Bytes found = staged_.download(slot, operand.bytes);
+      if (XXH3_64bits(found.data(), found.size()) != hashes_[slot])
+        fail("a second run gave other bits in {}", operand.name);
+    }
+  }
+
+ private:
+  void run() {
+    staged_.upload(inputs_);
+    staged_.run(1);
+    if (const char* name = staged_.overrun_operand()) fail("bytes outside {} were written", name);
+  }
+
+  double check_operand(const Operand& operand, Bytes& found) {
+    const int slot = operand.ref.slot;
+    if (operand.access == Access::read || std::holds_alternative<Zero>(kernel_)) {
+      if (found == expected_[slot]) return 0;
+      fail("{} {}", operand.name, operand.access == Access::read ? "is an input, but was changed" : "is not all zero");
+    }
+    const DType type = element_type(kernel_, operand.name);
+    const int64_t count = operand.bytes / size_of(type);
+    const HostArray before(inputs_[slot].data(), type), expected(expected_[slot].data(), type);
+    // An output that does not grow with the rows is a sum over them, to which each block adds the same.
+    const int64_t summed_blocks = blocks_ / staged_.repeats(slot, operand.bytes);
+    for (int64_t i = 0; summed_blocks > 1 && i < count; ++i) {
+      expected.set(i, before[i] + static_cast<double>(summed_blocks) * (expected[i] - before[i]));
+    }
+    return compare(operand.name, {found.data(), type}, expected, count, tolerance_of(test_, type, summed_blocks));
+  }
+
+  const KernelCase& test_;
+  Kernel kernel_;
+  std::vector<Bytes> inputs_, expected_;
+  StagedKernel staged_;
+  std::map<int, Operand> operands_;
+  std::map<int, uint64_t> hashes_;
+  int64_t blocks_ = 1;
+};
+
+}  // namespace
+
+CheckResult check_kernel(Device& device, const KernelCase& test) {
+  CheckResult result;
+  try {
+    if (!StagedKernel::fits(device, test)) return {Verdict::skipped, 0, "too little device memory"};
+    Trial trial(device, test);
+    result.choice = trial.prepare();
+    result.error = trial.first_run();
+    if (device.target().deterministic) trial.second_run();
+  } catch (const std::exception& error) {
+    result.verdict = Verdict::failed;
+    result.message = error.what();
+  }
+  return result;
+}
+
+}  // namespace tessera

@@ -1,0 +1,214 @@
+#include "network_data.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "tessera/core/log.hpp"
+#include "tessera/core/progress.hpp"
+#include "tessera/hub/pretrained.hpp"
+#include "tessera/hub/trained_values.hpp"
+#include "tessera/setup/dataset_order.hpp"
+
+namespace tessera {
+namespace {
+
+enum class DataSet : uint8_t { train, validation };
+
+SampleRequest request_for(const DataSettings& data, DataSet which, LossKind loss) {
+  const bool training = which == DataSet::train;
+  return {.key = training ? "data.train" : "data.validation",
+          .patterns = training ? data.train : data.validation,
+          .inputs = data.inputs,
+          .targets = data.targets,
+          .channel_axis = data.channel_axis,
+          .loss = loss};
+}
+
+// Rank 0 alone looks for the training files.
+void complete_together(CheckpointHeader& header, const std::filesystem::path& file, bool continues,
+                       const RunSetup& setup, const Job& job) {
+  const DataSettings& data = setup.settings.data;
+  job.on_first_rank([&] {
+    if (architecture_of(header.deck).family != Family::network) return;
+    complete_network_header(header, file, {data.train, setup.training ? data.normalize : Normalize::both, continues});
+  });
+  job.broadcast(header.normalization);
+  job.broadcast(header.data_fingerprint);
+}
+
+class NetworkData {
+ public:
+  NetworkData(const RunSetup& setup, const Job& job)
+      : setup_(setup),
+        network_(setup.architecture.network),
+        job_(job),
+        weights_(setup.checkpoint.value_or(setup.settings.model.init_from.value_or("")).string()),
+        data_(setup.settings.data) {
+    read_stored_normalization();
+    job.agree([&] {
+      samples_ = samples_of(setup.architecture);
+      channel_axis_ = setup.deck.resolved(setup.architecture).at("data.channel_axis");
+      if (!stored_) return;
+      data_.inputs = ordered("data.inputs", stored_->sources.inputs, data_.inputs);
+      data_.targets = ordered("data.targets", stored_->sources.targets, data_.targets);
+      require_known_axis(stored_->sources);
+    });
+  }
+
+  SampleRequest request(DataSet which) const { return request_for(data_, which, network_.loss); }
+
+  std::unique_ptr<SampleData> open_samples(const SampleRequest& request) const {
+    heartbeat("opening the data");
+    std::unique_ptr<SampleData> opened;
+    job_.agree([&] {
+      opened = std::make_unique<SampleData>(request, samples_.shapes, samples_.classes);
+      require_known_units(*opened);
+      if (!stored_) return;
+      const ChannelSources found = sources_of(opened->fields(), channel_axis_);
+      require_trained_channels(stored_->sources.inputs, found.inputs, "data.inputs", weights_);
+      require_trained_channels(stored_->sources.targets, found.targets, "data.targets", weights_);
+    });
+    return opened;
+  }
+
+  // Both sets' headers are checked before the long pass over the training data.
+  RunData open(const SampleRequest& validation_request) const {
+    std::unique_ptr<SampleData> train = setup_.training ? open_samples(request(DataSet::train)) : nullptr;
+    std::unique_ptr<SampleData> validation =
+        validation_request.patterns.empty() ? nullptr : open_samples(validation_request);
+    Normalization normalization = train ? for_training(*train) : for_evaluation();
+    if (validation && !train && !validation_request.targets.empty()) {
+      normalization.sources = sources_of(validation->fields(), channel_axis_);
+    }
+    job_.agree([&] {
+      if (train) train->normalize_with(normalization);
+      if (validation) validation->normalize_with(normalization);
+    });
+    return {std::move(train), std::move(validation), normalization};
+  }
+
+ private:
+  void read_stored_normalization() {
+    if (weights_.empty()) return;
+    std::optional<CheckpointHeader> source;
+    job_.agree([&] {
+      if (!setup_.checkpoint && !std::filesystem::is_directory(weights_)) source = read_checkpoint_header(weights_);
+    });
+    if (source) complete_together(*source, weights_, false, setup_, job_);
+    job_.agree([&] {
+      exported_ = !setup_.checkpoint && !source;
+      stored_ = exported_ ? read_pretrained_normalization(weights_)
+                          : parse_normalization((source ? *source : setup_.header).normalization, weights_);
+      units_known_ = (stored_ && stored_->decoded) || (exported_ && !is_tessera_export(weights_));
+    });
+  }
+
+  std::vector<std::string> ordered(const std::string& key, std::span<const ChannelSource> trained,
+                                   const std::vector<std::string>& names) const {
+    const std::string where = fmt::format("{}: {}", setup_.deck.origin(key), key);
+    std::vector<std::string> result = in_trained_order(trained, names, where, weights_);
+    if (!trained.empty() && places_by_name(trained, names).empty()) {
+      note(fmt::format("data    {} is {}, in the place of {}", key, fmt::join(names, ", "), list_datasets(trained)));
+    }
+    return result;
+  }
+
+  // A wrong axis shows in the files' shapes, unless a dataset has as many channels as each side of its grid.
+  void require_known_axis(const ChannelSources& trained) const {
+    const Shape& shape = samples_.shapes.input;
+    const bool stated = setup_.deck.origin("data.channel_axis") != setup_.deck.origin("");
+    if (stated || trained.channel_axis != "last" || shape.size() < 2 || shape[1] == 1 ||
+        std::count(shape.begin() + 1, shape.end(), shape[1]) + 1 != std::ssize(shape) ||
+        std::ranges::count(trained.inputs, shape[1], &ChannelSource::channels) == 0) {
+      return;
+    }
+    refuse("{}: {} was trained with data.channel_axis = last, and the shapes fit either way; set it to last or first",
+           setup_.deck.origin(""), weights_);
+  }
+
+  void require_known_units(const SampleData& data) const {
+    for (const FieldSummary& field : data.fields()) {
+      if (units_known_ || field.packed_in.empty()) continue;
+      refuse(
+          "{}: {} is packed, and {} is from a version that read packed data as its stored integers, so its weights may "
+          "expect those. {}",
+          field.packed_in, field.name, weights_,
+          exported_ ? "Export its checkpoint again where the training files are; if those were not packed, you may put "
+                      "\"decoded\": true in its normalization.json instead"
+                    : "Name the files on which it was trained in data.train, so that its statistics can be checked "
+                      "and converted");
+    }
+  }
+
+  // The deck may ask for more or less than the weights came with.
+  Normalization for_training(const SampleData& train) const {
+    const Normalize wanted = setup_.settings.data.normalize;
+    const bool inputs = wanted == Normalize::inputs || wanted == Normalize::both;
+    const bool targets = (wanted == Normalize::targets || wanted == Normalize::both) && network_.loss == LossKind::mse;
+    const Normalization stored = stored_.value_or(Normalization{});
+    const bool lacking = (inputs && stored.inputs.empty()) || (targets && stored.targets.empty());
+    heartbeat("measuring the training data");
+    Normalization result = train.measure(lacking ? wanted : Normalize::none, job_);
+    if (inputs && !stored.inputs.empty()) result.inputs = stored.inputs;
+    if (targets && !stored.targets.empty()) result.targets = stored.targets;
+    result.sources = sources_of(train.fields(), channel_axis_);
+    result.decoded = true;
+    return result;
+  }
+
+  Normalization for_evaluation() const {
+    if (stored_) return *stored_;
+    if (setup_.settings.data.normalize == Normalize::none) return {};
+    job_.agree([&] {
+      if (!setup_.settings.data.train.empty()) return;
+      refuse("{}: data.normalize needs data.train, since there is no checkpoint to take the statistics from",
+             setup_.deck.origin("data.normalize"));
+    });
+    return for_training(*open_samples(request(DataSet::train)));
+  }
+
+  const RunSetup& setup_;
+  const Network& network_;
+  const Job& job_;
+  std::string weights_;  // The checkpoint or model.init_from, if there is one.
+  DataSettings data_;    // With the datasets in the order of the network's channels.
+  NetworkSamples samples_;
+  std::string channel_axis_;
+  std::optional<Normalization> stored_;
+  bool exported_ = false, units_known_ = true;
+};
+
+}  // namespace
+
+RunData open_network_data(const RunSetup& setup, const Job& job) {
+  const NetworkData network(setup, job);
+  return network.open(network.request(DataSet::validation));
+}
+
+RunData open_inputs(const RunSetup& setup, const std::filesystem::path& file, const Job& job) {
+  const NetworkData network(setup, job);
+  SampleRequest request = network.request(DataSet::validation);
+  request.key = "--input";
+  request.patterns = {file.string()};
+  request.targets.clear();
+  return network.open(request);
+}
+
+int64_t count_network_samples(const RunSetup& setup, const Job& job) {
+  const NetworkData network(setup, job);
+  return network.open_samples(network.request(DataSet::train))->samples();
+}
+
+std::optional<SampleShapes> shapes_in_files(const RunSetup& setup, LossKind loss) {
+  const DataSettings& data = setup.settings.data;
+  if (data.train.empty() && data.validation.empty()) return std::nullopt;
+  const bool validation = data.train.empty() || (!setup.training && !data.validation.empty());
+  return read_sample_shapes(request_for(data, validation ? DataSet::validation : DataSet::train, loss));
+}
+
+void complete_header(RunSetup& setup, const Job& job) {
+  complete_together(setup.header, setup.checkpoint.value_or(""), setup.training, setup, job);
+}
+
+}  // namespace tessera

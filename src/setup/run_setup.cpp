@@ -1,0 +1,114 @@
+#include "tessera/setup/run_setup.hpp"
+
+#include "network_data.hpp"
+#include "tessera/checkpoint/checkpoint_choice.hpp"
+#include "tessera/core/log.hpp"
+#include "tessera/deck/keys.hpp"
+#include "tessera/hub/pretrained.hpp"
+#include "tessera/setup/run_data.hpp"
+
+namespace tessera {
+namespace {
+
+void supply_shapes(Deck& deck, const SampleShapes& shapes, const std::string& origin) {
+  deck.supply("data.input_shape", shape_value(shapes.input), origin);
+  deck.supply("data.target_shape", shape_value(shapes.target), origin);
+}
+
+// What targets are depends on the loss, which does not depend on the shapes.
+LossKind loss_of(Deck deck) {
+  supply_shapes(deck, {{1}, {1}}, "");
+  return deck.architecture(std::nullopt, "").network.loss;
+}
+
+void complete_shapes(RunSetup& setup) {
+  Deck& deck = setup.deck;
+  if (deck.has("data.input_shape") && deck.has("data.target_shape")) return;
+  if (setup.checkpoint) {
+    const Architecture stored = architecture_of(setup.header.deck);
+    if (stored.family == Family::network) {
+      supply_shapes(deck, {stored.network.input_shape, stored.network.target_shape}, setup.checkpoint->string());
+      return;
+    }
+  }
+  const LossKind loss = loss_of(deck);
+  try {
+    if (const auto shapes = shapes_in_files(setup, loss)) supply_shapes(deck, *shapes, "the data files");
+  } catch (const Error&) {
+    // A classifier of whole samples can be planned without its files. A run opens them again, and is refused then.
+    if (loss != LossKind::cross_entropy || !deck.has("data.input_shape")) throw;
+  }
+}
+
+Architecture settle_architecture(RunSetup& setup) {
+  const std::optional<std::filesystem::path>& source = setup.settings.model.init_from;
+  if (setup.checkpoint && (source || !setup.training)) {  // A run outlives the folder from which it started.
+    return setup.deck.architecture(architecture_of(setup.header.deck), setup.checkpoint->string());
+  }
+  if (const auto supplied = source ? supplied_architecture(*source, setup.deck.is_network()) : std::nullopt) {
+    return setup.deck.architecture(supplied, source->string());
+  }
+  if (setup.deck.is_network()) complete_shapes(setup);
+  return setup.deck.architecture(std::nullopt, "");
+}
+
+// Weights from model.init_from suit the values that they were trained on, so a deck that is silent keeps to those.
+void inherit_normalization(RunSetup& setup) {
+  const std::string key = "data.normalize";
+  const std::optional<std::filesystem::path>& source = setup.settings.model.init_from;
+  if (!source || setup.deck.origin(key) != setup.deck.origin("")) return;
+  if (setup.checkpoint) {
+    setup.deck.supply(key, setup.header.deck.at(key), setup.checkpoint->string());
+  } else if (const auto scales = read_pretrained_normalization(*source)) {
+    const bool inputs = !scales->inputs.empty(), targets = !scales->targets.empty();
+    if (inputs || targets)
+      setup.deck.supply(key, !targets ? "inputs" : (inputs ? "both" : "targets"), source->string());
+  }
+}
+
+}  // namespace
+
+RunSetup read_deck(const std::filesystem::path& file, std::span<const std::string> overrides, bool training,
+                   const Job& job) {
+  RunSetup setup{.training = training};
+  job.agree([&] {
+    setup.deck = Deck::read(file, overrides);
+    setup.settings = setup.deck.settings(training);
+  });
+  for (const std::string& doubt : setup.deck.doubts()) warn(doubt);
+  return setup;
+}
+
+void choose_start(RunSetup& setup, const std::optional<std::filesystem::path>& checkpoint, const Job& job) {
+  setup.checkpoint = checkpoint;
+  job.agree([&] {
+    if (checkpoint) {
+      setup.header = read_checkpoint_header(*checkpoint);
+      setup.deck.inherit(setup.header.deck, checkpoint->string());
+    }
+    setup.architecture = settle_architecture(setup);
+    if (setup.architecture.family == Family::network) inherit_normalization(setup);
+    setup.settings = setup.deck.settings(setup.training);
+  });
+  for (const std::string& warning : setup.deck.warnings(setup.architecture)) warn(warning);
+  if (checkpoint && setup.architecture.family == Family::network) complete_header(setup, job);
+}
+
+void choose_weights(RunSetup& setup, const std::optional<std::string>& named, const Job& job) {
+  const std::filesystem::path& directory = setup.settings.run.directory;
+  std::optional<std::filesystem::path> checkpoint;
+  if (const std::optional<WhichStep> which = which_step(named.value_or("last"))) {
+    const bool none = checkpoint_steps(directory, job).empty();
+    job.agree([&] {
+      if (!none) return;
+      refuse("{} holds no checkpoint; train first, or give --checkpoint FILE or --checkpoint initial",
+             directory.string());
+    });
+    checkpoint = checkpoint_at(directory, *which, job);
+  } else if (named != "initial") {
+    checkpoint = checkpoint_at(named.value_or(""), WhichStep::last, job);
+  }
+  choose_start(setup, checkpoint, job);
+}
+
+}  // namespace tessera

@@ -1,0 +1,65 @@
+#include "run_tokenizer.hpp"
+
+#include "tessera/hub/data_tokenizer.hpp"
+#include "tessera/hub/pretrained.hpp"
+
+namespace tessera {
+namespace {
+
+void append_sources(std::vector<TokenSource>& sources, const TokenData* data, bool trains) {
+  if (data == nullptr) return;
+  const std::vector<DataFile> files = data->files();
+  const std::vector<DataFormat> formats = data->formats();
+  for (size_t index = 0; index < files.size(); ++index) sources.push_back({files[index].path, formats[index], trains});
+}
+
+TokenReadingModel model_at_start(const RunSetup& setup) {
+  const ModelSettings& settings = setup.settings.model;
+  TokenReadingModel model{.vocab_size = setup.architecture.vocab_size, .takes_tokenizer = !settings.tokenizer};
+  bool reads_deck = true;
+  if (setup.checkpoint) {
+    const DeckValues current = setup.deck.resolved(setup.architecture);
+    const auto unchanged = [&](const char* key) { return same_value(setup.header.deck, current, key); };
+    model.name = setup.checkpoint->string();
+    model.files = stored_model_files(setup.header);
+    // A run that goes on with the data from which it has learnt everything cannot be misled by it.
+    model.trained = !setup.training || settings.init_from || !unchanged("data.train") || !unchanged("data.format");
+    model.takes_tokenizer &= setup.training;
+    reads_deck = setup.training && !unchanged("model.tokenizer");
+    if (reads_deck) model.files = reread_model_files(settings, model.files);
+  } else {
+    model.name = settings.init_from ? "model.init_from = " + settings.init_from->string() : "the model";
+    model.files = read_model_files(settings);
+    model.trained = settings.init_from.has_value();
+  }
+  if (reads_deck && settings.tokenizer) model.name = "model.tokenizer = " + settings.tokenizer->string();
+  return model;
+}
+
+void broadcast_files(ModelFiles& files, const Job& job) {
+  std::string names;
+  for (const auto& [name, contents] : files) names += name + '\0';
+  job.broadcast(names);
+  for (size_t at = 0; at < names.size(); at = names.find('\0', at) + 1) job.broadcast(files[names.c_str() + at]);
+}
+
+}  // namespace
+
+ModelFiles settle_model_files(const RunSetup& setup, const TokenData* train, const TokenData* validation,
+                              const Job& job) {
+  std::vector<TokenSource> sources;
+  append_sources(sources, train, true);
+  append_sources(sources, validation, false);
+  const std::vector<TokenSource> recorded = distinct_records(sources, job);
+  ModelFiles files;
+  // Parsing a tokenizer takes up to a second and 200 MB, which one rank spends for all.
+  job.on_first_rank([&] {
+    TokenReadingModel model = model_at_start(setup);
+    require_fitting_text(model, sources, recorded);
+    files = files_to_store(files_after_training(model, recorded), setup.deck.resolved(setup.architecture));
+  });
+  broadcast_files(files, job);
+  return files;
+}
+
+}  // namespace tessera

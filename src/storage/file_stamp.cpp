@@ -1,0 +1,58 @@
+#include "tessera/storage/file_stamp.hpp"
+
+#include <sys/stat.h>
+#include <xxhash.h>
+
+#include <atomic>
+#include <cerrno>
+#include <mutex>
+#include <system_error>
+#include <utility>
+
+#include "tessera/core/error.hpp"
+#include "tessera/storage/files.hpp"
+
+namespace tessera {
+namespace {
+
+std::array<int64_t, 4> stamp_of(const std::filesystem::path& file) {
+  struct stat status {};
+  if (stat(file.c_str(), &status) != 0) {
+    refuse("{}: cannot be read: {}", file.string(), std::generic_category().message(errno));
+  }
+  return {static_cast<int64_t>(status.st_ino), status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+}
+
+// Only all of a file's bytes can show that it is the same, and start-up may not read all the data.
+bool affords_hash(int64_t bytes) {
+  static std::atomic<int64_t> left = 32 * MiB;
+  if (bytes > left) return false;
+  left -= bytes;
+  return true;
+}
+
+uint64_t hash_of_file(const std::filesystem::path& file) {
+  const std::string bytes = read_file(file);
+  return XXH3_64bits(bytes.data(), bytes.size());
+}
+
+}  // namespace
+
+FileStamp::FileStamp(std::filesystem::path file) : file_(std::move(file)), status_(stamp_of(file_)) {
+  if (affords_hash(status_[1])) hash_ = hash_of_file(file_);
+}
+
+void FileStamp::require_unchanged() const {
+  const std::array<int64_t, 4> now = stamp_of(file_);
+  static std::mutex mutex;
+  const std::lock_guard held(mutex);
+  if (now == status_) return;
+  if (hash_ && now[1] == status_[1] && hash_of_file(file_) == hash_) {
+    status_ = now;
+    return;
+  }
+  refuse("{}: was rewritten after the job began{}; data must not change during a run", file_.string(),
+         hash_ ? "" : ", or has a new time stamp");
+}
+
+}  // namespace tessera

@@ -1,0 +1,155 @@
+#include "tessera/train/inference.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "tessera/comm/number_bytes.hpp"
+#include "tessera/core/progress.hpp"
+#include "tessera/data/predictions.hpp"
+#include "tessera/setup/dataset_order.hpp"
+#include "tessera/setup/run_data.hpp"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Sums a network's squared errors by channel, in the units that the network sees.
+class ChannelErrors {
+ public:
+  explicit ChannelErrors(const Shape& output)
+      : elements_(element_count(output)), squares_(output.at(0)), per_channel_(elements_ / output[0]) {}
+
+  void add(const Batch& batch, const Outputs& outputs) {
+    const float* targets = batch.target_values.data() + outputs.first_row * elements_;
+    for (int64_t first = 0; first < std::ssize(outputs.values); first += per_channel_) {
+      double& sum = squares_[first % elements_ / per_channel_];
+      for (int64_t index = first; index < first + per_channel_; ++index) {
+        const double error = double{outputs.values[index]} - targets[index];
+        sum += error * error;
+      }
+    }
+  }
+
+  // Collective.
+  std::vector<double> root_means(int64_t samples, const Job& job) const {
+    std::vector<double> means(squares_.size());
+    for (const std::string& text : job.gather_all(string_of<double>(squares_))) {
+      std::ranges::transform(means, numbers_from<double>(text), means.begin(), std::plus());
+    }
+    for (double& mean : means) mean = std::sqrt(mean / static_cast<double>(samples * per_channel_));
+    return means;
+  }
+
+ private:
+  int64_t elements_;
+  std::vector<double> squares_;
+  int64_t per_channel_;
+};
+
+// A channel that was constant in training is predicted as that constant, whatever the network says. The network sees
+// its targets as 0, so its error comes from the validation data's own statistics.
+void to_own_units(std::vector<double>& errors, const RunData& data, const Job& job) {
+  const std::vector<ChannelScale>& scales = data.normalization.targets;
+  std::vector<ChannelScale> found;
+  if (std::ranges::count(scales, 0.0, &ChannelScale::deviation) > 0) {
+    found = dynamic_cast<const SampleData&>(*data.validation).measure(Normalize::targets, job).targets;
+  }
+  for (size_t channel = 0; channel < scales.size(); ++channel) {
+    const auto [mean, deviation] = scales[channel];
+    errors[channel] =
+        deviation > 0 ? errors[channel] * deviation : std::hypot(found[channel].deviation, found[channel].mean - mean);
+  }
+}
+
+// Rank 0 collects the ranks' outputs, and writes each run of samples once all before it have been written.
+class PredictionCollector {
+ public:
+  PredictionCollector(PredictionWriter* writer, int64_t sample_elements, const Job& job)
+      : writer_(writer), sample_elements_(sample_elements), job_(job) {}
+
+  void add(const Outputs& outputs) {
+    const std::vector<std::string> places = job_.gather_on_first(std::to_string(outputs.first_sample));
+    const std::vector<std::string> values = job_.gather_on_first(string_of<float>(outputs.values));
+    job_.on_first_rank([&] {
+      for (size_t rank = 0; rank < values.size(); ++rank) {
+        if (!values[rank].empty()) waiting_[std::stoll(places[rank])] = numbers_from<float>(values[rank]);
+      }
+      while (const auto next = waiting_.extract(written_)) write(next.mapped());
+    });
+  }
+
+ private:
+  void write(const std::vector<float>& values) {
+    const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
+    if (bad != values.end()) {
+      throw Error(ExitStatus::diverged, fmt::format("the network gives {} for sample {}; nothing was written", *bad,
+                                                    written_ + (bad - values.begin()) / sample_elements_));
+    }
+    writer_->append(values);
+    written_ += std::ssize(values) / sample_elements_;
+  }
+
+  PredictionWriter* writer_;  // Rank 0's.
+  int64_t sample_elements_;
+  const Job& job_;
+  int64_t written_ = 0;
+  std::map<int64_t, std::vector<float>> waiting_;  // By first sample. At most one batch.
+};
+
+void require_new_output(const DataSettings& data, const fs::path& input, const fs::path& output) {
+  std::vector<std::string> inputs = {input.string()};
+  for (const auto& patterns : {data.train, data.validation})
+    inputs.insert(inputs.end(), patterns.begin(), patterns.end());
+  require_replaceable(output, inputs);
+}
+
+// A microbatch's outputs are one message.
+void require_small_messages(const Engine& engine) {
+  const int64_t samples = engine.model().plan.microbatch_size;
+  const int64_t bytes = samples * element_count(engine.output_shape()) * size_of(DType::f32);
+  if (bytes <= INT32_MAX) return;
+  refuse("the outputs of a microbatch of {} take {}, past the limit of 2 GiB; use a smaller parallel.microbatch_size",
+         samples, format_bytes(bytes));
+}
+
+}  // namespace
+
+Assessment assess(const RunSetup& setup, const Job& job) {
+  const RunData data = open_data(setup, job);
+  Engine engine(setup, job);
+  heartbeat("validating");
+  if (setup.architecture.family != Family::network || setup.architecture.network.loss != LossKind::mse) {
+    return {engine.evaluate(*data.validation)};
+  }
+  ChannelErrors errors(engine.output_shape());
+  Assessment result{engine.evaluate(*data.validation, std::bind_front(&ChannelErrors::add, &errors))};
+  result.rmse = errors.root_means(result.samples, job);
+  to_own_units(result.rmse, data, job);
+  const std::vector<double> by_network = result.rmse;
+  std::ranges::transform(channels_in_order_of(data.normalization.sources.targets, setup.settings.data.targets),
+                         result.rmse.begin(), [&](int64_t channel) { return by_network.at(channel); });
+  return result;
+}
+
+int64_t predict(const RunSetup& setup, const fs::path& input, const fs::path& output, const Job& job) {
+  job.on_first_rank([&] { require_new_output(setup.settings.data, input, output); });
+  const RunData data = open_inputs(setup, input, job);
+  const int64_t samples = data.validation->samples();
+  Engine engine(setup, job);
+  std::unique_ptr<PredictionWriter> writer;
+  job.on_first_rank([&] {
+    require_small_messages(engine);
+    writer = std::make_unique<PredictionWriter>(
+        output, samples, engine.output_shape(), setup.settings.data.channel_axis, data.normalization,
+        channels_in_order_of(data.normalization.sources.targets, setup.settings.data.targets));
+  });
+  heartbeat("predicting");
+  PredictionCollector collector(writer.get(), element_count(engine.output_shape()), job);
+  engine.evaluate(*data.validation, [&](const Batch& /*batch*/, const Outputs& outputs) { collector.add(outputs); });
+  job.on_first_rank([&] { writer->finish(); });
+  return samples;
+}
+
+}  // namespace tessera

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "ending.hpp"
+#include "tessera/core/stopwatch.hpp"
+#include "tessera/execute/time_account.hpp"
+#include "tessera/rundir/metrics.hpp"
+
+namespace tessera {
+
+// What one job tells its user: the progress line, plan.json, metrics.csv, jobs.csv and summary.json. Only rank 0 has
+// one.
+class RunReport {
+ public:
+  struct Facts {
+    int64_t first_step = 0;      // The last one done before this job.
+    bool keeps_metrics = false;  // Otherwise the rows up to there are not this run's.
+    bool branch = false;         // Then it has no rows up to the step at which it began.
+    int64_t last_step = 0;
+    int64_t device_bytes = 0, host_bytes = 0, offload_bytes = 0;
+    int ranks = 1;
+    double operations_per_step = 0;
+    double predicted_seconds = 0;  // For a step.
+  };
+
+  RunReport(std::filesystem::path directory, const Facts& facts, const std::string& plan);
+
+  void add(const StepMetrics& row);
+  // For the step at which this job began.
+  void add_validation(double loss, std::optional<double> accuracy);
+  // Before a save: the steps up to it are never run again, so their rows must outlast a crash.
+  void sync() { metrics_.sync(); }
+  void saved(const std::filesystem::path& file, double seconds);
+  // The table has no rows if the ranks could not be asked.
+  void finish(const Ending& ending, const TimingTable& timing);
+
+  // For a job that has no report yet, or whose main thread is stuck. A negative step is not known.
+  static void report_failure(const std::filesystem::path& directory, int64_t step, const std::string& cause);
+
+  // Whether the summary in `directory` already says that the run finished at `step`.
+  static bool says_finished(const std::filesystem::path& directory, int64_t step);
+
+ private:
+  void print_progress(const StepMetrics& row);
+
+  std::filesystem::path directory_;
+  Facts facts_;
+  MetricsFile metrics_;
+  std::vector<double> step_seconds_, save_seconds_;
+  Stopwatch since_start_, since_line_;
+  size_t steps_printed_ = 0;
+};
+
+}  // namespace tessera

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tessera/checkpoint/checkpoint.hpp"
+#include "tessera/data/data_source.hpp"
+
+namespace tessera {
+
+// Which steps the deck wants saved for their own sake, and which are kept. Clocks and the user's requests are
+// StopControl's.
+class SavePolicy {
+ public:
+  SavePolicy() = default;
+  // Makes a milestone of a best step in `header` that no longer compares. `validation` may be null.
+  SavePolicy(const Settings& settings, const DataSource* validation, CheckpointHeader& header);
+
+  // Whether the step that `header` has just reached is the best so far, which it then records there.
+  bool record_best(CheckpointHeader& header, std::optional<double> validation_loss) const;
+  // Whether that step is to be saved. Also records it if it is the best.
+  bool wants(CheckpointHeader& header, std::optional<double> validation_loss) const;
+
+  // While the job goes on, the last checkpoint that is known to be good stays: the next loss may condemn a newer one.
+  Retention retention(const CheckpointHeader& header) const;
+  Retention final_retention(const CheckpointHeader& header, bool finished) const;
+
+  // How many checkpoints more than the `present` steps must fit at once, for a job that goes on to `last_step`.
+  int64_t room_needed(const CheckpointHeader& header, const std::vector<int64_t>& present, int64_t last_step,
+                      double step_seconds) const;
+
+ private:
+  CheckpointSettings settings_;
+  int64_t evaluate_every_ = 0;
+  std::string validation_fingerprint_;
+};
+
+// For a run whose loss has blown up and not come back.
+std::string describe_blow_up(const LossTrend& trend, const std::filesystem::path& run_directory);
+
+inline bool is_multiple(int64_t step, int64_t interval) { return interval > 0 && step % interval == 0; }
+
+}  // namespace tessera

@@ -1,0 +1,376 @@
+#include "tessera/train/trainer.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+
+#include "loss_trend.hpp"
+#include "provenance.hpp"
+#include "restart.hpp"
+#include "run_report.hpp"
+#include "save_policy.hpp"
+#include "stop_control.hpp"
+#include "tessera/core/log.hpp"
+#include "tessera/core/progress.hpp"
+#include "tessera/core/units.hpp"
+#include "tessera/execute/engine.hpp"
+#include "tessera/rundir/run_claim.hpp"
+#include "tessera/rundir/run_files.hpp"
+#include "tessera/train/learning_rate.hpp"
+#include "tessera/train/watchdog.hpp"
+
+namespace tessera {
+namespace {
+
+constexpr const char* divergence_advice = "A lower optimizer.learning_rate or more optimizer.warmup_steps may help";
+
+class Trainer {
+ public:
+  Trainer(const RunSetup& setup, Start start, RunClaim* claim, std::atomic<int64_t>& steps_done, const Job& job)
+      : setup_(setup),
+        settings_(setup.settings),
+        start_(start),
+        claim_(claim),
+        steps_done_(steps_done),
+        job_(job),
+        data_(setup, job),
+        last_step_(last_step_of(settings_.train, data_.train().samples(), data_.offset())),
+        header_(header_for(setup, start, data_, last_step_, job)),
+        saved_step_(start == Start::continued ? header_.step : -1),
+        unsaved_(start != Start::continued || !same_value(setup.header.deck, header_.deck, "model.tokenizer")) {
+    job.agree([&] { policy_ = SavePolicy(settings_, data_.validation(), header_); });
+  }
+
+  ExitStatus run() {
+    if (nothing_to_do()) return ExitStatus::finished;
+    if (header_.step < last_step_) warn_of_schedule(settings_.optimizer, last_step_, header_.decay_end);
+    note("data    " + data_.train().summary());
+    Ending ending;
+    try {
+      Engine engine(setup_, job_, last_step_);
+      header_.plan = engine.model().json;
+      if (!engine.restored_moments()) header_.moments_start = header_.step;
+      require_room(engine);
+      open_report(engine);
+      account_.end_start_up();
+      ending = take_steps(engine);
+      conclude(ending);
+    } catch (const SharedError& error) {
+      report_failure(error, account_.table(job_));
+      throw;
+    } catch (const Error& error) {  // This rank's alone, so nothing collective may follow.
+      report_failure(error, {});
+      throw;
+    }
+    const TimingTable timing = account_.table(job_);
+    write([&] { report_->finish(ending, timing); });
+    return ending.status;
+  }
+
+ private:
+  // A job that died between its last save and its summary leaves that much to do.
+  bool nothing_to_do() const {
+    if (unsaved_ || header_.step < last_step_) return false;
+    std::array<int64_t, 1> reported = {job_.rank() == 0 && RunReport::says_finished(directory(), header_.step)};
+    job_.sum(reported);
+    if (header_.step > last_step_) warn(fmt::format("the run is already past step {}, its last", last_step_));
+    if (reported[0] != 0) note_finished();
+    return reported[0] != 0;
+  }
+
+  void note_finished() const {
+    note(fmt::format("the run in {} has finished at step {}", directory().string(), header_.step));
+  }
+
+  const std::filesystem::path& directory() const { return settings_.run.directory; }
+
+  void require_claim() const {
+    if (claim_ != nullptr) claim_->require_held();
+  }
+
+  // Rank 0 changes the run directory, as long as that is this job's.
+  void write(const std::function<void()>& change) const {
+    job_.on_first_rank([&] {
+      require_claim();
+      change();
+    });
+  }
+
+  void require_room(const Engine& engine) const {
+    int64_t bytes = checkpoint_bytes(engine.model().compiled.graph, settings_.optimizer);
+    for (const auto& [name, contents] : header_.model_files) bytes += std::ssize(contents);
+    // Each tensor starts on a page of its own.
+    bytes += sysconf(_SC_PAGESIZE) * std::ssize(engine.state().tensors()) * std::ssize(engine.state().kinds());
+    const bool saves = unsaved_ || header_.step < last_step_;
+    const int64_t files =
+        policy_.room_needed(header_, checkpoint_steps(directory(), job_), last_step_, engine.model().step_seconds);
+    require_room_for_checkpoints(directory(), saves ? files : 0, bytes, job_);
+  }
+
+  // Gives up the checkpoint that was held back in case of a blow-up, or says that there was one.
+  void conclude(Ending& ending) {
+    const bool finished = ending.status == ExitStatus::finished;
+    if (holds_back_) rotate(policy_.final_retention(header_, finished));
+    if (header_.trend.blew_up_at == 0) return;
+    const std::string blow_up = fmt::format("{}. {}", describe_blow_up(header_.trend, directory()), divergence_advice);
+    if (finished) {
+      ending.cause = blow_up;
+    } else {
+      warn(blow_up);
+    }
+  }
+
+  void rotate(Retention keep) {
+    rotate_checkpoints(directory(), saved_header_, keep, job_, [&] { require_claim(); });
+    holds_back_ = false;
+  }
+
+  void open_report(const Engine& engine) {
+    const PlannedModel& model = engine.model();
+    const Cost cost = model.compiled.graph.cost();
+    const auto graph_samples = static_cast<double>(model.plan.microbatch_size * model.plan.mesh.data);
+    const RunReport::Facts facts{.first_step = header_.step,
+                                 .keeps_metrics = start_ == Start::continued,
+                                 .branch = !header_.branched_from.empty(),
+                                 .last_step = last_step_,
+                                 .device_bytes = engine.peak_bytes(Pool::device),
+                                 .host_bytes = engine.peak_bytes(Pool::host),
+                                 .offload_bytes = model.compiled.offload_bytes,
+                                 .ranks = job_.size(),
+                                 .operations_per_step = (cost.forward + cost.backward) / graph_samples *
+                                                        static_cast<double>(settings_.train.batch_size),
+                                 .predicted_seconds = model.step_seconds};
+    write([&] { report_ = std::make_unique<RunReport>(directory(), facts, model.json); });
+  }
+
+  // The first error is the one that the user needs, even if the summary cannot be written either.
+  void report_failure(const Error& error, const TimingTable& timing) const {
+    if (claim_ == nullptr) return;
+    try {
+      claim_->require_held();
+      if (report_) {
+        report_->finish({error.status(), error.what()}, timing);
+      } else if (error.status() == ExitStatus::failed) {
+        RunReport::report_failure(directory(), header_.step, error.what());
+      }
+    } catch (const Error& second) {
+      if (std::string_view(second.what()) != error.what()) warn(second.what());
+    }
+  }
+
+  Ending take_steps(Engine& engine) {
+    data_.start(settings_, engine.batch_layout());
+    const int64_t validation_batches =
+        data_.validation() != nullptr ? ceil_divide(data_.validation()->samples(), settings_.train.batch_size) : 0;
+    control_ = std::make_unique<StopControl>(
+        settings_, checkpoint_bytes(engine.model().compiled.graph, settings_.optimizer), validation_batches, job_);
+    // The other run may remove the checkpoint that this one branches from.
+    if (start_ == Start::branched) save(engine);
+    if (start_ == Start::continued && header_.step >= last_step_) {
+      complete_last_step(engine);
+      return {};
+    }
+    const int64_t first_step = header_.step;
+    try {
+      while (header_.step < last_step_) {
+        if (const std::optional<Ending> early = obey_orders(engine)) return *early;
+        advance(engine);
+      }
+    } catch (const SharedError& error) {
+      if (error.status() == ExitStatus::bad_input && header_.step > first_step) rescue(engine);
+      throw;
+    }
+    save(engine);
+    return {};
+  }
+
+  // The job that took this step may have failed in its validation, or not have known that it was the last.
+  void complete_last_step(Engine& engine) {
+    if (data_.validation() != nullptr) {
+      const Evaluation found = validate(engine);
+      const double loss = found.loss;
+      write([&] { report_->add_validation(loss, found.accuracy); });
+      if (!std::isfinite(loss)) {  // The same on every rank.
+        throw SharedError(ExitStatus::diverged, fmt::format("the validation loss after step {} is {}. {}", header_.step,
+                                                            loss, divergence_advice));
+      }
+      if (policy_.record_best(header_, loss)) unsaved_ = true;
+    }
+    save(engine);
+    note_finished();
+  }
+
+  std::optional<Ending> obey_orders(const Engine& engine) {
+    while (true) {
+      heartbeat("deciding whether to go on");
+      const StopControl::Orders orders = control_->poll(validates(header_.step + 1));
+      if (!orders.save || !unsaved_) {
+        control_->answer_save_request();
+        return orders.stop;
+      }
+      save(engine);
+    }
+  }
+
+  void advance(Engine& engine) {
+    StepMetrics row = take_step(engine, header_.step + 1);
+    steps_done_ = header_.step = row.step;
+    header_.data.position = data_.offset() + row.step * settings_.train.batch_size;
+    unsaved_ = true;
+    control_->stepped(row.step_seconds);
+    if (row.scored_targets > 0) follow_loss(header_.trend, row.step, row.loss, saved_step_);
+    if (holds_back_ && header_.trend.good_step == saved_step_) rotate(policy_.retention(header_));
+    validate_and_report(engine, row);
+    if (policy_.wants(header_, row.validation_loss)) save(engine);
+  }
+
+  // Bad data is found before it reaches the weights, so the steps up to it are worth keeping.
+  void rescue(const Engine& engine) {
+    try {
+      save(engine);
+    } catch (const SharedError& second) {
+      warn(second.what());
+    }
+  }
+
+  Evaluation validate(Engine& engine) {
+    const TimeAccount::Charge charge(account_, Activity::validation);
+    heartbeat("validating");
+    return engine.evaluate(*data_.validation());
+  }
+
+  Batch read_batch(int64_t step) {
+    const TimeAccount::Charge charge(account_, Activity::data_wait);
+    heartbeat("reading the batch");
+    return data_.batch_of(step);
+  }
+
+  // The step is done, so it gets its row whatever validation finds.
+  void validate_and_report(Engine& engine, StepMetrics& row) {
+    const auto report = [&] { write([&] { report_->add(row); }); };
+    try {
+      if (validates(row.step)) {
+        const Stopwatch watch;
+        const Evaluation found = validate(engine);
+        row.validation_loss = found.loss;
+        row.validation_accuracy = found.accuracy;
+        control_->validated(watch.seconds());
+      }
+    } catch (const SharedError&) {
+      report();
+      throw;
+    }
+    report();
+    if (const double loss = row.validation_loss.value_or(0); !std::isfinite(loss)) {  // The same on every rank.
+      throw SharedError(ExitStatus::diverged,
+                        fmt::format("the validation loss after step {} is {}; no checkpoint took those weights in. {}",
+                                    row.step, loss, divergence_advice));
+    }
+  }
+
+  StepMetrics take_step(Engine& engine, int64_t step) {
+    const Stopwatch watch;
+    heartbeat_at_step(step);
+    const Batch batch = read_batch(step);
+    heartbeat("training");
+    const int64_t scored = engine.scored_targets(batch);
+    const double rate = learning_rate(settings_.optimizer, step, header_.decay_end);
+    const StepTotals totals =
+        engine.train(batch, step_values(settings_.optimizer, step, header_.moments_start, rate, scored), account_);
+
+    const double seconds = watch.seconds();
+    const double samples_per_second = static_cast<double>(settings_.train.batch_size) / seconds;
+    StepMetrics row{.step = step,
+                    .loss = totals.loss / static_cast<double>(std::max<int64_t>(scored, 1)),
+                    .grad_norm = std::sqrt(totals.gradient_squares),
+                    .learning_rate = rate,
+                    .step_seconds = seconds,
+                    .samples_per_second = samples_per_second,
+                    .scored_targets = scored,
+                    .accuracy = engine.accuracy(totals.correct, scored)};
+    if (setup_.architecture.family != Family::network) {
+      row.tokens_per_second = samples_per_second * static_cast<double>(settings_.data.sequence_length);
+    }
+    if (!std::isfinite(row.loss) || !std::isfinite(row.grad_norm)) {  // The same on every rank.
+      throw SharedError(
+          ExitStatus::diverged,
+          fmt::format("step {} diverged (loss {}, gradient norm {}); no weight or checkpoint took it in. {}", step,
+                      row.loss, row.grad_norm, divergence_advice));
+    }
+    if (scored == 0) warn(fmt::format("step {} has no scored target", step));
+    return row;
+  }
+
+  bool validates(int64_t step) const {
+    return data_.validation() != nullptr && (step == last_step_ || is_multiple(step, settings_.train.evaluate_every));
+  }
+
+  // Does nothing if this step is saved already.
+  void save(const Engine& engine) {
+    if (!unsaved_) return;
+    const Stopwatch watch;
+    const TimeAccount::Charge charge(account_, Activity::checkpoints);
+    heartbeat("saving a checkpoint");
+    engine.check_replicas();
+    write([&] { report_->sync(); });
+    header_.provenance = provenance(job_.size(), engine.device().description());
+    const std::filesystem::path file = save_checkpoint(directory(), header_, engine.state(), policy_.retention(header_),
+                                                       job_, [&] { require_claim(); });
+    unsaved_ = false;
+    saved_step_ = header_.step;
+    saved_header_ = {.step = header_.step, .best = header_.best, .milestones = header_.milestones};
+    holds_back_ = header_.trend.good_step >= 0;
+    control_->saved(watch.seconds());
+    if (report_) report_->saved(file, watch.seconds());
+  }
+
+  const RunSetup& setup_;
+  const Settings& settings_;
+  Start start_;
+  RunClaim* claim_;                   // Rank 0's.
+  std::atomic<int64_t>& steps_done_;  // For the watchdog's thread.
+  const Job& job_;
+  TrainingData data_;
+  int64_t last_step_;
+  CheckpointHeader header_;        // Its step is the last one done.
+  CheckpointHeader saved_header_;  // What this job's last save said should be kept.
+  int64_t saved_step_;             // The newest in the run directory, or -1.
+  bool unsaved_;                   // Whether the run directory lacks a checkpoint of this step as it now is.
+  bool holds_back_ = false;        // Whether the last save may have kept one checkpoint more than checkpoint.keep.
+  SavePolicy policy_;
+  TimeAccount account_;
+  std::unique_ptr<RunReport> report_;
+  std::unique_ptr<StopControl> control_;
+};
+
+// A directory that may not be written needs no guard, and may hold a finished run.
+std::unique_ptr<RunClaim> claim_directory(const std::filesystem::path& directory, const Job& job) {
+  std::unique_ptr<RunClaim> claim;
+  job.on_first_rank([&] {
+    std::error_code error;
+    if (std::filesystem::is_directory(directory, error) && access(directory.c_str(), W_OK) != 0) return;
+    claim = std::make_unique<RunClaim>(directory);
+    require_run_names(directory);
+  });
+  return claim;
+}
+
+}  // namespace
+
+ExitStatus train(RunSetup setup, const Job& job) {
+  const std::unique_ptr<RunClaim> claim = claim_directory(setup.settings.run.directory, job);
+  std::atomic<int64_t> steps_done = -1;
+  const StallListener summary([&, directory = setup.settings.run.directory](const std::string& cause) {
+    if (!claim) return;
+    claim->require_held();
+    RunReport::report_failure(directory, steps_done, cause);
+  });
+  const Start start = choose_training_start(setup, job);
+  steps_done = setup.header.step;
+  return Trainer(setup, start, claim.get(), steps_done, job).run();
+}
+
+}  // namespace tessera
