@@ -7,9 +7,10 @@ export LC_ALL=C # Tessera sorts a pattern's matches bytewise.
 folder=$(realpath -m "$1") home=$2 executable=$3
 cd "$(dirname "$0")/.."
 
-mkdir -p "$folder/scripts"
+mkdir -p "$folder/scripts/preparation"
 cp -r README.md CHANGELOG.md docs inputs jobs "$folder"
 cp scripts/*.py scripts/gpu-check.sh "$folder/scripts"
+cp scripts/preparation/*.py "$folder/scripts/preparation"
 
 for script in jobs/*.sbatch; do
   text=$(<"$script")

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from hdf5_output import new_hdf5_file
+from preparation.hdf5_output import new_hdf5_file
 
 UNSIGNED_BYTES = b"\0\0\x08"
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from hdf5_output import new_hdf5_file
+from preparation.hdf5_output import new_hdf5_file
 
 Fields = NDArray[np.float32]  # [plates, size, size]
 

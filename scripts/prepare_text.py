@@ -27,16 +27,16 @@ if __name__ == "__main__":
     # transformers would import PyTorch if it is installed, which takes seconds and 600 MB.
     sys.modules["torch"] = None  # type: ignore[assignment]
 
-from chat_template import ChatTemplate
-from hdf5_output import new_hdf5_file
-from input_errors import BadInputError, BadRecordError, UnwantedRecordError
-from input_files import open_input
-from json_records import Row
-from model_tokenizer import end_of_text, load_tokenizer
-from record_pieces import RecordReader
-from show_tokens import showing
-from text_tokens import Piece, TextTokenizer, Tokens, decoded_blocks, text_pieces
-from tokenizer_record import write_tokenizer_record
+from preparation.chat_template import ChatTemplate
+from preparation.hdf5_output import new_hdf5_file
+from preparation.input_errors import BadInputError, BadRecordError, UnwantedRecordError
+from preparation.input_files import open_input
+from preparation.json_records import Row
+from preparation.model_tokenizer import end_of_text, load_tokenizer
+from preparation.record_pieces import RecordReader
+from preparation.show_tokens import showing
+from preparation.text_tokens import Piece, TextTokenizer, Tokens, decoded_blocks, text_pieces
+from preparation.tokenizer_record import write_tokenizer_record
 
 CHUNK_ENTRIES = 1 << 15
 BUFFERED_TOKENS = 1 << 20

@@ -10,11 +10,11 @@ if __name__ == "__main__":
     # transformers would import PyTorch if it is installed, which takes seconds and 600 MB.
     sys.modules["torch"] = None  # type: ignore[assignment]
 
-from input_errors import BadInputError
-from input_files import open_input
-from model_tokenizer import load_tokenizer
-from new_file import new_file
-from text_tokens import Piece, TextTokenizer, decoded_blocks, text_pieces
+from preparation.input_errors import BadInputError
+from preparation.input_files import open_input
+from preparation.model_tokenizer import load_tokenizer
+from preparation.new_file import new_file
+from preparation.text_tokens import Piece, TextTokenizer, decoded_blocks, text_pieces
 
 
 def read_pieces(paths: Sequence[Path]) -> Iterator[Piece]:

@@ -19,10 +19,9 @@ import pytest
 import transformers
 from tokenizers import Tokenizer
 
-import json_records
 import prepare_text
-import text_tokens
 from harness import ROOT
+from preparation import json_records, text_tokens
 from text_preparation import (
     LICENCE,
     output_of,

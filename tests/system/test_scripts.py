@@ -8,7 +8,7 @@ import pytest
 
 from bench import Turn, verdict
 from harness import ROOT
-from new_file import new_file
+from preparation.new_file import new_file
 
 # Stands in for mpirun and the executable: a run on several ranks ends its metrics with $LAST_ROW.
 FAKE = r"""#!/bin/bash

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from tokenizers import Encoding, Tokenizer, processors
 
-from input_errors import BadInputError
-from model_tokenizer import TokenizersBackend
+from preparation.input_errors import BadInputError
+from preparation.model_tokenizer import TokenizersBackend
 
 PIECE_CHARACTERS = 1 << 16
 BATCH_CHARACTERS = 1 << 20

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from chat_template import ChatTemplate
-from conversation import MESSAGE_FIELDS, messages_if_json, read_conversation, refuse_unread_parts
-from input_errors import BadInputError, BadRecordError, UnwantedRecordError
-from text_tokens import Piece, text_pieces
-from training_flags import veto
+from preparation.chat_template import ChatTemplate
+from preparation.conversation import MESSAGE_FIELDS, messages_if_json, read_conversation, refuse_unread_parts
+from preparation.input_errors import BadInputError, BadRecordError, UnwantedRecordError
+from preparation.text_tokens import Piece, text_pieces
+from preparation.training_flags import veto
 
 
 def refuse_surrogates(text: str) -> None:

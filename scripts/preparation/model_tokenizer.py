@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from input_errors import BadInputError
+from preparation.input_errors import BadInputError
 
 # Importing transformers already prints advice, such as to install PyTorch.
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

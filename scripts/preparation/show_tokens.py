@@ -7,7 +7,7 @@ from itertools import groupby
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
-from text_tokens import Tokens
+from preparation.text_tokens import Tokens
 
 SHOWN_TEXT_TOKENS = 500
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import h5py
 
-from new_file import new_file
+from preparation.new_file import new_file
 
 
 def access_properties() -> h5py.h5p.PropFAID:

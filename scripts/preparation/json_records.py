@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from input_errors import BadInputError, BadRecordError
+from preparation.input_errors import BadInputError, BadRecordError
 
 # A record's place, as in "a.jsonl:3", and its value or the error that reading it gave.
 Row = tuple[str, object]

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from input_errors import BadInputError
-from json_records import Row, json_rows, looks_like_json
-from table_records import arrow_rows, csv_rows, import_pyarrow, parquet_rows, table_delimiter
+from preparation.input_errors import BadInputError
+from preparation.json_records import Row, json_rows, looks_like_json
+from preparation.table_records import arrow_rows, csv_rows, import_pyarrow, parquet_rows, table_delimiter
 
 HEAD_BYTES = 1 << 16
 JSON_NAME = re.compile(r"\.(json|jsonl|ndjson|jsonlines|jl)(\.(\d+|gz|bz2|xz|zstd?|lz4))*$", re.IGNORECASE)

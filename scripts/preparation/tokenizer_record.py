@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import h5py
 import numpy as np
 
-from model_tokenizer import TokenizersBackend
+from preparation.model_tokenizer import TokenizersBackend
 
 
 def tokenizer_files(folder: Path, tokenizer: TokenizersBackend) -> dict[str, bytes]:

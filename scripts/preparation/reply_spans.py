@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from chat_marks import GENERATION_BEGIN, GENERATION_END, STAND_IN, MarkedChat, Placement, Probe, mark
-from conversation import Message
-from input_errors import BadRecordError
-from model_tokenizer import TokenizersBackend
-from text_tokens import Span
+from preparation.chat_marks import GENERATION_BEGIN, GENERATION_END, STAND_IN, MarkedChat, Placement, Probe, mark
+from preparation.conversation import Message
+from preparation.input_errors import BadRecordError
+from preparation.model_tokenizer import TokenizersBackend
+from preparation.text_tokens import Span
 
 # Renders messages, with or without the generation prompt. None if the template rejects them.
 Render = Callable[[Sequence[Message], bool], Probe | None]

@@ -11,11 +11,11 @@ from typing import Any
 
 import jinja2
 
-from chat_marks import STAND_IN, MarkedChat, Placement, Probe, is_parts, mark, with_marked_tags
-from conversation import Conversation, Message, function_of, with_function
-from input_errors import BadInputError, BadRecordError
-from model_tokenizer import TokenizersBackend
-from reply_spans import Reply, ReplyFinder, StopTokens, unplaced
+from preparation.chat_marks import STAND_IN, MarkedChat, Placement, Probe, is_parts, mark, with_marked_tags
+from preparation.conversation import Conversation, Message, function_of, with_function
+from preparation.input_errors import BadInputError, BadRecordError
+from preparation.model_tokenizer import TokenizersBackend
+from preparation.reply_spans import Reply, ReplyFinder, StopTokens, unplaced
 
 USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 REJECTED = "the chat template rejects this record"

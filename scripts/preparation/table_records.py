@@ -12,9 +12,9 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from input_errors import BadInputError, BadRecordError
-from json_records import Row, first_lines
-from training_flags import RECORD_FLAGS
+from preparation.input_errors import BadInputError, BadRecordError
+from preparation.json_records import Row, first_lines
+from preparation.training_flags import RECORD_FLAGS
 
 BATCH_ROWS = 256
 

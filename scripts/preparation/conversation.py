@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from input_errors import BadRecordError
-from training_flags import reply_is_wanted
+from preparation.input_errors import BadRecordError
+from preparation.training_flags import reply_is_wanted
 
 Message = dict[str, Any]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from conversation import REASONING_KEYS, Message, function_of, with_function
+from preparation.conversation import REASONING_KEYS, Message, function_of, with_function
 
 # Digits pass unchanged through JSON, repr and changes of case. Mark 2n opens part n, and 2n + 1 closes it.
 PREFIX = "7305918264"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from input_errors import BadRecordError
+from preparation.input_errors import BadRecordError
 
 # Each key, with the value that means "train on this".
 MESSAGE_FLAGS = dict.fromkeys(("weight", "loss_weight", "train", "training", "trainable"), True)

@@ -1,0 +1,1 @@
+"""What the scripts that prepare data are made of."""
