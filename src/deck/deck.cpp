@@ -51,7 +51,10 @@ Deck Deck::parse(const std::string& text, const std::filesystem::path& file, std
   for (const deck::Assignment& line : scanned.assignments) {
     const auto [first, fresh] = entries.emplace(line.key, entry_of(line));
     if (!fresh) refuse("{}: {} is repeated; it is first set at {}", line.origin, first->first, first->second.origin);
-    if (may_be_cut_short(line)) first->second.doubtful_comment = line.comment;
+    if (!may_be_cut_short(line)) continue;
+    first->second.doubtful_comment = line.comment;
+    const std::string last_path(deck::trim(std::string_view(line.value).substr(line.value.rfind(',') + 1)));
+    first->second.path_with_comment = last_path + " " + line.comment;
   }
   for (const std::string& word : overrides) {
     const deck::Assignment line = deck::scan_override(word);
@@ -94,6 +97,10 @@ std::vector<std::string> Deck::doubts() const {
   std::vector<std::string> sentences;
   for (const auto& [key, entry] : entries_) {
     if (entry.doubtful_comment.empty()) continue;
+    if (std::error_code ignored; std::filesystem::exists(entry.path_with_comment, ignored)) {
+      refuse("{}: {} would be read as a comment, but {} exists; put the path that you mean for {} in quotes",
+             entry.origin, deck::excerpt(entry.doubtful_comment), entry.path_with_comment, key);
+    }
     sentences.push_back(
         fmt::format("{}: {} is read as a comment, so {} is {}. If it is part of the path, put the path in quotes; if "
                     "not, put a space after the {}",

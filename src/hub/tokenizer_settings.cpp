@@ -34,7 +34,7 @@ void escape_qwen_tokenizer(ModelFiles& files, const std::string& name) {
 
 std::string file_of_template(const std::string& name) {
   if (name == "default") return default_template_file;
-  const std::string file = fmt::format("{}/{}.jinja", named_templates_folder, name);
+  std::string file = fmt::format("{}/{}.jinja", named_templates_folder, name);
   if (!is_template_file(file)) refuse("a chat template is called {}, which cannot be a file's name", show(name));
   return file;
 }

@@ -23,6 +23,7 @@ DataSettings data_settings_of(const DeckValues& stored, const std::string& origi
 std::vector<ChannelSource> sources_named(const std::vector<std::string>& names, const Shape& shape) {
   const int64_t channels = shape.empty() ? 1 : shape.front();
   std::vector<ChannelSource> sources;
+  sources.reserve(names.size());
   for (const std::string& name : names) {
     sources.push_back({name, names.size() == 1 ? channels : (std::ssize(names) == channels ? 1 : 0)});
   }

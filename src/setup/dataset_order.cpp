@@ -55,6 +55,7 @@ std::vector<std::string> in_trained_order(std::span<const ChannelSource> trained
                                           const std::string& key, const std::string& weights) {
   if (const std::vector<size_t> places = places_by_name(trained, names); !places.empty()) {
     std::vector<std::string> ordered;
+    ordered.reserve(places.size());
     for (const size_t place : places) ordered.push_back(names[place]);
     return ordered;
   }

@@ -74,8 +74,8 @@ RunSetup read_deck(const std::filesystem::path& file, std::span<const std::strin
   job.agree([&] {
     setup.deck = Deck::read(file, overrides);
     setup.settings = setup.deck.settings(training);
+    for (const std::string& doubt : setup.deck.doubts()) warn(doubt);
   });
-  for (const std::string& doubt : setup.deck.doubts()) warn(doubt);
   return setup;
 }
 

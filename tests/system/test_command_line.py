@@ -55,3 +55,5 @@ def test_keys_that_this_job_cannot_use_get_a_warning(tmp_path):
     result = tessera("train", deck, *words, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
     assert [word for word in words if word.split("=")[0] + " has no effect" not in result.stderr] == []
     assert "tiny.ini:2: '#2' is read as a comment, so run.directory is 'try'" in result.stderr
+    (tmp_path / "try #2").mkdir()
+    assert "but try #2 exists" in tessera("train", deck, cwd=tmp_path, status=2).stderr

@@ -22,7 +22,7 @@ class PredictionWriter {
  public:
   // `output_shape` is one sample's, channels first. Refuses a path that cannot be written.
   // `channel_order` has the network's channel for each one of the file; it is empty where they are the same.
-  PredictionWriter(std::filesystem::path file, int64_t samples, Shape output_shape, ChannelAxis channel_axis,
+  PredictionWriter(const std::filesystem::path& file, int64_t samples, Shape output_shape, ChannelAxis channel_axis,
                    Normalization normalization, std::vector<int64_t> channel_order = {});
   PredictionWriter(const PredictionWriter&) = delete;
   PredictionWriter& operator=(const PredictionWriter&) = delete;

@@ -42,7 +42,7 @@ class Deck {
   // `supplied` comes from `source` (init_from or a checkpoint); a value in the deck that contradicts it is refused.
   Architecture architecture(const std::optional<Architecture>& supplied, const std::string& source) const;
 
-  // Comments that may have been meant as the rest of a path, one sentence each.
+  // Comments that may have been meant as the rest of a path, one sentence each. Refuses one if that path exists.
   std::vector<std::string> doubts() const;
   // Keys that the deck sets to no effect, one sentence each.
   std::vector<std::string> warnings(const Architecture& architecture) const;
@@ -57,7 +57,7 @@ class Deck {
   struct Entry {
     std::string value;
     std::string origin;
-    std::string doubtful_comment;
+    std::string doubtful_comment, path_with_comment;
   };
   // The keys that are set.
   DeckValues written() const;

@@ -67,10 +67,10 @@ void require_replaceable(const std::filesystem::path& file, std::span<const std:
   }
 }
 
-PredictionWriter::PredictionWriter(std::filesystem::path file, int64_t samples, Shape output_shape,
+PredictionWriter::PredictionWriter(const std::filesystem::path& file, int64_t samples, Shape output_shape,
                                    ChannelAxis channel_axis, Normalization normalization,
                                    std::vector<int64_t> channel_order)
-    : path_(output_target(std::move(file))),
+    : path_(output_target(file)),
       samples_(samples),
       output_shape_(std::move(output_shape)),
       stored_shape_(stored_shape(output_shape_, channel_axis, normalization.scalar_targets)),
