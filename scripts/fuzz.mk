@@ -16,8 +16,9 @@ FUZZ_PASSES := $(call fuzz_folders,program sharding pipeline memory lowering ana
 $(call fuzz_objects,$(FUZZ_GRAPH) $(FUZZ_PASSES)): FUZZ_LEVEL := -O0
 
 $(FUZZ)/deck: $(call fuzz_objects,$(FUZZ_GRAPH))
-$(FUZZ)/safetensors: $(call fuzz_objects,$(call fuzz_folders,storage storage/hdf5 hub) src/data/samples/normalization_file.cpp \
-  $(FUZZ_GRAPH))
+$(FUZZ)/safetensors: $(call fuzz_objects,$(FUZZ_GRAPH) $(call fuzz_folders,storage storage/hdf5) \
+  $(patsubst %,src/hub/%.cpp,generation_ids model_files safetensors tokenizer_record tokenizer_settings vocabulary) \
+  src/data/samples/normalization_file.cpp)
 $(FUZZ)/tokens: $(call fuzz_objects,$(call fuzz_folders,storage storage/hdf5 data/tokens))
 $(FUZZ)/plan: $(call fuzz_objects,$(FUZZ_GRAPH) $(FUZZ_PASSES) src/planner/plan_reader.cpp)
 

@@ -87,14 +87,14 @@ std::vector<std::string> names_from_text(const std::string& text) {
 }
 
 std::string trend_to_text(const LossTrend& trend) {
-  return fmt::format("{} {} {} {} {} {} {} {} {} {}", trend.steps, trend.first, trend.last, trend.recent, trend.mean,
-                     trend.lowest, trend.rise, trend.fall, trend.blew_up_at, trend.good_step);
+  return fmt::format("{} {} {} {} {} {} {} {} {} {} {}", trend.steps, trend.first, trend.last, trend.recent, trend.mean,
+                     trend.level, trend.lowest, trend.rise, trend.fall, trend.blew_up_at, trend.good_step);
 }
 
 LossTrend trend_from_text(const std::string& text) {
   LossTrend trend;
-  std::istringstream(text) >> trend.steps >> trend.first >> trend.last >> trend.recent >> trend.mean >> trend.lowest >>
-      trend.rise >> trend.fall >> trend.blew_up_at >> trend.good_step;
+  std::istringstream(text) >> trend.steps >> trend.first >> trend.last >> trend.recent >> trend.mean >> trend.level >>
+      trend.lowest >> trend.rise >> trend.fall >> trend.blew_up_at >> trend.good_step;
   return trend;
 }
 

@@ -21,7 +21,7 @@ bool is_usual(const LossTrend& trend) {
 }
 
 void follow_loss(LossTrend& trend, int64_t step, double loss, int64_t last_saved) {
-  if (trend.steps++ == 0) trend.first = trend.last = trend.recent = trend.mean = trend.lowest = loss;
+  if (trend.steps++ == 0) trend.first = trend.last = trend.recent = trend.mean = trend.level = trend.lowest = loss;
   // A running mean that is a plain mean until it has enough steps.
   const auto move = [&](double& mean, double value, double rate) {
     mean = std::lerp(mean, value, std::max(rate, 1 / static_cast<double>(trend.steps)));
@@ -38,7 +38,9 @@ void follow_loss(LossTrend& trend, int64_t step, double loss, int64_t last_saved
     move(trend.rise, std::max(change, 0.0), 0.05);
     move(trend.fall, std::max(-change, 0.0), 0.05);
   }
-  trend.lowest = std::min(trend.lowest, trend.mean);
+  // The longer a run, the luckier its best few steps, so the level is taken over more of them.
+  if (trend.blew_up_at == 0) move(trend.level, value, std::clamp(10 / static_cast<double>(trend.steps), 0.005, 0.1));
+  trend.lowest = std::min(trend.lowest, trend.level);
   trend.last = loss;
   if (!is_usual(trend)) return;
   // After a blow-up, the good checkpoint is only given up for a loss that is as low again.

@@ -46,11 +46,11 @@ struct DataRecord {
 struct LossTrend {
   int64_t steps = 0;
   double first = 0, last = 0;
-  double recent = 0, mean = 0;  // Over a few steps, and over more.
-  double lowest = 0;            // Of the mean.
-  double rise = 0, fall = 0;    // From one step to the next, on average, while the loss is near the lowest.
-  int64_t blew_up_at = 0;       // 0 unless the loss has yet to come back.
-  int64_t good_step = -1;       // The newest checkpoint after which the loss was still as usual, if any.
+  double recent = 0, mean = 0;   // Over a few steps, and over more.
+  double level = 0, lowest = 0;  // Over a tenth of the run so far, and the lowest of that.
+  double rise = 0, fall = 0;     // From one step to the next, on average, while the loss is near the lowest.
+  int64_t blew_up_at = 0;        // 0 unless the loss has yet to come back.
+  int64_t good_step = -1;        // The newest checkpoint after which the loss was still as usual, if any.
 };
 
 // All that a checkpoint holds beside its tensors.

@@ -34,6 +34,14 @@ TEST_CASE("loss trend: noise is no blow-up", "[train]") {
   }
 }
 
+TEST_CASE("loss trend: a lucky stretch is no standard for the rest", "[train]") {
+  LossTrend trend;
+  const auto lucky_once = [](double step) {
+    return (step > 2000 && step < 2030 ? 0.3 : 1.6) + 0.2 * std::sin(2 * step);
+  };
+  CHECK(follow(trend, 3000, lucky_once) == 0);
+}
+
 TEST_CASE("loss trend: a first loss that is huge hides no blow-up", "[train]") {
   LossTrend trend;
   follow(trend, 3000, [](double step) { return 2.6 + 9e4 * std::exp(-step / 100); });
