@@ -4,6 +4,7 @@
 
 #include "checkpoint_file.hpp"
 #include "tessera/checkpoint/checkpoint_index.hpp"
+#include "tessera/comm/ask_first_rank.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/storage/disk_space.hpp"
 #include "tessera/storage/files.hpp"
@@ -242,6 +243,7 @@ fs::path save_checkpoint(const fs::path& run_directory, const CheckpointHeader& 
   const CheckpointDirectory directory(run_directory, job, require_claim);
   CheckpointHeader stored = header;
   fs::path file = directory.save(stored, state, keep.every);
+  keep.every = 0;  // The save has just listed the milestones.
   rotate_checkpoints(run_directory, stored, keep, job, require_claim);
   return file;
 }

@@ -5,13 +5,6 @@
 
 namespace tessera {
 
-std::string ask_first_rank(const Job& job, const std::function<std::string()>& question) {
-  std::string answer;
-  job.on_first_rank([&] { answer = question(); });
-  job.broadcast(answer);
-  return answer;
-}
-
 void await(const std::filesystem::path& file) {
   using namespace std::chrono_literals;
   constexpr auto patience = 60s;

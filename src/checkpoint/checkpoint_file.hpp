@@ -13,9 +13,6 @@ namespace tessera {
 void write_checkpoint_file(const std::filesystem::path& file, const CheckpointHeader& header, const StateShards& state,
                            const Job& job, int64_t block_bytes = checkpoint_staging_bytes / 2);
 
-// Rank 0 alone looks at directories and metadata, so that all ranks act on one view. Collective.
-std::string ask_first_rank(const Job& job, const std::function<std::string()>& question);
-
 // For a file that rank 0 has seen: another node's view of a network file system can lag behind.
 void await(const std::filesystem::path& file);
 

@@ -3,6 +3,7 @@
 #include "block_exchange.hpp"
 #include "checkpoint_file.hpp"
 #include "tessera/checkpoint/checkpoint_reader.hpp"
+#include "tessera/comm/ask_first_rank.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
 

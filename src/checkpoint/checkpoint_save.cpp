@@ -6,6 +6,7 @@
 #include "block_exchange.hpp"
 #include "checkpoint_file.hpp"
 #include "tessera/checkpoint/checkpoint_reader.hpp"
+#include "tessera/comm/ask_first_rank.hpp"
 
 namespace tessera {
 namespace {

@@ -23,7 +23,7 @@ Ids ids_in(const ModelFiles& files, const char* name, const char* key) {
   const json config = peek_json(files, name);
   Ids ids;
   for (const json& id : json_member(config, key)) {
-    if (id.is_number_unsigned() && id <= INT32_MAX) ids.push_back(id.get<int64_t>());
+    if (is_token_id(id)) ids.push_back(id.get<int64_t>());
   }
   return ids;
 }

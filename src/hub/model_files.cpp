@@ -94,6 +94,8 @@ const json& json_member(const json& object, const std::string& key) {
   return found == object.end() ? null : *found;
 }
 
+bool is_token_id(const json& id) { return id.is_number_unsigned() && id <= INT32_MAX; }
+
 void set_json_member(ModelFiles& files, const std::string& name, const std::string& key, const json& value) {
   json object = files.contains(name) ? parse_json_object(files.at(name), "the model's " + name) : json::object();
   if (object.contains(key) && object[key] == value) return;

@@ -49,6 +49,7 @@ bool has_tokenizer(const ModelFiles& files);
 nlohmann::json peek_json(const ModelFiles& files, const std::string& name);
 // Null unless `object` is one, and has the key.
 const nlohmann::json& json_member(const nlohmann::json& object, const std::string& key);
+bool is_token_id(const nlohmann::json& id);
 // Makes the file if it is absent, and leaves its bytes alone if it has the value.
 void set_json_member(ModelFiles& files, const std::string& name, const std::string& key, const nlohmann::json& value);
 

@@ -55,9 +55,9 @@ TokenizerRecord parse_tokenizer_record(const std::string& text, const fs::path& 
   const json &source = json_member(record, "source"), &digest = json_member(record, "digest");
   const json &templates = json_member(record, "chat_templates"), &stops = json_member(record, "stop_tokens");
   const auto is_text = [](const json& value) { return value.is_string(); };
-  const auto is_id = [](const json& value) { return value.is_number_unsigned() && value <= INT32_MAX; };
   if (!source.is_string() || !digest.is_string() || !templates.is_object() || !stops.is_array() ||
-      !std::all_of(templates.begin(), templates.end(), is_text) || !std::all_of(stops.begin(), stops.end(), is_id)) {
+      !std::all_of(templates.begin(), templates.end(), is_text) ||
+      !std::all_of(stops.begin(), stops.end(), is_token_id)) {
     refuse_record(file, record_dataset, "lacks a sound source, digest, chat_templates or stop_tokens");
   }
   return {source, digest, templates.get<ChatTemplates>(), stops.get<std::vector<int64_t>>()};

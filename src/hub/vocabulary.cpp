@@ -44,8 +44,6 @@ std::string shown_token(const std::string& token) {
   return json(token.substr(0, 60)).dump(-1, ' ', false, json::error_handler_t::replace);
 }
 
-bool is_token_id(const json& id) { return id.is_number_unsigned() && id <= INT32_MAX; }
-
 // An object of tokens and their ids, or Unigram's list of tokens and their scores.
 TokenTexts tokens_listed_in(const json& list) {
   TokenTexts tokens;

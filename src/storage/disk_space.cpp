@@ -1,4 +1,5 @@
 #include "tessera/storage/disk_space.hpp"
+#include "tessera/core/stopwatch.hpp"
 
 #include <fcntl.h>
 #include <sys/resource.h>
@@ -6,7 +7,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <chrono>
 
 #include <fmt/core.h>
 
@@ -19,9 +19,9 @@ namespace {
 int error_of_allocating(const std::filesystem::path& probe, int64_t bytes) {
   const int descriptor = open(probe.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
   if (descriptor < 0) return errno;
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(3);
+  const Stopwatch watch;
   int error = 0;
-  for (int64_t done = 0; done < bytes && error == 0 && std::chrono::steady_clock::now() < deadline; done += GiB) {
+  for (int64_t done = 0; done < bytes && error == 0 && watch.seconds() < 3; done += GiB) {
     if (fallocate(descriptor, 0, done, std::min(GiB, bytes - done)) != 0) error = errno;
   }
   close(descriptor);

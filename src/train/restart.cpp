@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "tessera/comm/ask_first_rank.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/hub/weights_fingerprint.hpp"
 #include "tessera/train/learning_rate.hpp"
@@ -193,8 +194,7 @@ CheckpointHeader header_for(const RunSetup& setup, Start start, const TrainingDa
                             const Job& job) {
   CheckpointHeader header = setup.header;
   const std::optional<fs::path>& source = setup.settings.model.init_from;
-  job.on_first_rank([&] { header.init_fingerprint = source ? weights_fingerprint(*source) : ""; });
-  job.broadcast(header.init_fingerprint);
+  header.init_fingerprint = ask_first_rank(job, [&] { return source ? weights_fingerprint(*source) : ""; });
   job.agree([&] {
     header.deck = setup.deck.resolved(setup.architecture);
     header.data_fingerprint = data.fingerprint();

@@ -124,7 +124,8 @@ class Trainer {
   }
 
   void rotate(Retention keep) {
-    rotate_checkpoints(directory(), saved_header_, keep, job_, [&] { require_claim(); });
+    const CheckpointHeader saved{.step = saved_step_, .best = header_.best, .milestones = header_.milestones};
+    rotate_checkpoints(directory(), saved, keep, job_, [&] { require_claim(); });
     holds_back_ = false;
   }
 
@@ -321,7 +322,6 @@ class Trainer {
                                                        job_, [&] { require_claim(); });
     unsaved_ = false;
     saved_step_ = header_.step;
-    saved_header_ = {.step = header_.step, .best = header_.best, .milestones = header_.milestones};
     holds_back_ = header_.trend.good_step >= 0;
     control_->saved(watch.seconds());
     if (report_) report_->saved(file, watch.seconds());
@@ -335,11 +335,10 @@ class Trainer {
   const Job& job_;
   TrainingData data_;
   int64_t last_step_;
-  CheckpointHeader header_;        // Its step is the last one done.
-  CheckpointHeader saved_header_;  // What this job's last save said should be kept.
-  int64_t saved_step_;             // The newest in the run directory, or -1.
-  bool unsaved_;                   // Whether the run directory lacks a checkpoint of this step as it now is.
-  bool holds_back_ = false;        // Whether the last save may have kept one checkpoint more than checkpoint.keep.
+  CheckpointHeader header_;  // Its step is the last one done.
+  int64_t saved_step_;       // The newest in the run directory, or -1.
+  bool unsaved_;             // Whether the run directory lacks a checkpoint of this step as it now is.
+  bool holds_back_ = false;  // Whether the last save may have kept one checkpoint more than checkpoint.keep.
   SavePolicy policy_;
   TimeAccount account_;
   std::unique_ptr<RunReport> report_;

@@ -4,6 +4,7 @@
 #include <exception>
 #include <set>
 
+#include "tessera/comm/ask_first_rank.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/data/held_out.hpp"
@@ -45,13 +46,6 @@ RunData open_choice(RunSetup setup, const TrainingChoice& choice, const Job& job
   });
   setup.settings.data.train = choice.files.kept;
   return open_data(setup, job, choice.truncates_text ? std::optional(Packing::documents) : std::nullopt);
-}
-
-std::string fingerprint_of(const DataSource& data, const Job& job) {
-  std::string fingerprint;
-  job.on_first_rank([&] { fingerprint = data.fingerprint(); });
-  job.broadcast(fingerprint);
-  return fingerprint;
 }
 
 // The ranks share the reading.
@@ -114,7 +108,7 @@ void TrainingData::open(const RunSetup& setup) {
     const TrainingChoice choice = choices[index];
     try {
       RunData opened = open_choice(setup, choice, job_);
-      const std::string found = fingerprint_of(*opened.train, job_);
+      const std::string found = ask_first_rank(job_, [&] { return opened.train->fingerprint(); });
       const bool older = !choice.truncates_text && may_truncate_text(setup, opened);
       if (older) choices.insert(choices.begin() + static_cast<int64_t>(index) + 1, {choice.files, true});
       const bool same = found == setup.header.data_fingerprint;

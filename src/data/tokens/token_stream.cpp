@@ -1,7 +1,5 @@
 #include "token_stream.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 
@@ -9,15 +7,13 @@
 #include "tessera/core/error.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/core/units.hpp"
+#include "tessera/storage/open_file_allowance.hpp"
 
 namespace tessera {
 namespace {
 
 // For decompressed chunks, over all open files.
 constexpr int64_t cache_budget = 256 * MiB;
-
-// Most descriptors are left to MPI and to the run's other data.
-int64_t open_file_allowance() { return std::clamp<int64_t>(sysconf(_SC_OPEN_MAX) / 8, 1, 128); }
 
 // Refuses a file with no documents.
 int64_t count_documents(const TokenReader& reader, const std::filesystem::path& file) {

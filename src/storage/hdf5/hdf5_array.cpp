@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 #include <hdf5.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -12,6 +11,7 @@
 
 #include "tessera/core/error.hpp"
 #include "tessera/core/progress.hpp"
+#include "tessera/storage/open_file_allowance.hpp"
 
 namespace tessera::hdf5 {
 namespace {
@@ -30,9 +30,6 @@ std::list<OpenSource>& open_sources() {
   static auto* const sources = new std::list<OpenSource>;  // Never destroyed, for that reason.
   return *sources;
 }
-
-// Most descriptors are left to MPI and to the run's other data.
-size_t most_open_sources() { return std::clamp<int64_t>(sysconf(_SC_OPEN_MAX) / 8, 1, 128); }
 
 int64_t selected_count(const Handle& selection, std::string_view what) {
   return check(H5Sget_select_npoints(selection.id()), what);
@@ -158,7 +155,7 @@ std::shared_ptr<const Array> Array::open_source(const SourceName& source) const 
       new Array(mappings_->open_file(source), mappings_->locate(source).string(), source.dataset, reading_, this));
   sources.push_front({this, source, array});
   std::list<OpenSource> closing;
-  if (sources.size() > most_open_sources()) closing.splice(closing.end(), sources, std::prev(sources.end()));
+  if (std::ssize(sources) > open_file_allowance()) closing.splice(closing.end(), sources, std::prev(sources.end()));
   return array;
 }
 
