@@ -5,6 +5,7 @@
 #include "tessera/execute/trace.hpp"
 #include "tessera/measure/profile.hpp"
 #include "tessera/planner/planner.hpp"
+#include "tessera/program/print.hpp"
 #include "tessera/setup/given_plan.hpp"
 #include "tessera/setup/run_data.hpp"
 #include "tessera/storage/outputs.hpp"
@@ -78,10 +79,17 @@ void require_outputs(const std::map<std::string, std::string>& options) {
   }
 }
 
+void print_programs(const JobProgram& step) {
+  for (size_t rank = 0; rank < step.programs.size(); ++rank)
+    fmt::print("pipeline rank {}\n{}\n", rank, describe(step.programs[rank]));
+}
+
 ExitStatus run(const Arguments& arguments) {
   const Job& job = Job::world();
   job.agree([&] {
     if (job.size() > 1) refuse("`plan` runs in one process; start it without mpirun or srun, and give --ranks");
+    if (arguments.options.contains("program") && arguments.options.contains("json"))
+      refuse("--program and --json each replace the report; give one of them");
     require_outputs(arguments.options);
   });
   RunSetup setup = read_deck(arguments.positional[0], arguments.overrides, false, job);
@@ -109,7 +117,11 @@ ExitStatus run(const Arguments& arguments) {
   const auto& options = arguments.options;
   if (options.contains("save")) write_output(options.at("save"), plan_output, "--save", model.json);
   if (options.contains("trace")) write_simulated_trace(options.at("trace"), model.step(), model.rates);
-  fmt::print("{}", options.contains("json") ? model.json : plan_report(model.json, options.contains("explain")));
+  if (options.contains("program")) {
+    print_programs(model.step());
+  } else {
+    fmt::print("{}", options.contains("json") ? model.json : plan_report(model.json, options.contains("explain")));
+  }
   return ExitStatus::finished;
 }
 
@@ -121,6 +133,7 @@ const Registration registration({.name = "plan",
                                              {"ranks-per-node", "N", "By default, a node's devices"},
                                              json_option,
                                              {"explain", nullptr, "List each op's strategy and cost"},
+                                             {"program", nullptr, "List a step's buffers, kernels and instructions"},
                                              {"save", "FILE", "Write the plan, for parallel.plan"},
                                              {"trace", "FILE", "Write a Chrome/Perfetto trace of the simulated step"}},
                                  .parallel = true,
