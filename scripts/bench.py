@@ -21,8 +21,8 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-from bench_models import CEILING_SIDE, LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, Transformer, Workload
-from bench_turns import Contestant, Turn, query_gpu
+from benchmarks.turns import Contestant, Turn, query_gpu
+from benchmarks.workloads import CEILING_SIDE, LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, Transformer, Workload
 
 SCRIPTS = Path(__file__).resolve().parent
 MODES = ["eager", "compile", "ddp", "ddp-compile"]
@@ -113,8 +113,8 @@ class Event:
             contestant = Contestant(name, [], Path(folder), self.options.device == "cuda", name.endswith("compile"))
             if name in [*MODES, "ceiling"]:
                 arguments = [self.options.device, self.model, self.precision, name, threads, contestant.metrics]
-                contestant.command = [sys.executable, str(SCRIPTS / "bench_torch.py"), *map(str, arguments)]
-                contestant.environment = TORCH_ENVIRONMENT
+                contestant.command = [sys.executable, "-m", "benchmarks.pytorch", *map(str, arguments)]
+                contestant.environment = TORCH_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)}
             else:
                 contestant.command = self.tessera_command(Path(folder), ranks, threads)
             try:

@@ -16,8 +16,8 @@ from functools import cache
 from pathlib import Path
 from statistics import median
 
-from bench_layouts import MIB, MPIRUN, SCHEDULES, Bench
-from bench_turns import step_seconds
+from benchmarks.layouts import MIB, MPIRUN, SCHEDULES, Bench
+from benchmarks.turns import step_seconds
 
 ROOT = Path(__file__).resolve().parents[1]
 TOLERANCE = 0.1

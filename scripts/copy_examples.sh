@@ -7,10 +7,11 @@ export LC_ALL=C # Tessera sorts a pattern's matches bytewise.
 folder=$(realpath -m "$1") home=$2 executable=$3
 cd "$(dirname "$0")/.."
 
-mkdir -p "$folder/scripts/preparation"
+mkdir -p "$folder"/scripts/{benchmarks,preparation}
 cp -r README.md CHANGELOG.md docs inputs jobs "$folder"
 cp scripts/*.py scripts/gpu-check.sh "$folder/scripts"
 cp scripts/preparation/*.py "$folder/scripts/preparation"
+cp scripts/benchmarks/*.py "$folder/scripts/benchmarks"
 
 for script in jobs/*.sbatch; do
   text=$(<"$script")

@@ -131,7 +131,7 @@ def run(words):
             assert Path(script).is_file()
             return run_tessera(["train", *arguments])
         case ["make", *rest]:
-            rules = "".join(file.read_text() for file in [ROOT / "Makefile", *ROOT.glob("scripts/*.mk")])
+            rules = "".join(file.read_text() for file in [ROOT / "Makefile", *ROOT.glob("scripts/make/*.mk")])
             assert {word for word in rest if not re.search("=|^-", word)} <= set(re.findall(r"(?m)^([a-z-]+):", rules))
         case ["hf", "download", *_, "--local-dir", folder]:
             assert Path(folder, "config.json").is_file()

@@ -52,7 +52,7 @@ bench: ## Time training beside PyTorch
 bench-layouts: ## Measure a pipeline's idle time, and resident memory under a pipeline and offload
 	@$(SETUP) build cuda
 	@$(MAKE) all
-	@python3 scripts/bench_layouts.py $(ARGS) --tessera $(BUILD)/bin/tessera
+	@PYTHONPATH=scripts python3 -m benchmarks.layouts $(ARGS) --tessera $(BUILD)/bin/tessera
 
 bench-plan: ## Compare predicted time and memory with measured, and time the planner
 	@$(SETUP) build cuda test
@@ -62,7 +62,7 @@ bench-plan: ## Compare predicted time and memory with measured, and time the pla
 bench-save: ## Time a checkpoint of 1.5 GB beside dd
 	@$(SETUP) build cuda
 	@$(MAKE) all
-	@python3 scripts/bench_save.py --folder $(BUILD) $(ARGS) --tessera $(BUILD)/bin/tessera
+	@PYTHONPATH=scripts python3 -m benchmarks.save --folder $(BUILD) $(ARGS) --tessera $(BUILD)/bin/tessera
 
 bundle: ## Pack build/tessera-bundle.tar.gz, for nodes that have nothing installed
 	@$(SETUP) build cuda bundle

@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from bench_turns import step_seconds
+from benchmarks.turns import step_seconds
 
 SCHEDULES = ["fill_drain", "1f1b", "interleaved", "chimera", "zb_h1", "zb_v"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
@@ -128,7 +128,7 @@ PARTS = {"idle": idle, "stages": stages, "offload": offload}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--tessera", type=Path, default=Path(__file__).resolve().parents[1] / "build/bin/tessera")
+    parser.add_argument("--tessera", type=Path, default=Path(__file__).resolve().parents[2] / "build/bin/tessera")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(options.tessera, Path(folder))

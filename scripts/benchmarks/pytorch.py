@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bench_models import CEILING_SIDE, LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, Transformer, Workload
+from benchmarks.workloads import CEILING_SIDE, LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, Transformer, Workload
 
 
 def norm(shape: Transformer) -> nn.Module:

@@ -1,0 +1,1 @@
+"""The parts of the benchmarks that `make bench` and its neighbours run."""
