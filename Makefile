@@ -56,7 +56,7 @@ RECORDED_FLAGS = $(CXX) $(COMPILE)
 include $(wildcard src/device/*/build.mk)
 
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
-include scripts/batches.mk
+include scripts/make/batches.mk
 ALL_OBJECTS := $(call objects,$(LIBRARY_SOURCES) $(CLI_SOURCES) $(UNIT_SOURCES)) $(EXTRA_OBJECTS)
 
 # With --git-dir, a copy of the sources that lies inside another repository does not take that one's commit.
@@ -90,6 +90,12 @@ $(BUILD)/obj/%.cpp.o: %.cpp
 	@printf '%s\n' $(COMPILE) >$(@:.o=.flags)
 	@$(LAUNCHER) $(CXX) $(COMPILE) -MMD -MP -c $< -o $@
 
+# Nothing in these folders loops over a step's work or a tensor's elements, and -O1 compiles them a third faster.
+COLD_FOLDERS := cli deck models planner/file report rundir setup train
+ifeq ($(CXXFLAGS),-O2)
+$(addprefix $(BUILD)/obj/src/,$(addsuffix /%,$(COLD_FOLDERS))): OWN_FLAGS += -O1
+endif
+
 CATCH2_INCLUDES := $(patsubst -I%,-isystem %,$(call pkg_config,--cflags catch2))
 $(BUILD)/obj/tests/%: OWN_FLAGS += -O0 -Itests/unit -Isrc $(CATCH2_INCLUDES)
 
@@ -105,7 +111,7 @@ $(BUILD)/bin/tessera $(BUILD)/bin/unit-tests: $(BUILD)/bin/%: $(BUILD)/libtesser
 	@$(CXX) -fopenmp $(SANITIZERS) $(LDFLAGS) $(filter %.o,$^) $(BUILD)/libtessera.a $(LIBRARIES) -o $@
 
 TASKS := install test-sanitized
-include scripts/tasks.mk scripts/lint.mk scripts/fuzz.mk
+include $(addprefix scripts/make/,tasks.mk lint.mk fuzz.mk)
 
 PREFIX ?= $(HOME)/.local
 install: export PREFIX := $(PREFIX)
@@ -131,7 +137,7 @@ clean: ## Remove the build folder
 	rm -rf $(BUILD)
 
 help: ## Show this list
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile scripts/*.mk | sort | expand -t 15
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile scripts/make/*.mk | sort | expand -t 15
 	@echo
 	@echo "Settings: BUILD=DIR CXX CXXFLAGS CPPFLAGS LDFLAGS WERROR=1, and more in docs/install.md."
 	@echo "ARGS goes to pytest, the benchmark or the demo's run."

@@ -27,7 +27,7 @@ std::string as_line(int64_t step, const Assessment& result) {
   return text;
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_evaluate(const Arguments& arguments) {
   const Job& job = Job::world();
   RunSetup setup = read_deck(arguments.positional[0], arguments.overrides, false, job);
   set_stall_timeout(setup.settings.run.stall_timeout);
@@ -46,14 +46,14 @@ ExitStatus run(const Arguments& arguments) {
   return ExitStatus::finished;
 }
 
-const Registration registration(
+const Registration evaluate_command(
     {.name = "evaluate",
      .summary = "Print the loss over all of data.validation, and a network's accuracy or errors.",
      .positional = {"DECK"},
      .takes_overrides = true,
      .options = {weights_option, json_option},
      .parallel = true,
-     .run = run,
+     .run = run_evaluate,
      .before_mpi = start_watchdog});
 
 }  // namespace

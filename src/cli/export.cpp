@@ -30,7 +30,7 @@ WhichStep chosen_step(const Arguments& arguments) {
   return *which;
 }
 
-ExitStatus export_command(const Arguments& arguments) {
+ExitStatus run_export(const Arguments& arguments) {
   const Job& job = Job::world();
   const fs::path source = arguments.positional[0], folder = arguments.positional[1];
   DType dtype{};
@@ -48,7 +48,7 @@ ExitStatus export_command(const Arguments& arguments) {
   return ExitStatus::finished;
 }
 
-const Registration registration({
+const Registration export_command({
     .name = "export",
     .summary = "Write a checkpoint, or a run's best or last, as a Hugging Face folder; a network as model.safetensors.",
     .positional = {"SOURCE", "DIR"},
@@ -56,7 +56,7 @@ const Registration registration({
                 {"checkpoint", "best|last",
                  "The step of a run directory (default best under checkpoint.keep_best, else last)"}},
     .parallel = true,
-    .run = export_command,
+    .run = run_export,
 });
 
 }  // namespace

@@ -60,7 +60,7 @@ ExitStatus inspect(const Arguments& arguments) {
   return ExitStatus::finished;
 }
 
-const Registration registration({
+const Registration inspect_command({
     .name = "inspect",
     .summary = "Describe and verify a checkpoint or a data file.",
     .positional = {"FILE"},

@@ -7,8 +7,9 @@
 namespace tessera::cli {
 namespace {
 
+using Json = nlohmann::ordered_json;
+
 std::string keys_as_json() {
-  using Json = nlohmann::ordered_json;
   const auto or_null = [](std::string_view text) { return text.empty() ? Json() : Json(text); };
   Json keys = Json::array();
   for (const Key& key : all_keys()) {
@@ -41,7 +42,7 @@ ExitStatus keys(const Arguments& arguments) {
   return ExitStatus::finished;
 }
 
-const Registration registration({
+const Registration keys_command({
     .name = "keys",
     .summary = "Print every deck key with its type, default and meaning.",
     .options = {json_option, {"markdown", nullptr, "Print the tables of the reference page"}},

@@ -84,7 +84,7 @@ void print_programs(const JobProgram& step) {
     fmt::print("pipeline rank {}\n{}\n", rank, describe(step.programs[rank]));
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_plan(const Arguments& arguments) {
   const Job& job = Job::world();
   job.agree([&] {
     if (job.size() > 1) refuse("`plan` runs in one process; start it without mpirun or srun, and give --ranks");
@@ -125,7 +125,7 @@ ExitStatus run(const Arguments& arguments) {
   return ExitStatus::finished;
 }
 
-const Registration registration({.name = "plan",
+const Registration plan_command({.name = "plan",
                                  .summary = "Print the plan that training would use, with its time and memory.",
                                  .positional = {"DECK"},
                                  .takes_overrides = true,
@@ -137,7 +137,7 @@ const Registration registration({.name = "plan",
                                              {"save", "FILE", "Write the plan, for parallel.plan"},
                                              {"trace", "FILE", "Write a Chrome/Perfetto trace of the simulated step"}},
                                  .parallel = true,
-                                 .run = run});
+                                 .run = run_plan});
 
 }  // namespace
 }  // namespace tessera::cli

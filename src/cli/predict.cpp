@@ -7,7 +7,7 @@
 namespace tessera::cli {
 namespace {
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_predict(const Arguments& arguments) {
   const Job& job = Job::world();
   RunSetup setup = read_deck(arguments.positional[0], arguments.overrides, false, job);
   set_stall_timeout(setup.settings.run.stall_timeout);
@@ -23,17 +23,17 @@ ExitStatus run(const Arguments& arguments) {
   return ExitStatus::finished;
 }
 
-const Registration registration({.name = "predict",
-                                 .summary = "Write a network's outputs for the samples of an HDF5 file.",
-                                 .positional = {"DECK"},
-                                 .takes_overrides = true,
-                                 .options = {weights_option,
-                                             {"input", "H5", "Holds the datasets that data.inputs names", true},
-                                             {"output", "H5", "Gets /predictions, in the targets' units and axis order",
-                                              true}},
-                                 .parallel = true,
-                                 .run = run,
-                                 .before_mpi = start_watchdog});
+const Registration predict_command({.name = "predict",
+                                    .summary = "Write a network's outputs for the samples of an HDF5 file.",
+                                    .positional = {"DECK"},
+                                    .takes_overrides = true,
+                                    .options = {weights_option,
+                                                {"input", "H5", "Holds the datasets that data.inputs names", true},
+                                                {"output", "H5",
+                                                 "Gets /predictions, in the targets' units and axis order", true}},
+                                    .parallel = true,
+                                    .run = run_predict,
+                                    .before_mpi = start_watchdog});
 
 }  // namespace
 }  // namespace tessera::cli

@@ -29,7 +29,7 @@ ExitStatus profile(const Arguments& arguments) {
   return ExitStatus::finished;
 }
 
-const Registration registration({
+const Registration profile_command({
     .name = "profile",
     .summary = "Measure this allocation's devices and links, and write a cluster file.",
     .options = {{"output", "FILE", "The cluster file to write", true},

@@ -20,7 +20,7 @@ ExitStatus write_report(const Arguments& arguments) {
   return ExitStatus::finished;
 }
 
-const Registration registration({
+const Registration report_command({
     .name = "report",
     .summary = "Write report.html in a run directory: curves, plan, memory, timing and the pipeline chart.",
     .positional = {"RUN_DIR"},

@@ -38,7 +38,7 @@ ExitStatus show_schedule(const Arguments& arguments) {
 
 const std::string summary = fmt::format("Draw a pipeline schedule: {}.", fmt::join(schedule_names(), ", "));
 
-const Registration registration({
+const Registration schedule_command({
     .name = "schedule",
     .summary = summary.c_str(),
     .positional = {"NAME"},

@@ -41,7 +41,7 @@ ExitStatus selftest(const Arguments& arguments) {
   return passed ? ExitStatus::finished : ExitStatus::failed;
 }
 
-const Registration registration({
+const Registration selftest_command({
     .name = "selftest",
     .summary = "Check this device's kernels against the reference ones, and this allocation's collectives.",
     .options = {{"device", "auto|cpu|cuda", "The device to check (default auto)"},

@@ -17,20 +17,20 @@ void prepare() {
   start_watchdog();
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_train(const Arguments& arguments) {
   const Job& job = Job::world();
   RunSetup setup = read_deck(arguments.positional[0], arguments.overrides, true, job);
   set_stall_timeout(setup.settings.run.stall_timeout);
   return train(std::move(setup), job);
 }
 
-const Registration registration({.name = "train",
-                                 .summary = "Start a run, or continue it from its newest sound checkpoint.",
-                                 .positional = {"DECK"},
-                                 .takes_overrides = true,
-                                 .parallel = true,
-                                 .run = run,
-                                 .before_mpi = prepare});
+const Registration train_command({.name = "train",
+                                  .summary = "Start a run, or continue it from its newest sound checkpoint.",
+                                  .positional = {"DECK"},
+                                  .takes_overrides = true,
+                                  .parallel = true,
+                                  .run = run_train,
+                                  .before_mpi = prepare});
 
 }  // namespace
 }  // namespace tessera::cli
