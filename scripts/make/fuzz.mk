@@ -11,7 +11,7 @@ fuzz_folders = $(call in_batches,$(wildcard $(patsubst %,src/%/*.cpp,$(1))))
 fuzz_objects = $(patsubst %,$(FUZZ)/obj/%.o,$(1))
 FUZZ_GRAPH := $(call fuzz_folders,models graph ops kernels machine)
 FUZZ_PASSES := $(call fuzz_folders,program sharding pipeline memory lowering analysis) \
-  $(addprefix src/planner/,compile.cpp describe.cpp op_profile.cpp plan_writer.cpp)
+  $(addprefix src/planner/,compile.cpp cost/op_profile.cpp file/describe.cpp file/plan_writer.cpp)
 # Few inputs get this far, and optimising these would take most of the build's time.
 $(call fuzz_objects,$(FUZZ_GRAPH) $(FUZZ_PASSES)): FUZZ_LEVEL := -O0
 
@@ -20,7 +20,7 @@ $(FUZZ)/safetensors: $(call fuzz_objects,$(FUZZ_GRAPH) $(call fuzz_folders,stora
   $(patsubst %,src/hub/%.cpp,generation_ids model_files safetensors tokenizer_record tokenizer_settings vocabulary) \
   src/data/samples/normalization_file.cpp)
 $(FUZZ)/tokens: $(call fuzz_objects,$(call fuzz_folders,storage storage/hdf5 data/tokens))
-$(FUZZ)/plan: $(call fuzz_objects,$(FUZZ_GRAPH) $(FUZZ_PASSES) src/planner/plan_reader.cpp)
+$(FUZZ)/plan: $(call fuzz_objects,$(FUZZ_GRAPH) $(FUZZ_PASSES) src/planner/file/plan_reader.cpp)
 
 # Dropping unused functions also drops their references to the rest of the tree.
 $(addprefix $(FUZZ)/,$(FUZZERS)): $(FUZZ)/%: \

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "plan_file.hpp"
+#include "file/plan_file.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/units.hpp"
 

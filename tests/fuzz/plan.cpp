@@ -3,7 +3,7 @@
 #include <random>
 
 #include "fuzz.hpp"
-#include "planner/plan_file.hpp"
+#include "planner/file/plan_file.hpp"
 #include "tessera/analysis/verifier.hpp"
 
 namespace tessera::test {

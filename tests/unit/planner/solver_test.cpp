@@ -2,7 +2,7 @@
 #include <random>
 
 #include "catch.hpp"
-#include "planner/graph_prices.hpp"
+#include "planner/cost/graph_prices.hpp"
 #include "planner/parts.hpp"
 #include "planner/plans.hpp"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "parts.hpp"
+#include "../parts.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/units.hpp"
 

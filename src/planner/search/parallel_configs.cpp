@@ -7,7 +7,7 @@
 #include <numeric>
 #include <set>
 
-#include "parts.hpp"
+#include "../parts.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/pipeline/stages.hpp"
 

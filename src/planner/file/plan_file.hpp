@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "parts.hpp"
+#include "../parts.hpp"
 
 // plan.json: docs/planning.md describes its fields.
 namespace tessera::planner {

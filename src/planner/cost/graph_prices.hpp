@@ -4,7 +4,7 @@
 #include <tuple>
 #include <vector>
 
-#include "cost_graph.hpp"
+#include "../solver/cost_graph.hpp"
 #include "op_profile.hpp"
 #include "tessera/lowering/plan.hpp"
 #include "tessera/sharding/shard.hpp"

@@ -5,7 +5,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "op_profile.hpp"
+#include "../cost/op_profile.hpp"
 #include "plan_file.hpp"
 #include "tessera/analysis/memory_use.hpp"
 #include "tessera/deck/keys.hpp"

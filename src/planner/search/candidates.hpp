@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "estimate.hpp"
-#include "parts.hpp"
+#include "../cost/estimate.hpp"
+#include "../parts.hpp"
 
 namespace tessera::planner {
 

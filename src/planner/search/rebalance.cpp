@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "estimate.hpp"
+#include "../cost/estimate.hpp"
 
 namespace tessera::planner {
 namespace {
