@@ -39,7 +39,7 @@ ClusterFile machine_of(const RunSetup& setup, int node_ranks) {
   return file;
 }
 
-Allotment allotment_of(const Arguments& arguments, const RunSetup& setup) {
+Resources resources_of(const Arguments& arguments, const RunSetup& setup) {
   const RunSettings& run = setup.settings.run;
   const int ranks = given_ranks(arguments, "ranks").value();
   const std::optional<int> asked = given_ranks(arguments, "ranks-per-node");
@@ -48,14 +48,14 @@ Allotment allotment_of(const Arguments& arguments, const RunSetup& setup) {
   if (machine.kind == DeviceKind::cuda && asked > devices)
     refuse("--ranks-per-node is {}, but the cluster file's nodes have {} devices", asked.value_or(0), devices);
   const int node_ranks = std::min(asked.value_or(devices), ranks);
-  Allotment allotment{.target = {machine.kind, run.threads.value_or(machine.threads), run.deterministic},
+  Resources resources{.target = {machine.kind, run.threads.value_or(machine.threads), run.deterministic},
                       .nodes = {},
                       .device_bytes = machine.device_bytes,
                       .host_bytes = machine.node_host_bytes / asked.value_or(devices)};
-  if (machine.kind == DeviceKind::cpu) allotment.device_bytes = allotment.host_bytes;
-  for (int rank = 0; rank < ranks; ++rank) allotment.nodes.push_back(rank / node_ranks);
-  if (setup.settings.parallel.cluster) allotment.cluster = machine.cluster;
-  return allotment;
+  if (machine.kind == DeviceKind::cpu) resources.device_bytes = resources.host_bytes;
+  for (int rank = 0; rank < ranks; ++rank) resources.nodes.push_back(rank / node_ranks);
+  if (setup.settings.parallel.cluster) resources.cluster = machine.cluster;
+  return resources;
 }
 
 // The data files are only needed to turn epochs into steps, and a plan is of use without that.
@@ -96,12 +96,12 @@ ExitStatus run_plan(const Arguments& arguments) {
   if (!setup.deck.has("train.batch_size"))
     refuse("{}: train.batch_size is missing, and a plan depends on it", setup.deck.origin("train.batch_size"));
   choose_start(setup, std::nullopt, job);
-  PlanRequest request{setup.deck, setup.settings, setup.architecture, allotment_of(arguments, setup)};
+  PlanRequest request{setup.deck, setup.settings, setup.architecture, resources_of(arguments, setup)};
   request.given_plan = [&] { return read_given_plan(setup); };
   request.steps = steps_of(setup, job);
-  if (!request.allotment.cluster) {
+  if (!request.resources.cluster) {
     note(fmt::format("There is no parallel.cluster, so this assumes {} CPU rank(s) on the local host",
-                     request.allotment.ranks()));
+                     request.resources.ranks()));
   }
 
   PlannedModel model = plan_model(request);

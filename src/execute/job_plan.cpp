@@ -29,7 +29,7 @@ class JobPlanner {
             .deck = setup.deck,
             .settings = setup.settings,
             .architecture = setup.architecture,
-            .allotment = {device.target(), job.nodes(), job.minimum(free_at_start_),
+            .resources = {device.target(), job.nodes(), job.minimum(free_at_start_),
                           job.minimum(device.available_host_bytes()), cluster_of_job(setup, device.target().kind, job)},
             .training = setup.training,
             .earlier_plan = setup.header.plan,
@@ -58,7 +58,7 @@ class JobPlanner {
     PlannedModel model;
     heartbeat("planning");
     job_.on_first_rank([&] {
-      if (request_.settings.run.scramble && request_.allotment.target.kind != DeviceKind::cpu) {
+      if (request_.settings.run.scramble && request_.resources.target.kind != DeviceKind::cpu) {
         refuse("{}: run.scramble needs run.device = cpu", request_.deck.origin("run.scramble"));
       }
       model = plan_model(request_);
@@ -152,7 +152,7 @@ class JobPlanner {
     }
     for (const std::string& line : lines) note("plan    " + line);
     if (request_.training) {
-      const char* unmeasured = request_.allotment.cluster ? "the cluster file's" : "typical";
+      const char* unmeasured = request_.resources.cluster ? "the cluster file's" : "typical";
       note(fmt::format("plan    {:.3g} s a step predicted, at {} rates", model.step_seconds,
                        model.measured ? "measured" : unmeasured));
     }

@@ -24,8 +24,8 @@ int64_t checked_budget(const PlanRequest& request, const char* key, const std::o
 
 int64_t share_of(int64_t bytes, double share) { return std::llround(std::floor(static_cast<double>(bytes) * share)); }
 
-// Of the device that needs most in this pool.
-int64_t lasting_bytes(const CompiledModel& model, Pool pool) {
+// Weights and optimizer state, on the pipeline rank that needs most of this pool.
+int64_t persistent_bytes(const CompiledModel& model, Pool pool) {
   const auto arena = pool == Pool::device ? &StateLayout::device_bytes : &StateLayout::host_bytes;
   int64_t bytes = 0;
   for (const Buffer& buffer : std::ranges::max_element(model.states, {}, arena)->buffers) {
@@ -38,7 +38,7 @@ int64_t lasting_bytes(const CompiledModel& model, Pool pool) {
 
 Budget::Budget(const PlanRequest& request, int64_t library_bytes) : request_(request), library_(library_bytes) {
   const MemorySettings& memory = request.settings.memory;
-  const Allotment& free = request.allotment;
+  const Resources& free = request.resources;
   fill_ = memory.placement == "auto" ? memory.steady_cuda_cap_ratio : 1;
   // On a very small device the usual figure for libraries would leave nothing.
   const int64_t room =
@@ -70,7 +70,7 @@ std::vector<std::string> Budget::device_remedies(const PlannedModel& model) cons
   const int64_t needed = model.compiled.device_bytes;
   std::vector<std::string> remedies;
   const double least = std::ceil(static_cast<double>(needed + 1) / fill_);
-  const auto spare = static_cast<double>(request_.allotment.device_bytes) - static_cast<double>(library_) / fill_;
+  const auto spare = static_cast<double>(request_.resources.device_bytes) - static_cast<double>(library_) / fill_;
   if (memory.device_budget && least <= spare)
     remedies.push_back(fmt::format("memory.device_budget = {:.0f} or more", least));
   if (static_cast<double>(needed) * fill_ <= static_cast<double>(device_))
@@ -94,7 +94,7 @@ std::vector<std::string> Budget::device_remedies(const PlannedModel& model) cons
 std::vector<std::string> Budget::host_remedies(const PlannedModel& model) const {
   const MemorySettings& memory = request_.settings.memory;
   std::vector<std::string> remedies;
-  if (memory.host_budget && model.compiled.host_bytes <= request_.allotment.host_bytes) {
+  if (memory.host_budget && model.compiled.host_bytes <= request_.resources.host_bytes) {
     remedies.push_back(fmt::format("memory.host_budget = {} or more", model.compiled.host_bytes));
   }
   if (memory.placement != "auto") remedies.push_back(fmt::format("smaller offload fractions, {}", automatic_placement));
@@ -112,8 +112,8 @@ std::string Budget::objection(const PlannedModel& model) const {
   if (needs.device_bytes > device_) advise("the device", device_remedies(model));
   if (needs.host_bytes > host_) advise("the host", host_remedies(model));
   if (advice.empty()) advise("both together", {"a smaller model"});
-  const int64_t on_device = lasting_bytes(needs, Pool::device);
-  const int64_t on_host = lasting_bytes(needs, Pool::host);
+  const int64_t on_device = persistent_bytes(needs, Pool::device);
+  const int64_t on_host = persistent_bytes(needs, Pool::host);
   return fmt::format(
       "the model does not fit. With {} sample(s) a microbatch{}, a rank needs\n"
       "  on the device {} ({} of weights and optimizer state, {} of gradients, gathered weights and activations), and "

@@ -9,19 +9,19 @@
 
 namespace tessera::planner {
 
-DeviceHabits habits_of(DeviceKind kind) {
+DeviceDefaults device_defaults(DeviceKind kind) {
   if (kind == DeviceKind::cuda) return {65536, 1 * GiB, 2 * GiB};
   return {2048, 128 * MiB, 256 * MiB};
 }
 
 Plan base_plan(const PlanRequest& request) {
-  const Allotment& allotment = request.allotment;
+  const Resources& resources = request.resources;
   const Precision precision = request.settings.run.precision;
-  const bool suits_bf16 = allotment.target.kind == DeviceKind::cuda && request.architecture.family != Family::network;
+  const bool suits_bf16 = resources.target.kind == DeviceKind::cuda && request.architecture.family != Family::network;
   const bool bf16 = precision == Precision::automatic ? suits_bf16 : precision == Precision::bf16;
-  Plan plan{.target = allotment.target, .compute = bf16 ? DType::bf16 : DType::f32};
-  plan.cluster = allotment.cluster.value_or(plan.cluster);
-  plan.cluster.node_devices = static_cast<int>(std::ranges::count(allotment.nodes, allotment.nodes.front()));
+  Plan plan{.target = resources.target, .compute = bf16 ? DType::bf16 : DType::f32};
+  plan.cluster = resources.cluster.value_or(plan.cluster);
+  plan.cluster.node_devices = static_cast<int>(std::ranges::count(resources.nodes, resources.nodes.front()));
   return plan;
 }
 
@@ -46,7 +46,7 @@ Graph graph_for(const PlanRequest& request, const Plan& plan) {
                       .init_std = settings.model.init_std,
                       .dropout = settings.model.dropout,
                       .seed = settings.run.seed,
-                      .logit_bytes = habits_of(plan.target.kind).logit_bytes,
+                      .logit_bytes = device_defaults(plan.target.kind).logit_bytes,
                       .vocabulary_parts = settings.parallel.random_strategies ? mesh.size(both_axes) : mesh.tensor,
                       .freeze = settings.model.freeze});
 }
@@ -64,12 +64,12 @@ PlannedModel compile(const PlanRequest& request, Plan plan, Graph graph) {
         "train.batch_size or a larger parallel.microbatch_size",
         plan.microbatches, request.architecture.layers, most_calls);
   }
-  plan.mesh.seats = seat_by_node(request.allotment.nodes);
+  plan.mesh.seats = seat_by_node(request.resources.nodes);
   return {plan, lower(std::move(graph), plan, optimizer_of(request))};
 }
 
 double predict(const PlanRequest& request, const Cluster& rates, PlannedModel& model) {
-  const Simulation simulation = simulate(model.step(), rates, request.allotment.nodes);
+  const Simulation simulation = simulate(model.step(), rates, request.resources.nodes);
   const auto busiest =
       std::ranges::max_element(simulation.distinct, {}, [](const RankTimes& rank) { return rank.busy.compute; });
   const BusySeconds& busy = busiest->busy;

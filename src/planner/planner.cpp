@@ -14,7 +14,7 @@ using namespace planner;
 // Margins are for choosing a plan. One that is stored need only fit, so that a restart repeats its bits even if a
 // little less is free.
 std::optional<std::string> shortage(const PlanRequest& request, const PlannedModel& model) {
-  const Allotment& free = request.allotment;
+  const Resources& free = request.resources;
   const MemorySettings& memory = request.settings.memory;
   const int64_t host = model.compiled.host_bytes, arena = model.compiled.device_bytes;
   const int64_t beside = model.library_bytes + (free.target.kind == DeviceKind::cpu ? host : 0);
@@ -25,7 +25,7 @@ std::optional<std::string> shortage(const PlanRequest& request, const PlannedMod
                      format_bytes(host), format_bytes(std::max<int64_t>(device_room, 0)), format_bytes(host_room));
 }
 
-// The runners-up keep their distance.
+// Scales the runners-up's times by the same factor.
 void predict_anew(const PlanRequest& request, const Cluster& rates, PlannedModel& model) {
   const double before = model.step_seconds;
   predict(request, rates, model);
@@ -64,7 +64,7 @@ std::optional<PlannedModel> given(const PlanRequest& request, std::vector<std::s
   try {
     PlannedModel model = read_plan(request, request.given_plan(), where_given(request));
     check_pins(request, model, where_given(request));
-    model.library_bytes = habits_of(model.plan.target.kind).library_bytes;
+    model.library_bytes = device_defaults(model.plan.target.kind).library_bytes;
     require_room(request, model);
     model.alternatives.clear();  // They lost under other conditions.
     model.given = true;
@@ -97,7 +97,8 @@ PlannedModel plan_model(const PlanRequest& request) {
   if (model) {
     predict_anew(request, base.cluster, *model);
   } else {
-    model = search_plans(request, list_layouts(request), base.cluster, habits_of(base.target.kind).library_bytes);
+    model = search_plans(request, list_parallel_configs(request), base.cluster,
+                         device_defaults(base.target.kind).library_bytes);
   }
   model->warnings = std::move(warnings);
   conclude(request, *model);
@@ -111,23 +112,23 @@ PlannedModel adopt_plan(const PlanRequest& request, const std::string& json) {
 }
 
 bool worth_measuring(const PlanRequest& request, const PlannedModel& model) {
-  if (!request.training || request.allotment.cluster) return false;
-  const bool one_node = model.plan.cluster.node_devices == request.allotment.ranks();
+  if (!request.training || request.resources.cluster) return false;
+  const bool one_node = model.plan.cluster.node_devices == request.resources.ranks();
   return !one_node || !request.steps || static_cast<double>(*request.steps) * model.step_seconds > 0.2;
 }
 
 bool choice_needs_rates(const PlanRequest& request, const PlannedModel& model) {
-  if (request.allotment.cluster || model.reused || model.given) return false;
-  const int ranks = request.allotment.ranks();
+  if (request.resources.cluster || model.reused || model.given) return false;
+  const int ranks = request.resources.ranks();
   if (model.plan.cluster.node_devices < ranks) return true;
   return model.step_seconds > negligible_step_seconds && (ranks > 1 || gives_up_speed_for_memory(model));
 }
 
 void allow_for_rates(const PlanRequest& request, const Cluster& measured, PlannedModel& model) {
-  const bool open = choice_needs_rates(request, model);
+  const bool undecided = choice_needs_rates(request, model);
   predict_anew(request, measured, model);
-  if (open) {
-    PlannedModel rival = search_plans(request, list_layouts(request), measured, model.library_bytes);
+  if (undecided) {
+    PlannedModel rival = search_plans(request, list_parallel_configs(request), measured, model.library_bytes);
     if (rival.step_seconds < 0.95 * model.step_seconds) {
       std::erase_if(model.warnings, [&, stale = mesh_warnings(request, model.plan)](const std::string& warning) {
         return std::ranges::count(stale, warning) > 0;
@@ -143,7 +144,7 @@ void allow_for_rates(const PlanRequest& request, const Cluster& measured, Planne
 
 bool worth_rehearsing(const PlanRequest& request, const PlannedModel& model) {
   if (!request.training) return false;
-  const Allotment& free = request.allotment;
+  const Resources& free = request.resources;
   const MemorySettings& memory = request.settings.memory;
   const bool automatic = memory.placement == "auto";
   // Several GPUs' communicators take too much, and too variable an amount, to be guessed under any policy.
@@ -155,18 +156,18 @@ bool worth_rehearsing(const PlanRequest& request, const PlannedModel& model) {
 void allow_for_libraries(const PlanRequest& request, int64_t library_bytes, PlannedModel& model) {
   if (library_bytes == std::exchange(model.library_bytes, library_bytes)) return;
   const Budget budget(request, library_bytes);
-  // A plan that leaves half of its limit unused was not shaped by it.
+  // A plan that uses under half of its memory limit would be the same under a higher one.
   const int64_t limit = model.plan.placement.device_bytes;
   const bool shaped = gives_up_speed_for_memory(model) || model.compiled.device_bytes > limit / 2;
   if (model.given) {
     require_room(request, model);
   } else if (!budget.allows(model.compiled) || (budget.device_bytes() > limit && shaped)) {
     // The rehearsal has measured this mesh's communicators.
-    std::vector<Plan> layouts = list_layouts(request);
-    std::erase_if(layouts, [&mesh = model.plan.mesh](const Plan& layout) {
-      return layout.mesh.data != mesh.data || layout.mesh.tensor != mesh.tensor;
+    std::vector<Plan> configs = list_parallel_configs(request);
+    std::erase_if(configs, [&mesh = model.plan.mesh](const Plan& config) {
+      return config.mesh.data != mesh.data || config.mesh.tensor != mesh.tensor;
     });
-    PlannedModel revised = search_plans(request, std::move(layouts), model.rates, library_bytes);
+    PlannedModel revised = search_plans(request, std::move(configs), model.rates, library_bytes);
     revised.measured = model.measured;
     revised.warnings = std::move(model.warnings);
     model = std::move(revised);

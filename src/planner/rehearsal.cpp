@@ -27,10 +27,10 @@ CompiledModel plan_rehearsal(const PlanRequest& request, const PlannedModel& mod
     brief.stage_starts = balanced_cuts(graph, make_schedule(brief.schedule_request()));
   }
   const MemorySettings& memory = request.settings.memory;
-  const auto budget = static_cast<double>(memory.device_budget.value_or(request.allotment.device_bytes));
-  const PlacementOptions sparing = {
+  const auto budget = static_cast<double>(memory.device_budget.value_or(request.resources.device_bytes));
+  const PlacementOptions low_memory = {
       .policy = "auto", .device_bytes = static_cast<int64_t>((1 - memory.warmup_non_model_data_ratio) * budget)};
-  for (const PlacementOptions& placement : {sparing, model.plan.placement}) {
+  for (const PlacementOptions& placement : {low_memory, model.plan.placement}) {
     brief.placement = placement;
     CompiledModel rehearsal = planner::compile(shorter, brief, graph).compiled;
     if (rehearsal.device_bytes <= model.compiled.device_bytes && rehearsal.host_bytes <= model.compiled.host_bytes)

@@ -11,7 +11,7 @@
 
 namespace tessera {
 
-struct Allotment {
+struct Resources {
   Target target;
   std::vector<int> nodes = {0};  // For each rank, a number that names its node.
   // The least that any rank has free. On the CPU they are the same bytes.
@@ -25,7 +25,7 @@ struct PlanRequest {
   const Deck& deck;  // For the place of a key in messages.
   const Settings& settings;
   Architecture architecture;
-  Allotment allotment;
+  Resources resources;
   bool training = true;
   // The plan in the checkpoint, if any. It is used again unless what it was made from has changed, which is what
   // makes a restart repeat the same bits.
@@ -34,7 +34,7 @@ struct PlanRequest {
   std::optional<int64_t> steps = settings.train.steps;  // Of the whole run, if that is known.
 };
 
-// A plan that lost.
+// A plan that the search considered and did not choose.
 struct Alternative {
   Mesh mesh;
   std::string schedule, sharding;
@@ -57,9 +57,9 @@ struct PlannedModel {
   CompiledModel compiled;
   std::string sharding;       // What chose the strategies: megatron, solver or random.
   int64_t library_bytes = 0;  // What libraries may take of the device, outside the arena.
-  double step_seconds = 0;    // Simulated,
-  Cluster rates;              // at these rates.
-  bool measured = false;      // Otherwise they are the cluster file's, or typical.
+  double step_seconds = 0;    // Simulated.
+  Cluster rates;              // What the simulation assumed.
+  bool measured = false;      // Whether `rates` are. Otherwise they are the cluster file's, or typical.
   StepTimes time;
   std::vector<Alternative> alternatives;
   std::string json;                    // plan.json

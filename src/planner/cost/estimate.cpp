@@ -6,16 +6,16 @@
 namespace tessera::planner {
 namespace {
 
-// What a placement does with a device's state, as shares of it.
+// What a placement does with a pipeline rank's state, as shares of it.
 struct Shares {
   double gathered = 1;  // Copies of weights that stay from one use to the next.
   double summed = 1;    // Copies of gradients that stay until the last microbatch.
   double offloaded = 0, weights_on_host = 0;
 };
 
-class DeviceEstimator {
+class RankEstimator {
  public:
-  DeviceEstimator(const Candidate& candidate, const Cluster& rates, bool training, int device, int held)
+  RankEstimator(const Candidate& candidate, const Cluster& rates, bool training, int pipeline_rank, int held)
       : candidate_(candidate),
         options_(candidate.placement),
         sections_(candidate.model->sections),
@@ -23,21 +23,21 @@ class DeviceEstimator {
         training_(training),
         microbatches_(candidate.microbatches) {
     const Cuts& cuts = *candidate.cuts;
-    const std::vector<int>& stages = cuts.stages[device];
-    held_ = static_cast<double>(held) / static_cast<double>(stages.size());
-    turns_ = 1.0 / cuts.copies;
+    const std::vector<int>& stages = cuts.stages[pipeline_rank];
+    in_flight_ = static_cast<double>(held) / static_cast<double>(stages.size());
+    microbatch_share_ = 1.0 / cuts.copies;
     for (const int stage : stages) {
       const bool last = stage + 1 == std::ssize(cuts.starts);
       const int end = last ? static_cast<int>(sections_.size()) : cuts.starts[stage + 1];
       for (int section = cuts.starts[stage]; section < end; ++section) own_.push_back(section);
-      if (stage > 0) add_messages(sections_[cuts.starts[stage]].received, device);
-      if (!last) add_messages(sections_[end].received, device);
+      if (stage > 0) add_messages(sections_[cuts.starts[stage]].received, pipeline_rank);
+      if (!last) add_messages(sections_[end].received, pipeline_rank);
     }
     for (const int section : own_) add(sections_[section]);
     if (cuts.copies > 1) shared_ += state_.gradient_shards;
   }
 
-  // `limit` is in the estimate's own terms.
+  // `limit` is in estimated bytes: the caller has taken the correction off.
   Estimate run(double limit, std::set<int>& recomputed) {
     const Shares least = least_shares();
     if (training_ && candidate_.recompute != Recompute::none) recompute(limit - state_bytes(least), recomputed);
@@ -46,45 +46,46 @@ class DeviceEstimator {
     own.device_bytes = other_bytes() + state_bytes(shares);
     own.host_bytes = microbatches_ * candidate_.model->feed_bytes + shares.weights_on_host * state_.weight_shards +
                      shares.offloaded * (state_.optimizer + state_.gradient_shards) +
-                     (candidate_.layout->compute == DType::f32 ? shares.offloaded - shares.weights_on_host : 0) *
+                     (candidate_.config->compute == DType::f32 ? shares.offloaded - shares.weights_on_host : 0) *
                          state_.weight_shards;
     return own;
   }
 
-  double microbatch_seconds() const { return turns_ * (kernels_ + conversions_ + repeated_); }
+  double microbatch_seconds() const { return microbatch_share_ * (kernels_ + conversions_ + recomputed_); }
   double message_seconds() const { return messages_; }
 
  private:
-  const Link& pipeline_link(int device, int other) const {
-    const int ranks = candidate_.layout->mesh.size(both_axes);
-    return rates_.link_between(device * ranks, other * ranks + ranks - 1);
+  const Link& pipeline_link(int pipeline_rank, int other) const {
+    const int ranks = candidate_.config->mesh.size(both_axes);
+    return rates_.link_between(pipeline_rank * ranks, other * ranks + ranks - 1);
   }
 
-  void add_messages(double bytes, int device) {
-    if (candidate_.layout->mesh.pipeline == 1) return;
-    messages_ += pipeline_link(device, device == 0 ? 1 : device - 1).seconds(static_cast<int64_t>(bytes));
-    passing_messages_ += bytes;
+  void add_messages(double bytes, int pipeline_rank) {
+    if (candidate_.config->mesh.pipeline == 1) return;
+    messages_ +=
+        pipeline_link(pipeline_rank, pipeline_rank == 0 ? 1 : pipeline_rank - 1).seconds(static_cast<int64_t>(bytes));
+    message_bytes_ += bytes;
   }
 
   void add(const SectionPrice& section) {
     kernels_ += section.kernels.total();
     conversions_ += section.conversions.total();
     saved_ += section.saved;
-    passing_ = std::max(passing_, section.passing + section.received);
+    transient_ = std::max(transient_, section.transient + section.received);
     state_.add(section.state);
-    if (section.borrowed.weight_shards > 0 && std::ranges::count(own_, section.lender) == 0) {
-      state_.add(section.borrowed);
-      shared_ += section.borrowed.gradient_shards;
+    if (section.tied.weight_shards > 0 && std::ranges::count(own_, section.tied_section) == 0) {
+      state_.add(section.tied);
+      shared_ += section.tied.gradient_shards;
     }
-    for (const StatePrice& part : {section.state, section.borrowed}) {
+    for (const StatePrice& part : {section.state, section.tied}) {
       if (part.bytes() > largest_.bytes()) largest_ = part;
     }
   }
 
   double other_bytes() const {
-    // The later blocks, which are not recomputed, have given up their room by the time that one is.
-    const double repeated = std::max(repeated_bytes_ - (saved_ - repeated_inputs_), 0.0);
-    return microbatches_ * candidate_.model->feed_bytes + held_ * saved_ + repeated + passing_ + passing_messages_;
+    // When a block is recomputed, the later blocks have freed their activations, and it reuses that memory.
+    const double repeated = std::max(recomputed_bytes_ - (saved_ - recomputed_inputs_), 0.0);
+    return microbatches_ * candidate_.model->feed_bytes + in_flight_ * saved_ + repeated + transient_ + message_bytes_;
   }
 
   // The last section holds the loss, whose forward pass cannot be repeated.
@@ -94,21 +95,21 @@ class DeviceEstimator {
     const auto cost = [&](int section) {
       return sections_[section].kernels.forward + sections_[section].conversions.forward;
     };
-    // What is recomputed would stay until the weight gradient, which such a schedule puts off.
+    // A schedule that defers weight gradients keeps recomputed activations until then, which saves nothing.
     const bool saves = !candidate_.cuts->splits_backward;
     if (!all && (other_bytes() <= room || !saves)) return;
     std::vector<int> order = own_;
     std::erase_if(order, [&](int section) { return section + 1 == std::ssize(sections_) || gain(section) <= 0; });
-    // Coarse, so that blocks that are nearly alike are taken in order: the last is best kept, being needed first.
+    // A coarse key leaves similar blocks in model order. The last is best not recomputed: backward needs it first.
     std::ranges::stable_sort(order, {}, [&](int section) { return std::ilogb(cost(section) / gain(section)); });
     for (const int section : order) {
       if (!all && other_bytes() <= room) return;
       recomputed.insert(section);
-      repeated_ += cost(section);
+      recomputed_ += cost(section);
       if (!saves) continue;
       saved_ -= gain(section);
-      repeated_inputs_ += sections_[section].received;
-      repeated_bytes_ = std::max(repeated_bytes_, sections_[section].saved);
+      recomputed_inputs_ += sections_[section].received;
+      recomputed_bytes_ = std::max(recomputed_bytes_, sections_[section].saved);
     }
   }
 
@@ -153,7 +154,7 @@ class DeviceEstimator {
   }
 
   Estimate times(const Shares& shares) const {
-    const double visits = microbatches_ * turns_, uses = (training_ ? 2 : 1) * visits;
+    const double visits = microbatches_ * microbatch_share_, uses = (training_ ? 2 : 1) * visits;
     const double repeats = 1 + (1 - shares.summed) * std::max(visits - 1, 0.0);
     const double collectives =
         state_.gather_seconds * (shares.gathered * (training_ ? 1 : 0) + (1 - shares.gathered) * uses) +
@@ -161,20 +162,20 @@ class DeviceEstimator {
     const double to_host = shares.offloaded * state_.gradient_shards * repeats / rates_.host_link.bandwidth;
     const double to_device = shares.weights_on_host * state_.weight_shards * uses / rates_.host_link.bandwidth;
     const bool overlaps = communication_overlaps(rates_);
-    // What happens once a step hides behind one microbatch at most, and its first and last chunks behind nothing.
+    // A transfer made once a step overlaps one microbatch at most, and its first and last chunks overlap nothing.
     const auto exposed = [&](double seconds, double once) {
       if (!overlaps) return seconds;
       const double cover = (once < seconds && options_.max_prefetch > 0 ? microbatches_ : 1) * microbatch_seconds();
       return std::max({seconds - 0.8 * cover, seconds / 32, once / 8});
     };
     Estimate own{
-        .kernels = visits * kernels_, .recomputation = visits * repeated_, .conversions = visits * conversions_};
+        .kernels = visits * kernels_, .recomputation = visits * recomputed_, .conversions = visits * conversions_};
     // Unless it holds every microbatch, a stage's next action often waits for the answer to its last message.
-    const double hideable = held_ < microbatches_ ? 0.5 : 0.9;
+    const double hideable = in_flight_ < microbatches_ ? 0.5 : 0.9;
     own.messages = visits * messages_ -
                    (overlaps ? std::min(hideable * visits * messages_, microbatches_ * microbatch_seconds()) : 0);
     own.reductions = exposed(collectives, state_.gather_seconds + state_.reduce_seconds) +
-                     shared_ / pipeline_link(0, candidate_.layout->mesh.pipeline - 1).bandwidth;
+                     shared_ / pipeline_link(0, candidate_.config->mesh.pipeline - 1).bandwidth;
     own.offload = exposed(overlaps ? std::max(to_host, to_device) : to_host + to_device, to_host / repeats);
     if (!training_) return own;
     // The gradient is zeroed, its norm taken, and the optimizer's state read and written.
@@ -191,12 +192,12 @@ class DeviceEstimator {
   const Cluster& rates_;
   bool training_;
   double microbatches_;
-  double held_ = 0;   // The microbatches whose activations a stage holds at once.
-  double turns_ = 0;  // The share of microbatches that each of its stages sees.
+  double in_flight_ = 0;         // Microbatches in flight: those whose activations a stage holds at once.
+  double microbatch_share_ = 0;  // The share of the microbatches that each stage of this rank runs.
   std::vector<int> own_;
-  double kernels_ = 0, conversions_ = 0, repeated_ = 0, messages_ = 0;  // Seconds a microbatch.
+  double kernels_ = 0, conversions_ = 0, recomputed_ = 0, messages_ = 0;  // Seconds a microbatch.
   // Bytes.
-  double saved_ = 0, repeated_bytes_ = 0, repeated_inputs_ = 0, passing_ = 0, passing_messages_ = 0, shared_ = 0;
+  double saved_ = 0, recomputed_bytes_ = 0, recomputed_inputs_ = 0, transient_ = 0, message_bytes_ = 0, shared_ = 0;
   StatePrice state_, largest_;
 };
 
@@ -205,12 +206,12 @@ class DeviceEstimator {
 DetailedEstimate estimate_step(const Candidate& candidate, const Cluster& rates, bool training,
                                const std::vector<double>& corrections) {
   const ScheduleOutline schedule = outline_schedule(candidate.schedule_request());
-  const int devices = candidate.layout->mesh.pipeline;
+  const int pipeline_ranks = candidate.config->mesh.pipeline;
   DetailedEstimate result;
   double device_bytes = 0, host_bytes = 0, all_stages = 0, slowest = 0, all_messages = 0;
-  for (int device = 0; device < devices; ++device) {
-    const double correction = corrections.empty() ? 0 : corrections[device];
-    DeviceEstimator estimator(candidate, rates, training, device, schedule.held[device]);
+  for (int pipeline_rank = 0; pipeline_rank < pipeline_ranks; ++pipeline_rank) {
+    const double correction = corrections.empty() ? 0 : corrections[pipeline_rank];
+    RankEstimator estimator(candidate, rates, training, pipeline_rank, schedule.held[pipeline_rank]);
     const Estimate own =
         estimator.run(static_cast<double>(candidate.placement.device_bytes) - correction, result.recomputed);
     if (own.seconds() > result.estimate.seconds()) {
@@ -223,8 +224,8 @@ DetailedEstimate estimate_step(const Candidate& candidate, const Cluster& rates,
     all_stages += estimator.microbatch_seconds();
     all_messages += estimator.message_seconds();
   }
-  if (devices > 1) {
-    result.estimate.idle = schedule.idle * (all_stages - slowest) / (devices - 1);
+  if (pipeline_ranks > 1) {
+    result.estimate.idle = schedule.idle * (all_stages - slowest) / (pipeline_ranks - 1);
     result.estimate.messages += all_messages / candidate.cuts->copies;  // The pipeline fills and drains through them.
   }
   result.estimate.device_bytes = device_bytes;

@@ -11,7 +11,7 @@
 namespace tessera::planner {
 namespace {
 
-// Smaller sections keep strategies of their own: equal layers in a row do best by taking turns.
+// Smaller sections do not share strategies: equal layers in a row do best by alternating column and row splits.
 constexpr int least_shared_nodes = 6;
 
 double bytes_of(const TensorType& type) { return static_cast<double>(type.bytes()); }
@@ -126,9 +126,9 @@ const GraphPrices::OpPrice& GraphPrices::op_price(int node, const Strategy& stra
     for (const Kernel& kernel : pass->kernels) price.kernels.*part += kernel_seconds(kernel, rates_.device);
     for (const auto& [bytes, axes] : pass->gathers)
       price.conversions.*part += seconds_along(axes, CollectiveKind::all_gather, bytes, mesh_, rates_);
-    price.passing = std::max(price.passing, static_cast<double>(pass->memory.temp));
+    price.transient = std::max(price.transient, static_cast<double>(pass->memory.temp));
   }
-  price.passing += static_cast<double>(profile.forward.memory.activation);
+  price.transient += static_cast<double>(profile.forward.memory.activation);
   price.saved = std::move(profile.saved);
   std::erase_if(price.saved, [&](const SavedTensor& saved) { return graph_.tensors[saved.tensor].role == Role::feed; });
   const std::vector<TensorId> rows = graph_.feeds.per_sample();
@@ -156,7 +156,7 @@ PassSeconds GraphPrices::edge_price(int node, int input, const Strategy& origin,
   if (context_.trained.empty() || !context_.trained[tensor]) return seconds;
   if (is_parameter) type.dtype = DType::f32;
   seconds.backward = conversion_seconds(type, strategy.gradient(to), origin.gradient(from));
-  // A stray gradient is zeroed first, and afterwards added to the one that is stored.
+  // A gradient that is sharded unlike the stored one is zeroed first, and afterwards added to that one.
   if (is_parameter && strategy.gradient(to) != origin.gradient(from))
     seconds.backward += (bytes_of(shard_type(type, to, mesh_)) + 3 * bytes_of(shard_type(type, from, mesh_))) /
                         rates_.device.memory_bandwidth;
@@ -174,7 +174,7 @@ std::vector<SectionPrice> GraphPrices::sections(const std::vector<Strategy>& str
     section.kernels.add(price.kernels);
     section.conversions.add(price.conversions);
     section.state.add(price.state);
-    section.passing = std::max(section.passing, price.passing);
+    section.transient = std::max(section.transient, price.transient);
     for (const SavedTensor& tensor : price.saved) {
       if (saved.emplace(node.section, tensor.tensor, tensor.sharding, tensor.gradient).second)
         section.saved += bytes_of(tensor.shard);
@@ -187,8 +187,8 @@ std::vector<SectionPrice> GraphPrices::sections(const std::vector<Strategy>& str
       section.conversions.add(edge_price(index, input, strategies[origin], strategies[index]));
       if (source.section == node.section || !received.emplace(node.section, tensor).second) continue;
       if (graph_.tensors[tensor].role == Role::parameter) {
-        section.borrowed.add(state_price(tensor, strategies[origin].input(source, operand)));
-        section.lender = source.section;
+        section.tied.add(state_price(tensor, strategies[origin].input(source, operand)));
+        section.tied_section = source.section;
       } else {
         section.received +=
             bytes_of(shard_type(graph_.type(tensor), strategies[origin].output(source, operand), mesh_));
@@ -201,7 +201,7 @@ std::vector<SectionPrice> GraphPrices::sections(const std::vector<Strategy>& str
 CostGraph GraphPrices::cost_graph(int microbatches, double held) {
   std::vector<double> counts(examples_.size());
   for (const int kind : kinds_) ++counts[kind];
-  // Where reductions run beside the backward pass, about half of their time shows.
+  // Where reductions overlap the backward pass, about half of their time is exposed.
   const double exposed = (communication_overlaps(rates_) ? 0.5 : 1) / microbatches;
   CostGraph costs;
   std::vector<std::vector<Strategy>> options;

@@ -21,7 +21,7 @@ struct PassSeconds {
   }
 };
 
-// What parameters take of one rank. Where several ranks compute with one, each keeps a shard and gathers a copy.
+// The bytes of parameters on one rank. Ranks that replicate a parameter each keep a shard of it, and gather a copy.
 struct StatePrice {
   double weight_shards = 0, weight_copies = 0;
   double gradient_shards = 0, gradient_copies = 0;
@@ -35,12 +35,12 @@ struct StatePrice {
 // For one microbatch on one rank.
 struct SectionPrice {
   PassSeconds kernels, conversions;
-  double saved = 0;     // Bytes kept for the backward pass.
-  double received = 0;  // Those of its inputs from other sections: all that it keeps if it is recomputed.
-  double passing = 0;   // The most that one of its ops takes for a moment.
+  double saved = 0;      // Bytes kept for the backward pass.
+  double received = 0;   // Bytes of its inputs from other sections: all that it keeps if it is recomputed.
+  double transient = 0;  // The most bytes that one of its ops takes while it runs.
   StatePrice state;
-  StatePrice borrowed;  // The parameters that it shares with an earlier section,
-  int lender = 0;       // which is this one.
+  StatePrice tied;       // Parameters that it shares with an earlier section.
+  int tied_section = 0;  // That section.
 };
 
 // Seconds and bytes for a graph's ops on one mesh. The same ops of identical blocks are priced once, as one kind.
@@ -63,7 +63,7 @@ class GraphPrices {
   struct OpPrice {
     PassSeconds kernels, conversions;
     std::vector<SavedTensor> saved;
-    double passing = 0;
+    double transient = 0;
     StatePrice state;  // Of the parameters that it is the first to use.
   };
   // The node that writes a tensor, or is the first to use a parameter. Feeds and constants have none.

@@ -25,8 +25,8 @@ planner::StateShares planner::shares_of(const CompiledModel& model) {
     const Chunk& chunk = model.chunk_layout.chunks[index];
     const auto own_elements = static_cast<double>(chunk.elements);
     const double bytes = own_elements * static_cast<double>(size_of(chunk.compute));
-    for (const int device : model.chunk_devices[index]) {
-      const ChunkHome& home = model.states[device].homes[index];
+    for (const int pipeline_rank : model.chunk_devices[index]) {
+      const ChunkHome& home = model.states[pipeline_rank].homes[index];
       weights += bytes;
       elements += chunk.frozen ? 0 : own_elements;
       sums.sharded_weights += home.weights != WeightHome::gathered ? bytes : 0;

@@ -24,7 +24,7 @@ class PlanReader {
       refuse("it has format version {}, and this Tessera reads up to {}; use a newer one", version,
              plan_format_version);
     check_model();
-    read_layout();
+    read_parallel_config();
     read_placement(document_.at("placement"));
     Graph graph = graph_for(request_, plan_);
     if (const int64_t parameters = whole(document_, "parameters", 0, INT64_MAX); parameters != graph.parameter_count())
@@ -72,7 +72,7 @@ class PlanReader {
     return {size("pipeline"), size("data"), size("tensor")};
   }
 
-  // Keys that only one side has come from another version, and the ops are compared too.
+  // A key that only one side has comes from another version, and is skipped. read_strategies compares the ops.
   void check_model() const {
     const nlohmann::ordered_json keys = model_of(request_);
     const json stored = document_.value("model", json::object());
@@ -83,10 +83,10 @@ class PlanReader {
     }
   }
 
-  void read_layout() {
+  void read_parallel_config() {
     const Mesh& mesh = plan_.mesh = mesh_in(document_);
-    if (const int64_t ranks = int64_t{mesh.pipeline} * mesh.data * mesh.tensor; ranks != request_.allotment.ranks())
-      refuse("it was made for {} rank(s), and this job has {}", ranks, request_.allotment.ranks());
+    if (const int64_t ranks = int64_t{mesh.pipeline} * mesh.data * mesh.tensor; ranks != request_.resources.ranks())
+      refuse("it was made for {} rank(s), and this job has {}", ranks, request_.resources.ranks());
     plan_.schedule = document_.at("schedule");
     const auto stages = static_cast<int>(document_.at("stages").size());
     if (stages % mesh.pipeline != 0)

@@ -58,7 +58,7 @@ std::string state_of(const Json& plan) {
       percent("sharded_weights"), percent("offloaded_optimizer"), percent("offloaded_weights"));
 }
 
-std::string layout(const Json& plan) {
+std::string parallelism(const Json& plan) {
   std::vector<Row> rows = {
       {"mesh", mesh_of(plan) + " (pipeline x data x tensor)"},
       {"sharding", text(plan["sharding"]) + (plan["sequence_parallel"] == true ? ", with sequence parallelism" : "")},
@@ -148,7 +148,7 @@ std::string plan_report(const std::string& json, bool explain) {
   const Json& inputs = plan["made_for"];
   return fmt::format("{} parameters in {}, on {} {} rank(s) in {} node(s)\n\n{}\n{}\n{}\n{}{}",
                      format_count(plan["parameters"]), text(inputs["precision"]), text(inputs["ranks"]),
-                     text(inputs["device"]), text(plan["nodes"]), layout(plan), memory(plan), totals(plan),
+                     text(inputs["device"]), text(plan["nodes"]), parallelism(plan), memory(plan), totals(plan),
                      runners_up(plan), explain ? "\n" + ops(plan) : "");
 }
 

@@ -168,7 +168,7 @@ Json alternatives_of(const PlannedModel& model) {
   return list;
 }
 
-// The most that exist at once: an older one goes only after the new one is whole.
+// The most that exist at once: an old one is deleted only after the new one is complete.
 std::optional<double> checkpoints_on_disk(const CheckpointSettings& policy, std::optional<int64_t> steps,
                                           double step_seconds) {
   const auto kept = static_cast<double>(policy.keep + 1 + (policy.keep_best ? 1 : 0));
@@ -183,7 +183,7 @@ std::optional<double> checkpoints_on_disk(const CheckpointSettings& policy, std:
 }
 
 Json totals_of(const PlanRequest& request, const PlannedModel& model) {
-  const std::vector<int>& nodes = request.allotment.nodes;
+  const std::vector<int>& nodes = request.resources.nodes;
   const auto node_count = static_cast<double>(std::set(nodes.begin(), nodes.end()).size());
   const int64_t bytes = checkpoint_bytes(model.compiled.graph, request.settings.optimizer);
   const auto on_disk = checkpoints_on_disk(request.settings.checkpoint, request.steps, model.step_seconds);
@@ -215,8 +215,8 @@ Json json_of(const PlacementOptions& options) {
 // Keys at their default are left out, so that a later version's new keys do not outdate a stored plan.
 Json inputs_of(const PlanRequest& request) {
   const Settings& settings = request.settings;
-  Json inputs = {{"ranks", request.allotment.ranks()},
-                 {"device", name_of(request.allotment.target.kind)},
+  Json inputs = {{"ranks", request.resources.ranks()},
+                 {"device", name_of(request.resources.target.kind)},
                  {"precision", name_of(base_plan(request).compute)},
                  {"batch_size", settings.train.batch_size},
                  {"sequence_length", settings.data.sequence_length}};
@@ -226,8 +226,8 @@ Json inputs_of(const PlanRequest& request) {
     const bool matters = key.starts_with("parallel.") || key.starts_with("memory.") || key == "model.freeze";
     if (matters && value != find_key(key)->fallback) inputs[key] = value;
   }
-  // What a cluster file says matters, and where it lies does not.
-  if (request.allotment.cluster) inputs["parallel.cluster"] = json_of(*request.allotment.cluster);
+  // The cluster file's figures are stored in place of its path.
+  if (request.resources.cluster) inputs["parallel.cluster"] = json_of(*request.resources.cluster);
   return inputs;
 }
 
@@ -246,7 +246,7 @@ std::string write_plan(const PlanRequest& request, const PlannedModel& model) {
   const StateShares shares = shares_of(compiled);
   Json recomputed = Json::array();
   for (const int section : plan.recomputed) recomputed.push_back(compiled.graph.sections[section]);
-  const char* unmeasured = request.allotment.cluster ? "cluster file" : "typical";
+  const char* unmeasured = request.resources.cluster ? "cluster file" : "typical";
   Json document = {{"format_version", plan_format_version},
                    {"made_for", inputs_of(request)},
                    {"model", model_of(request)},
@@ -283,7 +283,7 @@ std::string write_plan(const PlanRequest& request, const PlannedModel& model) {
   document.update(totals_of(request, model));
   document["alternatives"] = alternatives_of(model);
   document["stages"] = stages_of(compiled.graph, plan);
-  // An op a line: indented, a large model's would take megabytes in every checkpoint.
+  // One line for each op. Indented, a large model's ops would take megabytes in every checkpoint.
   const auto print = [](const Json& value, int indent) {
     return value.dump(indent, ' ', false, Json::error_handler_t::replace);
   };

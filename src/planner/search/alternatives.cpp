@@ -59,13 +59,13 @@ std::vector<Alternative> list_alternatives(const PlanRequest& request, const Bud
   std::vector<Rival> rivals;
   for (const Candidate& candidate : candidates) {
     const Estimate& estimate = candidate.estimate;
-    const Plan& layout = *candidate.layout;
+    const Plan& config = *candidate.config;
     Rival rival{
         &candidate,
-        {.mesh = layout.mesh,
-         .schedule = layout.schedule,
+        {.mesh = config.mesh,
+         .schedule = config.schedule,
          .sharding = sharding_of(request, candidate) + (candidate.model->whole_sequence ? ", whole sequence" : ""),
-         .virtual_stages = static_cast<int>(candidate.cuts->starts.size()) / layout.mesh.pipeline,
+         .virtual_stages = static_cast<int>(candidate.cuts->starts.size()) / config.mesh.pipeline,
          .microbatch_size = candidate.microbatch_size,
          .step_seconds = estimate.seconds() / best.estimate.seconds() * best_seconds,
          .device_bytes = static_cast<int64_t>(std::min(estimate.device_bytes, 1e18)),
@@ -76,7 +76,7 @@ std::vector<Alternative> list_alternatives(const PlanRequest& request, const Bud
       rival.figures.device_bytes = trial->device_bytes;
       rival.fits = rival.figures.simulated = trial->seconds.has_value();
     } else if (rival.fits && rival.figures.step_seconds < best_seconds) {
-      continue;  // Its like have been lowered, and its estimate has not held for them.
+      continue;  // Similar candidates ran slower than estimated, so this estimate is not to be trusted.
     }
     if (&candidate != &best) rivals.push_back(std::move(rival));
   }
@@ -85,10 +85,10 @@ std::vector<Alternative> list_alternatives(const PlanRequest& request, const Bud
   });
 
   const auto kind_of = [](const Candidate& candidate) {
-    return std::tuple(candidate.layout, candidate.model.get(), memory_of(candidate));
+    return std::tuple(candidate.config, candidate.model.get(), memory_of(candidate));
   };
   const auto mesh_of = [](const Candidate& candidate) {
-    return std::pair(candidate.layout->mesh.data, candidate.layout->mesh.tensor);
+    return std::pair(candidate.config->mesh.data, candidate.config->mesh.tensor);
   };
   std::set kinds = {kind_of(best)};
   std::set meshes = {mesh_of(best)};

@@ -26,7 +26,7 @@ int common_node_size(const std::vector<int>& nodes) {
 // Most data ranks first, then fewest pipeline ranks.
 std::vector<Mesh> meshes_allowed(const PlanRequest& request) {
   const ParallelSettings& parallel = request.settings.parallel;
-  const int ranks = request.allotment.ranks();
+  const int ranks = request.resources.ranks();
   std::vector<Mesh> meshes;
   for (int data = ranks; data >= 1; --data) {
     for (int pipeline = 1; ranks % data == 0 && pipeline <= ranks / data; ++pipeline) {
@@ -119,7 +119,7 @@ bool splits_evenly(const PlanRequest& request, int tensor) {
   return std::ranges::all_of(split_sizes(request), [&](const SplitSize& split) { return split.size % tensor == 0; });
 }
 
-// With its stages on each device, where the schedule takes any number. The simplest come first, and win ties.
+// Each with its virtual stages, where the schedule takes any number. The simplest come first, and win ties.
 std::vector<std::pair<std::string, std::optional<int>>> schedules_allowed(const ParallelSettings& parallel,
                                                                           int pipeline) {
   const std::optional<int>& pinned = parallel.virtual_stages;
@@ -127,7 +127,7 @@ std::vector<std::pair<std::string, std::optional<int>>> schedules_allowed(const 
   if (pipeline > 1 && pinned.value_or(1) == 1) names.insert(names.end(), {"zb_h1", "chimera"});
   if (pipeline > 1 && !pinned) names.emplace_back("interleaved");
   if (pipeline > 1 && pinned.value_or(2) == 2) names.emplace_back("zb_v");
-  if (pipeline > 1) names.emplace_back("fill_drain");  // It hides slow messages best.
+  if (pipeline > 1) names.emplace_back("fill_drain");  // GPipe hides slow messages best.
   if (parallel.schedule) names = {*parallel.schedule};
   std::vector<std::pair<std::string, std::optional<int>>> schedules;
   for (const std::string& name : names) {
@@ -140,12 +140,12 @@ std::vector<std::pair<std::string, std::optional<int>>> schedules_allowed(const 
 
 }  // namespace
 
-std::vector<Plan> list_layouts(const PlanRequest& request) {
+std::vector<Plan> list_parallel_configs(const PlanRequest& request) {
   const ParallelSettings& parallel = request.settings.parallel;
   Plan plan = base_plan(request);
   plan.microbatches = 2;  // For now: a count that every schedule takes.
-  std::vector<Plan> layouts;
-  // Of the objections, that to a real pipeline says most.
+  std::vector<Plan> configs;
+  // If all are refused, the reason for a mesh with several pipeline ranks is the most useful one.
   std::string objection;
   bool about_pipeline = false;
   std::set<int> pipelines;
@@ -159,7 +159,7 @@ std::vector<Plan> list_layouts(const PlanRequest& request) {
         if (!parallel.random_strategies && !uses_solver(parallel)) check_tensor_axis(request, mesh.tensor);
         splits = true;
         check_stages(request, plan);
-        layouts.push_back(plan);
+        configs.push_back(plan);
       } catch (const Error& error) {
         if (!objection.empty() && (about_pipeline || !splits || mesh.pipeline == 1)) continue;
         objection = error.what();
@@ -168,12 +168,12 @@ std::vector<Plan> list_layouts(const PlanRequest& request) {
     }
   }
   // A tensor axis that neither lies within a node nor divides the heads is not worth pricing.
-  const int node_size = common_node_size(request.allotment.nodes);
-  const auto hopeless = [&](const Plan& layout) {
-    return !splits_evenly(request, layout.mesh.tensor) && node_size % layout.mesh.tensor != 0;
+  const int node_size = common_node_size(request.resources.nodes);
+  const auto impractical = [&](const Plan& config) {
+    return !splits_evenly(request, config.mesh.tensor) && node_size % config.mesh.tensor != 0;
   };
-  if (!std::ranges::all_of(layouts, hopeless)) std::erase_if(layouts, hopeless);
-  if (!layouts.empty()) return layouts;
+  if (!std::ranges::all_of(configs, impractical)) std::erase_if(configs, impractical);
+  if (!configs.empty()) return configs;
   refuse("{}{}", objection,
          about_pipeline && pipelines.size() > 1
              ? fmt::format(". In this job parallel.pipeline can be {}", fmt::join(pipelines, ", "))
@@ -201,7 +201,7 @@ std::vector<std::string> mesh_warnings(const PlanRequest& request, const Plan& p
         fmt::format("{}: parallel.tensor = {} does not divide the model's heads and features, so ranks may repeat work",
                     request.deck.origin("parallel.tensor"), plan.mesh.tensor));
   }
-  if (parallel.tensor && common_node_size(request.allotment.nodes) % plan.mesh.tensor != 0) {
+  if (parallel.tensor && common_node_size(request.resources.nodes) % plan.mesh.tensor != 0) {
     warnings.push_back(fmt::format(
         "groups of parallel.tensor = {} ranks reach across nodes, which is slow; let it divide a node's {} ranks",
         plan.mesh.tensor, plan.cluster.node_devices));

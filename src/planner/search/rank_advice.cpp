@@ -12,27 +12,28 @@ namespace {
 
 constexpr int64_t most_ranks = 4096;
 
-// Each mesh's simplest schedule needs least memory. So do the widest tensor axis within a node, and none at all.
-std::vector<Plan> plain_layouts(const PlanRequest& request, int node_ranks) {
-  std::vector<Plan> layouts = list_layouts(request);
-  const auto axes = [](const Plan& layout) { return std::pair(layout.mesh.data, layout.mesh.tensor); };
-  layouts.erase(std::ranges::unique(layouts, {}, axes).begin(), layouts.end());
+// The configs that may need least memory: each mesh's simplest schedule, with the narrowest tensor axis or the widest
+// within a node.
+std::vector<Plan> least_memory_configs(const PlanRequest& request, int node_ranks) {
+  std::vector<Plan> configs = list_parallel_configs(request);
+  const auto axes = [](const Plan& config) { return std::pair(config.mesh.data, config.mesh.tensor); };
+  configs.erase(std::ranges::unique(configs, {}, axes).begin(), configs.end());
   const int narrowest =
-      std::ranges::min(layouts, {}, [](const Plan& layout) { return layout.mesh.tensor; }).mesh.tensor;
+      std::ranges::min(configs, {}, [](const Plan& config) { return config.mesh.tensor; }).mesh.tensor;
   int widest = narrowest;
-  for (const Plan& layout : layouts)
-    widest = layout.mesh.tensor <= node_ranks ? std::max(widest, layout.mesh.tensor) : widest;
-  std::erase_if(layouts,
-                [&](const Plan& layout) { return layout.mesh.tensor != narrowest && layout.mesh.tensor != widest; });
-  return layouts;
+  for (const Plan& config : configs)
+    widest = config.mesh.tensor <= node_ranks ? std::max(widest, config.mesh.tensor) : widest;
+  std::erase_if(configs,
+                [&](const Plan& config) { return config.mesh.tensor != narrowest && config.mesh.tensor != widest; });
+  return configs;
 }
 
 bool fits_on(int64_t ranks, int node_ranks, PlanRequest request, int64_t library_bytes) {
-  request.allotment.nodes.clear();
-  for (int rank = 0; rank < ranks; ++rank) request.allotment.nodes.push_back(rank / node_ranks);
+  request.resources.nodes.clear();
+  for (int rank = 0; rank < ranks; ++rank) request.resources.nodes.push_back(rank / node_ranks);
   const Budget budget(request, library_bytes);
   try {
-    return fits_at_all(request, plain_layouts(request, node_ranks), budget);
+    return fits_at_all(request, least_memory_configs(request, node_ranks), budget);
   } catch (const Error& error) {  // The deck's pins or the model's sizes rule this count out.
     if (error.status() != ExitStatus::bad_input) throw;
     return false;
@@ -44,10 +45,10 @@ bool fits_on(int64_t ranks, int node_ranks, PlanRequest request, int64_t library
 std::string advise_on_ranks(const PlanRequest& request, int64_t library_bytes) {
   const ParallelSettings& pins = request.settings.parallel;
   if (pins.pipeline && pins.data && pins.tensor) return "The deck pins the whole mesh, and so the number of ranks";
-  const int64_t ranks = request.allotment.ranks();
+  const int64_t ranks = request.resources.ranks();
   const int64_t unit = int64_t{pins.pipeline.value_or(1)} * pins.data.value_or(1) * pins.tensor.value_or(1);
   const int on_first_node = base_plan(request).cluster.node_devices;
-  const Cluster full = request.allotment.cluster.value_or(typical_cluster(request.allotment.target.kind));
+  const Cluster full = request.resources.cluster.value_or(typical_cluster(request.resources.target.kind));
   const int node_ranks = on_first_node < ranks ? on_first_node : std::max(on_first_node, full.node_devices);
   // Any count within a node, and then whole nodes.
   std::vector<int64_t> counts;
@@ -72,10 +73,10 @@ std::string advise_on_ranks(const PlanRequest& request, int64_t library_bytes) {
       low = middle + 1;
     }
   }
-  const bool shared = request.allotment.target.kind == DeviceKind::cpu;
+  const bool shared = request.resources.target.kind == DeviceKind::cpu;
   return fmt::format("It fits on {} ranks that each have as much memory{}", counts[high],
                      shared ? fmt::format(", {}; more ranks on the same hosts would have less",
-                                          format_bytes(request.allotment.host_bytes))
+                                          format_bytes(request.resources.host_bytes))
                             : "");
 }
 

@@ -10,13 +10,13 @@ namespace tessera::planner {
 namespace {
 
 // How far estimates are trusted. They are good where all state is in place, and rougher where it moves.
-struct Patience {
-  double slack;  // A candidate's estimate may be so much above the winner's.
-  int trials, trials_a_layout;
+struct SearchLimits {
+  double slack;  // A candidate is tried if its estimate is at most this times the leader's.
+  int trials, trials_per_config;
 };
-constexpr Patience with_room = {1.10, 8, 2}, without_room = {1.35, 64, 64};
-constexpr double worth_moving = 1.015;  // For a smaller gain, state that fits stays in place.
-constexpr double doubt = 0.85;          // Real memory may be this share of its estimate.
+constexpr SearchLimits with_room = {1.10, 8, 2}, without_room = {1.35, 64, 64};
+constexpr double least_gain_to_move = 1.015;  // For a smaller gain, state that fits stays in place.
+constexpr double least_memory_ratio = 0.85;   // Real memory may be as little as this share of its estimate.
 // In instructions lowered: a count, and not a time, so that the search always ends at the same plan.
 constexpr int64_t most_effort = 1'200'000;
 
@@ -36,11 +36,11 @@ PlannedModel lowered(const PlanRequest& request, const Plan& plan) {
 
 class Search {
  public:
-  Search(const PlanRequest& request, std::vector<Plan> layouts, const Cluster& rates, int64_t library_bytes)
+  Search(const PlanRequest& request, std::vector<Plan> configs, const Cluster& rates, int64_t library_bytes)
       : request_(request),
         rates_(rates),
         budget_(request, library_bytes),
-        source_(request, std::move(layouts), rates, budget_) {}
+        source_(request, std::move(configs), rates, budget_) {}
 
   // The regular candidates get the trials that they would get alone, so the solver can only improve on them.
   std::optional<PlannedModel> run() {
@@ -48,12 +48,12 @@ class Search {
     const size_t regular = candidates_.size();
     if (uses_solver(request_.settings.parallel))
       std::ranges::move(source_.solved(candidates_), std::back_inserter(candidates_));
-    play(std::span(candidates_).first(regular), most_effort);
-    std::optional<Finish> best = finish();
-    const size_t played = trials_.size();
-    play(std::span(candidates_).subspan(regular), most_effort / 3);
-    if (leader() != nullptr && leader() >= trials_.data() + played) {
-      std::optional<Finish> solved = finish();
+    run_trials(std::span(candidates_).first(regular), most_effort);
+    std::optional<Finalist> best = lower_leader();
+    const size_t regular_trials = trials_.size();
+    run_trials(std::span(candidates_).subspan(regular), most_effort / 3);
+    if (leader() != nullptr && leader() >= trials_.data() + regular_trials) {
+      std::optional<Finalist> solved = lower_leader();
       if (solved && (!best || solved->model.step_seconds < 0.995 * best->model.step_seconds)) best = std::move(solved);
     }
     if (!best) return std::nullopt;
@@ -62,7 +62,7 @@ class Search {
   }
 
  private:
-  struct Finish {
+  struct Finalist {
     Trial trial;
     PlannedModel model;
   };
@@ -76,20 +76,21 @@ class Search {
     return best != trials_.end() && best->seconds ? &*best : nullptr;
   }
 
-  // Estimates err alike on one mesh, so each candidate there counts against the next: the trials then go round.
+  // Estimates on one mesh share their errors. A penalty for each earlier candidate on the same mesh or config spreads
+  // the trials over the others.
   std::vector<const Candidate*> promising_first(std::span<const Candidate> candidates) const {
     std::vector<std::pair<double, const Candidate*>> ranked;
     for (const Candidate& candidate : candidates) {
       const Estimate& estimate = candidate.estimate;
-      if (budget_.fullness(estimate.device_bytes, estimate.host_bytes) * doubt <= 1)
-        ranked.emplace_back(estimate.seconds() * (candidate.regime == 0 ? 1 : worth_moving), &candidate);
+      if (budget_.fullness(estimate.device_bytes, estimate.host_bytes) * least_memory_ratio <= 1)
+        ranked.emplace_back(estimate.seconds() * (candidate.placement_index == 0 ? 1 : least_gain_to_move), &candidate);
     }
     std::ranges::sort(ranked);
     std::map<std::pair<int, int>, int> on_mesh;
-    std::map<const Plan*, int> on_layout;
+    std::map<const Plan*, int> on_config;
     for (auto& [seconds, candidate] : ranked) {
-      const Plan* layout = candidate->layout;
-      seconds *= 1 + 0.01 * on_mesh[{layout->mesh.data, layout->mesh.tensor}]++ + 0.01 * on_layout[layout]++;
+      const Plan* config = candidate->config;
+      seconds *= 1 + 0.01 * on_mesh[{config->mesh.data, config->mesh.tensor}]++ + 0.01 * on_config[config]++;
     }
     std::ranges::sort(ranked);
     std::vector<const Candidate*> order(ranked.size());
@@ -97,30 +98,30 @@ class Search {
     return order;
   }
 
-  bool may_overtake(const Candidate& candidate, const Trial& leading, int fitted, int on_layout) const {
+  bool may_overtake(const Candidate& candidate, const Trial& leading, int fitted, int on_config) const {
     const Candidate& leader = *leading.candidate;
     const bool has_room =
-        leader.regime == 0 && (leader.estimate.recomputation == 0 || leader.recompute == Recompute::full);
-    const Patience& patience = has_room ? with_room : without_room;
-    if (fitted >= patience.trials || on_layout >= patience.trials_a_layout) return false;
+        leader.placement_index == 0 && (leader.estimate.recomputation == 0 || leader.recompute == Recompute::full);
+    const SearchLimits& limits = has_room ? with_room : without_room;
+    if (fitted >= limits.trials || on_config >= limits.trials_per_config) return false;
     const double seconds = candidate.estimate.seconds(), to_beat = leader.estimate.seconds();
-    if (has_room && candidate.regime != 0) return seconds < to_beat / worth_moving;
-    // Dear trials go only to those that promise more than the leader has delivered.
+    if (has_room && candidate.placement_index != 0) return seconds < to_beat / least_gain_to_move;
+    // Once much effort is spent, only a candidate whose estimate beats the leader is tried.
     if (effort_ > most_effort / 5) return seconds < 0.995 * std::max(to_beat, leading.seconds.value_or(0));
-    return seconds <= patience.slack * to_beat;
+    return seconds <= limits.slack * to_beat;
   }
 
-  void play(std::span<const Candidate> candidates, int64_t more_effort) {
+  void run_trials(std::span<const Candidate> candidates, int64_t more_effort) {
     const int64_t limit = effort_ + more_effort;
-    std::map<const Plan*, int> on_layout;
+    std::map<const Plan*, int> on_config;
     int fitted = 0;
     for (const Candidate* candidate : promising_first(candidates)) {
       const Trial* best = leader();
       if (effort_ > (best != nullptr ? limit : limit + 3 * more_effort)) return;
-      if (best != nullptr && !may_overtake(*candidate, *best, fitted, on_layout[candidate->layout])) continue;
-      if (!may_fit(*candidate) || !try_out(*candidate)) continue;
+      if (best != nullptr && !may_overtake(*candidate, *best, fitted, on_config[candidate->config])) continue;
+      if (!may_fit(*candidate) || !run_trial(*candidate)) continue;
       ++fitted;
-      ++on_layout[candidate->layout];
+      ++on_config[candidate->config];
     }
   }
 
@@ -131,13 +132,13 @@ class Search {
   }
 
   static auto kind_of(const Candidate& candidate) {
-    return std::tuple(candidate.layout->mesh.data, candidate.layout->mesh.tensor, candidate.regime);
+    return std::tuple(candidate.config->mesh.data, candidate.config->mesh.tensor, candidate.placement_index);
   }
 
-  // Estimates get the benefit of the doubt until one of their kind has failed.
+  // Assumes that the estimate is too high, until a candidate with this mesh and placement has failed to fit.
   bool may_fit(const Candidate& candidate) const {
-    const auto known = shortfalls_.find(kind_of(candidate));
-    const Bytes scale = known != shortfalls_.end() ? known->second : Bytes{doubt, doubt};
+    const auto known = memory_ratios_.find(kind_of(candidate));
+    const Bytes scale = known != memory_ratios_.end() ? known->second : Bytes{least_memory_ratio, least_memory_ratio};
     const Bytes least = least_bytes(candidate);
     return budget_.fullness(scale.device * least.device, scale.host * least.host) <= 1;
   }
@@ -163,11 +164,11 @@ class Search {
       const bool fits = budget_.allows(real);
       if (fits) trial.corrections = corrections;
       corrections.resize(real.states.size());
-      for (size_t device = 0; device < corrections.size(); ++device) {
-        const auto bytes = static_cast<double>(real.states[device].device_bytes);
+      for (size_t rank = 0; rank < corrections.size(); ++rank) {
+        const auto bytes = static_cast<double>(real.states[rank].device_bytes);
         const double excess = bytes - static_cast<double>(budget_.device_bytes());
-        corrections[device] =
-            std::max(bytes - expected.device_bytes[device], excess > 0 ? corrections[device] + excess : -1e300);
+        corrections[rank] =
+            std::max(bytes - expected.device_bytes[rank], excess > 0 ? corrections[rank] + excess : -1e300);
       }
       if (!fits && fitting) break;
       trial.device_bytes = real.device_bytes;
@@ -179,7 +180,7 @@ class Search {
     return fitting;
   }
 
-  bool try_out(const Candidate& candidate) {
+  bool run_trial(const Candidate& candidate) {
     Trial& trial = trials_.emplace_back(&candidate);
     const int few = few_microbatches(candidate);
     std::optional<PlannedModel> model = fit(trial, few);
@@ -187,13 +188,13 @@ class Search {
       const Bytes least = least_bytes(candidate);
       const auto ratio = [](int64_t real, double expected) { return static_cast<double>(real) / expected; };
       const bool device_fits = trial.device_bytes <= budget_.device_bytes();
-      shortfalls_[kind_of(candidate)] = {device_fits ? doubt : ratio(trial.device_bytes, least.device),
-                                         device_fits ? ratio(last_host_bytes_, least.host) : doubt};
+      memory_ratios_[kind_of(candidate)] = {device_fits ? least_memory_ratio : ratio(trial.device_bytes, least.device),
+                                            device_fits ? ratio(last_host_bytes_, least.host) : least_memory_ratio};
       return false;
     }
     trial.seconds = predict(request_, rates_, *model);
     if (few < candidate.microbatches) {
-      // Further microbatches each take as long as those that a short step is given more.
+      // Extrapolates to the whole step from two short ones.
       PlannedModel doubled = lower_with(with_microbatches(model->plan, 2 * int64_t{few}));
       const double longer = predict(request_, rates_, doubled);
       trial.seconds = model->step_seconds + (longer - model->step_seconds) * (candidate.microbatches - few) / few;
@@ -204,7 +205,7 @@ class Search {
   }
 
   // The leader with all its microbatches, or the next if it then no longer fits.
-  std::optional<Finish> finish() {
+  std::optional<Finalist> lower_leader() {
     for (Trial* best = leader(); best != nullptr; best = leader()) {
       const Candidate& candidate = *best->candidate;
       const bool kept = whole_ && whole_->trial.candidate == &candidate;
@@ -217,7 +218,7 @@ class Search {
       if (!kept) predict(request_, rates_, *model);
       best->seconds = model->step_seconds;
       model->sharding = sharding_of(request_, candidate);
-      return Finish{*best, std::move(*model)};
+      return Finalist{*best, std::move(*model)};
     }
     return std::nullopt;
   }
@@ -228,16 +229,17 @@ class Search {
   Candidates source_;
   std::vector<Candidate> candidates_;
   std::vector<Trial> trials_;
-  std::optional<Finish> whole_;  // The last leader that was lowered with all its microbatches.
-  std::map<std::tuple<int, int, int>, Bytes> shortfalls_;  // Real bytes over estimated ones, in the last failure.
+  std::optional<Finalist> whole_;  // The last leader that was lowered with all its microbatches.
+  std::map<std::tuple<int, int, int>, Bytes>
+      memory_ratios_;  // Real over estimated bytes, by kind_of, at its last failure.
   int64_t last_host_bytes_ = 0, effort_ = 0;
 };
 
 }  // namespace
 
-PlannedModel most_frugal_plan(const PlanRequest& request, std::vector<Plan> layouts, const Budget& budget) {
-  Candidates source(request, std::move(layouts), base_plan(request).cluster, budget);
-  const Candidate best = source.frugal();
+PlannedModel least_memory_plan(const PlanRequest& request, std::vector<Plan> configs, const Budget& budget) {
+  Candidates source(request, std::move(configs), base_plan(request).cluster, budget);
+  const Candidate best = source.least_memory();
   const Plan plan = source.plan_of(best, {});
   // A long step is judged by its first microbatches, so that a refusal comes quickly.
   const int few =
@@ -248,19 +250,19 @@ PlannedModel most_frugal_plan(const PlanRequest& request, std::vector<Plan> layo
   return model;
 }
 
-bool fits_at_all(const PlanRequest& request, std::vector<Plan> layouts, const Budget& budget) {
-  Candidates source(request, std::move(layouts), base_plan(request).cluster, budget);
-  const Candidate best = source.frugal();
-  if (doubt * budget.fullness(best.estimate.device_bytes, best.estimate.host_bytes) > 1) return false;
+bool fits_at_all(const PlanRequest& request, std::vector<Plan> configs, const Budget& budget) {
+  Candidates source(request, std::move(configs), base_plan(request).cluster, budget);
+  const Candidate best = source.least_memory();
+  if (least_memory_ratio * budget.fullness(best.estimate.device_bytes, best.estimate.host_bytes) > 1) return false;
   return budget.allows(lowered(request, with_microbatches(source.plan_of(best, {}), few_microbatches(best))).compiled);
 }
 
-PlannedModel search_plans(const PlanRequest& request, std::vector<Plan> layouts, const Cluster& rates,
+PlannedModel search_plans(const PlanRequest& request, std::vector<Plan> configs, const Cluster& rates,
                           int64_t library_bytes) {
-  std::optional<PlannedModel> model = Search(request, layouts, rates, library_bytes).run();
+  std::optional<PlannedModel> model = Search(request, configs, rates, library_bytes).run();
   if (!model) {
     const Budget budget(request, library_bytes);
-    model = most_frugal_plan(request, std::move(layouts), budget);
+    model = least_memory_plan(request, std::move(configs), budget);
     if (!budget.allows(model->compiled))
       refuse("{}\n{}", budget.objection(*model), advise_on_ranks(request, library_bytes));
     predict(request, rates, *model);

@@ -45,17 +45,17 @@ class Merger {
     if (!solved) return std::nullopt;
     CostGraph::Choice choice(neighbours_.size());
     for (const int vertex : kept_) choice[vertex] = (*solved)[number[vertex]];
-    const auto option_of = [&](int vertex) { return vertex == nobody ? 0 : choice[vertex]; };
+    const auto option_of = [&](int vertex) { return vertex == no_vertex ? 0 : choice[vertex]; };
     for (const Merge& merge : std::views::reverse(merges_))
       choice[merge.vertex] = merge.best[option_of(merge.first)][option_of(merge.second)];
     return choice;
   }
 
  private:
-  static constexpr int nobody = -1;
+  static constexpr int no_vertex = -1;
 
   struct Merge {
-    int vertex = 0, first = nobody, second = nobody;
+    int vertex = 0, first = no_vertex, second = no_vertex;
     std::vector<std::vector<int>> best;  // The vertex's option, by those of its neighbours.
   };
 
@@ -67,7 +67,7 @@ class Merger {
   // By the neighbour's option, and then the vertex's.
   Table table_from(int neighbour, int vertex) const {
     const size_t options = graph_.vertices[vertex].size();
-    if (neighbour == nobody) return {std::vector<double>(options)};
+    if (neighbour == no_vertex) return {std::vector<double>(options)};
     const Table& stored = graph_.edges().at(std::minmax(neighbour, vertex));
     if (neighbour < vertex) return stored;
     Table turned(stored.front().size(), std::vector<double>(options));
@@ -80,7 +80,7 @@ class Merger {
   void merge(int vertex) {
     Merge& merge = merges_.emplace_back(vertex);
     for (const int neighbour : std::exchange(neighbours_[vertex], {})) {
-      (merge.first == nobody ? merge.first : merge.second) = neighbour;
+      (merge.first == no_vertex ? merge.first : merge.second) = neighbour;
       neighbours_[neighbour].erase(vertex);
     }
     kept_.erase(vertex);
@@ -96,9 +96,10 @@ class Merger {
           merge.best[i][j] = own;
         }
       }
-      if (merge.first != nobody && merge.second == nobody) graph_.vertices[merge.first][i].seconds += through[i][0];
+      if (merge.first != no_vertex && merge.second == no_vertex)
+        graph_.vertices[merge.first][i].seconds += through[i][0];
     }
-    if (merge.second == nobody) return;
+    if (merge.second == no_vertex) return;
     graph_.connect(merge.first, merge.second, through);
     join(merge.first, merge.second);
   }

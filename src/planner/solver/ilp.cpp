@@ -10,7 +10,7 @@ namespace tessera::planner {
 namespace {
 
 // A binary column for each option, and a column for each pair of options on an edge, whose rows and columns sum to
-// those. The pairs then come out whole by themselves.
+// those. The pair columns are then integral without being declared so.
 class Problem {
  public:
   Problem(const CostGraph& graph, std::optional<double> budget) : graph_(graph) {
@@ -72,7 +72,7 @@ class Problem {
     entries_.push_back(value);
   }
 
-  // Returns the first of them.
+  // Adds a row for each option, and returns the first.
   int add_option_rows(int vertex) {
     const auto first = static_cast<int>(least_.size());
     for (int option = 0; option < std::ssize(graph_.vertices[vertex]); ++option)

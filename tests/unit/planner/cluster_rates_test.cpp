@@ -27,8 +27,8 @@ device_budget = 4GiB
 
 PlannedModel planned_for(const Cluster& cluster) {
   const Deck deck = Deck::parse(tight_deck, "tight.ini", {});
-  const Allotment allotment{{DeviceKind::cuda}, {0}, 80 * GiB, 128 * GiB, cluster};
-  return plan_model({deck, deck.settings(true), deck.architecture(std::nullopt, ""), allotment});
+  const Resources resources{{DeviceKind::cuda}, {0}, 80 * GiB, 128 * GiB, cluster};
+  return plan_model({deck, deck.settings(true), deck.architecture(std::nullopt, ""), resources});
 }
 
 double seconds_on(const Cluster& cluster, const PlannedModel& model) {

@@ -14,7 +14,7 @@ PlannedModel restarted(const std::string& overrides, const PlannedModel& earlier
                        int64_t device_bytes = 80'000'000'000) {
   Asked asked(1, overrides);
   asked.request.earlier_plan = earlier.json;
-  asked.request.allotment.device_bytes = device_bytes;
+  asked.request.resources.device_bytes = device_bytes;
   return plan_model(asked.request);
 }
 
@@ -188,8 +188,8 @@ TEST_CASE("Llama-3 70B on 1,024 GPUs has a program for each pipeline rank, and t
 TEST_CASE("A job rehearses only where libraries could change its plan", "[planner]") {
   const auto rehearses = [](DeviceKind kind, int ranks, const std::string& overrides, int64_t free = 16 * GiB) {
     Asked asked(ranks, overrides, mlp_deck(2, 64, 8));
-    asked.request.allotment.target.kind = kind;
-    asked.request.allotment.device_bytes = free;
+    asked.request.resources.target.kind = kind;
+    asked.request.resources.device_bytes = free;
     return worth_rehearsing(asked.request, plan_model(asked.request));
   };
   CHECK(!rehearses(DeviceKind::cpu, 2, ""));

@@ -37,7 +37,7 @@ struct Asked {
         settings(deck.settings(true)),
         request{
             deck, settings, deck.architecture(std::nullopt, ""), {{DeviceKind::cuda}, {}, 80'000'000'000, 128 * GiB}} {
-    for (int rank = 0; rank < ranks; ++rank) request.allotment.nodes.push_back(rank / 8);
+    for (int rank = 0; rank < ranks; ++rank) request.resources.nodes.push_back(rank / 8);
   }
 
   static std::vector<std::string> words_of(const std::string& overrides) {

@@ -86,7 +86,7 @@ TEST_CASE("The search comes within 3% of the best of all pinned plans in simulat
     cluster.within_node.bandwidth /= slowdown;
     const auto seconds = [&, budget = budget](const std::string& pins) {
       Asked asked(4, fmt::format("{} parallel.sharding=megatron memory.device_budget={} {}", small, budget, pins));
-      asked.request.allotment.cluster = cluster;
+      asked.request.resources.cluster = cluster;
       return plan_model(asked.request).step_seconds;
     };
     double best = INFINITY;
