@@ -37,7 +37,7 @@ void perform(const Call& call, std::map<Work, bool>& done) {
     if (std::exchange(found->second, true)) fail("the {} is performed twice", describe(work));
   }
   for (const Work& work : call.performs) {
-    const auto forward = done.find({Phase::forward, work.section, work.microbatch});
+    const auto forward = done.find({Pass::forward, work.section, work.microbatch});
     if (forward != done.end() && !forward->second) fail("the {} comes before its forward", describe(work));
   }
 }

@@ -20,8 +20,8 @@ ExitStatus show_schedule(const Arguments& arguments) {
   const ScheduleFigures figures = figures_of(schedule);
   if (arguments.options.contains("json")) {
     const nlohmann::ordered_json document = {{"schedule", request.name},
-                                             {"devices", request.devices},
-                                             {"virtual_stages", schedule.stages / request.devices},
+                                             {"devices", request.ranks},
+                                             {"virtual_stages", schedule.stages / request.ranks},
                                              {"microbatches", request.microbatches},
                                              {"makespan", figures.makespan},
                                              {"bubble", figures.bubble},
@@ -42,10 +42,9 @@ const Registration schedule_command({
     .name = "schedule",
     .summary = summary.c_str(),
     .positional = {"NAME"},
-    .options = {{"stages", "P", "The devices in the pipeline. On each, forward costs 1 and backward 2", true},
+    .options = {{"stages", "P", "The ranks in the pipeline. On each, forward costs 1 and backward 2", true},
                 {"microbatches", "M", "The microbatches in a step", true},
-                {"virtual-stages", "V",
-                 "Stages on each device, for interleaved (default 2) and fill_drain (default 1)"},
+                {"virtual-stages", "V", "Stages on each rank, for interleaved (default 2) and fill_drain (default 1)"},
                 {"json", nullptr, "Print one JSON document, without the chart"}},
     .run = show_schedule,
 });

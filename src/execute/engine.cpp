@@ -70,7 +70,7 @@ void Engine::load(const RunSetup& setup) {
   } else {
     state_.initialise(settings_.run.seed);
   }
-  run(model_.compiled.publish);
+  run(model_.compiled.sync_weights);
 }
 
 BatchLayout Engine::batch_layout() const {
@@ -117,7 +117,7 @@ int64_t Engine::sum_over_batch(int64_t count) const {
 }
 
 Evaluation Engine::evaluate(const DataSource& data, const OutputHandler& take_outputs) {
-  if (steps_ > 0) run(model_.compiled.publish);
+  if (steps_ > 0) run(model_.compiled.sync_weights);
   BatchReader reader(data, batch_layout(), {});
   double loss = 0, correct = 0;
   int64_t scored = 0;
@@ -145,7 +145,7 @@ std::optional<double> Engine::accuracy(double correct, int64_t scored_targets) c
 Outputs Engine::outputs_of(int64_t batch, int microbatch, int64_t samples) const {
   const CompiledModel& compiled = model_.compiled;
   const Mesh& mesh = model_.plan.mesh;
-  if (compiled.output_devices.at(microbatch) != mesh.device_of(job_.rank())) return {};
+  if (compiled.output_pipeline_ranks.at(microbatch) != mesh.pipeline_rank_of(job_.rank())) return {};
   if (mesh.position(only(tensor_axis), job_.rank()) != 0) return {};
   const BatchLayout layout = batch_layout();
   const Range own = share(layout.batch_size, layout.ranks, layout.rank);

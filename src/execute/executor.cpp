@@ -5,12 +5,12 @@
 #include <set>
 #include <utility>
 
-#include "random_order.hpp"
+#include "distinct_communication.hpp"
 #include "run_tracker.hpp"
+#include "stream_order.hpp"
 #include "tessera/core/overloaded.hpp"
 #include "tessera/program/print.hpp"
 #include "tessera/program/touches.hpp"
-#include "warm_up.hpp"
 
 namespace tessera {
 namespace {

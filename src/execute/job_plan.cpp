@@ -98,12 +98,12 @@ class JobPlanner {
   }
 
   static std::vector<const JobProgram*> programs_of(const CompiledModel& model) {
-    std::vector<const JobProgram*> programs = {&model.train, &model.evaluate, &model.publish};
+    std::vector<const JobProgram*> programs = {&model.train, &model.evaluate, &model.sync_weights};
     std::erase_if(programs, [](const JobProgram* job) { return job->programs.empty(); });
     return programs;
   }
 
-  int own_device(const CompiledModel& model) const { return model.evaluate.program_of_rank[job_.rank()]; }
+  int own_pipeline_rank(const CompiledModel& model) const { return model.evaluate.program_of_rank[job_.rank()]; }
 
   std::set<std::string> prepare(const CompiledModel& model) {
     job_.on_first_rank([&] {
@@ -112,12 +112,12 @@ class JobPlanner {
         verify(*programs);
       }
     });
-    const StateLayout& state = model.states[own_device(model)];
+    const StateLayout& state = model.states[own_pipeline_rank(model)];
     executor_.resize(state.device_bytes, state.host_bytes);
     executor_.connect(model.evaluate.communicators);
     std::set<std::string> choices;
     for (const JobProgram* programs : programs_of(model)) {
-      for (std::string& choice : executor_.prepare(programs->programs[own_device(model)]))
+      for (std::string& choice : executor_.prepare(programs->programs[own_pipeline_rank(model)]))
         choices.insert(std::move(choice));
     }
     return choices;
@@ -125,17 +125,17 @@ class JobPlanner {
 
   // The most of any rank.
   int64_t library_bytes(const CompiledModel& model) const {
-    const StateLayout& state = model.states[own_device(model)];
+    const StateLayout& state = model.states[own_pipeline_rank(model)];
     const int64_t arenas = state.device_bytes + (device_.pools_share_memory() ? state.host_bytes : 0);
     return -job_.minimum(device_.available_bytes() + arenas - free_at_start_);
   }
 
-  // Its tokens are zeros and its weights rubbish: only its appetite counts.
+  // Runs on zero tokens and uninitialised weights, since only the memory that libraries take is measured.
   int64_t rehearse(const PlannedModel& model) {
     CompiledModel rehearsal;
     job_.agree([&] { rehearsal = plan_rehearsal(request_, model); });
     prepare(rehearsal);
-    executor_.run(rehearsal.train.programs[own_device(rehearsal)]);
+    executor_.run(rehearsal.train.programs[own_pipeline_rank(rehearsal)]);
     // With some slack, since the real program has more events and its arena other page tables.
     return round_up(std::max<int64_t>(library_bytes(rehearsal), 0) + library_granule / 4, library_granule);
   }

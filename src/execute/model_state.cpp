@@ -23,7 +23,7 @@ ModelState::ModelState(const CompiledModel& model, const Mesh& mesh, int rank, D
     : model_(model),
       mesh_(mesh),
       rank_(rank),
-      layout_(model.states[mesh.device_of(rank)]),
+      layout_(model.states[mesh.pipeline_rank_of(rank)]),
       device_(device),
       executor_(executor) {
   for (size_t index = 0; index < model.graph.parameters.size(); ++index) {
@@ -77,7 +77,7 @@ std::vector<StateKind> ModelState::kinds() const {
   const std::vector<Chunk>& chunks = model_.chunk_layout.chunks;
   const auto trained = std::ranges::find(chunks, false, &Chunk::frozen) - chunks.begin();
   if (trained == std::ssize(chunks)) return stored;
-  const ChunkBuffers& any = model_.states[model_.chunk_devices[trained].front()].chunks[trained];
+  const ChunkBuffers& any = model_.states[model_.chunk_pipeline_ranks[trained].front()].chunks[trained];
   if (any.first_moment) stored.push_back(StateKind::first_moment);
   if (any.second_moment) stored.push_back(StateKind::second_moment);
   return stored;
@@ -94,7 +94,7 @@ ShardMap ModelState::map_of(size_t tensor, int rank) const {
 }
 
 Range ModelState::shard_range(int chunk, int rank) const {
-  if (!std::ranges::binary_search(model_.chunk_devices[chunk], mesh_.device_of(rank))) return {};
+  if (!std::ranges::binary_search(model_.chunk_pipeline_ranks[chunk], mesh_.pipeline_rank_of(rank))) return {};
   const Chunk& own = model_.chunk_layout.chunks[chunk];
   return share(own.elements, own.ranks, mesh_.position(own.replicas, rank));
 }
@@ -117,9 +117,9 @@ std::vector<Range> ModelState::held(size_t tensor, Range within, int rank) const
 }
 
 bool ModelState::repeats(size_t tensor, int rank) const {
-  const std::vector<int>& devices =
-      model_.chunk_devices[model_.chunk_layout.places[locations_[tensor].parameter].chunk];
-  return std::ranges::binary_search(std::span(devices).subspan(1), mesh_.device_of(rank));
+  const std::vector<int>& holders =
+      model_.chunk_pipeline_ranks[model_.chunk_layout.places[locations_[tensor].parameter].chunk];
+  return std::ranges::binary_search(std::span(holders).subspan(1), mesh_.pipeline_rank_of(rank));
 }
 
 std::byte* ModelState::address(size_t tensor, StateKind kind, Range within, int64_t count) const {

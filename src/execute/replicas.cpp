@@ -35,7 +35,7 @@ void ModelState::check_replicas(const Job& job) const {
       const Chunk& chunk = model_.chunk_layout.chunks[index];
       const ChunkBuffers& own = layout_.chunks[index];
       if (chunk.ranks > 1) add("weights", own.gathered, both_axes & ~chunk.replicas);
-      if (model_.chunk_devices[index].size() == 1) continue;
+      if (model_.chunk_pipeline_ranks[index].size() == 1) continue;
       add("master_weights", own.master, both_axes);
       add("first_moment", own.first_moment, both_axes);
       add("second_moment", own.second_moment, both_axes);

@@ -55,7 +55,8 @@ Activity activity_of(const Copy& copy, Stream stream, const StateLayout& layout)
 
 bool joins_stages(const Partition& partition, const Mesh& mesh) {
   return std::ranges::any_of(partition.groups, [&](const std::vector<int>& group) {
-    return std::ranges::any_of(group, [&](int rank) { return mesh.device_of(rank) != mesh.device_of(group.front()); });
+    return std::ranges::any_of(
+        group, [&](int rank) { return mesh.pipeline_rank_of(rank) != mesh.pipeline_rank_of(group.front()); });
   });
 }
 

@@ -9,24 +9,26 @@
 
 namespace tessera::lowering {
 
-int Communicators::along(Axes axes, std::vector<int> devices, const std::string& purpose) {
+int Communicators::along(Axes axes, std::vector<int> pipeline_ranks, const std::string& purpose) {
   constexpr std::array axis_names = {"", "data", "tensor", "data+tensor"};
-  if (devices.size() == 1) devices.clear();
+  if (pipeline_ranks.size() == 1) pipeline_ranks.clear();
   std::vector<std::string> words = {axis_names.at(axes & mesh_.wide_axes()), "", purpose};
-  if (!devices.empty()) {
-    words[1] = std::ssize(devices) == mesh_.pipeline ? "pipeline" : fmt::format("devices {}", fmt::join(devices, ","));
+  if (!pipeline_ranks.empty()) {
+    words[1] = std::ssize(pipeline_ranks) == mesh_.pipeline
+                   ? "pipeline"
+                   : fmt::format("pipeline ranks {}", fmt::join(pipeline_ranks, ","));
   }
   std::erase(words, "");
   const std::string name = fmt::format("{}", fmt::join(words, " "));
   const auto index = static_cast<int>(std::ranges::find(partitions_, name, &Partition::name) - partitions_.begin());
-  if (index == std::ssize(partitions_)) partitions_.push_back({name, mesh_.groups(axes, devices)});
+  if (index == std::ssize(partitions_)) partitions_.push_back({name, mesh_.groups(axes, pipeline_ranks)});
   return index;
 }
 
 int Communicators::across_pipeline(Axes axes, const std::string& purpose) {
-  std::vector<int> devices(mesh_.pipeline);
-  std::iota(devices.begin(), devices.end(), 0);
-  return along(axes, devices, purpose);
+  std::vector<int> pipeline_ranks(mesh_.pipeline);
+  std::iota(pipeline_ranks.begin(), pipeline_ranks.end(), 0);
+  return along(axes, pipeline_ranks, purpose);
 }
 
 }  // namespace tessera::lowering

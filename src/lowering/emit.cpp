@@ -9,7 +9,7 @@ namespace tessera::lowering {
 namespace {
 
 // A tensor in one sharding.
-struct Held {
+struct ShardedValue {
   Ref ref;
   Sharding sharding;
 };
@@ -20,8 +20,9 @@ class ListEmitter : public Emitter {
       : sharded_(sharded), graph_(sharded.graph), backward_(backward), inputs_(graph_.nodes.size()) {
     for (TensorId id = 0; id < std::ssize(graph_.tensors); ++id) {
       const Tensor& tensor = graph_.tensors[id];
-      const Sharding& home = sharded.homes[id];
-      held_.push_back({writer_.list.add_value({tensor.name, tensor.section, bytes(id, home), tensor.role}), home});
+      const Sharding& sharding = sharded.shardings[id];
+      held_.push_back(
+          {writer_.list.add_value({tensor.name, tensor.section, bytes(id, sharding), tensor.role}), sharding});
     }
     for (index_ = 0; index_ < graph_.nodes.size(); ++index_) {
       if (const TensorId gradient = gradients().outputs.front(); gradient != no_tensor) finished_.insert(gradient);
@@ -62,7 +63,7 @@ class ListEmitter : public Emitter {
   View input_gradient(int index) override {
     const TensorId gradient = gradients().inputs.at(index);
     const Sharding produced = strategy().gradient(strategy().input(node(), index));
-    if (produced == sharded_.homes[gradient]) return view(gradient);
+    if (produced == sharded_.shardings[gradient]) return view(gradient);
     // A shared parameter is stored as another op wants it.
     const auto [stray, is_new] = stray_gradients_.try_emplace(gradient);
     if (is_new) {
@@ -95,7 +96,7 @@ class ListEmitter : public Emitter {
   }
 
   View view(TensorId tensor) const { return view(tensor, held_[tensor]); }
-  View view(TensorId tensor, const Held& held) const {
+  View view(TensorId tensor, const ShardedValue& held) const {
     View shard{held.ref, shard_type(graph_.type(tensor), held.sharding, mesh())};
     for (int dimension = 0; dimension < std::ssize(shard.type.shape); ++dimension) {
       const Axes axes = axes_splitting(held.sharding, dimension);
@@ -111,20 +112,20 @@ class ListEmitter : public Emitter {
     writer_.pass = pass;
   }
 
-  Held convert(TensorId tensor, const Held& from, const Sharding& to) {
+  ShardedValue convert(TensorId tensor, const ShardedValue& from, const Sharding& to) {
     return {emit_conversion(writer_, sharded_, tensor, from.ref, from.sharding, to), to};
   }
 
-  Held converted(TensorId tensor, const Sharding& wanted) {
-    std::vector<Held>& known = converted_[tensor];
-    const auto found = std::ranges::find(known, wanted, &Held::sharding);
+  ShardedValue converted(TensorId tensor, const Sharding& wanted) {
+    std::vector<ShardedValue>& known = converted_[tensor];
+    const auto found = std::ranges::find(known, wanted, &ShardedValue::sharding);
     return found != known.end() ? *found : known.emplace_back(convert(tensor, held_[tensor], wanted));
   }
 
   // The last stage does it, whichever has computed the output.
   void deliver_output() {
-    const Held& delivery = held_[sharded_.delivery];
-    const Held output = converted(graph_.output, delivery.sharding);
+    const ShardedValue& delivery = held_[sharded_.delivery];
+    const ShardedValue output = converted(graph_.output, delivery.sharding);
     writer_.append(
         Transfer{output.ref, delivery.ref, bytes(graph_.output, output.sharding), sharded_.stage_of[node().section]});
   }
@@ -140,7 +141,7 @@ class ListEmitter : public Emitter {
     }
   }
 
-  void add(TensorId tensor, const Held& a, const Held& b, Ref sum) {
+  void add(TensorId tensor, const ShardedValue& a, const ShardedValue& b, Ref sum) {
     const TensorType type = shard_type(graph_.type(tensor), a.sharding, mesh());
     emit(kernels::Add{type.elements(), type.dtype, type.dtype, a.ref, b.ref, sum});
   }
@@ -187,10 +188,10 @@ class ListEmitter : public Emitter {
   Backward backward_;
   ListWriter writer_;
   size_t index_ = 0;
-  std::vector<Held> held_;                 // By tensor.
-  std::vector<std::vector<Held>> inputs_;  // By node, as its strategy wants them.
-  std::map<TensorId, std::vector<Held>> converted_;
-  std::map<TensorId, Held> stray_gradients_;
+  std::vector<ShardedValue> held_;                 // By tensor.
+  std::vector<std::vector<ShardedValue>> inputs_;  // By node, as its strategy wants them.
+  std::map<TensorId, std::vector<ShardedValue>> converted_;
+  std::map<TensorId, ShardedValue> stray_gradients_;
   std::map<TensorId, Sharding> wanted_gradient_;  // By activation.
   std::set<TensorId> finished_;                   // Gradients that hold all their terms.
 };

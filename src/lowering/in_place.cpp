@@ -17,8 +17,8 @@ std::optional<std::pair<Ref, Ref>> pair_of(const Item& item) {
 
 void work_in_place(KernelList& list) {
   const std::vector<Uses> uses = uses_of(list);
-  std::vector<int> home(list.values.size());
-  std::iota(home.begin(), home.end(), 0);
+  std::vector<int> storage(list.values.size());
+  std::iota(storage.begin(), storage.end(), 0);
   for (int index = 0; index < std::ssize(list.items); ++index) {
     Item& item = list.items[index];
     if (const auto pair = pair_of(item)) {
@@ -30,9 +30,9 @@ void work_in_place(KernelList& list) {
       const bool handed_over = uses[in.slot].last == index && uses[out.slot].first == index;
       const auto readers =
           std::ranges::count(operands_of(item), in.slot, [](const Operand& operand) { return operand.ref.slot; });
-      if (alike && handed_over && readers == 1) home[out.slot] = home[in.slot];
+      if (alike && handed_over && readers == 1) storage[out.slot] = storage[in.slot];
     }
-    rewrite_operands(item, [&](const Operand& operand) { return Ref{home[operand.ref.slot], operand.ref.offset}; });
+    rewrite_operands(item, [&](const Operand& operand) { return Ref{storage[operand.ref.slot], operand.ref.offset}; });
   }
 }
 

@@ -18,7 +18,7 @@ struct ShardedGraph {
   const Gradients& gradients;
   const Plan& plan;
   // Of every tensor as it is written or stored. A parameter and its gradient are stored as its first user wants them.
-  std::vector<Sharding> homes;
+  std::vector<Sharding> shardings;
   std::vector<int> stage_of;  // By section.
   int64_t sorted_samples = 0;
   TensorId delivery = no_tensor;  // The host's copy of the graph's output, if it gets one. It is held like a feed.
@@ -114,7 +114,7 @@ struct RoutineCall {
 // One section's part in one pass.
 using SectionCode = std::vector<std::variant<RoutineCall, Communication, Transfer>>;
 
-struct Outline {
+struct OutlinedCode {
   std::vector<Value> values;
   std::vector<Routine> routines;
   std::map<std::pair<Pass, int>, SectionCode> code;
@@ -122,6 +122,6 @@ struct Outline {
 
 // Cuts the list into routines, at each section, pass and communication. Values that one routine uses go in its scratch
 // slot, and those that a section keeps for a later pass in a frame. Equal routines are one.
-Outline outline_routines(KernelList list, const Graph& graph);
+OutlinedCode outline_routines(KernelList list, const Graph& graph);
 
 }  // namespace tessera::lowering

@@ -11,7 +11,7 @@ namespace {
 
 using namespace lowering;
 
-Outline outline_of(const ShardedGraph& sharded, Backward backward) {
+OutlinedCode outline_of(const ShardedGraph& sharded, Backward backward) {
   KernelList list = emit_kernels(sharded, backward);
   if (!sharded.plan.recomputed.empty()) recompute_sections(list, sharded.plan.recomputed);
   fuse_kernels(list, sharded.stage_of);
@@ -22,18 +22,21 @@ Outline outline_of(const ShardedGraph& sharded, Backward backward) {
 }
 
 struct Step {
-  Sketch sketch;
-  Demand demand;
+  SymbolicProgram symbolic;
+  AccessTrace trace;
 };
 
-// One device's programs under one choice of homes.
-class DeviceLowering {
+// One pipeline rank's programs under one choice of placements.
+class RankLowering {
  public:
-  // The steps are evaluation and, if there is an optimizer, training. The last decides the homes.
-  DeviceLowering(const Context& context, int device, std::vector<Step> steps)
-      : context_(context), device_(device), steps_(std::move(steps)), used_(stand_ins(context.model).count()) {
+  // The steps are evaluation and, if there is an optimizer, training. The last decides the placements.
+  RankLowering(const Context& context, int pipeline_rank, std::vector<Step> steps)
+      : context_(context),
+        pipeline_rank_(pipeline_rank),
+        steps_(std::move(steps)),
+        used_(placeholders(context.model).count()) {
     for (const Step& step : steps_) {
-      for (const std::vector<Touch>& touches : touches_of(step.sketch.program)) {
+      for (const std::vector<Touch>& touches : touches_of(step.symbolic.program)) {
         for (const Touch& touch : touches) {
           if (touch.buffer < std::ssize(used_)) used_[touch.buffer] = true;
         }
@@ -42,7 +45,7 @@ class DeviceLowering {
   }
 
   StateLayout state;
-  std::vector<Draft> drafts;  // One for each step, then the publication.
+  std::vector<UnplacedProgram> programs;  // One for each step, then the weight sync.
 
   // The policy counts bytes, and the arena also has gaps. Where those take it past the limit, the policy gets less.
   void place() {
@@ -60,66 +63,72 @@ class DeviceLowering {
     place_within(options);
   }
 
-  void require_offload(size_t chunk) { steps_.back().demand.chunks[chunk].must_offload = true; }
+  void require_offload(size_t chunk) { steps_.back().trace.chunks[chunk].must_offload = true; }
 
  private:
   int64_t place_within(const PlacementOptions& options) {
     heartbeat();
-    state = lay_out_state(context_, used_, device_, placement_policy(options.policy)(steps_.back().demand, options));
-    drafts.clear();
+    state =
+        lay_out_state(context_, used_, pipeline_rank_, placement_policy(options.policy)(steps_.back().trace, options));
+    programs.clear();
     int64_t counted = 0;
     for (const Step& step : steps_) {
-      const Stays stays = plan_stays(step.demand, state.homes, options);
-      drafts.push_back(build_step(context_, step.sketch, device_, state, stays.stays, !drafts.empty()));
-      counted = std::max(counted, stays.peak_bytes);
+      const Residencies residencies = plan_residencies(step.trace, state.placements, options);
+      programs.push_back(
+          build_step(context_, step.symbolic, pipeline_rank_, state, residencies.residencies, !programs.empty()));
+      counted = std::max(counted, residencies.peak_bytes);
     }
-    drafts.push_back(build_publication(context_, device_, state));
-    for (Draft& draft : drafts) {
-      place_buffers(draft);
-      state.device_bytes = std::max(state.device_bytes, draft.program.device_bytes);
-      state.host_bytes = std::max(state.host_bytes, draft.program.host_bytes);
+    programs.push_back(build_weight_sync(context_, pipeline_rank_, state));
+    for (UnplacedProgram& unplaced : programs) {
+      place_buffers(unplaced);
+      state.device_bytes = std::max(state.device_bytes, unplaced.program.device_bytes);
+      state.host_bytes = std::max(state.host_bytes, unplaced.program.host_bytes);
     }
     return counted;
   }
 
   const Context& context_;
-  int device_;
+  int pipeline_rank_;
   std::vector<Step> steps_;
-  std::vector<bool> used_;  // By stand-in.
+  std::vector<bool> used_;  // By placeholder.
 };
 
-std::vector<DeviceLowering> sketch_all(const Context& context, const Schedule& schedule) {
+std::vector<RankLowering> write_all(const Context& context, const Schedule& schedule) {
   std::vector<std::vector<Step>> steps(schedule.actions.size());
   const auto add = [&](Backward backward, const Schedule& actions) {
-    std::vector<Sketch> sketches = sketch_devices(context, outline_of(context.sharded, backward), actions);
-    for (int device = 0; device < std::ssize(steps); ++device) {
-      Demand demand = demand_of(context, sketches[device], device);
-      steps[device].push_back({std::move(sketches[device]), std::move(demand)});
+    std::vector<SymbolicProgram> programs =
+        write_symbolic_programs(context, outline_of(context.sharded, backward), actions);
+    for (int pipeline_rank = 0; pipeline_rank < std::ssize(steps); ++pipeline_rank) {
+      AccessTrace trace = trace_accesses(context, programs[pipeline_rank], pipeline_rank);
+      steps[pipeline_rank].push_back({std::move(programs[pipeline_rank]), std::move(trace)});
     }
   };
   add(Backward::none, forward_only(schedule));
   if (context.optimizer != nullptr) add(schedule.splits_backward() ? Backward::split : Backward::whole, schedule);
-  std::vector<DeviceLowering> devices;
-  devices.reserve(steps.size());
-  for (int device = 0; device < std::ssize(steps); ++device)
-    devices.emplace_back(context, device, std::move(steps[device]));
-  return devices;
+  std::vector<RankLowering> pipeline_ranks;
+  pipeline_ranks.reserve(steps.size());
+  for (int pipeline_rank = 0; pipeline_rank < std::ssize(steps); ++pipeline_rank)
+    pipeline_ranks.emplace_back(context, pipeline_rank, std::move(steps[pipeline_rank]));
+  return pipeline_ranks;
 }
 
-// The host and the device round differently, so the devices that share a chunk must step it in the same kind of place.
-void place_all(const CompiledModel& model, std::vector<DeviceLowering>& devices) {
-  for (std::vector<bool> stale(devices.size(), true); std::ranges::count(stale, true) > 0;) {
-    for (size_t device = 0; device < devices.size(); ++device) {
-      if (stale[device]) devices[device].place();
+// The host and the device round differently, so the pipeline ranks that share a chunk must step it in the same kind of
+// place.
+void place_all(const CompiledModel& model, std::vector<RankLowering>& pipeline_ranks) {
+  for (std::vector<bool> stale(pipeline_ranks.size(), true); std::ranges::count(stale, true) > 0;) {
+    for (size_t pipeline_rank = 0; pipeline_rank < pipeline_ranks.size(); ++pipeline_rank) {
+      if (stale[pipeline_rank]) pipeline_ranks[pipeline_rank].place();
     }
-    stale.assign(devices.size(), false);
-    for (size_t chunk = 0; chunk < model.chunk_devices.size(); ++chunk) {
-      const auto offloads = [&](int device) { return devices[device].state.homes[chunk].optimizer == Pool::host; };
-      if (model.chunk_layout.chunks[chunk].frozen || std::ranges::none_of(model.chunk_devices[chunk], offloads))
+    stale.assign(pipeline_ranks.size(), false);
+    for (size_t chunk = 0; chunk < model.chunk_pipeline_ranks.size(); ++chunk) {
+      const auto offloads = [&](int pipeline_rank) {
+        return pipeline_ranks[pipeline_rank].state.placements[chunk].optimizer == Pool::host;
+      };
+      if (model.chunk_layout.chunks[chunk].frozen || std::ranges::none_of(model.chunk_pipeline_ranks[chunk], offloads))
         continue;
-      for (const int device : model.chunk_devices[chunk]) {
-        devices[device].require_offload(chunk);
-        if (!offloads(device)) stale[device] = true;
+      for (const int pipeline_rank : model.chunk_pipeline_ranks[chunk]) {
+        pipeline_ranks[pipeline_rank].require_offload(chunk);
+        if (!offloads(pipeline_rank)) stale[pipeline_rank] = true;
       }
     }
   }
@@ -139,14 +148,14 @@ int64_t offloaded_bytes(const Program& program, const StateLayout& state) {
   return bytes;
 }
 
-std::vector<int> last_stage_devices(const Schedule& schedule) {
-  std::vector<int> devices(schedule.microbatches);
-  for (int device = 0; device < std::ssize(schedule.actions); ++device) {
-    for (const Action& action : schedule.actions[device]) {
-      if (action.stage == schedule.stages - 1) devices[action.microbatch] = device;
+std::vector<int> last_stage_ranks(const Schedule& schedule) {
+  std::vector<int> pipeline_ranks(schedule.microbatches);
+  for (int pipeline_rank = 0; pipeline_rank < std::ssize(schedule.actions); ++pipeline_rank) {
+    for (const Action& action : schedule.actions[pipeline_rank]) {
+      if (action.stage == schedule.stages - 1) pipeline_ranks[action.microbatch] = pipeline_rank;
     }
   }
-  return devices;
+  return pipeline_ranks;
 }
 
 }  // namespace
@@ -157,7 +166,7 @@ CompiledModel lower(Graph graph, const Plan& plan, const OptimizerSettings* opti
   TensorId delivery = no_tensor;
   if (optimizer == nullptr && model.graph.output != no_tensor) {
     delivery = model.graph.add_tensor("outputs", model.graph.type(model.graph.output), Role::feed);
-    model.output_devices = last_stage_devices(schedule);
+    model.output_pipeline_ranks = last_stage_ranks(schedule);
   }
   const Gradients gradients = differentiate(model.graph);
   const ShardedGraph sharded = shard_graph(model.graph, gradients, plan, delivery);
@@ -166,24 +175,25 @@ CompiledModel lower(Graph graph, const Plan& plan, const OptimizerSettings* opti
 
   Communicators communicators(plan.mesh);
   const Context context{sharded, model, optimizer, communicators};
-  std::vector<DeviceLowering> devices = sketch_all(context, schedule);
-  place_all(model, devices);
+  std::vector<RankLowering> pipeline_ranks = write_all(context, schedule);
+  place_all(model, pipeline_ranks);
 
-  std::vector<JobProgram*> jobs = {&model.evaluate, &model.publish};
+  std::vector<JobProgram*> jobs = {&model.evaluate, &model.sync_weights};
   if (optimizer != nullptr) jobs.insert(jobs.begin() + 1, &model.train);
   for (size_t index = 0; index < jobs.size(); ++index) {
     JobProgram& job = *jobs[index];
-    for (DeviceLowering& device : devices)
-      order_streams(job.programs.emplace_back(std::move(device.drafts[index].program)));
-    for (int rank = 0; rank < plan.mesh.ranks(); ++rank) job.program_of_rank.push_back(plan.mesh.device_of(rank));
+    for (RankLowering& pipeline_rank : pipeline_ranks)
+      order_streams(job.programs.emplace_back(std::move(pipeline_rank.programs[index].program)));
+    for (int rank = 0; rank < plan.mesh.ranks(); ++rank)
+      job.program_of_rank.push_back(plan.mesh.pipeline_rank_of(rank));
     job.communicators = communicators.all();
   }
-  for (size_t device = 0; device < devices.size(); ++device) {
-    const StateLayout& state = model.states.emplace_back(std::move(devices[device].state));
+  for (size_t pipeline_rank = 0; pipeline_rank < pipeline_ranks.size(); ++pipeline_rank) {
+    const StateLayout& state = model.states.emplace_back(std::move(pipeline_ranks[pipeline_rank].state));
     model.device_bytes = std::max(model.device_bytes, state.device_bytes);
     model.host_bytes = std::max(model.host_bytes, state.host_bytes);
     const JobProgram& step = optimizer != nullptr ? model.train : model.evaluate;
-    model.offload_bytes = std::max(model.offload_bytes, offloaded_bytes(step.programs[device], state));
+    model.offload_bytes = std::max(model.offload_bytes, offloaded_bytes(step.programs[pipeline_rank], state));
   }
   return model;
 }

@@ -21,7 +21,7 @@ class Outliner {
   Outliner(KernelList list, const Graph& graph)
       : list_(std::move(list)), graph_(graph), uses_(uses_of(list_)), within_(list_.values.size()) {}
 
-  Outline run() {
+  OutlinedCode run() {
     find_runs();
     place_private_values();
     for (size_t first = 0, end = 0; first < list_.items.size(); first = end) {
@@ -142,11 +142,11 @@ class Outliner {
   std::vector<Uses> uses_;
   std::vector<Ref> within_;  // For a value that one section has to itself, its place in a scratch or frame value.
   std::vector<int> run_of_;  // By item.
-  Outline result_;
+  OutlinedCode result_;
 };
 
 }  // namespace
 
-Outline outline_routines(KernelList list, const Graph& graph) { return Outliner(std::move(list), graph).run(); }
+OutlinedCode outline_routines(KernelList list, const Graph& graph) { return Outliner(std::move(list), graph).run(); }
 
 }  // namespace tessera::lowering

@@ -31,23 +31,23 @@ int64_t place_pool(Program& program, Pool pool, const std::vector<Lifetime>& lif
 
 }  // namespace
 
-// An instruction beside the compute stream counts as running until that stream needs its result, unless the draft
+// An instruction beside the compute stream counts as running until that stream needs its result, unless `held_until`
 // says otherwise. Reusing its buffers any sooner would be safe, but would make computation wait for it.
-std::vector<Lifetime> lifetimes_of(const Draft& draft) {
-  const Program& program = draft.program;
+std::vector<Lifetime> lifetimes_of(const UnplacedProgram& unplaced) {
+  const Program& program = unplaced.program;
   const std::vector<std::vector<Touch>> touches = touches_of(program);
-  const int never = draft.size();
+  const int never = unplaced.size();
   std::vector<Lifetime> lifetimes;
   lifetimes.reserve(program.buffers.size());
   for (const Buffer& buffer : program.buffers) lifetimes.push_back({buffer.bytes});
   std::vector<bool> held(program.buffers.size());
-  for (const auto& [buffer, until] : draft.held_until) {
+  for (const auto& [buffer, until] : unplaced.held_until) {
     held[buffer] = true;
     lifetimes[buffer].last = until;
   }
 
   std::vector<int> next_computation(program.buffers.size(), never);
-  for (int index = draft.size(); index-- > 0;) {
+  for (int index = unplaced.size(); index-- > 0;) {
     const bool computes = program.instructions[index].stream == compute_stream;
     int needed = never;
     for (const Touch& touch : touches[index]) {
@@ -63,9 +63,9 @@ std::vector<Lifetime> lifetimes_of(const Draft& draft) {
   return lifetimes;
 }
 
-void place_buffers(Draft& draft) {
-  Program& program = draft.program;
-  const std::vector<Lifetime> lifetimes = lifetimes_of(draft);
+void place_buffers(UnplacedProgram& unplaced) {
+  Program& program = unplaced.program;
+  const std::vector<Lifetime> lifetimes = lifetimes_of(unplaced);
   program.device_bytes = place_pool(program, Pool::device, lifetimes);
   program.host_bytes = place_pool(program, Pool::host, lifetimes);
 }

@@ -8,7 +8,7 @@
 #include "tessera/lowering/lower.hpp"
 #include "tessera/memory/arena.hpp"
 
-// The passes that turn a microbatch's code into each device's programs, in the order in which they run.
+// The passes that turn a microbatch's code into each pipeline rank's programs, in the order in which they run.
 namespace tessera::lowering {
 
 // Makes each of the job's communicators when it is first asked for.
@@ -17,7 +17,7 @@ class Communicators {
   explicit Communicators(const Mesh& mesh) : mesh_(mesh) {}
 
   // As for Mesh::groups. Another `purpose` gives the same groups a stream of their own.
-  int along(Axes axes, std::vector<int> devices = {}, const std::string& purpose = "");
+  int along(Axes axes, std::vector<int> pipeline_ranks = {}, const std::string& purpose = "");
   int across_pipeline(Axes axes, const std::string& purpose = "");
   const std::vector<Partition>& all() const { return partitions_; }
 
@@ -26,7 +26,7 @@ class Communicators {
   std::vector<Partition> partitions_;
 };
 
-// What the programs of all devices are built from.
+// What the programs of all pipeline ranks are built from.
 struct Context {
   const ShardedGraph& sharded;
   const CompiledModel& model;  // With its chunks and feeds laid out.
@@ -38,7 +38,7 @@ void lay_out_chunks(const ShardedGraph& sharded, const Schedule& schedule, Compi
 FeedLayout lay_out_feeds(const ShardedGraph& sharded);
 
 // A program without events, whose transient buffers have no place yet.
-struct Draft {
+struct UnplacedProgram {
   Program program;
   // Buffers that another stream uses last, and the instruction through which they keep their place for it.
   std::map<int, int> held_until;
@@ -50,13 +50,13 @@ struct Draft {
   }
 };
 
-// A device's actions and messages, as if all model state were always whole on it. The first buffers only stand for
-// that state, at the numbers that StandIns gives.
-struct Sketch : Draft {
-  std::vector<Moment> moments;  // One for each instruction.
+// A pipeline rank's actions and messages, as if all model state were always whole on it. The first buffers only stand
+// for that state, at the numbers that Placeholders gives.
+struct SymbolicProgram : UnplacedProgram {
+  std::vector<ProgramPoint> points;  // One for each instruction.
 };
 
-struct StandIns {
+struct Placeholders {
   int chunks = 0, constants = 0;
 
   static int weights(int chunk) { return 2 * chunk; }
@@ -69,25 +69,27 @@ struct StandIns {
   int constant(int index) const { return outputs() + 1 + index; }
   int count() const { return constant(constants); }
 };
-inline StandIns stand_ins(const CompiledModel& model) {
+inline Placeholders placeholders(const CompiledModel& model) {
   return {static_cast<int>(model.chunk_layout.chunks.size()), static_cast<int>(model.graph.constants.size())};
 }
 
-// One for each device. The two ends of a message take its place from one timeline, so they cannot disagree.
-std::vector<Sketch> sketch_devices(const Context& context, const Outline& outline, const Schedule& schedule);
-Demand demand_of(const Context& context, const Sketch& sketch, int device);
+// One for each pipeline rank. The two ends of a message take its place from one timeline, so they cannot disagree.
+std::vector<SymbolicProgram> write_symbolic_programs(const Context& context, const OutlinedCode& outline,
+                                                     const Schedule& schedule);
+AccessTrace trace_accesses(const Context& context, const SymbolicProgram& symbolic, int pipeline_rank);
 int moments_kept(const Chunk& chunk, const OptimizerSettings* optimizer);
 
-// `used` says of each stand-in whether any of the device's sketches touches it.
-StateLayout lay_out_state(const Context& context, const std::vector<bool>& used, int device,
-                          std::vector<ChunkHome> homes);
-// Adds to the sketch all that moves, reduces and updates model state. Without training, a step only sums the loss.
-Draft build_step(const Context& context, const Sketch& sketch, int device, const StateLayout& state,
-                 const std::vector<Stay>& stays, bool training);
-Draft build_publication(const Context& context, int device, const StateLayout& state);
+// `used` says of each placeholder whether any of the rank's symbolic programs touches it.
+StateLayout lay_out_state(const Context& context, const std::vector<bool>& used, int pipeline_rank,
+                          std::vector<ChunkPlacement> placements);
+// Adds to the symbolic program all that moves, reduces and updates model state. Without training, a step only sums the
+// loss.
+UnplacedProgram build_step(const Context& context, const SymbolicProgram& symbolic, int pipeline_rank,
+                           const StateLayout& state, const std::vector<Residency>& residencies, bool training);
+UnplacedProgram build_weight_sync(const Context& context, int pipeline_rank, const StateLayout& state);
 
-std::vector<Lifetime> lifetimes_of(const Draft& draft);
-void place_buffers(Draft& draft);
+std::vector<Lifetime> lifetimes_of(const UnplacedProgram& unplaced);
+void place_buffers(UnplacedProgram& unplaced);
 // Adds the records and waits that make the streams behave as if the instructions ran one after another.
 void order_streams(Program& program);
 

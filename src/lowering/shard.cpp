@@ -11,12 +11,12 @@ namespace tessera::lowering {
 ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const Plan& plan, TensorId delivery) {
   if (plan.strategies.size() != graph.nodes.size()) fail("the plan's strategies are for another graph");
   ShardedGraph sharded{graph, gradients, plan, std::vector<Sharding>(graph.tensors.size())};
-  std::vector<Sharding>& homes = sharded.homes;
+  std::vector<Sharding>& shardings = sharded.shardings;
   sharded.delivery = delivery;
   std::vector<TensorId> per_sample = graph.feeds.per_sample();
   if (delivery != no_tensor) per_sample.push_back(delivery);
   for (const TensorId feed : per_sample) {
-    if (plan.mesh.data > 1) homes[feed][data_axis] = Layout::split(0);
+    if (plan.mesh.data > 1) shardings[feed][data_axis] = Layout::split(0);
   }
   sharded.sorted_samples = plan.microbatch_size;
   // Backwards, so that a parameter's first user has the last word.
@@ -24,13 +24,13 @@ ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const P
     const Node& node = graph.nodes[index];
     const Strategy& strategy = plan.strategies[index];
     for (size_t output = 0; output < node.outputs.size(); ++output)
-      homes[node.outputs[output]] = strategy.output(node, output);
+      shardings[node.outputs[output]] = strategy.output(node, output);
     for (size_t input = 0; input < node.inputs.size(); ++input) {
       const TensorId tensor = node.inputs[input];
       const Sharding wanted = strategy.input(node, input);
-      if (graph.tensors[tensor].role == Role::parameter) homes[tensor] = wanted;
+      if (graph.tensors[tensor].role == Role::parameter) shardings[tensor] = wanted;
       if (const TensorId gradient = gradients.of_node[index].inputs[input]; gradient != no_tensor) {
-        homes[gradient] = strategy.gradient(wanted);
+        shardings[gradient] = strategy.gradient(wanted);
       }
       if (tensor == graph.feeds.order) {
         sharded.sorted_samples =

@@ -23,20 +23,20 @@ class StateBuffers {
     return {.slot = static_cast<int32_t>(buffers_.size()) - 1};
   }
 
-  ChunkBuffers add_chunk(size_t index, const Chunk& chunk, const ChunkHome& home, int moments) {
+  ChunkBuffers add_chunk(size_t index, const Chunk& chunk, const ChunkPlacement& placement, int moments) {
     const auto add_shard = [&](const char* part, DType type, Pool pool) {
       return add(fmt::format("chunk.{}.{}", index, part), chunk.shard_elements() * size_of(type), pool);
     };
-    const Pool shard_pool = home.weights == WeightHome::host_shard ? Pool::host : Pool::device;
+    const Pool shard_pool = placement.weights == WeightPlacement::host_shard ? Pool::host : Pool::device;
     ChunkBuffers own;
-    if (home.weights == WeightHome::gathered) {
+    if (placement.weights == WeightPlacement::gathered) {
       own.gathered = add(fmt::format("chunk.{}", index), chunk.elements * size_of(chunk.compute));
     }
     own.shard = own.gathered && chunk.ranks == 1 ? own.gathered : add_shard("shard", chunk.compute, shard_pool);
-    const bool is_master = chunk.compute == DType::f32 && shard_pool == home.optimizer;
-    own.master = is_master ? own.shard : add_shard("master", DType::f32, home.optimizer);
-    if (moments >= 1) own.first_moment = add_shard("first_moment", DType::f32, home.optimizer);
-    if (moments >= 2) own.second_moment = add_shard("second_moment", DType::f32, home.optimizer);
+    const bool is_master = chunk.compute == DType::f32 && shard_pool == placement.optimizer;
+    own.master = is_master ? own.shard : add_shard("master", DType::f32, placement.optimizer);
+    if (moments >= 1) own.first_moment = add_shard("first_moment", DType::f32, placement.optimizer);
+    if (moments >= 2) own.second_moment = add_shard("second_moment", DType::f32, placement.optimizer);
     return own;
   }
 
@@ -55,16 +55,16 @@ std::vector<ParameterShard> parameter_shards(const ShardedGraph& sharded) {
   }
   std::vector<ParameterShard> shards;
   for (const Parameter& parameter : graph.parameters) {
-    const Sharding& home = sharded.homes[parameter.tensor];
-    const TensorType type = shard_type(graph.type(parameter.tensor), home, mesh);
-    const Axes replicas = axes_with(home, Layout::Kind::replicated, mesh);
+    const Sharding& sharding = sharded.shardings[parameter.tensor];
+    const TensorType type = shard_type(graph.type(parameter.tensor), sharding, mesh);
+    const Axes replicas = axes_with(sharding, Layout::Kind::replicated, mesh);
     ChunkKind kind{.stages = users.at(parameter.tensor),
                    .replicas = replicas,
                    .ranks = mesh.size(replicas),
                    .compute = type.dtype,
                    .frozen = parameter.gradient == no_tensor};
     if (!kind.frozen) {
-      kind.copied_gradient = axes_with(sharded.homes[parameter.gradient], Layout::Kind::replicated, mesh);
+      kind.copied_gradient = axes_with(sharded.shardings[parameter.gradient], Layout::Kind::replicated, mesh);
       kind.decays = type.shape.size() >= 2;
     }
     shards.push_back({kind, type.elements(), graph.tensors[parameter.tensor].section});
@@ -74,7 +74,7 @@ std::vector<ParameterShard> parameter_shards(const ShardedGraph& sharded) {
 
 // One rank's rows of a feed, for all microbatches.
 int64_t step_bytes(const ShardedGraph& sharded, TensorId feed) {
-  const TensorType rows = shard_type(sharded.graph.type(feed), sharded.homes[feed], sharded.plan.mesh);
+  const TensorType rows = shard_type(sharded.graph.type(feed), sharded.shardings[feed], sharded.plan.mesh);
   return checked_multiply(rows.bytes(), sharded.plan.microbatches);
 }
 
@@ -83,18 +83,18 @@ int64_t step_bytes(const ShardedGraph& sharded, TensorId feed) {
 void lay_out_chunks(const ShardedGraph& sharded, const Schedule& schedule, CompiledModel& model) {
   const Plan& plan = sharded.plan;
   for (const Parameter& parameter : model.graph.parameters)
-    model.parameter_shardings.push_back(sharded.homes[parameter.tensor]);
+    model.parameter_shardings.push_back(sharded.shardings[parameter.tensor]);
   const std::vector<ParameterShard> shards = parameter_shards(sharded);
   model.chunk_layout = pack_chunks(
       shards, plan.search_chunk_bytes ? least_wasteful_chunk_bytes(shards, plan.chunk_bytes) : plan.chunk_bytes);
-  std::vector<std::set<int>> stage_devices(schedule.stages);
-  for (int device = 0; device < std::ssize(schedule.actions); ++device) {
-    for (const Action& action : schedule.actions[device]) stage_devices[action.stage].insert(device);
+  std::vector<std::set<int>> stage_ranks(schedule.stages);
+  for (int pipeline_rank = 0; pipeline_rank < std::ssize(schedule.actions); ++pipeline_rank) {
+    for (const Action& action : schedule.actions[pipeline_rank]) stage_ranks[action.stage].insert(pipeline_rank);
   }
   for (const Chunk& chunk : model.chunk_layout.chunks) {
-    std::set<int> devices;
-    for (const int stage : chunk.stages) devices.insert(stage_devices[stage].begin(), stage_devices[stage].end());
-    model.chunk_devices.emplace_back(devices.begin(), devices.end());
+    std::set<int> pipeline_ranks;
+    for (const int stage : chunk.stages) pipeline_ranks.insert(stage_ranks[stage].begin(), stage_ranks[stage].end());
+    model.chunk_pipeline_ranks.emplace_back(pipeline_ranks.begin(), pipeline_ranks.end());
   }
 }
 
@@ -112,26 +112,26 @@ FeedLayout lay_out_feeds(const ShardedGraph& sharded) {
   return layout;
 }
 
-StateLayout lay_out_state(const Context& context, const std::vector<bool>& used, int device,
-                          std::vector<ChunkHome> homes) {
+StateLayout lay_out_state(const Context& context, const std::vector<bool>& used, int pipeline_rank,
+                          std::vector<ChunkPlacement> placements) {
   const CompiledModel& model = context.model;
-  StateLayout state{.homes = std::move(homes)};
+  StateLayout state{.placements = std::move(placements)};
   StateBuffers buffers(state.buffers);
-  state.chunks.resize(model.chunk_devices.size());
+  state.chunks.resize(model.chunk_pipeline_ranks.size());
   for (size_t chunk = 0; chunk < state.chunks.size(); ++chunk) {
-    if (!std::ranges::binary_search(model.chunk_devices[chunk], device)) continue;
+    if (!std::ranges::binary_search(model.chunk_pipeline_ranks[chunk], pipeline_rank)) continue;
     const Chunk& own = model.chunk_layout.chunks[chunk];
-    state.chunks[chunk] = buffers.add_chunk(chunk, own, state.homes[chunk], moments_kept(own, context.optimizer));
+    state.chunks[chunk] = buffers.add_chunk(chunk, own, state.placements[chunk], moments_kept(own, context.optimizer));
   }
-  const StandIns slots = stand_ins(model);
+  const Placeholders slots = placeholders(model);
   for (const Constant& constant : model.graph.constants) {
     const bool needed = used[slots.constant(static_cast<int>(state.constants.size()))];
     state.constants.push_back(
         needed ? buffers.add(model.graph.full_name(constant.tensor), model.graph.type(constant.tensor).bytes())
                : Ref{});
   }
-  const auto add_rows = [&](int stand_in, const char* name, TensorId tensor) {
-    return used[stand_in] ? buffers.add(name, step_bytes(context.sharded, tensor), Pool::host) : Ref{};
+  const auto add_rows = [&](int placeholder, const char* name, TensorId tensor) {
+    return used[placeholder] ? buffers.add(name, step_bytes(context.sharded, tensor), Pool::host) : Ref{};
   };
   state.inputs = add_rows(slots.inputs(), "host inputs", model.graph.feeds.inputs);
   state.target_values = add_rows(slots.target_values(), "host target values", model.graph.feeds.target_values);

@@ -8,22 +8,22 @@
 
 namespace tessera::lowering {
 
-StateWriter::StateWriter(const Context& context, const StateLayout& state, int device)
-    : context_(context), state_(state), device_(device), sums_(state.chunks.size()) {
-  draft.program.buffers = state.buffers;
+StateWriter::StateWriter(const Context& context, const StateLayout& state, int pipeline_rank)
+    : context_(context), state_(state), pipeline_rank_(pipeline_rank), sums_(state.chunks.size()) {
+  unplaced.program.buffers = state.buffers;
 }
 
 Ref StateWriter::add_buffer(int chunk, const char* part, int64_t bytes, Pool pool) {
-  return draft.add_buffer(fmt::format("chunk.{}.{}", chunk, part), bytes, pool);
+  return unplaced.add_buffer(fmt::format("chunk.{}.{}", chunk, part), bytes, pool);
 }
 
 void StateWriter::copy(Ref from, Ref to, int64_t bytes) {
-  const bool to_host = draft.program.buffers[to.slot].pool == Pool::host;
-  draft.program.instructions.push_back({to_host ? to_host_stream : to_device_stream, Copy{from, to, bytes}});
+  const bool to_host = unplaced.program.buffers[to.slot].pool == Pool::host;
+  unplaced.program.instructions.push_back({to_host ? to_host_stream : to_device_stream, Copy{from, to, bytes}});
 }
 
 void StateWriter::communicate(const Collective& collective) {
-  draft.program.instructions.push_back({communicator_stream(collective.communicator), collective});
+  unplaced.program.instructions.push_back({communicator_stream(collective.communicator), collective});
 }
 
 // Copies along these axes are about to be summed.
@@ -38,7 +38,7 @@ Ref StateWriter::fetch_weights(int chunk) {
   const int64_t shard_bytes = own.shard_elements() * size_of(own.compute);
   const Ref whole = add_buffer(chunk, "whole", shard_bytes * own.ranks);
   Ref shard = state_.chunks[chunk].shard;
-  if (state_.homes[chunk].weights == WeightHome::host_shard) {
+  if (state_.placements[chunk].weights == WeightPlacement::host_shard) {
     const Ref arrived = own.ranks == 1 ? whole : add_buffer(chunk, "arriving", shard_bytes);
     copy(shard, arrived, shard_bytes);
     shard = arrived;
@@ -92,7 +92,7 @@ void StateWriter::close_gradient(int chunk, Ref whole, bool last) {
 void StateWriter::add_squares(Stream stream, int chunk, Ref shard) {
   kernels::Sum sum{.count = chunk_at(chunk).shard_elements(), .squares = true, .in = shard, .total = squares_};
   if (const int64_t bytes = workspace_grant(sum, context_.sharded.plan.target); bytes > 0) {
-    sum.workspace = {draining_.emplace_back(draft.add_buffer("workspace", bytes)), bytes};
+    sum.workspace = {draining_.emplace_back(unplaced.add_buffer("workspace", bytes)), bytes};
   }
   launch(stream, sum);
 }
@@ -104,19 +104,19 @@ void StateWriter::begin_step(bool training) {
   if (!training) return;
   // Here rather than after the update, so that the forward pass hides it.
   gather_lasting_weights(false);
-  squares_ = draft.add_buffer("gradient squares", sizeof(double));
+  squares_ = unplaced.add_buffer("gradient squares", sizeof(double));
   launch(compute_stream, kernels::Zero{sizeof(double), squares_});
 }
 
-// Each device gets the same bits, and so takes the same step. The first counts them in the norm.
-void StateWriter::sum_across_devices(int chunk) {
-  const std::vector<int>& devices = context_.model.chunk_devices[chunk];
+// Each pipeline rank gets the same bits, and so takes the same step. The first counts them in the norm.
+void StateWriter::sum_across_pipeline(int chunk) {
+  const std::vector<int>& pipeline_ranks = context_.model.chunk_pipeline_ranks[chunk];
   const int64_t bytes = gradient_shard_bytes(chunk);
   const Ref shard = on_host(chunk) ? add_buffer(chunk, "gradient.shared", bytes) : sums_[chunk];
   if (on_host(chunk)) copy(sums_[chunk], shard, bytes);
-  communicate({CollectiveKind::all_reduce, context_.communicators.along(0, devices), DType::f32,
+  communicate({CollectiveKind::all_reduce, context_.communicators.along(0, pipeline_ranks), DType::f32,
                chunk_at(chunk).shard_elements(), shard, shard});
-  if (device_ == devices.front()) add_squares(compute_stream, chunk, shard);
+  if (pipeline_rank_ == pipeline_ranks.front()) add_squares(compute_stream, chunk, shard);
   if (on_host(chunk)) copy(shard, sums_[chunk], bytes);
 }
 
@@ -125,16 +125,16 @@ void StateWriter::sum_totals(bool training) {
   for (int chunk = static_cast<int>(sums_.size()); chunk-- > 0;) {
     if (!sums_[chunk]) continue;
     if (is_shared(chunk)) {
-      sum_across_devices(chunk);
+      sum_across_pipeline(chunk);
     } else if (!on_host(chunk)) {
       add_squares(compute_stream, chunk, sums_[chunk]);
     }
   }
-  const Sharding& loss = sharded.homes[sharded.graph.nodes.back().outputs.front()];
+  const Sharding& loss = sharded.shardings[sharded.graph.nodes.back().outputs.front()];
   keep_first(axes_with(loss, Layout::Kind::replicated, sharded.plan.mesh), state_.totals, sizeof(StepTotals));
   if (training) {
     const Ref total = state_.totals.advanced(offsetof(StepTotals, gradient_squares));
-    draft.program.instructions.push_back({compute_stream, Copy{squares_, total, sizeof(double)}});
+    unplaced.program.instructions.push_back({compute_stream, Copy{squares_, total, sizeof(double)}});
   }
   if (sharded.plan.mesh.ranks() > 1) {
     communicate({CollectiveKind::all_reduce, context_.communicators.across_pipeline(both_axes), DType::f64,
@@ -146,11 +146,12 @@ void StateWriter::sum_totals(bool training) {
 Ref StateWriter::rounded_weights(int chunk) {
   const Chunk& own = chunk_at(chunk);
   if (own.compute == DType::f32) return {};
-  if (!on_host(chunk) || state_.homes[chunk].weights == WeightHome::host_shard) return state_.chunks[chunk].shard;
+  if (!on_host(chunk) || state_.placements[chunk].weights == WeightPlacement::host_shard)
+    return state_.chunks[chunk].shard;
   // Three take turns, so that the host steps one chunk while others travel.
   staged_.push_back(add_buffer(chunk, "leaving", own.shard_elements() * size_of(own.compute), Pool::host));
   if (staged_.size() > 3) staged_.pop_front();
-  for (const Ref& staged : staged_) draft.held_until[staged.slot] = draft.size();
+  for (const Ref& staged : staged_) unplaced.held_until[staged.slot] = unplaced.size();
   return staged_.back();
 }
 
@@ -195,7 +196,7 @@ void StateWriter::update(int chunk) {
   deliver_weights(chunk, rounded);
 }
 
-void StateWriter::publish(int chunk) {
+void StateWriter::sync_weights(int chunk) {
   const Chunk& own = chunk_at(chunk);
   const Ref rounded = rounded_weights(chunk);
   if (rounded) {

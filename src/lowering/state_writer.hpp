@@ -6,12 +6,12 @@
 
 namespace tessera::lowering {
 
-// Appends the instructions that move, sum and update one device's chunks.
+// Appends the instructions that move, sum and update one pipeline rank's chunks.
 class StateWriter {
  public:
-  StateWriter(const Context& context, const StateLayout& state, int device);
+  StateWriter(const Context& context, const StateLayout& state, int pipeline_rank);
 
-  Draft draft;
+  UnplacedProgram unplaced;
 
   // These return the whole copy.
   Ref fetch_weights(int chunk);
@@ -22,35 +22,37 @@ class StateWriter {
   const std::vector<Ref>& draining() const { return draining_; }
 
   void begin_step(bool training);
-  // Sums the gradients of chunks that several devices hold, then the loss and the gradient norm over all ranks.
+  // Sums the gradients of chunks that several pipeline ranks hold, then the loss and the gradient norm over all ranks.
   void sum_totals(bool training);
   bool trains(int chunk) const { return state_.chunks[chunk].master && !chunk_at(chunk).frozen; }
   void update(int chunk);
   // From the master weights to this rank's shard.
-  void publish(int chunk);
+  void sync_weights(int chunk);
   // From the shards to the chunks that are always whole.
   void gather_lasting_weights(bool frozen_too);
 
  private:
   const Chunk& chunk_at(int chunk) const { return context_.model.chunk_layout.chunks[chunk]; }
-  bool on_host(int chunk) const { return state_.homes[chunk].optimizer == Pool::host; }
-  bool is_shared(int chunk) const { return context_.model.chunk_devices[chunk].size() > 1; }
+  bool on_host(int chunk) const { return state_.placements[chunk].optimizer == Pool::host; }
+  bool is_shared(int chunk) const { return context_.model.chunk_pipeline_ranks[chunk].size() > 1; }
   int64_t gradient_shard_bytes(int chunk) const { return chunk_at(chunk).shard_elements() * size_of(DType::f32); }
   Ref add_buffer(int chunk, const char* part, int64_t bytes, Pool pool = Pool::device);
 
-  void launch(Stream stream, const Kernel& kernel) { draft.program.instructions.push_back({stream, Launch{kernel}}); }
+  void launch(Stream stream, const Kernel& kernel) {
+    unplaced.program.instructions.push_back({stream, Launch{kernel}});
+  }
   void copy(Ref from, Ref to, int64_t bytes);
   void communicate(const Collective& collective);
   void keep_first(Axes axes, Ref data, int64_t bytes);
   void add_squares(Stream stream, int chunk, Ref shard);
-  void sum_across_devices(int chunk);
+  void sum_across_pipeline(int chunk);
   // Where the optimizer puts the weights in their compute type; absent in fp32.
   Ref rounded_weights(int chunk);
   void deliver_weights(int chunk, Ref rounded);
 
   const Context& context_;
   const StateLayout& state_;
-  int device_;
+  int pipeline_rank_;
   std::vector<Ref> sums_;  // By chunk: this rank's shard of the gradient so far, where the optimizer is.
   Ref squares_;
   std::vector<Ref> draining_;

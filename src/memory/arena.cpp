@@ -85,7 +85,7 @@ Arrangement pack(std::span<const Lifetime> lifetimes) {
   std::vector<int> order(lifetimes.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(), [&](int index) { return lifetimes[index].bytes; });
-  // Two lifetimes overlap exactly when one holds the other's start, so no other moment matters.
+  // Two lifetimes overlap exactly when one holds the other's start, so no other point matters.
   std::vector<int> starts(lifetimes.size());
   std::ranges::transform(lifetimes, starts.begin(), &Lifetime::first);
   std::ranges::sort(starts);

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t most_cells = 100'000;
 
-// A tick is one stage's forward pass, and a device's share of the model is this many stages.
+// A tick is one stage's forward pass, and a rank's share of the model is this many stages.
 double ticks_per_unit(const Schedule& schedule) {
   return static_cast<double>(schedule.stages) / static_cast<double>(schedule.actions.size());
 }
@@ -23,9 +23,9 @@ struct Row {
   std::string label, cells;
 };
 
-// By stage. A row is blank while the device works on another.
-std::map<int, std::string> draw_device(const std::vector<Action>& actions, const std::vector<Span>& spans,
-                                       int64_t ticks, int cell) {
+// By stage. A row is blank while the rank works on another.
+std::map<int, std::string> draw_rank(const std::vector<Action>& actions, const std::vector<Span>& spans, int64_t ticks,
+                                     int cell) {
   std::string background;
   for (int64_t tick = 0; tick < ticks; ++tick) background += fmt::format("{:<{}}", '.', cell);
   for (const Span& span : spans)
@@ -70,9 +70,9 @@ std::string draw_chart(const Schedule& schedule, int columns) {
 
   const int cell = digits(schedule.microbatches - 1) + 2;
   std::vector<Row> rows;
-  for (size_t device = 0; device < spans.size(); ++device) {
-    std::string name = fmt::format("device {:<{}}", device, digits(spans.size() - 1));
-    for (auto& [stage, cells] : draw_device(schedule.actions[device], spans[device], ticks, cell)) {
+  for (size_t rank = 0; rank < spans.size(); ++rank) {
+    std::string name = fmt::format("rank {:<{}}", rank, digits(spans.size() - 1));
+    for (auto& [stage, cells] : draw_rank(schedule.actions[rank], spans[rank], ticks, cell)) {
       rows.push_back({fmt::format("{} stage {:<{}} | ", name, stage, digits(schedule.stages - 1)), std::move(cells)});
       name.assign(name.size(), ' ');
     }

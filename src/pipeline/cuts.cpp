@@ -93,13 +93,13 @@ std::vector<double> costs_of_sections(const Graph& graph) {
   return costs;
 }
 
-class DeviceBalancer {
+class RankBalancer {
  public:
-  DeviceBalancer(std::span<const double> costs, const Schedule& schedule)
-      : before_(costs.size() + 1), device_of_(schedule.stages), devices_(static_cast<int>(schedule.actions.size())) {
+  RankBalancer(std::span<const double> costs, const Schedule& schedule)
+      : before_(costs.size() + 1), rank_of_(schedule.stages), ranks_(static_cast<int>(schedule.actions.size())) {
     std::partial_sum(costs.begin(), costs.end(), before_.begin() + 1);
-    for (int device = 0; device < devices_; ++device) {
-      for (const Action& action : schedule.actions[device]) device_of_[action.stage] = device;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      for (const Action& action : schedule.actions[rank]) rank_of_[action.stage] = rank;
     }
   }
 
@@ -114,32 +114,32 @@ class DeviceBalancer {
  private:
   // Coarse, so that blocks that differ only by the rounding of the sums count as equal.
   std::vector<int64_t> loads(const std::vector<int>& starts) const {
-    std::vector<double> sums(devices_);
-    for (size_t stage = 0; stage < device_of_.size(); ++stage)
-      sums[device_of_[stage]] += before_[starts[stage + 1]] - before_[starts[stage]];
-    std::vector<int64_t> rounded(devices_);
+    std::vector<double> sums(ranks_);
+    for (size_t stage = 0; stage < rank_of_.size(); ++stage)
+      sums[rank_of_[stage]] += before_[starts[stage + 1]] - before_[starts[stage]];
+    std::vector<int64_t> rounded(ranks_);
     std::ranges::transform(sums, rounded.begin(), [&](double sum) { return std::llround(1e9 * sum / before_.back()); });
     return rounded;
   }
 
-  // The devices from the dearest down, and then the dearest stage.
+  // The ranks from the dearest down, and then the dearest stage.
   std::vector<int64_t> badness(const std::vector<int>& starts) const {
     std::vector<int64_t> order = loads(starts);
     std::ranges::sort(order, std::greater());
     double dearest = 0;
-    for (size_t stage = 0; stage < device_of_.size(); ++stage)
+    for (size_t stage = 0; stage < rank_of_.size(); ++stage)
       dearest = std::max(dearest, before_[starts[stage + 1]] - before_[starts[stage]]);
     order.push_back(std::llround(1e9 * dearest / before_.back()));
     return order;
   }
 
-  // From a stage of a dearest device to a stage nearby, which shifts the cuts between them.
+  // From a stage of a dearest rank to a stage nearby, which shifts the cuts between them.
   bool move_one_section(std::vector<int>& starts) const {
     const std::vector<int64_t> now = loads(starts);
-    const int stages = static_cast<int>(device_of_.size()), reach = std::min(devices_, 16);
+    const int stages = static_cast<int>(rank_of_.size()), reach = std::min(ranks_, 16);
     auto best = std::pair(badness(starts), starts);
     for (int from = 0; from < stages; ++from) {
-      if (now[device_of_[from]] < best.first.front() || starts[from + 1] - starts[from] < 2) continue;
+      if (now[rank_of_[from]] < best.first.front() || starts[from + 1] - starts[from] < 2) continue;
       for (int to = std::max(from - reach, 0); to <= std::min(from + reach, stages - 1); ++to) {
         std::vector<int> moved = starts;
         for (int cut = std::min(from, to) + 1; cut <= std::max(from, to); ++cut) moved[cut] += to > from ? -1 : 1;
@@ -150,8 +150,8 @@ class DeviceBalancer {
   }
 
   std::vector<double> before_;  // By section: the cost of all that precede it.
-  std::vector<int> device_of_;  // By stage: the last that holds it.
-  int devices_;
+  std::vector<int> rank_of_;    // By stage: the last that holds it.
+  int ranks_;
 };
 
 }  // namespace
@@ -162,7 +162,7 @@ void require_sections(int64_t sections, int stages) {
   refuse(
       "the model has {} sections (the embedding or input, each block or layer, and the head or loss), too few for {} "
       "stages; use at most {} stages, with a smaller parallel.pipeline or parallel.virtual_stages or a schedule with "
-      "one stage a device",
+      "one stage a rank",
       sections, stages, sections);
 }
 
@@ -178,7 +178,7 @@ std::vector<int> balanced_cuts(const Graph& graph, const Schedule& schedule) {
 std::vector<int> balanced_cuts(std::span<const double> section_costs, const Schedule& schedule) {
   std::vector<int> starts = balanced_cuts(section_costs, schedule.stages);
   if (schedule.stages == std::ssize(schedule.actions)) return starts;
-  return DeviceBalancer(section_costs, schedule).improved(std::move(starts));
+  return RankBalancer(section_costs, schedule).improved(std::move(starts));
 }
 
 std::vector<int> cuts_from_layers(int64_t sections, std::span<const int64_t> layers, int stages) {

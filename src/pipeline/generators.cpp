@@ -13,17 +13,17 @@ struct Passes {
   std::vector<Action> forward, backward;
 };
 
-// Virtual stages are dealt to the devices in turn. Each round of microbatches goes through all of a device's stages
+// Virtual stages are dealt to the ranks in turn. Each round of microbatches goes through all of a rank's stages
 // before the next round starts.
-Passes in_rounds(const Counts& counts, int device, int rounds) {
+Passes in_rounds(const Counts& counts, int rank, int rounds) {
   Passes passes;
   for (int round = 0; round < rounds; ++round) {
     const Range members = share(counts.microbatches, rounds, round);
     for (int lap = 0; lap < counts.virtual_stages; ++lap) {
       const int lap_back = counts.virtual_stages - 1 - lap;
       for (auto microbatch = static_cast<int>(members.begin); microbatch < members.end; ++microbatch) {
-        passes.forward.push_back({Pass::forward, lap * counts.devices + device, microbatch});
-        passes.backward.push_back({Pass::backward, lap_back * counts.devices + device, microbatch});
+        passes.forward.push_back({Pass::forward, lap * counts.ranks + rank, microbatch});
+        passes.backward.push_back({Pass::backward, lap_back * counts.ranks + rank, microbatch});
       }
     }
   }
@@ -44,34 +44,34 @@ std::vector<Action> alternate(const Passes& passes, size_t lead) {
 
 }  // namespace
 
-std::vector<Action> fill_drain(const Counts& counts, int device) {
-  const Passes passes = in_rounds(counts, device, 1);
+std::vector<Action> fill_drain(const Counts& counts, int rank) {
+  const Passes passes = in_rounds(counts, rank, 1);
   return alternate(passes, passes.forward.size());
 }
 
-std::vector<Action> one_forward_one_backward(const Counts& counts, int device) {
-  return alternate(in_rounds(counts, device, 1), counts.devices - 1 - device);
+std::vector<Action> one_forward_one_backward(const Counts& counts, int rank) {
+  return alternate(in_rounds(counts, rank, 1), counts.ranks - 1 - rank);
 }
 
-// A round with fewer microbatches than devices would stall, so a remainder is spread over the full rounds.
-std::vector<Action> interleaved(const Counts& counts, int device) {
-  if (counts.virtual_stages == 1) return one_forward_one_backward(counts, device);
-  const int rounds = std::max(counts.microbatches / counts.devices, 1);
+// A round with fewer microbatches than ranks would stall, so a remainder is spread over the full rounds.
+std::vector<Action> interleaved(const Counts& counts, int rank) {
+  if (counts.virtual_stages == 1) return one_forward_one_backward(counts, rank);
+  const int rounds = std::max(counts.microbatches / counts.ranks, 1);
   const int64_t before_last_lap = (counts.virtual_stages - 1) * ceil_divide(counts.microbatches, rounds);
-  return alternate(in_rounds(counts, device, rounds), before_last_lap + 2 * (counts.devices - 1 - device));
+  return alternate(in_rounds(counts, rank, rounds), before_last_lap + 2 * (counts.ranks - 1 - rank));
 }
 
-// Even microbatches travel from device 0 and odd ones towards it. Each has an entry slot and moves on by one stage in
+// Even microbatches travel from rank 0 and odd ones towards it. Each has an entry slot and moves on by one stage in
 // every slot, there and back, so the order of the slots respects all dependencies.
-std::vector<Action> chimera(const Counts& counts, int device) {
-  const int devices = counts.devices;
+std::vector<Action> chimera(const Counts& counts, int rank) {
+  const int ranks = counts.ranks;
   std::vector<std::pair<int, Action>> slots;
   for (int microbatch = 0; microbatch < counts.microbatches; ++microbatch) {
-    const int stage = microbatch % 2 == 0 ? device : devices - 1 - device;
-    const int unit = microbatch / devices, pair = microbatch % devices / 2;
-    const int entry = 2 * (unit * devices + pair);
+    const int stage = microbatch % 2 == 0 ? rank : ranks - 1 - rank;
+    const int unit = microbatch / ranks, pair = microbatch % ranks / 2;
+    const int entry = 2 * (unit * ranks + pair);
     slots.push_back({entry + stage, {Pass::forward, stage, microbatch}});
-    slots.push_back({entry + 2 * devices - 1 - stage, {Pass::backward, stage, microbatch}});
+    slots.push_back({entry + 2 * ranks - 1 - stage, {Pass::backward, stage, microbatch}});
   }
   std::ranges::sort(slots);
   std::vector<Action> actions(slots.size());
@@ -79,23 +79,23 @@ std::vector<Action> chimera(const Counts& counts, int device) {
   return actions;
 }
 
-// 1F1B, in which device d keeps d weight gradients back to fill the time when the pipeline drains.
-std::vector<Action> zero_bubble_h1(const Counts& counts, int device) {
+// 1F1B, in which rank d keeps d weight gradients back to fill the time when the pipeline drains.
+std::vector<Action> zero_bubble_h1(const Counts& counts, int rank) {
   std::vector<Action> actions;
   int finished = 0;
-  for (const Action& action : one_forward_one_backward(counts, device)) {
+  for (const Action& action : one_forward_one_backward(counts, rank)) {
     const bool forward = action.pass == Pass::forward;
-    actions.push_back({forward ? Pass::forward : Pass::input_gradient, device, action.microbatch});
-    if (!forward && action.microbatch >= device) actions.push_back({Pass::weight_gradient, device, finished++});
+    actions.push_back({forward ? Pass::forward : Pass::input_gradient, rank, action.microbatch});
+    if (!forward && action.microbatch >= rank) actions.push_back({Pass::weight_gradient, rank, finished++});
   }
-  while (finished < counts.microbatches) actions.push_back({Pass::weight_gradient, device, finished++});
+  while (finished < counts.microbatches) actions.push_back({Pass::weight_gradient, rank, finished++});
   return actions;
 }
 
-// The model runs out along the devices and back again. The pattern needs 2p - 1 microbatches to fill the V; those that
+// The model runs out along the ranks and back again. The pattern needs 2p - 1 microbatches to fill the V; those that
 // do not exist are left out.
-std::vector<Action> zero_bubble_v(const Counts& counts, int device) {
-  const int out = device, back = 2 * counts.devices - 1 - device;
+std::vector<Action> zero_bubble_v(const Counts& counts, int rank) {
+  const int out = rank, back = 2 * counts.ranks - 1 - rank;
   // The next action of each kind.
   Action forward_out{Pass::forward, out}, forward_back{Pass::forward, back};
   Action input_out{Pass::input_gradient, out}, input_back{Pass::input_gradient, back};
@@ -110,15 +110,15 @@ std::vector<Action> zero_bubble_v(const Counts& counts, int device) {
       }
     }
   };
-  const int to_turn = counts.devices - device;
-  const int steady = std::max(counts.microbatches, 2 * counts.devices - 1) - counts.devices;
+  const int to_turn = counts.ranks - rank;
+  const int steady = std::max(counts.microbatches, 2 * counts.ranks - 1) - counts.ranks;
   repeat(2 * to_turn - 1, {&forward_out});
-  repeat(device, {&forward_back, &forward_out});
+  repeat(rank, {&forward_back, &forward_out});
   repeat(to_turn, {&forward_back, &input_back, &weight_back});
   repeat(steady, {&forward_out, &input_out, &weight_out, &forward_back, &input_back, &weight_back});
-  repeat(device, {&input_out, &input_back});
+  repeat(rank, {&input_out, &input_back});
   repeat(to_turn, {&input_out, &weight_out});
-  repeat(device, {&weight_back, &weight_out});
+  repeat(rank, {&weight_back, &weight_out});
   return actions;
 }
 

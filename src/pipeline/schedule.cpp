@@ -9,7 +9,7 @@
 
 #include "generators.hpp"
 #include "tessera/core/error.hpp"
-#include "tessera/pipeline/outline.hpp"
+#include "tessera/pipeline/estimate.hpp"
 
 namespace tessera {
 namespace {
@@ -19,32 +19,32 @@ constexpr int most_forward_passes = 1 << 22;
 
 struct Kind {
   std::string_view name;
-  std::vector<Action> (*generate)(const pipeline::Counts&, int device);
-  pipeline::Figures (*outline)(const pipeline::Counts&, int device);
+  std::vector<Action> (*generate)(const pipeline::Counts&, int rank);
+  pipeline::Figures (*estimate)(const pipeline::Counts&, int rank);
   int virtual_stages = 1;
   bool any_virtual_stages = false;
-  // Two pipelines in opposite directions: each needs a microbatch, and no device may be the middle of both.
+  // Two pipelines in opposite directions: each needs a microbatch, and no rank may be the middle of both.
   bool opposed = false;
 };
 
 constexpr std::array<Kind, 6> kinds = {{
     {.name = "fill_drain",
      .generate = pipeline::fill_drain,
-     .outline = pipeline::outline_fill_drain,
+     .estimate = pipeline::estimate_fill_drain,
      .any_virtual_stages = true},
     {.name = "1f1b",
      .generate = pipeline::one_forward_one_backward,
-     .outline = pipeline::outline_one_forward_one_backward},
+     .estimate = pipeline::estimate_one_forward_one_backward},
     {.name = "interleaved",
      .generate = pipeline::interleaved,
-     .outline = pipeline::outline_interleaved,
+     .estimate = pipeline::estimate_interleaved,
      .virtual_stages = 2,
      .any_virtual_stages = true},
-    {.name = "chimera", .generate = pipeline::chimera, .outline = pipeline::outline_chimera, .opposed = true},
-    {.name = "zb_h1", .generate = pipeline::zero_bubble_h1, .outline = pipeline::outline_zero_bubble_h1},
+    {.name = "chimera", .generate = pipeline::chimera, .estimate = pipeline::estimate_chimera, .opposed = true},
+    {.name = "zb_h1", .generate = pipeline::zero_bubble_h1, .estimate = pipeline::estimate_zero_bubble_h1},
     {.name = "zb_v",
      .generate = pipeline::zero_bubble_v,
-     .outline = pipeline::outline_zero_bubble_v,
+     .estimate = pipeline::estimate_zero_bubble_v,
      .virtual_stages = 2},
 }};
 
@@ -57,12 +57,12 @@ const Kind& find_kind(const std::string& name) {
 
 int least_microbatches(const Kind& kind) { return kind.opposed ? 2 : 1; }
 
-void check_devices(const Kind& kind, const ScheduleRequest& request) {
-  const int devices = request.devices;
-  if (devices < 1) refuse("a pipeline needs at least 1 device, not {}", devices);
-  if (!kind.opposed || devices % 2 == 0) return;
-  refuse("schedule {} needs an even number of pipeline devices, not {}; use {} devices{}", kind.name, devices,
-         devices == 1 ? "2" : fmt::format("{} or {}", devices - 1, int64_t{devices} + 1),
+void check_ranks(const Kind& kind, const ScheduleRequest& request) {
+  const int ranks = request.ranks;
+  if (ranks < 1) refuse("a pipeline needs at least 1 rank, not {}", ranks);
+  if (!kind.opposed || ranks % 2 == 0) return;
+  refuse("schedule {} needs an even number of pipeline ranks, not {}; use {} ranks{}", kind.name, ranks,
+         ranks == 1 ? "2" : fmt::format("{} or {}", ranks - 1, int64_t{ranks} + 1),
          request.microbatches < least_microbatches(kind) ? " and 2 microbatches" : "");
 }
 
@@ -91,17 +91,17 @@ std::vector<std::string> schedule_names() {
 
 int stage_count(const ScheduleRequest& request) {
   const Kind& kind = find_kind(request.name);
-  check_devices(kind, request);
+  check_ranks(kind, request);
   const int virtual_stages = request.virtual_stages.value_or(kind.virtual_stages);
   if (!kind.any_virtual_stages && virtual_stages != kind.virtual_stages) {
     refuse(
         "schedule {} cannot take {} virtual stages; use {}, leave the count out, or choose interleaved or fill_drain",
         kind.name, virtual_stages, kind.virtual_stages);
   }
-  if (virtual_stages < 1) refuse("a device needs at least 1 virtual stage, not {}", virtual_stages);
-  const int64_t stages = int64_t{request.devices} * virtual_stages;
+  if (virtual_stages < 1) refuse("a rank needs at least 1 virtual stage, not {}", virtual_stages);
+  const int64_t stages = int64_t{request.ranks} * virtual_stages;
   if (stages > most_stages) {
-    refuse("a pipeline of {} stages is past the limit of {}; use fewer devices or virtual stages", stages, most_stages);
+    refuse("a pipeline of {} stages is past the limit of {}; use fewer ranks or virtual stages", stages, most_stages);
   }
   return static_cast<int>(stages);
 }
@@ -121,17 +121,17 @@ Schedule make_schedule(const ScheduleRequest& request) {
   }
   const Kind& kind = find_kind(request.name);
   Schedule schedule{.stages = stage_count(request), .microbatches = request.microbatches};
-  const pipeline::Counts counts{request.devices, request.microbatches, schedule.stages / request.devices};
-  for (int device = 0; device < request.devices; ++device) schedule.actions.push_back(kind.generate(counts, device));
+  const pipeline::Counts counts{request.ranks, request.microbatches, schedule.stages / request.ranks};
+  for (int rank = 0; rank < request.ranks; ++rank) schedule.actions.push_back(kind.generate(counts, rank));
   return schedule;
 }
 
-ScheduleOutline outline_schedule(const ScheduleRequest& request) {
-  const pipeline::Counts counts{request.devices, request.microbatches, stage_count(request) / request.devices};
+ScheduleEstimate estimate_schedule(const ScheduleRequest& request) {
+  const pipeline::Counts counts{request.ranks, request.microbatches, stage_count(request) / request.ranks};
   const Kind& kind = find_kind(request.name);
-  ScheduleOutline outline{kind.outline(counts, 0).idle};
-  for (int device = 0; device < request.devices; ++device) outline.held.push_back(kind.outline(counts, device).held);
-  return outline;
+  ScheduleEstimate estimate{kind.estimate(counts, 0).idle};
+  for (int rank = 0; rank < request.ranks; ++rank) estimate.held.push_back(kind.estimate(counts, rank).held);
+  return estimate;
 }
 
 Schedule forward_only(const Schedule& schedule) {

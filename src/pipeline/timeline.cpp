@@ -17,15 +17,15 @@ class Player {
   }
 
   std::vector<std::vector<Span>> play() {
-    for (int device = 0; device < devices(); ++device) {
-      for (const Action& action : schedule_.actions[device]) enter(action, device);
+    for (int rank = 0; rank < ranks(); ++rank) {
+      for (const Action& action : schedule_.actions[rank]) enter(action, rank);
     }
-    std::vector<int> ready(devices());
+    std::vector<int> ready(ranks());
     std::iota(ready.begin(), ready.end(), 0);
     while (!ready.empty()) {
-      const int device = ready.back();
+      const int rank = ready.back();
       ready.pop_back();
-      advance(device, ready);
+      advance(rank, ready);
     }
     check_complete();
     if (const std::string waits = draw_waits(); !waits.empty()) fail("the schedule deadlocks{}", waits);
@@ -36,9 +36,9 @@ class Player {
   static constexpr int nowhere = -1;
 
   struct State {
-    int device = nowhere;
-    int waiting_device = nowhere;  // Only one other device needs an action's result.
-    int64_t finish = 0;            // 0 until it has run.
+    int rank = nowhere;
+    int waiting_rank = nowhere;  // Only one other rank needs an action's result.
+    int64_t finish = 0;          // 0 until it has run.
   };
 
   static std::vector<Pass> passes_of(const Schedule& schedule) {
@@ -49,25 +49,25 @@ class Player {
     return {Pass::forward};
   }
 
-  int devices() const { return static_cast<int>(schedule_.actions.size()); }
+  int ranks() const { return static_cast<int>(schedule_.actions.size()); }
 
   State& state_of(const Action& action) {
     const auto pass = std::ranges::find(passes_, action.pass) - passes_.begin();
     return states_[(pass * schedule_.stages + action.stage) * schedule_.microbatches + action.microbatch];
   }
 
-  void enter(const Action& action, int device) {
+  void enter(const Action& action, int rank) {
     if (action.stage < 0 || action.stage >= schedule_.stages || action.microbatch < 0 ||
         action.microbatch >= schedule_.microbatches) {
-      fail("device {} has {}, in a schedule of {} stages and {} microbatches", device, describe(action),
-           schedule_.stages, schedule_.microbatches);
+      fail("rank {} has {}, in a schedule of {} stages and {} microbatches", rank, describe(action), schedule_.stages,
+           schedule_.microbatches);
     }
     if (std::ranges::count(passes_, action.pass) == 0) {
-      fail("device {} has {}, but a schedule splits every backward pass or none", device, describe(action));
+      fail("rank {} has {}, but a schedule splits every backward pass or none", rank, describe(action));
     }
     State& state = state_of(action);
-    if (state.device != nowhere) fail("{} is repeated, on devices {} and {}", describe(action), state.device, device);
-    state.device = device;
+    if (state.rank != nowhere) fail("{} is repeated, on ranks {} and {}", describe(action), state.rank, rank);
+    state.rank = rank;
   }
 
   // Whatever else an action needs has finished before this one.
@@ -79,17 +79,17 @@ class Player {
                                          : Action{pass, stage + 1, microbatch};
   }
 
-  // Runs a device until it has to wait, and adds to `ready` those that were waiting for it.
-  void advance(int device, std::vector<int>& ready) {
-    const std::vector<Action>& own = schedule_.actions[device];
-    std::vector<Span>& spans = spans_[device];
+  // Runs a rank until it has to wait, and adds to `ready` those that were waiting for it.
+  void advance(int rank, std::vector<int>& ready) {
+    const std::vector<Action>& own = schedule_.actions[rank];
+    std::vector<Span>& spans = spans_[rank];
     while (spans.size() < own.size()) {
       const Action& action = own[spans.size()];
       int64_t start = spans.empty() ? 0 : spans.back().finish;
       if (const std::optional<Action> needed = prerequisite(action)) {
         State& before = state_of(*needed);
         if (before.finish == 0) {
-          if (before.device != device) before.waiting_device = device;
+          if (before.rank != rank) before.waiting_rank = rank;
           return;
         }
         start = std::max(start, before.finish);
@@ -99,7 +99,7 @@ class Player {
       State& state = state_of(action);
       state.finish = start + ticks;
       spans.push_back({start, state.finish});
-      if (state.waiting_device != nowhere) ready.push_back(state.waiting_device);
+      if (state.waiting_rank != nowhere) ready.push_back(state.waiting_rank);
     }
   }
 
@@ -108,9 +108,9 @@ class Player {
       for (int stage = 0; stage < schedule_.stages; ++stage) {
         for (int microbatch = 0; microbatch < schedule_.microbatches; ++microbatch) {
           const Action action{pass, stage, microbatch};
-          const int device = state_of(action).device, home = state_of({Pass::forward, stage, microbatch}).device;
-          if (device == nowhere) fail("{} is missing{}", describe(action), draw_waits());
-          if (device != home) fail("{} is on device {}, but its activations are on {}", describe(action), device, home);
+          const int rank = state_of(action).rank, home = state_of({Pass::forward, stage, microbatch}).rank;
+          if (rank == nowhere) fail("{} is missing{}", describe(action), draw_waits());
+          if (rank != home) fail("{} is on rank {}, but its activations are on {}", describe(action), rank, home);
         }
       }
     }
@@ -118,10 +118,10 @@ class Player {
 
   std::string draw_waits() const {
     std::string text;
-    for (int device = 0; device < devices(); ++device) {
-      if (spans_[device].size() == schedule_.actions[device].size()) continue;
-      const Action& action = schedule_.actions[device][spans_[device].size()];
-      text += fmt::format("\n  device {}: {} waits for {}", device, describe(action), describe(*prerequisite(action)));
+    for (int rank = 0; rank < ranks(); ++rank) {
+      if (spans_[rank].size() == schedule_.actions[rank].size()) continue;
+      const Action& action = schedule_.actions[rank][spans_[rank].size()];
+      text += fmt::format("\n  rank {}: {} waits for {}", rank, describe(action), describe(*prerequisite(action)));
     }
     return text;
   }

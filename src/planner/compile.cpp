@@ -64,7 +64,7 @@ PlannedModel compile(const PlanRequest& request, Plan plan, Graph graph) {
         "train.batch_size or a larger parallel.microbatch_size",
         plan.microbatches, request.architecture.layers, most_calls);
   }
-  plan.mesh.seats = seat_by_node(request.resources.nodes);
+  plan.mesh.indices = order_by_node(request.resources.nodes);
   return {plan, lower(std::move(graph), plan, optimizer_of(request))};
 }
 

@@ -69,8 +69,8 @@ std::string_view name_of(CollectiveKind kind) {
 }
 
 std::string describe(const Work& work) {
-  const char* gradient = work.phase == Phase::input_gradient ? "input gradient" : "weight gradient";
-  return fmt::format("{} of section {} for microbatch {}", work.phase == Phase::forward ? "forward" : gradient,
+  const char* gradient = work.pass == Pass::input_gradient ? "input gradient" : "weight gradient";
+  return fmt::format("{} of section {} for microbatch {}", work.pass == Pass::forward ? "forward" : gradient,
                      work.section, work.microbatch);
 }
 

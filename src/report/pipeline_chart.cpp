@@ -27,15 +27,15 @@ Markup draw(const Schedule& schedule) {
   const double tick = (width - left) / static_cast<double>(makespan(spans));
   const double row = spans.size() > 16 ? 15 : 28;
   Markup cells;
-  for (size_t device = 0; device < spans.size(); ++device) {
-    const double y = row * static_cast<double>(device), middle = y + row / 2 + 3;
+  for (size_t rank = 0; rank < spans.size(); ++rank) {
+    const double y = row * static_cast<double>(rank), middle = y + row / 2 + 3;
     cells += Markup(
-        "<text class='end' x='{}' y='{}'>device {}</text><rect class='idle' x='{}' y='{}' width='{}' height='{}'/>\n",
-        left - 8, middle, device, left, y, width - left, row - 2);
-    const std::vector<Action>& actions = schedule.actions[device];
+        "<text class='end' x='{}' y='{}'>rank {}</text><rect class='idle' x='{}' y='{}' width='{}' height='{}'/>\n",
+        left - 8, middle, rank, left, y, width - left, row - 2);
+    const std::vector<Action>& actions = schedule.actions[rank];
     for (size_t index = 0; index < actions.size(); ++index) {
       const Action& action = actions[index];
-      const auto [start, finish] = spans[device][index];
+      const auto [start, finish] = spans[rank][index];
       const double x = left + tick * static_cast<double>(start), length = tick * static_cast<double>(finish - start);
       const bool pale = action.stage != actions.front().stage;
       cells += Markup(
@@ -68,7 +68,7 @@ Markup pipeline_chart(ScheduleRequest request) {
         "One step of {}, with each pass's microbatch. At nominal costs, where backward takes twice as long as forward, "
         "{:.1f}% of the time is idle.",
         request.name, 100 * figures_of(schedule).bubble);
-    if (stages > request.devices || request.name == "chimera") caption += " A device's further stages are paler.";
+    if (stages > request.ranks || request.name == "chimera") caption += " A rank's further stages are paler.";
     if (request.microbatches < planned) {
       caption += fmt::format(" This is for {} microbatches; the run has {}.", request.microbatches, planned);
     }

@@ -203,10 +203,10 @@ Markup timing_card(Field summary) {
 
 Markup pipeline_card(Field plan) {
   if (!has_pipeline(plan)) return card("Pipeline", remark("The model is one stage, so there is no pipeline."), true);
-  const int devices = std::max(plan["mesh"]["pipeline"].count(), 1);
+  const int ranks = std::max(plan["mesh"]["pipeline"].count(), 1);
   const auto stages = static_cast<int>(plan["stages"].items().size());
   return card("Pipeline",
-              pipeline_chart({plan["schedule"].text(), devices, plan["microbatches"].count(), stages / devices}), true);
+              pipeline_chart({plan["schedule"].text(), ranks, plan["microbatches"].count(), stages / ranks}), true);
 }
 
 Markup jobs_card(const std::vector<JobStart>& jobs) {

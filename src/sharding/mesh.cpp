@@ -6,32 +6,34 @@
 namespace tessera {
 
 int Mesh::position(Axes axes, int rank) const {
-  const int seat = seat_of(rank);
-  const int along_data = has_axis(axes, data_axis) ? seat / tensor % data : 0;
-  return has_axis(axes, tensor_axis) ? along_data * tensor + seat % tensor : along_data;
+  const int index = index_of(rank);
+  const int along_data = has_axis(axes, data_axis) ? index / tensor % data : 0;
+  return has_axis(axes, tensor_axis) ? along_data * tensor + index % tensor : along_data;
 }
 
-std::vector<std::vector<int>> Mesh::groups(Axes axes, std::span<const int> devices) const {
+std::vector<std::vector<int>> Mesh::groups(Axes axes, std::span<const int> pipeline_ranks) const {
   const Axes others = both_axes & ~axes;
-  const size_t count = static_cast<size_t>(size(others)) * (devices.empty() ? pipeline : 1);
-  std::vector<std::vector<int>> found(count, std::vector<int>(size(axes) * std::max<size_t>(devices.size(), 1)));
+  const size_t count = static_cast<size_t>(size(others)) * (pipeline_ranks.empty() ? pipeline : 1);
+  std::vector<std::vector<int>> found(count, std::vector<int>(size(axes) * std::max<size_t>(pipeline_ranks.size(), 1)));
   for (int rank = 0; rank < ranks(); ++rank) {
-    if (devices.empty()) {
-      found[device_of(rank) * size(others) + position(others, rank)][position(axes, rank)] = rank;
-    } else if (const auto device = std::ranges::find(devices, device_of(rank)); device != devices.end()) {
-      found[position(others, rank)][(device - devices.begin()) * size(axes) + position(axes, rank)] = rank;
+    if (pipeline_ranks.empty()) {
+      found[pipeline_rank_of(rank) * size(others) + position(others, rank)][position(axes, rank)] = rank;
+    } else if (const auto pipeline_rank = std::ranges::find(pipeline_ranks, pipeline_rank_of(rank));
+               pipeline_rank != pipeline_ranks.end()) {
+      found[position(others, rank)][(pipeline_rank - pipeline_ranks.begin()) * size(axes) + position(axes, rank)] =
+          rank;
     }
   }
   return found;
 }
 
-std::vector<int> seat_by_node(std::span<const int> nodes) {
+std::vector<int> order_by_node(std::span<const int> nodes) {
   std::vector<int> ranks(nodes.size());
   std::iota(ranks.begin(), ranks.end(), 0);
   std::ranges::stable_sort(ranks, {}, [&](int rank) { return nodes[rank]; });
-  std::vector<int> seats(nodes.size());
-  for (int seat = 0; seat < std::ssize(ranks); ++seat) seats[ranks[seat]] = seat;
-  return seats;
+  std::vector<int> indices(nodes.size());
+  for (int index = 0; index < std::ssize(ranks); ++index) indices[ranks[index]] = index;
+  return indices;
 }
 
 }  // namespace tessera

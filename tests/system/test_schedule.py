@@ -17,7 +17,7 @@ COUNTS = ("--stages", 4, "--microbatches", 8)
         (["zb_v"], 25.5, [4, 4, 4, 4]),
     ],
 )
-def test_figures_are_in_units_of_a_device(arguments: list[object], makespan: float, peaks: list[float]) -> None:
+def test_figures_are_in_units_of_a_rank(arguments: list[object], makespan: float, peaks: list[float]) -> None:
     figures = tessera_json("schedule", *arguments, *COUNTS)
     assert (figures["makespan"], figures["peak_activations"]) == (makespan, peaks)
     assert figures["bubble"] == pytest.approx(1 - 24 / makespan)
@@ -51,7 +51,7 @@ def test_help_names_the_schedules() -> None:
         ("1f1b --stages 2 --microbatches 99999999999", "out of range"),
         ("1f1b --stages 2 --microbatches 999999999", "at most 2097152 microbatches"),
         ("1f1b --stages 2 --microbatches 2 --virtual-stages 2", "choose interleaved"),
-        ("chimera --stages 3 --microbatches 4", "use 2 or 4 devices"),
+        ("chimera --stages 3 --microbatches 4", "use 2 or 4 ranks"),
     ],
 )
 def test_bad_requests_are_refused(line: str, message: str) -> None:

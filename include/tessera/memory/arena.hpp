@@ -6,7 +6,7 @@
 
 namespace tessera {
 
-// Live from one moment to another, both included.
+// Live from one point to another, both included.
 struct Lifetime {
   int64_t bytes = 0;
   int first = 0, last = 0;

@@ -36,7 +36,7 @@ struct Chunk : ChunkKind {
   int64_t shard_elements() const { return elements / ranks; }
 };
 
-struct ChunkPlace {
+struct ChunkOffset {
   int chunk = 0;
   int64_t first = 0;
 };
@@ -44,7 +44,7 @@ struct ChunkPlace {
 struct ChunkLayout {
   int64_t chunk_bytes = 0;
   std::vector<Chunk> chunks;
-  std::vector<ChunkPlace> places;  // One for each parameter.
+  std::vector<ChunkOffset> places;  // One for each parameter.
 };
 
 // Fills chunks in order of use, with up to `chunk_bytes` of parameters, and cuts each to its contents. A larger
@@ -52,7 +52,8 @@ struct ChunkLayout {
 // are laid out alike.
 ChunkLayout pack_chunks(std::span<const ParameterShard> parameters, int64_t chunk_bytes);
 
-// The size, from half of `most` up, that leaves least unused when chunks take one another's places.
+// The size, from half of `most` up, with the least padding if every chunk took a whole multiple of it. Gathered chunks
+// reuse one another's memory, so this keeps the arena from fragmenting.
 int64_t least_wasteful_chunk_bytes(std::span<const ParameterShard> parameters, int64_t most);
 
 }  // namespace tessera

@@ -12,35 +12,35 @@ namespace tessera {
 
 struct ChunkBytes {
   int ranks = 1;
-  int64_t weights = 0, gradient = 0;  // Whole. A chunk of another device has none of either.
+  int64_t weights = 0, gradient = 0;  // Whole. A chunk of another pipeline rank has none of either.
   int64_t optimizer = 0;              // This rank's master weights and moments.
   bool weights_are_master = false;    // In fp32, a shard and its master are one where they live together.
-  bool must_offload = false;          // Another device steps its copy on the host, and copies must keep the same bits.
-  bool frozen = false;  // It has no gradient and no optimizer, and its master weights take nothing of the device.
+  bool must_offload = false;  // Another pipeline rank steps its copy on the host, and copies must keep the same bits.
+  bool frozen = false;        // It has no gradient and no optimizer, and its master weights take nothing of the device.
 };
 
 // One instruction of a step.
-struct Moment {
+struct ProgramPoint {
   int action = 0, microbatch = 0;
   int visit = 0;  // Counts the sections that the step has entered: the measure of how far ahead a transfer starts.
   std::vector<int> weights, gradients;  // The chunks that it uses.
   int64_t other_bytes = 0;              // All that is live and is not model state.
 };
 
-struct Demand {
+struct AccessTrace {
   std::vector<ChunkBytes> chunks;
-  std::vector<Moment> moments;
+  std::vector<ProgramPoint> points;
 };
 
-enum class WeightHome : uint8_t { gathered, device_shard, host_shard };
+enum class WeightPlacement : uint8_t { gathered, device_shard, host_shard };
 
 // For how long a whole copy stays on the device after a use.
-enum class Hold : uint8_t { step, while_room, microbatch, action };
+enum class KeepFor : uint8_t { step, while_room, microbatch, action };
 
-struct ChunkHome {
-  WeightHome weights = WeightHome::gathered;
+struct ChunkPlacement {
+  WeightPlacement weights = WeightPlacement::gathered;
   Pool optimizer = Pool::device;  // It is stepped there, and the gradient's shard is summed there.
-  Hold weights_hold = Hold::action, gradient_hold = Hold::step;
+  KeepFor keep_weights = KeepFor::action, keep_gradient = KeepFor::step;
 };
 
 struct PlacementOptions {
@@ -53,33 +53,35 @@ struct PlacementOptions {
   int64_t device_bytes = INT64_MAX;
 };
 
-// A policy gives each chunk's home. Where nothing fits, it gives the homes that take least of the device.
-using PlacementPolicy = std::vector<ChunkHome> (*)(const Demand&, const PlacementOptions&);
+// A policy gives each chunk's placement. Where nothing fits, it gives the placements that take least of the device.
+using PlacementPolicy = std::vector<ChunkPlacement> (*)(const AccessTrace&, const PlacementOptions&);
 // Refuses an unknown name, listing the known ones.
 PlacementPolicy placement_policy(const std::string& name);
 
 // What a chunk takes of the device throughout, and while each of its whole copies is there, staging included.
-struct Footprint {
+struct ChunkFootprint {
   int64_t lasting = 0, weights = 0, gradient = 0;
 };
-Footprint footprint(const ChunkBytes& chunk, const ChunkHome& home);
+ChunkFootprint footprint(const ChunkBytes& chunk, const ChunkPlacement& placement);
 
-// A whole copy of a chunk's weights or gradient on the device. It arrives before moment `from`, leaves after its last
+// A whole copy of a chunk's weights or gradient on the device. It arrives before point `from`, leaves after its last
 // use, and keeps its place through `until`, while that transfer runs.
-struct Stay {
+struct Residency {
   int chunk = 0;
   bool gradient = false;
   int from = 0, first_use = 0, last_use = 0, until = 0;
 };
 
-struct Stays {
-  std::vector<Stay> stays;  // In order of first use.
-  int64_t peak_bytes = 0;   // Past the limit only if some moment's own needs are.
+struct Residencies {
+  std::vector<Residency> residencies;  // In order of first use.
+  int64_t peak_bytes = 0;              // Past the limit only if some point's own needs are.
 };
 
 // Where room is short, the copy whose next use is farthest away leaves. Spare room goes to starting transfers early.
-Stays plan_stays(const Demand& demand, const std::vector<ChunkHome>& homes, const PlacementOptions& options);
+Residencies plan_residencies(const AccessTrace& trace, const std::vector<ChunkPlacement>& placements,
+                             const PlacementOptions& options);
 // The room that is kept for transfers to run beside computation.
-int64_t transfer_room(const Demand& demand, const std::vector<ChunkHome>& homes, const PlacementOptions& options);
+int64_t transfer_room(const AccessTrace& trace, const std::vector<ChunkPlacement>& placements,
+                      const PlacementOptions& options);
 
 }  // namespace tessera

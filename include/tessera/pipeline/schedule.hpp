@@ -6,16 +6,11 @@
 #include <string>
 #include <vector>
 
+#include "tessera/program/pass.hpp"
+
 namespace tessera {
 
-enum class Pass : uint8_t {
-  forward,
-  backward,  // Both of the following.
-  input_gradient,
-  weight_gradient,
-};
-
-// A device takes one microbatch through one stage. Stages are numbered in the model's order.
+// A rank takes one microbatch through one stage. Stages are numbered in the model's order.
 struct Action {
   Pass pass = Pass::forward;
   int stage = 0;
@@ -28,20 +23,20 @@ char letter_of(Pass pass);
 // Such as "F3 of stage 1".
 std::string describe(const Action& action);
 
-// A device here is a pipeline coordinate. A schedule splits either every backward pass or none. All passes of one
-// microbatch through one stage are on one device, and there each pass of a stage takes its microbatches in ascending
+// A rank here is a pipeline rank. A schedule splits either every backward pass or none. All passes of one
+// microbatch through one stage are on one rank, and there each pass of a stage takes its microbatches in ascending
 // order.
 struct Schedule {
   int stages = 1;
   int microbatches = 1;
-  std::vector<std::vector<Action>> actions;  // By device, in order.
+  std::vector<std::vector<Action>> actions;  // By rank, in order.
 
   bool splits_backward() const;
 };
 
 struct ScheduleRequest {
   std::string name = "1f1b";
-  int devices = 1;
+  int ranks = 1;
   int microbatches = 1;
   std::optional<int> virtual_stages;  // Empty: the schedule's own default.
 };
@@ -54,10 +49,10 @@ Schedule make_schedule(const ScheduleRequest& request);
 int usable_microbatches(const ScheduleRequest& request);
 // How many stages the model is cut into.
 int stage_count(const ScheduleRequest& request);
-// The same stages on the same devices, without the backward passes.
+// The same stages on the same ranks, without the backward passes.
 Schedule forward_only(const Schedule& schedule);
 
-// By device: the most pairs of a stage and a microbatch whose activations it holds at once. It holds them from the
+// By rank: the most pairs of a stage and a microbatch whose activations it holds at once. It holds them from the
 // forward pass until the weight gradient is done.
 std::vector<int> peak_activations(const Schedule& schedule);
 

@@ -33,7 +33,7 @@ Stages stage_policy(const Graph& graph, std::span<const int> starts);
 // The starts that make the dearest stage as cheap as can be, and then the rest as even as can be: with the least sum of
 // squares. Every stage has a section. With fewer sections than stages, it refuses with what would work.
 std::vector<int> balanced_cuts(std::span<const double> section_costs, int stages);
-// Where a device has several stages, the dearest device sets the pace: sections then move until none can lighten it.
+// Where a rank has several stages, the dearest rank sets the pace: sections then move until none can lighten it.
 std::vector<int> balanced_cuts(std::span<const double> section_costs, const Schedule& schedule);
 // The same, by Op::cost.
 std::vector<int> balanced_cuts(const Graph& graph, const Schedule& schedule);

@@ -12,8 +12,8 @@ struct Span {
   int64_t start = 0, finish = 0;
 };
 
-// By device and action: each starts as soon as its device is free and what it needs is done; messages are free.
-// `ticks` is positive. Fails, drawing what each device waits for, on a missing or repeated action or a deadlock.
+// By rank and action: each starts as soon as its rank is free and what it needs is done; messages are free.
+// `ticks` is positive. Fails, drawing what each rank waits for, on a missing or repeated action or a deadlock.
 // A schedule may lack all backward passes.
 std::vector<std::vector<Span>> timeline(const Schedule& schedule, const std::function<int64_t(const Action&)>& ticks);
 

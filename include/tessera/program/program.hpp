@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tessera/kernels/kernel.hpp"
+#include "tessera/program/pass.hpp"
 
 namespace tessera {
 
@@ -39,11 +40,10 @@ struct Buffer {
   int64_t offset = 0;  // In its pool's arena.
 };
 
-enum class Phase : uint8_t { forward, input_gradient, weight_gradient };
-
-// One section of the model (the embedding, a block, the head) doing one phase for one microbatch.
+// One section of the model (the embedding, a block, the head) doing one pass for one microbatch. A whole backward
+// pass counts as its two halves.
 struct Work {
-  Phase phase = Phase::forward;
+  Pass pass = Pass::forward;
   int section = 0;
   int microbatch = 0;
   auto operator<=>(const Work&) const = default;

@@ -12,7 +12,7 @@ namespace tessera {
 // The ranks with one pipeline coordinate are a device of the schedule, and share a program.
 struct Mesh {
   int pipeline = 1, data = 1, tensor = 1;
-  std::vector<int> seats;  // By rank. Empty: each has its own number.
+  std::vector<int> indices;  // By rank. Empty: each has its own number.
 
   int ranks() const { return pipeline * data * tensor; }
   int size(Axes axes) const {
@@ -21,19 +21,19 @@ struct Mesh {
   // Those with more than one rank.
   Axes wide_axes() const { return (data > 1 ? only(data_axis) : 0) | (tensor > 1 ? only(tensor_axis) : 0); }
 
-  int device_of(int rank) const { return seat_of(rank) / (data * tensor); }
+  int pipeline_rank_of(int rank) const { return index_of(rank) / (data * tensor); }
   // Among the ranks that differ from it only along these axes.
   int position(Axes axes, int rank) const;
 
   // Groups of ranks that differ only along `axes`, and in which of `devices` they are on. Without any devices, each
   // has groups of its own. Members are in order of device, then of position.
-  std::vector<std::vector<int>> groups(Axes axes, std::span<const int> devices = {}) const;
+  std::vector<std::vector<int>> groups(Axes axes, std::span<const int> pipeline_ranks = {}) const;
 
  private:
-  int seat_of(int rank) const { return seats.empty() ? rank : seats[rank]; }
+  int index_of(int rank) const { return indices.empty() ? rank : indices[rank]; }
 };
 
 // Puts the ranks of each node side by side, however the launcher dealt them out. `nodes` names each rank's.
-std::vector<int> seat_by_node(std::span<const int> nodes);
+std::vector<int> order_by_node(std::span<const int> nodes);
 
 }  // namespace tessera

@@ -205,7 +205,7 @@ class RankEstimator {
 
 DetailedEstimate estimate_step(const Candidate& candidate, const Cluster& rates, bool training,
                                const std::vector<double>& corrections) {
-  const ScheduleOutline schedule = outline_schedule(candidate.schedule_request());
+  const ScheduleEstimate schedule = estimate_schedule(candidate.schedule_request());
   const int pipeline_ranks = candidate.config->mesh.pipeline;
   DetailedEstimate result;
   double device_bytes = 0, host_bytes = 0, all_stages = 0, slowest = 0, all_messages = 0;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "graph_prices.hpp"
-#include "tessera/pipeline/outline.hpp"
+#include "tessera/pipeline/estimate.hpp"
 
 // A step's time and memory in closed form: far quicker than lowering and simulating it.
 namespace tessera::planner {

@@ -21,16 +21,16 @@ bool planner::splits_sequence(const Plan& plan) {
 planner::StateShares planner::shares_of(const CompiledModel& model) {
   StateShares sums;
   double weights = 0, elements = 0;
-  for (size_t index = 0; index < model.chunk_devices.size(); ++index) {
+  for (size_t index = 0; index < model.chunk_pipeline_ranks.size(); ++index) {
     const Chunk& chunk = model.chunk_layout.chunks[index];
     const auto own_elements = static_cast<double>(chunk.elements);
     const double bytes = own_elements * static_cast<double>(size_of(chunk.compute));
-    for (const int pipeline_rank : model.chunk_devices[index]) {
-      const ChunkHome& home = model.states[pipeline_rank].homes[index];
+    for (const int pipeline_rank : model.chunk_pipeline_ranks[index]) {
+      const ChunkPlacement& home = model.states[pipeline_rank].placements[index];
       weights += bytes;
       elements += chunk.frozen ? 0 : own_elements;
-      sums.sharded_weights += home.weights != WeightHome::gathered ? bytes : 0;
-      sums.offloaded_weights += home.weights == WeightHome::host_shard ? bytes : 0;
+      sums.sharded_weights += home.weights != WeightPlacement::gathered ? bytes : 0;
+      sums.offloaded_weights += home.weights == WeightPlacement::host_shard ? bytes : 0;
       sums.offloaded_optimizer += home.optimizer == Pool::host && !chunk.frozen ? own_elements : 0;
     }
   }

@@ -205,7 +205,7 @@ std::vector<Candidate> Candidates::regular() {
 void Candidates::add_solutions(const Candidate& best, std::vector<Candidate>& list) {
   const Mesh& mesh = best.config->mesh;
   const auto prices = prices_for(*best.config, best.microbatch_size);
-  const std::vector<int> held = outline_schedule(best.schedule_request()).held;
+  const std::vector<int> held = estimate_schedule(best.schedule_request()).held;
   const double stages = static_cast<double>(best.cuts->starts.size()) * best.cuts->copies;
   const CostGraph costs = prices->cost_graph(best.microbatches, std::reduce(held.begin(), held.end()) / stages);
   const double transient = std::ranges::max(best.model->sections, {}, &SectionPrice::transient).transient;

@@ -138,7 +138,7 @@ class Stage {
   void run_forward(int m) {
     if (section_ == 1) pass(false, x + m);
     call(0, {at(weights), section_ == 0 ? at(data, m * size) : at(x + m), at(y + m), at(frame + m), at(scratch)},
-         {{Phase::forward, section_, m}});
+         {{Pass::forward, section_, m}});
     if (section_ == 0) pass(true, y + m);
   }
 
@@ -146,7 +146,7 @@ class Stage {
     if (section_ == 0) pass(false, dy + m);
     call(1,
          {at(weights_again), at(gradient), at(section_ == 0 ? dy + m : y + m), at(dx + m), at(frame + m), at(scratch)},
-         {{Phase::input_gradient, section_, m}, {Phase::weight_gradient, section_, m}});
+         {{Pass::input_gradient, section_, m}, {Pass::weight_gradient, section_, m}});
     if (section_ == 1) pass(true, dx + m);
   }
 

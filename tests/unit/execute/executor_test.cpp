@@ -6,8 +6,8 @@
 
 #include "catch.hpp"
 #include "device/back_ends.hpp"
+#include "execute/distinct_communication.hpp"
 #include "execute/run_tracker.hpp"
-#include "execute/warm_up.hpp"
 #include "temporary_folder.hpp"
 #include "tessera/execute/trace.hpp"
 #include "tessera/storage/files.hpp"

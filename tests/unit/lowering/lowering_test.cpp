@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "catch.hpp"
-#include "execute/random_order.hpp"
+#include "execute/stream_order.hpp"
 #include "lowering/setup.hpp"
 #include "tessera/analysis/verifier.hpp"
 #include "tessera/core/units.hpp"
@@ -20,7 +20,7 @@ namespace {
 
 int64_t transient_bytes(const CompiledModel& model) {
   const Program& step = model.train.programs[0];
-  return step.device_bytes - model.publish.programs[0].device_bytes;
+  return step.device_bytes - model.sync_weights.programs[0].device_bytes;
 }
 
 }  // namespace
@@ -163,7 +163,7 @@ TEST_CASE("Data ranks reduce each gradient once, beside the backward pass, and h
   }
 
   // Whole bf16 weights, and a quarter of: those weights, the fp32 master and two moments.
-  const auto state_bytes = static_cast<double>(model.publish.programs[0].device_bytes);
+  const auto state_bytes = static_cast<double>(model.sync_weights.programs[0].device_bytes);
   CHECK(std::abs(state_bytes / static_cast<double>(parameters) - (2 + 14.0 / 4)) < 0.05);
 }
 

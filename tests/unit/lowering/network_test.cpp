@@ -104,11 +104,11 @@ TEST_CASE("Frozen stages have no backward pass, and only the stages that read sa
   const CompiledModel frozen = setup.compile(chain(layers, LossKind::mse, setup.plan, {"0.*", "1.*"}));
   CHECK(count_messages(trained.train) == 16);
   CHECK(count_messages(frozen.train) == 8);
-  for (int device = 0; device < 3; ++device) {
-    const std::vector<Work>& work = frozen.train.programs[device].work;
-    CHECK((std::ranges::count(work, Phase::forward, &Work::phase) == std::ssize(work)) == (device < 2));
-    CHECK(bool(frozen.states[device].inputs) == (device == 0));
-    CHECK(bool(frozen.states[device].target_values) == (device == 2));
+  for (int rank = 0; rank < 3; ++rank) {
+    const std::vector<Work>& work = frozen.train.programs[rank].work;
+    CHECK((std::ranges::count(work, Pass::forward, &Work::pass) == std::ssize(work)) == (rank < 2));
+    CHECK(bool(frozen.states[rank].inputs) == (rank == 0));
+    CHECK(bool(frozen.states[rank].target_values) == (rank == 2));
   }
   CHECK(frozen.offload_bytes == 0);
 }

@@ -39,8 +39,8 @@ Graph skipping_graph(int sections) {
   return graph;
 }
 
-Setup small_setup(const std::string& schedule, int devices, int microbatches) {
-  return {.plan = {.mesh = {devices},
+Setup small_setup(const std::string& schedule, int ranks, int microbatches) {
+  return {.plan = {.mesh = {ranks},
                    .microbatch_size = 1,
                    .microbatches = microbatches,
                    .chunk_bytes = KiB,
@@ -74,12 +74,12 @@ StepTotals first_step(const Setup& setup) {
 
 }  // namespace
 
-TEST_CASE("Each schedule verifies on 1 to 8 devices and 1 to 32 microbatches, or is refused", "[pipeline]") {
+TEST_CASE("Each schedule verifies on 1 to 8 pipeline ranks and 1 to 32 microbatches, or is refused", "[pipeline]") {
   for (const std::string& name : schedule_names()) {
-    for (int devices = 1; devices <= 8; ++devices) {
+    for (int ranks = 1; ranks <= 8; ++ranks) {
       for (int microbatches = 1; microbatches <= 32; ++microbatches) {
-        CAPTURE(name, devices, microbatches);
-        const Setup setup = small_setup(name, devices, microbatches);
+        CAPTURE(name, ranks, microbatches);
+        const Setup setup = small_setup(name, ranks, microbatches);
         try {
           verify_all(setup.compile(skipping_graph(std::max(stage_count(setup.plan.schedule_request()), 3))));
         } catch (const Error& error) {
@@ -106,15 +106,15 @@ TEST_CASE("Skip connections and shared weights give one stage's result across an
   }
 }
 
-TEST_CASE("A device's programs hold its own layers alone, and 1F1B's memory does not grow with the microbatches",
+TEST_CASE("A pipeline rank's programs hold its own layers alone, and 1F1B's memory does not grow with the microbatches",
           "[pipeline]") {
   Setup setup{llama3_8b};
-  const int64_t all_state = setup.compile().publish.programs[0].device_bytes;
+  const int64_t all_state = setup.compile().sync_weights.programs[0].device_bytes;
   setup.plan.mesh.pipeline = 4;
   setup.plan.microbatches = 8;
   const CompiledModel model = setup.compile();
   int64_t shares = 0;
-  for (const Program& program : model.publish.programs) shares += program.device_bytes;
+  for (const Program& program : model.sync_weights.programs) shares += program.device_bytes;
   CHECK(std::abs(shares - all_state) < 4 * MiB);
 
   setup.plan.microbatches = 32;
@@ -152,7 +152,7 @@ TEST_CASE("In simulation, messages overlap computation, and the schedules rank a
     const BusySeconds& busy = simulation.of_rank(1).busy;
     seconds.push_back(simulate(model.train, instant).step_seconds);
     CAPTURE(name, seconds.back(), busy.compute);
-    // A middle device has at least four messages a microbatch. Only those on the critical path may show: 6 in
+    // A middle pipeline rank has at least four messages a microbatch. Only those on the critical path may show: 6 in
     // fill-drain, 16 in 1F1B. Chimera's sum of its replicas follows the last backward pass.
     const double message = apart.between_nodes.seconds(setup.plan.microbatch_size * setup.sequence * llama3_8b.width *
                                                        size_of(DType::f32));
@@ -172,7 +172,7 @@ TEST_CASE("A cheap stage's results do not pile up in an evaluation", "[pipeline]
     setup.plan.stage_starts = doubled ? std::vector{0, 1, 2, 3} : std::vector{0, 1};
     const auto transient_bytes = [&] {
       const CompiledModel model = setup.compile(skipping_graph(9));
-      return model.evaluate.programs[1].device_bytes - model.publish.programs[1].device_bytes;
+      return model.evaluate.programs[1].device_bytes - model.sync_weights.programs[1].device_bytes;
     };
     const int64_t few = transient_bytes();
     setup.plan.microbatches = 256;
@@ -180,9 +180,9 @@ TEST_CASE("A cheap stage's results do not pile up in an evaluation", "[pipeline]
   }
 }
 
-TEST_CASE("Cuts balance devices, not only stages", "[pipeline]") {
+TEST_CASE("Cuts balance pipeline ranks, not only stages", "[pipeline]") {
   const Graph graph = build_model({gpt2, 1, 1024, DType::bf16, 0.02, 0, 1, MiB});
-  // The head costs about five blocks, and shares a device with the first stage in a V.
+  // The head costs about five blocks, and shares a pipeline rank with the first stage in a V.
   CHECK(balanced_cuts(graph, make_schedule({"zb_v", 4, 8})) == std::vector{0, 1, 3, 5, 7, 9, 11, 13});
   const std::vector<int> starts = balanced_cuts(graph, make_schedule({"interleaved", 4, 8}));
   CHECK((starts[4] - starts[3] == 1 && starts[7] == 13));

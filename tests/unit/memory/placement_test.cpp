@@ -16,27 +16,27 @@ namespace {
 constexpr int chunks = 6;
 constexpr int64_t chunk_bytes = 1024;
 
-// Two chunks a moment, beside activations that leave room for two to five.
-Demand random_demand(std::mt19937& random) {
-  Demand demand{std::vector<ChunkBytes>(chunks, {.weights = chunk_bytes})};
+// Two chunks a point, beside activations that leave room for two to five.
+AccessTrace random_demand(std::mt19937& random) {
+  AccessTrace trace{std::vector<ChunkBytes>(chunks, {.weights = chunk_bytes})};
   for (int now = 0; now < 14; ++now) {
     const auto first = static_cast<int>(random() % chunks);
-    demand.moments.push_back(
+    trace.points.push_back(
         {.visit = now, .weights = {first}, .other_bytes = static_cast<int64_t>(random() % 3) * chunk_bytes});
-    if (random() % 3 == 0) demand.moments.back().weights.push_back((first + 1) % chunks);
+    if (random() % 3 == 0) trace.points.back().weights.push_back((first + 1) % chunks);
   }
-  return demand;
+  return trace;
 }
 
-// Over every set of chunks that could be present at every moment.
-int fewest_fetches(const Demand& demand, int64_t limit) {
+// Over every set of chunks that could be present at every point.
+int fewest_fetches(const AccessTrace& trace, int64_t limit) {
   std::map<unsigned, int> cheapest = {{0, 0}};
-  for (const Moment& moment : demand.moments) {
+  for (const ProgramPoint& point : trace.points) {
     unsigned needed = 0;
-    for (const int chunk : moment.weights) needed |= 1U << chunk;
+    for (const int chunk : point.weights) needed |= 1U << chunk;
     for (const auto& [before, fetches] : std::exchange(cheapest, {})) {
       for (unsigned present = needed; present < 1U << chunks; present = (present + 1) | needed) {
-        if (std::popcount(present) * chunk_bytes + moment.other_bytes > limit) continue;
+        if (std::popcount(present) * chunk_bytes + point.other_bytes > limit) continue;
         int& best = cheapest.try_emplace(present, INT32_MAX).first->second;
         best = std::min(best, fetches + std::popcount(present & ~before));
       }
@@ -45,17 +45,17 @@ int fewest_fetches(const Demand& demand, int64_t limit) {
   return std::ranges::min_element(cheapest, {}, [](const auto& entry) { return entry.second; })->second;
 }
 
-const std::vector<ChunkHome> on_host(chunks, {WeightHome::host_shard, Pool::host, Hold::while_room});
+const std::vector<ChunkPlacement> on_host(chunks, {WeightPlacement::host_shard, Pool::host, KeepFor::while_room});
 
 }  // namespace
 
 TEST_CASE("With equal chunks, no choice of evictions fetches fewer", "[placement]") {
   std::mt19937 random(3);
   for (int trial = 0; trial < 100; ++trial) {
-    const Demand demand = random_demand(random);
+    const AccessTrace trace = random_demand(random);
     const int64_t limit = (4 + trial % 2) * chunk_bytes;
-    const Stays found = plan_stays(demand, on_host, {.max_prefetch = 0, .device_bytes = limit});
-    CHECK(std::ssize(found.stays) == fewest_fetches(demand, limit));
+    const Residencies found = plan_residencies(trace, on_host, {.max_prefetch = 0, .device_bytes = limit});
+    CHECK(std::ssize(found.residencies) == fewest_fetches(trace, limit));
     CHECK(found.peak_bytes <= limit);
   }
 }
@@ -64,15 +64,15 @@ TEST_CASE("Prefetches keep to the budget and to their number", "[placement]") {
   std::mt19937 random(4);
   int most_ahead = 0;
   for (int trial = 0; trial < 100; ++trial) {
-    const Demand demand = random_demand(random);
+    const AccessTrace trace = random_demand(random);
     const PlacementOptions options = {.max_prefetch = 1 + trial % 2, .device_bytes = 5 * chunk_bytes};
-    const std::vector<Stay> stays = plan_stays(demand, on_host, options).stays;
-    for (int now = 0; now < std::ssize(demand.moments); ++now) {
-      const auto present =
-          std::ranges::count_if(stays, [&](const Stay& stay) { return stay.from <= now && now <= stay.until; });
-      const auto ahead =
-          std::ranges::count_if(stays, [&](const Stay& stay) { return stay.from <= now && now < stay.first_use; });
-      REQUIRE(present * chunk_bytes + demand.moments[now].other_bytes <= options.device_bytes);
+    const std::vector<Residency> residencies = plan_residencies(trace, on_host, options).residencies;
+    for (int now = 0; now < std::ssize(trace.points); ++now) {
+      const auto present = std::ranges::count_if(
+          residencies, [&](const Residency& residency) { return residency.from <= now && now <= residency.until; });
+      const auto ahead = std::ranges::count_if(
+          residencies, [&](const Residency& residency) { return residency.from <= now && now < residency.first_use; });
+      REQUIRE(present * chunk_bytes + trace.points[now].other_bytes <= options.device_bytes);
       REQUIRE(ahead <= options.max_prefetch);
       most_ahead = std::max(most_ahead, static_cast<int>(ahead));
     }

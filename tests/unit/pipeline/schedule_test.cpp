@@ -14,9 +14,8 @@ namespace {
 
 using Peaks = std::vector<double>;
 
-ScheduleFigures figures(const std::string& name, int devices, int microbatches,
-                        std::optional<int> virtual_stages = {}) {
-  return figures_of(make_schedule({name, devices, microbatches, virtual_stages}));
+ScheduleFigures figures(const std::string& name, int ranks, int microbatches, std::optional<int> virtual_stages = {}) {
+  return figures_of(make_schedule({name, ranks, microbatches, virtual_stages}));
 }
 
 // Judges the timeline too, so it takes nothing from it on trust. Empty if all is well.
@@ -24,12 +23,12 @@ std::string first_flaw(const Schedule& schedule, size_t passes) {
   const auto uneven = [](const Action& action) { return int64_t{1} + (action.stage * 7 + action.microbatch * 3) % 5; };
   const std::vector<std::vector<Span>> spans = timeline(schedule, uneven);
   std::map<Action, Span> times;
-  for (size_t device = 0; device < spans.size(); ++device) {
+  for (size_t rank = 0; rank < spans.size(); ++rank) {
     std::map<std::pair<Pass, int>, int> next_microbatch;
-    for (size_t index = 0; index < spans[device].size(); ++index) {
-      const Action& action = schedule.actions[device][index];
-      if (!times.emplace(action, spans[device][index]).second) return describe(action) + " is repeated";
-      if (index > 0 && spans[device][index].start < spans[device][index - 1].finish) return "a device does two things";
+    for (size_t index = 0; index < spans[rank].size(); ++index) {
+      const Action& action = schedule.actions[rank][index];
+      if (!times.emplace(action, spans[rank][index]).second) return describe(action) + " is repeated";
+      if (index > 0 && spans[rank][index].start < spans[rank][index - 1].finish) return "a rank does two things";
       int& next = next_microbatch[{action.pass, action.stage}];
       if (action.microbatch < next) return describe(action) + " follows a later microbatch";
       next = action.microbatch + 1;
@@ -51,24 +50,24 @@ std::string first_flaw(const Schedule& schedule, size_t passes) {
 }
 
 void check_sound(const ScheduleRequest& request) {
-  CAPTURE(request.name, request.devices, request.microbatches, request.virtual_stages.value_or(0));
+  CAPTURE(request.name, request.ranks, request.microbatches, request.virtual_stages.value_or(0));
   const Schedule schedule = make_schedule(request);
   CHECK((schedule.stages == stage_count(request) && schedule.microbatches == request.microbatches));
-  CHECK(std::ssize(schedule.actions) == request.devices);
+  CHECK(std::ssize(schedule.actions) == request.ranks);
   CHECK(schedule.splits_backward() == request.name.starts_with("zb"));
   CHECK(first_flaw(schedule, schedule.splits_backward() ? 3 : 2) == "");
   CHECK(first_flaw(forward_only(schedule), 1) == "");
 }
 
-std::set<int> stages_on(const Schedule& schedule, int device) {
+std::set<int> stages_on(const Schedule& schedule, int rank) {
   std::set<int> stages;
-  for (const Action& action : schedule.actions[device]) stages.insert(action.stage);
+  for (const Action& action : schedule.actions[rank]) stages.insert(action.stage);
   return stages;
 }
 
 }  // namespace
 
-TEST_CASE("On four devices the schedules take their worked times", "[pipeline]") {
+TEST_CASE("On four ranks the schedules take their worked times", "[pipeline]") {
   const std::map<std::string, std::pair<double, double>> makespans = {
       {"fill_drain", {21, 33}}, {"1f1b", {21, 33}},  {"interleaved", {16.5, 28.5}},
       {"chimera", {16, 30}},    {"zb_h1", {15, 27}}, {"zb_v", {15, 25.5}}};
@@ -80,7 +79,7 @@ TEST_CASE("On four devices the schedules take their worked times", "[pipeline]")
   }
 }
 
-TEST_CASE("On four devices the schedules hold their worked activations", "[pipeline]") {
+TEST_CASE("On four ranks the schedules hold their worked activations", "[pipeline]") {
   CHECK(figures("fill_drain", 4, 8).peak_activations == Peaks{8, 8, 8, 8});
   CHECK(figures("1f1b", 4, 4).peak_activations == Peaks{4, 3, 2, 1});
   CHECK(figures("1f1b", 4, 8).peak_activations == Peaks{4, 3, 2, 1});
@@ -115,20 +114,20 @@ TEST_CASE("Idle times and activations follow their formulas", "[pipeline]") {
 
 TEST_CASE("Every schedule is sound, or refused with counts that work", "[pipeline]") {
   for (const std::string& name : schedule_names()) {
-    for (int devices = 1; devices <= 8; ++devices) {
+    for (int ranks = 1; ranks <= 8; ++ranks) {
       for (int microbatches = 1; microbatches <= 32; ++microbatches) {
-        const ScheduleRequest request{name, devices, microbatches};
-        if (name == "chimera" && devices % 2 == 1) {
+        const ScheduleRequest request{name, ranks, microbatches};
+        if (name == "chimera" && ranks % 2 == 1) {
           const int enough = std::max(microbatches, 2);
           const std::string advice =
-              devices == 1 ? "use 2 devices" : fmt::format("use {} or {} devices", devices - 1, devices + 1);
+              ranks == 1 ? "use 2 ranks" : fmt::format("use {} or {} ranks", ranks - 1, ranks + 1);
           CHECK_ERROR(bad_input, make_schedule(request), advice + (microbatches == 1 ? " and 2 microbatches" : ""));
           CHECK_ERROR(bad_input, usable_microbatches(request), advice);
-          check_sound({name, devices + 1, enough});
-          if (devices > 1) check_sound({name, devices - 1, enough});
+          check_sound({name, ranks + 1, enough});
+          if (ranks > 1) check_sound({name, ranks - 1, enough});
         } else if (name == "chimera" && microbatches == 1) {
           CHECK_ERROR(bad_input, make_schedule(request), "use 2 or more");
-          check_sound({name, devices, usable_microbatches(request)});
+          check_sound({name, ranks, usable_microbatches(request)});
           CHECK(usable_microbatches(request) == 2);
         } else {
           check_sound(request);
@@ -142,15 +141,15 @@ TEST_CASE("Every schedule is sound, or refused with counts that work", "[pipelin
 TEST_CASE("Any number of virtual stages is sound", "[pipeline]") {
   for (const char* name : {"fill_drain", "interleaved"}) {
     for (const int virtual_stages : {1, 2, 3, 5}) {
-      for (const int devices : {1, 2, 3, 5}) {
+      for (const int ranks : {1, 2, 3, 5}) {
         for (int microbatches = 1; microbatches <= 16; ++microbatches)
-          check_sound({name, devices, microbatches, virtual_stages});
+          check_sound({name, ranks, microbatches, virtual_stages});
       }
     }
   }
 }
 
-TEST_CASE("Stages lie on their devices, with or without the backward passes", "[pipeline]") {
+TEST_CASE("Stages lie on their ranks, with or without the backward passes", "[pipeline]") {
   const std::map<std::string, std::set<int>> on_second = {{"fill_drain", {1}}, {"1f1b", {1}},  {"interleaved", {1, 5}},
                                                           {"chimera", {1, 2}}, {"zb_h1", {1}}, {"zb_v", {1, 6}}};
   for (const auto& [name, stages] : on_second) {
@@ -169,7 +168,7 @@ TEST_CASE("Requests that no schedule can meet are refused", "[pipeline]") {
   }
   CHECK_ERROR(bad_input, make_schedule({"zb_v", 2, 4, 1}), "use 2");
   CHECK_ERROR(bad_input, make_schedule({"interleaved", 2, 4, 0}), "at least 1 virtual stage");
-  CHECK_ERROR(bad_input, make_schedule({"1f1b", 0, 4}), "at least 1 device");
+  CHECK_ERROR(bad_input, make_schedule({"1f1b", 0, 4}), "at least 1 rank");
   CHECK_ERROR(bad_input, make_schedule({"1f1b", 2, 0}), "use 1 or more");
   CHECK_ERROR(bad_input, make_schedule({"interleaved", 1 << 20, 1, 1 << 20}), "limit of 8192");
   CHECK_ERROR(bad_input, make_schedule({"1f1b", 1024, 1 << 30}), "at most 4096 microbatches");
@@ -197,7 +196,7 @@ TEST_CASE("A timeline names the flaw in a damaged schedule", "[pipeline]") {
   const auto play = [&] { return timeline(schedule, nominal_ticks); };
   SECTION("missing") {
     second.pop_back();
-    CHECK_ERROR(failed, play(), "B1 of stage 1 is missing", "device 0: B1 of stage 0 waits for B1 of stage 1");
+    CHECK_ERROR(failed, play(), "B1 of stage 1 is missing", "rank 0: B1 of stage 0 waits for B1 of stage 1");
   }
   SECTION("missing, though nothing waits for it") {
     first.pop_back();
@@ -210,13 +209,13 @@ TEST_CASE("A timeline names the flaw in a damaged schedule", "[pipeline]") {
   SECTION("deadlock") {
     std::swap(first[1], first[2]);
     std::swap(second[1], second[2]);
-    CHECK_ERROR(failed, play(), "deadlocks", "device 0: B0 of stage 0 waits for B0 of stage 1",
-                "device 1: F1 of stage 1 waits for F1 of stage 0");
+    CHECK_ERROR(failed, play(), "deadlocks", "rank 0: B0 of stage 0 waits for B0 of stage 1",
+                "rank 1: F1 of stage 1 waits for F1 of stage 0");
   }
   SECTION("away from its activations") {
     second.push_back(first.back());
     first.pop_back();
-    CHECK_ERROR(failed, play(), "B1 of stage 0 is on device 1");
+    CHECK_ERROR(failed, play(), "B1 of stage 0 is on rank 1");
   }
   SECTION("out of range") {
     first.back().microbatch = 2;
@@ -231,17 +230,17 @@ TEST_CASE("A timeline names the flaw in a damaged schedule", "[pipeline]") {
   }
 }
 
-TEST_CASE("A chart has a row for each stage of a device, and wraps", "[pipeline]") {
+TEST_CASE("A chart has a row for each stage of a rank, and wraps", "[pipeline]") {
   CHECK(draw_chart(make_schedule({"1f1b", 2, 2}), 120) ==
         "time 0 to 9\n"
-        "device 0 stage 0 | F0 F1 .  .  B0--- .  B1---\n"
-        "device 1 stage 1 | .  F0 B0--- F1 B1--- .  .\n");
+        "rank 0 stage 0 | F0 F1 .  .  B0--- .  B1---\n"
+        "rank 1 stage 1 | .  F0 B0--- F1 B1--- .  .\n");
   CHECK(draw_chart(make_schedule({"zb_v", 1, 1}), 31) ==
         "time 0 to 2\n"
-        "device 0 stage 0 | F0\n"
+        "rank 0 stage 0 | F0\n"
         "         stage 1 |    F0 I0 W0\n"
         "\n"
         "time 2 to 3\n"
-        "device 0 stage 0 | I0 W0\n"
+        "rank 0 stage 0 | I0 W0\n"
         "         stage 1 |\n");
 }

@@ -52,7 +52,8 @@ TEST_CASE("A model that fits moves nothing", "[planner]") {
   for (const int ranks : {1, 4}) {
     const PlannedModel model = planned(ranks, medium);
     CHECK(model.compiled.offload_bytes == 0);
-    for (const ChunkHome& home : model.compiled.states[0].homes) CHECK(home.weights == WeightHome::gathered);
+    for (const ChunkPlacement& home : model.compiled.states[0].placements)
+      CHECK(home.weights == WeightPlacement::gathered);
   }
 }
 

@@ -7,7 +7,7 @@
 #include "planner/plans.hpp"
 #include "tessera/analysis/memory_use.hpp"
 #include "tessera/analysis/simulator.hpp"
-#include "tessera/pipeline/outline.hpp"
+#include "tessera/pipeline/estimate.hpp"
 #include "tessera/pipeline/timeline.hpp"
 #include "tessera/program/touches.hpp"
 
@@ -70,7 +70,7 @@ TEST_CASE("A schedule's outline is near what its actions come to", "[planner]") 
         const ScheduleRequest request{name, devices, microbatches};
         CAPTURE(name, devices, microbatches);
         const Schedule schedule = make_schedule(request);
-        const ScheduleOutline outline = outline_schedule(request);
+        const ScheduleEstimate outline = estimate_schedule(request);
         const double length =
             static_cast<double>(makespan(timeline(schedule, nominal_ticks))) * devices / 3 / schedule.stages;
         CHECK(std::abs((microbatches + outline.idle) / length - 1) < (microbatches < devices ? 0.25 : 0.1));

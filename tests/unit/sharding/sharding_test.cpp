@@ -45,7 +45,7 @@ int64_t sent_bytes(const CompiledModel& model, int64_t ranks) {
 
 TEST_CASE("Tensor groups lie within a node, however the launcher dealt the ranks out", "[sharding]") {
   const std::vector<int> round_robin = {0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1};
-  const Mesh mesh{2, 2, 3, seat_by_node(round_robin)};
+  const Mesh mesh{2, 2, 3, order_by_node(round_robin)};
   using Groups = std::vector<std::vector<int>>;
   CHECK(mesh.groups(only(tensor_axis)) == Groups{{0, 2, 4}, {6, 8, 10}, {1, 3, 5}, {7, 9, 11}});
   CHECK(mesh.groups(only(data_axis)) == Groups{{0, 6}, {2, 8}, {4, 10}, {1, 7}, {3, 9}, {5, 11}});

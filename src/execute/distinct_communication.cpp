@@ -1,4 +1,4 @@
-#include "warm_up.hpp"
+#include "distinct_communication.hpp"
 
 #include <set>
 #include <tuple>

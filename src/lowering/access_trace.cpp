@@ -18,13 +18,13 @@ ChunkBytes bytes_of(const Chunk& chunk, const OptimizerSettings* optimizer) {
 }
 
 // Activations, feeds, totals and constants.
-std::vector<int64_t> other_bytes(const CompiledModel& model, const Sketch& sketch) {
-  // An untouched buffer lives in moment 0, even on a device that has no instruction.
-  std::vector<int64_t> change(sketch.moments.size() + 2);
+std::vector<int64_t> other_bytes(const CompiledModel& model, const SymbolicProgram& symbolic) {
+  // An untouched buffer lives in point 0, even on a pipeline rank that has no instruction.
+  std::vector<int64_t> change(symbolic.points.size() + 2);
   change[0] = model.feed_layout.bytes + 2 * buffer_alignment;
   for (const Constant& constant : model.graph.constants)
     change[0] += round_up(model.graph.type(constant.tensor).bytes(), buffer_alignment);
-  for (const Lifetime& life : lifetimes_of(sketch)) {
+  for (const Lifetime& life : lifetimes_of(symbolic)) {
     change[life.first] += round_up(life.bytes, buffer_alignment);
     change[life.last + 1] -= round_up(life.bytes, buffer_alignment);
   }
@@ -38,26 +38,26 @@ int moments_kept(const Chunk& chunk, const OptimizerSettings* optimizer) {
   return chunk.frozen ? 0 : moments_of(optimizer);
 }
 
-Demand demand_of(const Context& context, const Sketch& sketch, int device) {
+AccessTrace trace_accesses(const Context& context, const SymbolicProgram& symbolic, int pipeline_rank) {
   const CompiledModel& model = context.model;
-  Demand demand{.moments = sketch.moments};
-  for (size_t chunk = 0; chunk < model.chunk_devices.size(); ++chunk) {
-    const bool held = std::ranges::binary_search(model.chunk_devices[chunk], device);
-    demand.chunks.push_back(held ? bytes_of(model.chunk_layout.chunks[chunk], context.optimizer) : ChunkBytes{});
+  AccessTrace trace{.points = symbolic.points};
+  for (size_t chunk = 0; chunk < model.chunk_pipeline_ranks.size(); ++chunk) {
+    const bool held = std::ranges::binary_search(model.chunk_pipeline_ranks[chunk], pipeline_rank);
+    trace.chunks.push_back(held ? bytes_of(model.chunk_layout.chunks[chunk], context.optimizer) : ChunkBytes{});
   }
-  const std::vector<std::vector<Touch>> touches = touches_of(sketch.program);
-  const std::vector<int64_t> others = other_bytes(model, sketch);
+  const std::vector<std::vector<Touch>> touches = touches_of(symbolic.program);
+  const std::vector<int64_t> others = other_bytes(model, symbolic);
   for (size_t index = 0; index < touches.size(); ++index) {
-    Moment& moment = demand.moments[index];
-    moment.other_bytes = others[index];
+    ProgramPoint& point = trace.points[index];
+    point.other_bytes = others[index];
     for (const Touch& touch : touches[index]) {
       const int chunk = touch.buffer / 2;
-      if (chunk >= std::ssize(demand.chunks)) continue;
-      std::vector<int>& used = touch.buffer == StandIns::weights(chunk) ? moment.weights : moment.gradients;
+      if (chunk >= std::ssize(trace.chunks)) continue;
+      std::vector<int>& used = touch.buffer == Placeholders::weights(chunk) ? point.weights : point.gradients;
       if (std::ranges::find(used, chunk) == used.end()) used.push_back(chunk);
     }
   }
-  return demand;
+  return trace;
 }
 
 }  // namespace tessera::lowering

@@ -7,11 +7,11 @@
 namespace tessera {
 
 // A schedule's figures in closed form, for a planner that weighs thousands of them.
-struct ScheduleOutline {
-  double idle = 0;        // In units of one device's work on one microbatch, with equal stages and free messages.
+struct ScheduleEstimate {
+  double idle = 0;        // In units of one rank's work on one microbatch, with equal stages and free messages.
   std::vector<int> held;  // As peak_activations.
 };
 
-ScheduleOutline outline_schedule(const ScheduleRequest& request);
+ScheduleEstimate estimate_schedule(const ScheduleRequest& request);
 
 }  // namespace tessera

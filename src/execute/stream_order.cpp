@@ -1,4 +1,4 @@
-#include "random_order.hpp"
+#include "stream_order.hpp"
 
 #include <deque>
 #include <map>
