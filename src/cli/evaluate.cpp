@@ -13,16 +13,16 @@ namespace tessera::cli {
 namespace {
 
 std::string as_json(int64_t step, const Assessment& result) {
-  std::string text = fmt::format(R"({{"step": {}, "loss": {}, "samples": {}, "scored_targets": {})", step, result.loss,
-                                 result.samples, result.scored_targets);
-  if (result.accuracy) text += fmt::format(R"(, "accuracy": {})", *result.accuracy);
+  std::string text = fmt::format(R"({{"step": {}, "loss": {}, "samples": {}, "scored_targets": {})", step,
+                                 result.loss(), result.samples, result.scored_targets);
+  if (const auto accuracy = result.metric("accuracy")) text += fmt::format(R"(, "accuracy": {})", *accuracy);
   if (!result.rmse.empty()) text += fmt::format(R"(, "rmse": [{}])", fmt::join(result.rmse, ", "));
   return text + "}";
 }
 
 std::string as_line(int64_t step, const Assessment& result) {
-  std::string text = fmt::format("step {}  loss {:.6f} over {} samples", step, result.loss, result.samples);
-  if (result.accuracy) text += fmt::format("  accuracy {:.2f}%", 100 * *result.accuracy);
+  std::string text = fmt::format("step {}  loss {:.6f} over {} samples", step, result.loss(), result.samples);
+  if (const auto accuracy = result.metric("accuracy")) text += fmt::format("  accuracy {:.2f}%", 100 * *accuracy);
   if (!result.rmse.empty()) text += fmt::format("  rmse {:.6g}", fmt::join(result.rmse, ", "));
   return text;
 }
@@ -37,7 +37,7 @@ ExitStatus run_evaluate(const Arguments& arguments) {
   });
   choose_weights(setup, named_weights(arguments), job);
   const Assessment result = assess(setup, job);
-  if (!std::isfinite(result.loss)) throw SharedError(ExitStatus::diverged, "the validation loss is not finite");
+  if (!std::isfinite(result.loss())) throw SharedError(ExitStatus::diverged, "the validation loss is not finite");
   if (!arguments.options.contains("json")) {
     note(as_line(setup.header.step, result));
   } else if (job.rank() == 0) {

@@ -110,8 +110,7 @@ ExitStatus run_plan(const Arguments& arguments) {
     allow_for_rates(request, local_cluster_file(node_ranks, setup.settings.run.threads, model.plan.compute).cluster,
                     model);
   }
-  for (const JobProgram* programs : {&model.compiled.train, &model.compiled.evaluate, &model.compiled.sync_weights})
-    verify(*programs);
+  for (const auto& [name, programs] : model.compiled.entry_points) verify(programs);
   for (const std::string& warning : model.warnings) warn(warning);
 
   const auto& options = arguments.options;

@@ -12,11 +12,6 @@ ExitStatus run_predict(const Arguments& arguments) {
   RunSetup setup = read_deck(arguments.positional[0], arguments.overrides, false, job);
   set_stall_timeout(setup.settings.run.stall_timeout);
   choose_weights(setup, named_weights(arguments), job);
-  job.agree([&] {
-    if (setup.architecture.family == Family::network) return;
-    refuse("{}: predict is for model.family = network; to use a language model, export it",
-           setup.deck.origin("model.family"));
-  });
   const std::string& output = arguments.options.at("output");
   const int64_t samples = predict(setup, arguments.options.at("input"), output, job);
   note(fmt::format("wrote /predictions for {} samples to {}", samples, output));

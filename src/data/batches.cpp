@@ -2,52 +2,21 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 #include <utility>
 
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/random.hpp"
+#include "tessera/graph/graph.hpp"
 
 namespace tessera {
 namespace {
-
-// A radix sort, lowest digit first: two passes for a vocabulary of up to four million.
-void sort_by_token(std::span<const int32_t> tokens, std::span<int32_t> order) {
-  constexpr int widest_digit = 11;
-  std::iota(order.begin(), order.end(), 0);
-  const auto bits = static_cast<int>(std::bit_width(static_cast<uint32_t>(std::ranges::max(tokens))));
-  if (bits == 0) return;
-  const auto digit_bits = static_cast<int>(ceil_divide(bits, ceil_divide(bits, widest_digit)));
-  std::vector<int32_t> next(size_t{1} << digit_bits);
-  std::vector<int32_t> previous;
-  for (int shift = 0; shift < bits; shift += digit_bits) {
-    const auto digit = [&](int32_t token) { return (token >> shift) & ((1 << digit_bits) - 1); };
-    std::ranges::fill(next, 0);
-    for (const int32_t token : tokens) ++next[digit(token)];
-    std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
-    previous.assign(order.begin(), order.end());
-    for (const int32_t index : previous) order[next[digit(tokens[index])]++] = index;
-  }
-}
 
 // The second order is shuffled even where the first is not, or it would be the same.
 SampleOrder order_of_step(const SampleOrder& usual, int64_t step) {
   const auto holds_step = [&](Range steps) { return steps.begin <= step && step < steps.end; };
   if (std::ranges::none_of(usual.skip_steps, holds_step)) return usual;
   return {.repeat = usual.repeat, .shuffle = true, .seed = random_key(usual.seed, "skipped steps")};
-}
-
-void sort_runs_by_token(Batch& batch, const BatchLayout& layout) {
-  const int64_t sorted = layout.sorted_samples > 0 ? layout.sorted_samples : layout.microbatch_size;
-  if (layout.microbatch_size % sorted != 0) {
-    fail("runs of {} samples do not divide a microbatch of {}", sorted, layout.microbatch_size);
-  }
-  batch.order.resize(batch.tokens.size());
-  const size_t size = sorted * (batch.tokens.size() / batch.positions.size());
-  for (size_t first = 0; first < batch.tokens.size(); first += size) {
-    sort_by_token(std::span(batch.tokens).subspan(first, size), std::span(batch.order).subspan(first, size));
-  }
 }
 
 std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, const SampleOrder& usual, Range indices,
@@ -62,21 +31,20 @@ std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, 
     if (index > indices.begin && !usual.repeat && index * layout.batch_size >= data.samples()) break;
     const SampleOrder order = order_of_step(usual, index + 1);
     Batch& batch = batches.emplace_back(data.padding(rows));
-    batch.positions.resize(rows);
+    std::vector<int32_t> indices_in_batch(rows);
     const int64_t first = usual.offset + index * layout.batch_size + mine.begin;
     for (int64_t row = 0; row < mine.size(); ++row) {
       if (const auto sample = sample_at(first + row, data.samples(), order)) {
         slots.push_back({*sample, &batch, row});
-        batch.positions[row] = static_cast<int32_t>(mine.begin + row);
+        indices_in_batch[row] = static_cast<int32_t>(mine.begin + row);
       }
     }
+    batch.feeds[sample_index_feed] = std::move(indices_in_batch);
   }
   // In the files' order, each file is opened and each chunk decompressed once a group at most.
   std::ranges::sort(slots, {}, &BatchSlot::sample);
   data.fill(slots, stop);
-  for (Batch& batch : batches) {
-    if (!batch.tokens.empty()) sort_runs_by_token(batch, layout);
-  }
+  if (layout.derive) std::ranges::for_each(batches, layout.derive);
   return batches;
 }
 

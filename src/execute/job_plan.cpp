@@ -97,27 +97,21 @@ class JobPlanner {
     });
   }
 
-  static std::vector<const JobProgram*> programs_of(const CompiledModel& model) {
-    std::vector<const JobProgram*> programs = {&model.train, &model.evaluate, &model.sync_weights};
-    std::erase_if(programs, [](const JobProgram* job) { return job->programs.empty(); });
-    return programs;
-  }
-
-  int own_pipeline_rank(const CompiledModel& model) const { return model.evaluate.program_of_rank[job_.rank()]; }
+  int own_pipeline_rank(const CompiledModel& model) const { return model.step().program_of_rank[job_.rank()]; }
 
   std::set<std::string> prepare(const CompiledModel& model) {
     job_.on_first_rank([&] {
-      for (const JobProgram* programs : programs_of(model)) {
+      for (const auto& [name, programs] : model.entry_points) {
         heartbeat("verifying the program");
-        verify(*programs);
+        verify(programs);
       }
     });
     const StateLayout& state = model.states[own_pipeline_rank(model)];
     executor_.resize(state.device_bytes, state.host_bytes);
-    executor_.connect(model.evaluate.communicators);
+    executor_.connect(model.step().communicators);
     std::set<std::string> choices;
-    for (const JobProgram* programs : programs_of(model)) {
-      for (std::string& choice : executor_.prepare(programs->programs[own_pipeline_rank(model)]))
+    for (const auto& [name, programs] : model.entry_points) {
+      for (std::string& choice : executor_.prepare(programs.programs[own_pipeline_rank(model)]))
         choices.insert(std::move(choice));
     }
     return choices;
@@ -135,7 +129,7 @@ class JobPlanner {
     CompiledModel rehearsal;
     job_.agree([&] { rehearsal = plan_rehearsal(request_, model); });
     prepare(rehearsal);
-    executor_.run(rehearsal.train.programs[own_pipeline_rank(rehearsal)]);
+    executor_.run(rehearsal.step().programs[own_pipeline_rank(rehearsal)]);
     // With some slack, since the real program has more events and its arena other page tables.
     return round_up(std::max<int64_t>(library_bytes(rehearsal), 0) + library_granule / 4, library_granule);
   }

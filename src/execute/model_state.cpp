@@ -41,10 +41,11 @@ void ModelState::reset() {
     device_.launch(kernels::Zero{buffer.bytes, Ref::at(executor_.address(buffer))},
                    buffer.pool == Pool::device ? compute_stream : host_stream);
   }
-  for (size_t index = 0; index < layout_.constants.size(); ++index) {
-    if (!layout_.constants[index]) continue;
-    const Buffer& buffer = layout_.buffers[layout_.constants[index].slot];
-    const std::vector<std::byte> data = model_.graph.constants[index].compute();
+  for (const Constant& constant : model_.graph.constants) {
+    const Ref& port = layout_.ports[model_.ports.places.at(constant.tensor).buffer];
+    if (!port) continue;
+    const Buffer& buffer = layout_.buffers[port.slot];
+    const std::vector<std::byte> data = constant.compute();
     device_.copy(executor_.address(buffer), data.data(), buffer.bytes, compute_stream);
     device_.synchronize();
   }

@@ -45,12 +45,9 @@ Activity activity_of(CollectiveKind kind) {
 }
 
 Activity activity_of(const Copy& copy, Stream stream, const StateLayout& layout) {
-  const auto touches = [&](const Ref& buffer) {
-    return buffer && (copy.from.slot == buffer.slot || copy.to.slot == buffer.slot);
-  };
-  if (touches(layout.host_feeds) || touches(layout.inputs) || touches(layout.target_values)) return Activity::data_wait;
-  if (touches(layout.host_totals)) return Activity::other;
-  return stream == to_device_stream || stream == to_host_stream ? Activity::offload_wait : Activity::elementwise;
+  if (stream != to_device_stream && stream != to_host_stream) return Activity::elementwise;
+  if (!layout.touches_port(copy)) return Activity::offload_wait;
+  return stream == to_device_stream ? Activity::data_wait : Activity::other;
 }
 
 bool joins_stages(const Partition& partition, const Mesh& mesh) {

@@ -28,7 +28,7 @@ class Differentiator {
   void visit(const Node& node, NodeGradients& gradients) {
     for (const TensorId output : node.outputs) gradients.outputs.push_back(so_far_[output]);
     const TensorId result = node.outputs.front();
-    if (needed_[result] && so_far_[result] == no_tensor && graph_.tensors[result].role != Role::loss) {
+    if (needed_[result] && so_far_[result] == no_tensor && graph_.tensors[result].role != Role::result) {
       fail("{} does not lead to the loss", graph_.full_name(result));
     }
     for (const TensorId input : node.inputs) {
@@ -77,7 +77,8 @@ Cost training_cost(const Graph& graph, const Node& node, const std::vector<bool>
   int possible = 0, wanted = 0;
   for (const TensorId input : node.inputs) {
     const Role role = graph.tensors[input].role;
-    if (role == Role::activation || role == Role::parameter || input == graph.feeds.inputs) ++possible;
+    const Feed* feed = graph.find_feed(input);
+    if (role == Role::activation || role == Role::parameter || (feed != nullptr && feed->model_input)) ++possible;
     if (needed[input]) ++wanted;
   }
   const Cost whole = node.op->cost(graph.types(node.inputs));

@@ -1,14 +1,16 @@
 #include "tessera/graph/graph.hpp"
 
+#include <algorithm>
+
 #include "tessera/core/error.hpp"
 #include "tessera/graph/differentiate.hpp"
 
 namespace tessera {
 
-std::vector<TensorId> Feeds::per_sample() const {
-  std::vector<TensorId> present = {tokens, targets, order, positions, inputs, target_values};
-  std::erase(present, no_tensor);
-  return present;
+Graph::Graph(int64_t samples, const std::string& first_section) : sections{first_section} {
+  step = add_tensor("step", {{sizeof(StepValues) / sizeof(int32_t)}, DType::i32}, Role::feed);
+  coordinates = add_tensor("coordinates", {{both_axes + 1}, DType::i32}, Role::feed);
+  feeds.push_back({add_tensor(sample_index_feed, {{samples}, DType::i32}, Role::feed)});
 }
 
 void Graph::begin_section(const std::string& name) { sections.push_back(name); }
@@ -18,31 +20,49 @@ TensorId Graph::add_tensor(const std::string& name, const TensorType& type, Role
   return static_cast<TensorId>(tensors.size()) - 1;
 }
 
-void Graph::add_feeds(int64_t samples, int64_t sequence) {
-  const auto feed = [&](const std::string& name, const Shape& shape) {
-    return add_tensor(name, {shape, DType::i32}, Role::feed);
-  };
-  const Shape tokens = {samples, sequence};
-  feeds = {.tokens = feed("tokens", tokens),
-           .targets = feed("targets", tokens),
-           .order = feed("order", tokens),
-           .positions = feed("positions", {samples}),
-           .step = feed("step", {sizeof(StepValues) / sizeof(int32_t)}),
-           .coordinates = feed("coordinates", {both_axes + 1})};
+TensorId Graph::add_feed(const std::string& name, const TensorType& row, Feed feed) {
+  TensorType rows = row;
+  rows.shape.insert(rows.shape.begin(), type(feeds.front().tensor).shape.front());
+  for (const Feed& known : feeds) {
+    if (tensors[known.tensor].name != name) continue;
+    if (type(known.tensor) != rows) fail("two ops want the feed {} with different shapes or types", name);
+    return known.tensor;
+  }
+  feed.tensor = add_tensor(name, rows, Role::feed);
+  tensors.back().section = 0;
+  return feeds.emplace_back(feed).tensor;
 }
 
-void Graph::add_sample_feeds(int64_t samples, const Shape& inputs, const Shape& targets,
-                             const std::optional<Shape>& target_values) {
-  const auto rows = [&](const std::string& name, Shape shape, DType type) {
-    shape.insert(shape.begin(), samples);
-    return add_tensor(name, {shape, type}, Role::feed);
-  };
-  feeds = {.targets = rows("targets", targets, DType::i32),
-           .positions = rows("positions", {}, DType::i32),
-           .step = add_tensor("step", {{sizeof(StepValues) / sizeof(int32_t)}, DType::i32}, Role::feed),
-           .coordinates = add_tensor("coordinates", {{both_axes + 1}, DType::i32}, Role::feed),
-           .inputs = rows("inputs", inputs, DType::f32),
-           .target_values = target_values ? rows("target_values", *target_values, DType::f32) : no_tensor};
+void Graph::add_result(const std::string& name, Result::Kind kind, TensorId tensor) {
+  if (kind == Result::Kind::sum) {
+    if (type(tensor) != TensorType{{}, DType::f64}) fail("the sum {} is not one fp64 number", name);
+    tensors[tensor].role = Role::result;
+  }
+  results.push_back({name, kind, tensor});
+}
+
+TensorId Graph::feed(const std::string& name) const {
+  for (const Feed& known : feeds) {
+    if (tensors[known.tensor].name == name) return known.tensor;
+  }
+  fail("the graph has no feed {}", name);
+}
+
+const Result& Graph::result(const std::string& name) const {
+  const auto found = std::ranges::find(results, name, &Result::name);
+  if (found == results.end()) fail("the graph has no result {}", name);
+  return *found;
+}
+
+const Feed* Graph::find_feed(TensorId tensor) const {
+  const auto found = std::ranges::find(feeds, tensor, &Feed::tensor);
+  return found == feeds.end() ? nullptr : &*found;
+}
+
+TensorType Graph::row_type(TensorId tensor) const {
+  TensorType row = type(tensor);
+  row.shape.erase(row.shape.begin());
+  return row;
 }
 
 TensorId Graph::add_parameter(const std::string& name, const TensorType& type, std::vector<Piece> pieces) {
@@ -69,6 +89,7 @@ TensorId Graph::add_node(const std::string& name, std::shared_ptr<const Op> op, 
     const std::string own =
         index == 0 ? name : fmt::format("{}{}{}", name, name.empty() ? "" : ".", node.rule.outputs[index].name);
     node.outputs.push_back(add_tensor(own, output_types[index], Role::activation));
+    tensors.back().leading = tensors[node.inputs.front()].leading;
   }
   nodes.push_back(std::move(node));
   return nodes.back().outputs.front();

@@ -17,13 +17,13 @@ ChunkBytes bytes_of(const Chunk& chunk, const OptimizerSettings* optimizer) {
           .frozen = chunk.frozen};
 }
 
-// Activations, feeds, totals and constants.
+// Activations and ports.
 std::vector<int64_t> other_bytes(const CompiledModel& model, const SymbolicProgram& symbolic) {
   // An untouched buffer lives in point 0, even on a pipeline rank that has no instruction.
   std::vector<int64_t> change(symbolic.points.size() + 2);
-  change[0] = model.feed_layout.bytes + 2 * buffer_alignment;
-  for (const Constant& constant : model.graph.constants)
-    change[0] += round_up(model.graph.type(constant.tensor).bytes(), buffer_alignment);
+  change[0] = buffer_alignment;  // For the sum of the gradient's squares.
+  for (const Buffer& port : model.ports.buffers)
+    change[0] += port.pool == Pool::device ? round_up(port.bytes, buffer_alignment) : 0;
   for (const Lifetime& life : lifetimes_of(symbolic)) {
     change[life.first] += round_up(life.bytes, buffer_alignment);
     change[life.last + 1] -= round_up(life.bytes, buffer_alignment);

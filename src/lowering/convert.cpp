@@ -70,7 +70,7 @@ class StepWriter {
 
 }  // namespace
 
-Ref position_along(Axes axes, const Graph& graph) { return {graph.feeds.coordinates, axes * size_of(DType::i32)}; }
+Ref position_along(Axes axes, const Graph& graph) { return {graph.coordinates, axes * size_of(DType::i32)}; }
 
 Ref emit_conversion(ListWriter& writer, const ShardedGraph& sharded, TensorId tensor, Ref value, const Sharding& from,
                     const Sharding& to) {

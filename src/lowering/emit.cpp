@@ -37,7 +37,9 @@ class ListEmitter : public Emitter {
         inputs_[index].push_back(converted(node().inputs[input], strategy().input(node(), input)));
       run(&Op::forward);
     }
-    if (sharded_.delivery != no_tensor) deliver_output();
+    for (const Result& result : graph_.results) {
+      if (result.host != no_tensor) deliver(result);
+    }
     for (size_t index = graph_.nodes.size(); backward_ == Backward::whole && index-- > 0;) {
       enter(index, Pass::backward);
       if (has_backward_pass()) both_gradients();
@@ -58,7 +60,6 @@ class ListEmitter : public Emitter {
   View output(int index) const override { return view(node().outputs.at(index)); }
   View output_gradient(int index) const override { return view(gradients().outputs.at(index)); }
   bool needs_gradient(int index) const override { return training() && gradients().inputs.at(index) != no_tensor; }
-  int64_t sorted_samples() const override { return sharded_.sorted_samples; }
 
   View input_gradient(int index) override {
     const TensorId gradient = gradients().inputs.at(index);
@@ -102,6 +103,7 @@ class ListEmitter : public Emitter {
       const Axes axes = axes_splitting(held.sharding, dimension);
       shard.splits.push_back({axes, mesh().size(axes), axes == 0 ? Ref{} : position_along(axes, graph_)});
     }
+    if (sharded_.run_samples.contains(tensor)) shard.run_samples = sharded_.run_samples.at(tensor);
     return shard;
   }
 
@@ -122,12 +124,12 @@ class ListEmitter : public Emitter {
     return found != known.end() ? *found : known.emplace_back(convert(tensor, held_[tensor], wanted));
   }
 
-  // The last stage does it, whichever has computed the output.
-  void deliver_output() {
-    const ShardedValue& delivery = held_[sharded_.delivery];
-    const ShardedValue output = converted(graph_.output, delivery.sharding);
+  // The last stage does it, whichever has computed the rows.
+  void deliver(const Result& result) {
+    const ShardedValue& host = held_[result.host];
+    const ShardedValue rows = converted(result.tensor, host.sharding);
     writer_.append(
-        Transfer{output.ref, delivery.ref, bytes(graph_.output, output.sharding), sharded_.stage_of[node().section]});
+        Transfer{rows.ref, host.ref, bytes(result.tensor, rows.sharding), sharded_.stage_of[node().section]});
   }
 
   bool has_backward_pass() const {

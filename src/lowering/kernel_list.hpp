@@ -19,11 +19,10 @@ struct ShardedGraph {
   const Plan& plan;
   // Of every tensor as it is written or stored. A parameter and its gradient are stored as its first user wants them.
   std::vector<Sharding> shardings;
-  std::vector<int> stage_of;  // By section.
-  int64_t sorted_samples = 0;
-  TensorId delivery = no_tensor;  // The host's copy of the graph's output, if it gets one. It is held like a feed.
+  std::vector<int> stage_of;                // By section.
+  std::map<TensorId, int64_t> run_samples;  // By derived feed. See View.
 };
-ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const Plan& plan, TensorId delivery);
+ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const Plan& plan);
 
 // Something that kernels read and write. The first values are the graph's tensors, under the same numbers.
 struct Value {

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "program_passes.hpp"
@@ -21,7 +20,10 @@ OutlinedCode outline_of(const ShardedGraph& sharded, Backward backward) {
   return outline_routines(std::move(list), sharded.graph);
 }
 
+// An entry point that runs the graph.
 struct Step {
+  std::string name;
+  Backward backward;
   SymbolicProgram symbolic;
   AccessTrace trace;
 };
@@ -34,7 +36,7 @@ class RankLowering {
       : context_(context),
         pipeline_rank_(pipeline_rank),
         steps_(std::move(steps)),
-        used_(placeholders(context.model).count()) {
+        used_(Placeholders(context.model).count()) {
     for (const Step& step : steps_) {
       for (const std::vector<Touch>& touches : touches_of(step.symbolic.program)) {
         for (const Touch& touch : touches) {
@@ -45,7 +47,7 @@ class RankLowering {
   }
 
   StateLayout state;
-  std::vector<UnplacedProgram> programs;  // One for each step, then the weight sync.
+  std::map<std::string, UnplacedProgram> programs;  // By entry point.
 
   // The policy counts bytes, and the arena also has gaps. Where those take it past the limit, the policy gets less.
   void place() {
@@ -74,12 +76,12 @@ class RankLowering {
     int64_t counted = 0;
     for (const Step& step : steps_) {
       const Residencies residencies = plan_residencies(step.trace, state.placements, options);
-      programs.push_back(
-          build_step(context_, step.symbolic, pipeline_rank_, state, residencies.residencies, !programs.empty()));
+      programs[step.name] = build_step(context_, step.symbolic, pipeline_rank_, state, residencies.residencies,
+                                       step.backward != Backward::none);
       counted = std::max(counted, residencies.peak_bytes);
     }
-    programs.push_back(build_weight_sync(context_, pipeline_rank_, state));
-    for (UnplacedProgram& unplaced : programs) {
+    programs[entry::sync_weights] = build_weight_sync(context_, pipeline_rank_, state);
+    for (auto& [name, unplaced] : programs) {
       place_buffers(unplaced);
       state.device_bytes = std::max(state.device_bytes, unplaced.program.device_bytes);
       state.host_bytes = std::max(state.host_bytes, unplaced.program.host_bytes);
@@ -95,16 +97,17 @@ class RankLowering {
 
 std::vector<RankLowering> write_all(const Context& context, const Schedule& schedule) {
   std::vector<std::vector<Step>> steps(schedule.actions.size());
-  const auto add = [&](Backward backward, const Schedule& actions) {
+  const auto add = [&](const std::string& name, Backward backward, const Schedule& actions) {
     std::vector<SymbolicProgram> programs =
         write_symbolic_programs(context, outline_of(context.sharded, backward), actions);
     for (int pipeline_rank = 0; pipeline_rank < std::ssize(steps); ++pipeline_rank) {
       AccessTrace trace = trace_accesses(context, programs[pipeline_rank], pipeline_rank);
-      steps[pipeline_rank].push_back({std::move(programs[pipeline_rank]), std::move(trace)});
+      steps[pipeline_rank].push_back({name, backward, std::move(programs[pipeline_rank]), std::move(trace)});
     }
   };
-  add(Backward::none, forward_only(schedule));
-  if (context.optimizer != nullptr) add(schedule.splits_backward() ? Backward::split : Backward::whole, schedule);
+  add(entry::evaluate, Backward::none, forward_only(schedule));
+  if (context.optimizer != nullptr)
+    add(entry::train, schedule.splits_backward() ? Backward::split : Backward::whole, schedule);
   std::vector<RankLowering> pipeline_ranks;
   pipeline_ranks.reserve(steps.size());
   for (int pipeline_rank = 0; pipeline_rank < std::ssize(steps); ++pipeline_rank)
@@ -135,15 +138,10 @@ void place_all(const CompiledModel& model, std::vector<RankLowering>& pipeline_r
 }
 
 int64_t offloaded_bytes(const Program& program, const StateLayout& state) {
-  const std::array other_buffers = {state.feeds, state.host_totals, state.inputs, state.target_values, state.outputs};
   int64_t bytes = 0;
   for (const Instruction& instruction : program.instructions) {
     const auto* copy = std::get_if<Copy>(&instruction.operation);
-    if (copy == nullptr || instruction.stream == compute_stream) continue;
-    const auto touches = [&](const Ref& buffer) {
-      return buffer.slot == copy->from.slot || buffer.slot == copy->to.slot;
-    };
-    if (std::ranges::none_of(other_buffers, touches)) bytes += copy->bytes;
+    if (copy != nullptr && instruction.stream != compute_stream && !state.touches_port(*copy)) bytes += copy->bytes;
   }
   return bytes;
 }
@@ -163,37 +161,33 @@ std::vector<int> last_stage_ranks(const Schedule& schedule) {
 CompiledModel lower(Graph graph, const Plan& plan, const OptimizerSettings* optimizer) {
   CompiledModel model{.graph = std::move(graph)};
   const Schedule schedule = make_schedule(plan.schedule_request());
-  TensorId delivery = no_tensor;
-  if (optimizer == nullptr && model.graph.output != no_tensor) {
-    delivery = model.graph.add_tensor("outputs", model.graph.type(model.graph.output), Role::feed);
-    model.output_pipeline_ranks = last_stage_ranks(schedule);
+  for (Result& result : model.graph.results) {
+    if (optimizer != nullptr || result.kind != Result::Kind::rows) continue;
+    result.host = model.graph.add_tensor(result.name, model.graph.type(result.tensor), Role::result);
   }
+  model.output_pipeline_ranks = last_stage_ranks(schedule);
   const Gradients gradients = differentiate(model.graph);
-  const ShardedGraph sharded = shard_graph(model.graph, gradients, plan, delivery);
+  const ShardedGraph sharded = shard_graph(model.graph, gradients, plan);
   lay_out_chunks(sharded, schedule, model);
-  model.feed_layout = lay_out_feeds(sharded);
+  model.ports = lay_out_ports(sharded);
 
   Communicators communicators(plan.mesh);
   const Context context{sharded, model, optimizer, communicators};
   std::vector<RankLowering> pipeline_ranks = write_all(context, schedule);
   place_all(model, pipeline_ranks);
 
-  std::vector<JobProgram*> jobs = {&model.evaluate, &model.sync_weights};
-  if (optimizer != nullptr) jobs.insert(jobs.begin() + 1, &model.train);
-  for (size_t index = 0; index < jobs.size(); ++index) {
-    JobProgram& job = *jobs[index];
-    for (RankLowering& pipeline_rank : pipeline_ranks)
-      order_streams(job.programs.emplace_back(std::move(pipeline_rank.programs[index].program)));
+  for (RankLowering& lowered : pipeline_ranks) {
+    for (auto& [name, unplaced] : lowered.programs)
+      order_streams(model.entry_points[name].programs.emplace_back(std::move(unplaced.program)));
+    const StateLayout& state = model.states.emplace_back(std::move(lowered.state));
+    model.device_bytes = std::max(model.device_bytes, state.device_bytes);
+    model.host_bytes = std::max(model.host_bytes, state.host_bytes);
+    model.offload_bytes = std::max(model.offload_bytes, offloaded_bytes(model.step().programs.back(), state));
+  }
+  for (auto& [name, job] : model.entry_points) {
     for (int rank = 0; rank < plan.mesh.ranks(); ++rank)
       job.program_of_rank.push_back(plan.mesh.pipeline_rank_of(rank));
     job.communicators = communicators.all();
-  }
-  for (size_t pipeline_rank = 0; pipeline_rank < pipeline_ranks.size(); ++pipeline_rank) {
-    const StateLayout& state = model.states.emplace_back(std::move(pipeline_ranks[pipeline_rank].state));
-    model.device_bytes = std::max(model.device_bytes, state.device_bytes);
-    model.host_bytes = std::max(model.host_bytes, state.host_bytes);
-    const JobProgram& step = optimizer != nullptr ? model.train : model.evaluate;
-    model.offload_bytes = std::max(model.offload_bytes, offloaded_bytes(step.programs[pipeline_rank], state));
   }
   return model;
 }

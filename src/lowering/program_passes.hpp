@@ -29,13 +29,13 @@ class Communicators {
 // What the programs of all pipeline ranks are built from.
 struct Context {
   const ShardedGraph& sharded;
-  const CompiledModel& model;  // With its chunks and feeds laid out.
+  const CompiledModel& model;  // With its chunks and ports laid out.
   const OptimizerSettings* optimizer;
   Communicators& communicators;
 };
 
 void lay_out_chunks(const ShardedGraph& sharded, const Schedule& schedule, CompiledModel& model);
-FeedLayout lay_out_feeds(const ShardedGraph& sharded);
+PortLayout lay_out_ports(const ShardedGraph& sharded);
 
 // A program without events, whose transient buffers have no place yet.
 struct UnplacedProgram {
@@ -57,21 +57,17 @@ struct SymbolicProgram : UnplacedProgram {
 };
 
 struct Placeholders {
-  int chunks = 0, constants = 0;
+  explicit Placeholders(const CompiledModel& model)
+      : chunks(static_cast<int>(model.chunk_layout.chunks.size())),
+        ports(static_cast<int>(model.ports.buffers.size())) {}
 
   static int weights(int chunk) { return 2 * chunk; }
   static int gradient(int chunk) { return 2 * chunk + 1; }
-  int feeds() const { return 2 * chunks; }
-  int totals() const { return feeds() + 1; }
-  int inputs() const { return feeds() + 2; }
-  int target_values() const { return feeds() + 3; }
-  int outputs() const { return feeds() + 4; }
-  int constant(int index) const { return outputs() + 1 + index; }
-  int count() const { return constant(constants); }
+  int port(int buffer) const { return 2 * chunks + buffer; }
+  int count() const { return port(ports); }
+
+  int chunks, ports;
 };
-inline Placeholders placeholders(const CompiledModel& model) {
-  return {static_cast<int>(model.chunk_layout.chunks.size()), static_cast<int>(model.graph.constants.size())};
-}
 
 // One for each pipeline rank. The two ends of a message take its place from one timeline, so they cannot disagree.
 std::vector<SymbolicProgram> write_symbolic_programs(const Context& context, const OutlinedCode& outline,

@@ -8,17 +8,17 @@
 
 namespace tessera::lowering {
 
-ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const Plan& plan, TensorId delivery) {
+ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const Plan& plan) {
   if (plan.strategies.size() != graph.nodes.size()) fail("the plan's strategies are for another graph");
   ShardedGraph sharded{graph, gradients, plan, std::vector<Sharding>(graph.tensors.size())};
   std::vector<Sharding>& shardings = sharded.shardings;
-  sharded.delivery = delivery;
-  std::vector<TensorId> per_sample = graph.feeds.per_sample();
-  if (delivery != no_tensor) per_sample.push_back(delivery);
-  for (const TensorId feed : per_sample) {
-    if (plan.mesh.data > 1) shardings[feed][data_axis] = Layout::split(0);
+  for (const Feed& feed : graph.feeds) {
+    shardings[feed.tensor] = rows_sharding(plan.mesh);
+    if (feed.derive != nullptr) sharded.run_samples[feed.tensor] = plan.microbatch_size;
   }
-  sharded.sorted_samples = plan.microbatch_size;
+  for (const Result& result : graph.results) {
+    if (result.host != no_tensor) shardings[result.host] = rows_sharding(plan.mesh);
+  }
   // Backwards, so that a parameter's first user has the last word.
   for (size_t index = graph.nodes.size(); index-- > 0;) {
     const Node& node = graph.nodes[index];
@@ -32,10 +32,9 @@ ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const P
       if (const TensorId gradient = gradients.of_node[index].inputs[input]; gradient != no_tensor) {
         shardings[gradient] = strategy.gradient(wanted);
       }
-      if (tensor == graph.feeds.order) {
-        sharded.sorted_samples =
-            std::gcd(sharded.sorted_samples, shard_type(graph.type(tensor), wanted, plan.mesh).shape[0]);
-      }
+      // Each reader's shard must hold whole runs.
+      if (const auto run = sharded.run_samples.find(tensor); run != sharded.run_samples.end())
+        run->second = std::gcd(run->second, shard_type(graph.type(tensor), wanted, plan.mesh).shape[0]);
     }
   }
   for (int section = 0; section < std::ssize(graph.sections); ++section) {

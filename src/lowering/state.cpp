@@ -72,12 +72,6 @@ std::vector<ParameterShard> parameter_shards(const ShardedGraph& sharded) {
   return shards;
 }
 
-// One rank's rows of a feed, for all microbatches.
-int64_t step_bytes(const ShardedGraph& sharded, TensorId feed) {
-  const TensorType rows = shard_type(sharded.graph.type(feed), sharded.shardings[feed], sharded.plan.mesh);
-  return checked_multiply(rows.bytes(), sharded.plan.microbatches);
-}
-
 }  // namespace
 
 void lay_out_chunks(const ShardedGraph& sharded, const Schedule& schedule, CompiledModel& model) {
@@ -98,20 +92,6 @@ void lay_out_chunks(const ShardedGraph& sharded, const Schedule& schedule, Compi
   }
 }
 
-FeedLayout lay_out_feeds(const ShardedGraph& sharded) {
-  const Graph& graph = sharded.graph;
-  FeedLayout layout{.bytes = buffer_alignment, .sorted_samples = sharded.sorted_samples};
-  static_assert(sizeof(StepValues) <= buffer_alignment);
-  const auto append = [&](int64_t bytes) {
-    return std::exchange(layout.bytes, checked_add(layout.bytes, round_up(bytes, buffer_alignment)));
-  };
-  layout.coordinates = append(graph.type(graph.feeds.coordinates).bytes());
-  for (const TensorId feed : graph.feeds.per_sample()) {
-    if (graph.type(feed).dtype == DType::i32) layout.rows[feed] = append(step_bytes(sharded, feed));
-  }
-  return layout;
-}
-
 StateLayout lay_out_state(const Context& context, const std::vector<bool>& used, int pipeline_rank,
                           std::vector<ChunkPlacement> placements) {
   const CompiledModel& model = context.model;
@@ -123,23 +103,11 @@ StateLayout lay_out_state(const Context& context, const std::vector<bool>& used,
     const Chunk& own = model.chunk_layout.chunks[chunk];
     state.chunks[chunk] = buffers.add_chunk(chunk, own, state.placements[chunk], moments_kept(own, context.optimizer));
   }
-  const Placeholders slots = placeholders(model);
-  for (const Constant& constant : model.graph.constants) {
-    const bool needed = used[slots.constant(static_cast<int>(state.constants.size()))];
-    state.constants.push_back(
-        needed ? buffers.add(model.graph.full_name(constant.tensor), model.graph.type(constant.tensor).bytes())
-               : Ref{});
+  for (int index = 0; index < std::ssize(model.ports.buffers); ++index) {
+    const Buffer& port = model.ports.buffers[index];
+    const bool needed = index < PortLayout::shared_count || used[Placeholders(model).port(index)];
+    state.ports.push_back(needed ? buffers.add(port.name, port.bytes, port.pool) : Ref{});
   }
-  const auto add_rows = [&](int placeholder, const char* name, TensorId tensor) {
-    return used[placeholder] ? buffers.add(name, step_bytes(context.sharded, tensor), Pool::host) : Ref{};
-  };
-  state.inputs = add_rows(slots.inputs(), "host inputs", model.graph.feeds.inputs);
-  state.target_values = add_rows(slots.target_values(), "host target values", model.graph.feeds.target_values);
-  state.outputs = add_rows(slots.outputs(), "host outputs", context.sharded.delivery);
-  state.feeds = buffers.add("feeds", model.feed_layout.bytes);
-  state.host_feeds = buffers.add("host feeds", model.feed_layout.bytes, Pool::host);
-  state.totals = buffers.add("totals", sizeof(StepTotals));
-  state.host_totals = buffers.add("host totals", sizeof(StepTotals), Pool::host);
   return state;
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstddef>
 
 #include "tessera/sharding/shard.hpp"
@@ -17,6 +18,11 @@ Ref StateWriter::add_buffer(int chunk, const char* part, int64_t bytes, Pool poo
   return unplaced.add_buffer(fmt::format("chunk.{}.{}", chunk, part), bytes, pool);
 }
 
+Ref StateWriter::port_of(TensorId tensor) const {
+  const Port& place = context_.model.ports.places.at(tensor);
+  return port(place.buffer).advanced(place.offset);
+}
+
 void StateWriter::copy(Ref from, Ref to, int64_t bytes) {
   const bool to_host = unplaced.program.buffers[to.slot].pool == Pool::host;
   unplaced.program.instructions.push_back({to_host ? to_host_stream : to_device_stream, Copy{from, to, bytes}});
@@ -29,8 +35,9 @@ void StateWriter::communicate(const Collective& collective) {
 // Copies along these axes are about to be summed.
 void StateWriter::keep_first(Axes axes, Ref data, int64_t bytes) {
   if (axes == 0) return;
-  const int64_t offset = context_.model.feed_layout.coordinates + position_along(axes, context_.model.graph).offset;
-  launch(compute_stream, kernels::KeepFirst{bytes, state_.feeds.advanced(offset), data});
+  const Ref position = position_along(axes, context_.model.graph);
+  const Ref part = port_of(position.slot).advanced(position.offset);
+  launch(compute_stream, kernels::KeepFirst{.bytes = bytes, .part = part, .data = data});
 }
 
 Ref StateWriter::fetch_weights(int chunk) {
@@ -99,8 +106,8 @@ void StateWriter::add_squares(Stream stream, int chunk, Ref shard) {
 
 // The squares are apart from the loss, so that the streams that add to them need not wait for each other.
 void StateWriter::begin_step(bool training) {
-  copy(state_.host_feeds, state_.feeds, context_.model.feed_layout.bytes);
-  launch(compute_stream, kernels::Zero{sizeof(StepTotals), state_.totals});
+  copy(port(PortLayout::host_feeds), port(PortLayout::feeds), port_bytes(PortLayout::feeds));
+  launch(compute_stream, kernels::Zero{port_bytes(PortLayout::totals), port(PortLayout::totals)});
   if (!training) return;
   // Here rather than after the update, so that the forward pass hides it.
   gather_lasting_weights(false);
@@ -120,6 +127,22 @@ void StateWriter::sum_across_pipeline(int chunk) {
   if (on_host(chunk)) copy(shard, sums_[chunk], bytes);
 }
 
+// Ranks that do the same work have the same sums, which must count once. Neighbouring sums share a kernel.
+void StateWriter::drop_repeated_sums() {
+  const ShardedGraph& sharded = context_.sharded;
+  std::map<int64_t, Axes> repeated;  // By offset.
+  for (const Result& result : sharded.graph.results) {
+    if (result.kind != Result::Kind::sum) continue;
+    repeated[port_of(result.tensor).offset] =
+        axes_with(sharded.shardings[result.tensor], Layout::Kind::replicated, sharded.plan.mesh);
+  }
+  for (auto first = repeated.begin(), end = first; first != repeated.end(); first = end) {
+    end = std::find_if(first, repeated.end(), [&](const auto& sum) { return sum.second != first->second; });
+    keep_first(first->second, port(PortLayout::totals).advanced(first->first),
+               std::distance(first, end) * size_of(DType::f64));
+  }
+}
+
 void StateWriter::sum_totals(bool training) {
   const ShardedGraph& sharded = context_.sharded;
   for (int chunk = static_cast<int>(sums_.size()); chunk-- > 0;) {
@@ -130,17 +153,17 @@ void StateWriter::sum_totals(bool training) {
       add_squares(compute_stream, chunk, sums_[chunk]);
     }
   }
-  const Sharding& loss = sharded.shardings[sharded.graph.nodes.back().outputs.front()];
-  keep_first(axes_with(loss, Layout::Kind::replicated, sharded.plan.mesh), state_.totals, sizeof(StepTotals));
+  drop_repeated_sums();
   if (training) {
-    const Ref total = state_.totals.advanced(offsetof(StepTotals, gradient_squares));
+    const Ref total = port(PortLayout::totals).advanced(offsetof(StepTotals, gradient_squares));
     unplaced.program.instructions.push_back({compute_stream, Copy{squares_, total, sizeof(double)}});
   }
   if (sharded.plan.mesh.ranks() > 1) {
     communicate({CollectiveKind::all_reduce, context_.communicators.across_pipeline(both_axes), DType::f64,
-                 sizeof(StepTotals) / sizeof(double), state_.totals, state_.totals});
+                 port_bytes(PortLayout::totals) / size_of(DType::f64), port(PortLayout::totals),
+                 port(PortLayout::totals)});
   }
-  copy(state_.totals, state_.host_totals, sizeof(StepTotals));
+  copy(port(PortLayout::totals), port(PortLayout::host_totals), port_bytes(PortLayout::totals));
 }
 
 Ref StateWriter::rounded_weights(int chunk) {
@@ -186,8 +209,8 @@ void StateWriter::update(int chunk) {
                                 .epsilon = static_cast<float>(optimizer.epsilon),
                                 .weight_decay = chunk_at(chunk).decays ? static_cast<float>(optimizer.weight_decay) : 0,
                                 .clip_norm = static_cast<float>(optimizer.clip_norm),
-                                .step = on_host(chunk) ? state_.host_feeds : state_.feeds,
-                                .totals = on_host(chunk) ? state_.host_totals : state_.totals,
+                                .step = on_host(chunk) ? port(PortLayout::host_feeds) : port(PortLayout::feeds),
+                                .totals = on_host(chunk) ? port(PortLayout::host_totals) : port(PortLayout::totals),
                                 .gradient = sums_[chunk],
                                 .weights = own.master,
                                 .first_moment = own.first_moment,

@@ -22,7 +22,8 @@ class StateWriter {
   const std::vector<Ref>& draining() const { return draining_; }
 
   void begin_step(bool training);
-  // Sums the gradients of chunks that several pipeline ranks hold, then the loss and the gradient norm over all ranks.
+  // Sums the gradients of chunks that several pipeline ranks hold, then the results and the gradient norm over all
+  // ranks.
   void sum_totals(bool training);
   bool trains(int chunk) const { return state_.chunks[chunk].master && !chunk_at(chunk).frozen; }
   void update(int chunk);
@@ -36,6 +37,9 @@ class StateWriter {
   bool on_host(int chunk) const { return state_.placements[chunk].optimizer == Pool::host; }
   bool is_shared(int chunk) const { return context_.model.chunk_pipeline_ranks[chunk].size() > 1; }
   int64_t gradient_shard_bytes(int chunk) const { return chunk_at(chunk).shard_elements() * size_of(DType::f32); }
+  Ref port(int buffer) const { return state_.ports[buffer]; }
+  int64_t port_bytes(int buffer) const { return context_.model.ports.buffers[buffer].bytes; }
+  Ref port_of(TensorId tensor) const;
   Ref add_buffer(int chunk, const char* part, int64_t bytes, Pool pool = Pool::device);
 
   void launch(Stream stream, const Kernel& kernel) {
@@ -46,6 +50,7 @@ class StateWriter {
   void keep_first(Axes axes, Ref data, int64_t bytes);
   void add_squares(Stream stream, int chunk, Ref shard);
   void sum_across_pipeline(int chunk);
+  void drop_repeated_sums();
   // Where the optimizer puts the weights in their compute type; absent in fp32.
   Ref rounded_weights(int chunk);
   void deliver_weights(int chunk, Ref rounded);

@@ -10,16 +10,11 @@ class StepBuilder {
  public:
   StepBuilder(const Context& context, const SymbolicProgram& symbolic, int pipeline_rank, const StateLayout& state)
       : symbolic_(symbolic), state_(state), writer_(context, state, pipeline_rank), unplaced_(writer_.unplaced) {
-    const Placeholders slots = placeholders(context.model);
+    const Placeholders slots(context.model);
     real_.resize(slots.count());
     for (int chunk = 0; chunk < slots.chunks; ++chunk)
       real_[Placeholders::weights(chunk)] = state.chunks[chunk].gathered;
-    for (int index = 0; index < slots.constants; ++index) real_[slots.constant(index)] = state.constants[index];
-    real_[slots.feeds()] = state.feeds;
-    real_[slots.totals()] = state.totals;
-    real_[slots.inputs()] = state.inputs;
-    real_[slots.target_values()] = state.target_values;
-    real_[slots.outputs()] = state.outputs;
+    for (int port = 0; port < slots.ports; ++port) real_[slots.port(port)] = state.ports[port];
     for (const Buffer& buffer : std::span(symbolic.program.buffers).subspan(slots.count())) {
       real_.push_back(unplaced_.add_buffer(buffer.name, buffer.bytes));
     }

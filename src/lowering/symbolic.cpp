@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstddef>
 #include <utility>
 
 #include "program_passes.hpp"
@@ -19,10 +18,9 @@ struct Place {
   bool fetched = false;  // It is on the host, and each microbatch gets a copy on the device when it first needs it.
 };
 
-std::map<int, Place> lasting_places(const Context& context, const OutlinedCode& outline) {
+std::map<int, Place> lasting_places(const Context& context) {
   const CompiledModel& model = context.model;
   const Graph& graph = model.graph;
-  const Placeholders slots = placeholders(model);
   std::map<int, Place> places;
   for (size_t index = 0; index < graph.parameters.size(); ++index) {
     const Parameter& parameter = graph.parameters[index];
@@ -31,19 +29,11 @@ std::map<int, Place> lasting_places(const Context& context, const OutlinedCode& 
     if (parameter.gradient == no_tensor) continue;
     places[parameter.gradient] = {{Placeholders::gradient(chunk), first * size_of(DType::f32)}};
   }
-  for (int index = 0; index < slots.constants; ++index)
-    places[graph.constants[index].tensor] = {{slots.constant(index)}};
-  const Feeds& feeds = graph.feeds;
-  const FeedLayout& at = model.feed_layout;
-  const auto place_rows = [&](TensorId tensor, Ref ref, bool fetched) {
-    if (tensor != no_tensor) places[tensor] = {ref, outline.values[tensor].bytes, fetched};
-  };
-  for (const auto& [feed, offset] : at.rows) place_rows(feed, {slots.feeds(), offset}, false);
-  place_rows(feeds.inputs, {slots.inputs()}, true);
-  place_rows(feeds.target_values, {slots.target_values()}, true);
-  place_rows(context.sharded.delivery, {slots.outputs()}, false);
-  places[feeds.step] = {{slots.feeds()}};
-  places[feeds.coordinates] = {{slots.feeds(), at.coordinates}};
+  for (const auto& [tensor, port] : model.ports.places) {
+    const bool fetched =
+        graph.tensors[tensor].role == Role::feed && model.ports.buffers[port.buffer].pool == Pool::host;
+    places[tensor] = {{Placeholders(model).port(port.buffer), port.offset}, port.stride, fetched};
+  }
   return places;
 }
 
@@ -100,7 +90,7 @@ struct ExchangeOrder {
 // What all pipeline ranks share.
 struct MessageSchedule {
   MessageSchedule(const Context& context, const OutlinedCode& outline, const Schedule& schedule)
-      : places(lasting_places(context, outline)),
+      : places(lasting_places(context)),
         times(estimated_times(context.sharded, schedule)),
         pending(schedule.actions.size()) {
     for (int pipeline_rank = 0; pipeline_rank < std::ssize(schedule.actions); ++pipeline_rank) {
@@ -147,7 +137,7 @@ class SymbolicWriter {
   SymbolicWriter(const Context& context, const OutlinedCode& outline, const MessageSchedule& messages,
                  int pipeline_rank)
       : context_(context), outline_(outline), messages_(messages), pipeline_rank_(pipeline_rank) {
-    symbolic_.program.buffers.assign(placeholders(context.model).count(), {.persistent = true});
+    symbolic_.program.buffers.assign(Placeholders(context.model).count(), {.persistent = true});
   }
 
   // Whatever a message depends on has an earlier place in the order, so there is no deadlock. A receive precedes the
@@ -179,7 +169,6 @@ class SymbolicWriter {
 
   Ref locate(const Ref& ref, int microbatch) {
     const Value& value = outline_.values[ref.slot];
-    if (value.role == Role::loss) return {placeholders(context_.model).totals(), offsetof(StepTotals, loss)};
     Ref source;
     if (value.role != Role::activation) {
       const Place& place = messages_.places.at(ref.slot);
@@ -228,7 +217,7 @@ class SymbolicWriter {
           },
           [&](const Transfer& transfer) {
             if (messages_.pipeline_ranks.at({transfer.to_stage, microbatch}) != pipeline_rank_) return;
-            const bool to_host = transfer.to.slot == context_.sharded.delivery;
+            const bool to_host = outline_.values[transfer.to.slot].role == Role::result;
             append({to_host ? to_host_stream : compute_stream,
                     Copy{locate(transfer.from, microbatch), locate(transfer.to, microbatch), transfer.bytes}});
           }};

@@ -15,7 +15,7 @@ class Gpt2Builder : TransformerBuilder {
     const TensorId positions =
         parameter("position_table", DType::f32,
                   {{"transformer.wpe.weight", {sizes.context_length, sizes.width}, 0, request.init_std}});
-    TensorId x = ops::embedding(graph, "lookup", table);
+    TensorId x = ops::embedding(graph, "lookup", tokens, table);
     x = dropout("input", ops::add_positions(graph, "placed", x, positions));
     for (int64_t layer = 0; layer < sizes.layers; ++layer) {
       graph.begin_section(fmt::format("block.{}", layer));

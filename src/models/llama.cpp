@@ -18,7 +18,7 @@ class LlamaBuilder : TransformerBuilder {
   Graph build() {
     const TensorId table = embedding_table("model.embed_tokens.weight");
     const TensorId angles = ops::rope_table(graph, request.sequence, rotary_frequencies(sizes));
-    TensorId x = dropout("input", ops::embedding(graph, "lookup", table));
+    TensorId x = dropout("input", ops::embedding(graph, "lookup", tokens, table));
     for (int64_t layer = 0; layer < sizes.layers; ++layer) {
       graph.begin_section(fmt::format("block.{}", layer));
       const std::string stored = fmt::format("model.layers.{}.", layer);

@@ -19,40 +19,30 @@ class NetworkBuilder {
   Graph build() {
     check_connections(network_);
     add_input();
-    for (const Layer& layer : network_.layers) graph_.output = results_[layer.name] = add_layer(layer);
+    TensorId output = no_tensor;
+    for (const Layer& layer : network_.layers) output = results_[layer.name] = add_layer(layer);
     if (graph_.parameters.empty())
       refuse("the network has no parameter to train; add a layer of type linear or conv2d");
-    add_loss();
+    add_loss(output);
     return std::move(graph_);
   }
 
  private:
   void add_input() {
-    graph_.begin_section("input");
     const Shape input = network_.input_shape.empty() ? Shape{1} : network_.input_shape;
-    const std::optional<Shape> values = network_.loss == LossKind::mse ? std::optional(Shape{}) : std::nullopt;
-    graph_.add_sample_feeds(request_.samples, input, {}, values);
-    const TensorId feed = graph_.feeds.inputs;
+    const TensorId feed = graph_.add_feed("inputs", {input, DType::f32}, {.streamed = true, .model_input = true});
     results_["input"] = request_.compute == DType::f32 ? feed : ops::cast(graph_, "cast", feed, request_.compute);
   }
 
-  void add_loss() {
-    const Shape output = sample_shape(graph_.output);
-    check_output(network_, output);
+  // The targets take their shape from the output, since the deck's may have an axis of size 1 more or less.
+  void add_loss(TensorId output) {
+    check_output(network_, sample_shape(output));
+    graph_.add_result(outputs_result, Result::Kind::rows, output);
     graph_.begin_section("loss");
-    // The targets take their shape from the output, since the deck's may have an axis of size 1 more or less.
-    if (network_.loss == LossKind::mse) {
-      extend(graph_.feeds.target_values, output);
-      ops::squared_error(graph_, "", graph_.output);
-    } else {
-      extend(graph_.feeds.targets, std::span(output).subspan(1));
-      ops::cross_entropy(graph_, "", graph_.output);
+    switch (network_.loss) {
+      case LossKind::cross_entropy: ops::cross_entropy(graph_, "", output); break;
+      case LossKind::mse: ops::squared_error(graph_, "", output); break;
     }
-  }
-
-  void extend(TensorId feed, std::span<const int64_t> axes) {
-    Shape& shape = graph_.tensors[feed].type.shape;
-    shape.insert(shape.end(), axes.begin(), axes.end());
   }
 
   TensorId add_layer(const Layer& layer) {
@@ -135,7 +125,7 @@ class NetworkBuilder {
 
   const ModelRequest& request_;
   const Network& network_;
-  Graph graph_;
+  Graph graph_{request_.samples, "input"};
   std::map<std::string, TensorId> results_;
 };
 

@@ -11,10 +11,9 @@ TransformerBuilder::TransformerBuilder(const ModelRequest& model)
     : request(model),
       sizes(model.architecture),
       heads{sizes.heads / sizes.kv_heads, sizes.head_width},
-      residual_std(model.init_std / std::sqrt(2 * static_cast<double>(sizes.layers))) {
-  graph.begin_section("embedding");
-  graph.add_feeds(request.samples, request.sequence);
-}
+      residual_std(model.init_std / std::sqrt(2 * static_cast<double>(sizes.layers))),
+      graph(model.samples, "embedding"),
+      tokens(ops::token_feed(graph, model.sequence)) {}
 
 TensorId TransformerBuilder::parameter(const std::string& name, DType type, std::vector<Piece> pieces) {
   Shape shape = pieces.front().shape;

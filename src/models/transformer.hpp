@@ -28,6 +28,7 @@ class TransformerBuilder {
   const ops::Heads heads;
   const double residual_std;  // For projections into the residual stream.
   Graph graph;
+  const TensorId tokens;
 
  private:
   // Padded to whole tiles, which also keeps each row of logits aligned.

@@ -23,11 +23,19 @@ class Factors {
  public:
   // All of them split: b,s,c in a language model, and b,c or b,c,w or b,c,h,w and so on in a network.
   Factors(const Graph& graph, TensorId tensor) {
-    const size_t rank = graph.type(tensor).shape.size();
+    const Tensor& own = graph.tensors.at(tensor);
+    const size_t rank = own.type.shape.size();
     const std::string space = std::string(rank, FactorRule::whole) + "tuxyzdhw";
-    const bool tokens = graph.feeds.tokens != no_tensor && rank == 3;
-    const std::string letters = tokens ? "bsc" : "bc" + space.substr(space.size() + 2 - std::max<size_t>(rank, 2));
-    for (const char letter : letters.substr(0, rank)) dimensions_.push_back({letter});
+    const auto letter_of = [&](size_t index) {
+      switch (own.dimension(index)) {
+        case Dimension::sample: return FactorRule::sample;
+        case Dimension::sequence: return FactorRule::sequence;
+        case Dimension::feature: return 'c';
+        case Dimension::space: break;
+      }
+      return space[space.size() - rank + index];
+    };
+    for (size_t index = 0; index < rank; ++index) dimensions_.push_back({letter_of(index)});
   }
 
   char letter(size_t dimension) const { return dimensions_.at(dimension).front(); }

@@ -61,7 +61,7 @@ TensorId dropout(Graph& graph, const std::string& name, TensorId x, double rate,
   const std::string rule =
       fmt::format("x[{0}] key[_] step[_] positions[b] -> y[{0}]", Factors(graph, x).whole_from(3).text());
   return graph.add_node(name, std::make_shared<Dropout>(rule, rate),
-                        {x, stored, graph.feeds.step, graph.feeds.positions}, {graph.type(x)});
+                        {x, stored, graph.step, graph.feed(sample_index_feed)}, {graph.type(x)});
 }
 
 }  // namespace tessera::ops

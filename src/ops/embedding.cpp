@@ -1,7 +1,30 @@
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
 #include "common.hpp"
 
 namespace tessera::ops {
 namespace {
+
+// A radix sort, lowest digit first: two passes for a vocabulary of up to four million.
+void sort_by_token(std::span<const int32_t> tokens, std::span<int32_t> order) {
+  constexpr int widest_digit = 11;
+  std::iota(order.begin(), order.end(), 0);
+  const auto bits = static_cast<int>(std::bit_width(static_cast<uint32_t>(std::ranges::max(tokens))));
+  if (bits == 0) return;
+  const auto digit_bits = static_cast<int>(ceil_divide(bits, ceil_divide(bits, widest_digit)));
+  std::vector<int32_t> next(size_t{1} << digit_bits);
+  std::vector<int32_t> previous;
+  for (int shift = 0; shift < bits; shift += digit_bits) {
+    const auto digit = [&](int32_t token) { return (token >> shift) & ((1 << digit_bits) - 1); };
+    std::ranges::fill(next, 0);
+    for (const int32_t token : tokens) ++next[digit(token)];
+    std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
+    previous.assign(order.begin(), order.end());
+    for (const int32_t index : previous) order[next[digit(tokens[index])]++] = index;
+  }
+}
 
 class Embedding : public Op {
   enum Input { ids, order, table };
@@ -27,7 +50,7 @@ class Embedding : public Op {
   void weight_gradient(Emitter& at) const override {
     if (!at.needs_gradient(table)) return;
     const View rows = at.input_gradient(table);
-    const int64_t tokens = at.sorted_samples() * at.input(ids).type.columns();
+    const int64_t tokens = at.input(order).run_samples * at.input(ids).type.columns();
     for (int64_t first = 0; first < at.input(ids).type.elements(); first += tokens) {
       const int64_t offset = first * size_of(DType::i32);
       at.emit(kernels::EmbedBackward{
@@ -45,11 +68,17 @@ class Embedding : public Op {
 
 }  // namespace
 
-TensorId embedding(Graph& graph, const std::string& name, TensorId table) {
-  Shape shape = graph.type(graph.feeds.tokens).shape;
+TensorId token_feed(Graph& graph, int64_t sequence) {
+  const TensorId tokens = graph.add_feed("tokens", {{sequence}, DType::i32});
+  graph.tensors[tokens].leading = {Dimension::sample, Dimension::sequence};
+  return tokens;
+}
+
+TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId table) {
+  const TensorId order = graph.add_feed("order", graph.row_type(ids), {.source = ids, .derive = sort_by_token});
+  Shape shape = graph.type(ids).shape;
   shape.push_back(graph.type(table).columns());
-  return graph.add_node(name, std::make_shared<Embedding>(), {graph.feeds.tokens, graph.feeds.order, table},
-                        {{shape, DType::f32}});
+  return graph.add_node(name, std::make_shared<Embedding>(), {ids, order, table}, {{shape, DType::f32}});
 }
 
 }  // namespace tessera::ops

@@ -19,11 +19,11 @@ class CrossEntropy : public RuledOp {
     const kernels::LineShape shape = lines_along(at.input(x).type, 1);
     const Ref losses = at.temporary("losses", shape.lines() * size_of(DType::f32));
     const Ref hits = at.temporary("hits", shape.lines() * size_of(DType::f32));
-    const Ref dx = gradient_if_needed(at, x), totals = at.output(0).ref;
+    const Ref dx = gradient_if_needed(at, x);
     at.emit(kernels::Classify{shape, at.input(x).ref, at.input(targets).ref, losses, hits,
                               dx ? at.input(step).ref : Ref{}, dx});
-    at.emit(kernels::Sum{.count = shape.lines(), .in = losses, .total = totals});
-    at.emit(kernels::Sum{.count = shape.lines(), .in = hits, .total = totals.advanced(offsetof(StepTotals, correct))});
+    at.emit(kernels::Sum{.count = shape.lines(), .in = losses, .total = at.output(0).ref});
+    at.emit(kernels::Sum{.count = shape.lines(), .in = hits, .total = at.output(1).ref});
   }
 };
 
@@ -46,27 +46,33 @@ class SquaredError : public RuledOp {
   }
 };
 
-// The result is StepTotals' loss and correct.
-TensorId add_loss(Graph& graph, const std::string& name, std::shared_ptr<const Op> op, std::vector<TensorId> inputs) {
-  const TensorId loss = graph.add_node(name, std::move(op), std::move(inputs), {{{2}, DType::f64}});
-  graph.tensors[loss].role = Role::loss;
-  return loss;
-}
+const TensorType sum_type = {{}, DType::f64};
 
 }  // namespace
 
 TensorId cross_entropy(Graph& graph, const std::string& name, TensorId logits) {
   const Factors factors(graph, logits);
-  const std::string rule =
-      fmt::format("logits[{}] targets[{}] step[_] -> loss[_]", factors.with(1, "_").text(), factors.without(1).text());
-  return add_loss(graph, name, std::make_shared<CrossEntropy>(rule), {logits, graph.feeds.targets, graph.feeds.step});
+  const std::string rule = fmt::format("logits[{}] targets[{}] step[_] -> loss[] correct[]",
+                                       factors.with(1, "_").text(), factors.without(1).text());
+  const Shape row = graph.row_type(logits).shape;
+  const TensorId classes = graph.add_feed("targets", {Shape(row.begin() + 1, row.end()), DType::i32});
+  const TensorId loss =
+      graph.add_node(name, std::make_shared<CrossEntropy>(rule), {logits, classes, graph.step}, {sum_type, sum_type});
+  graph.add_result(loss_result, Result::Kind::sum, loss);
+  graph.add_result("accuracy", Result::Kind::sum, graph.nodes.back().outputs[1]);
+  return loss;
 }
 
 TensorId squared_error(Graph& graph, const std::string& name, TensorId predictions) {
   const std::string rule =
-      fmt::format("predictions[{0}] targets[b] step[_] values[{0}] -> loss[_]", Factors(graph, predictions).text());
-  return add_loss(graph, name, std::make_shared<SquaredError>(rule),
-                  {predictions, graph.feeds.targets, graph.feeds.step, graph.feeds.target_values});
+      fmt::format("predictions[{0}] targets[b] step[_] values[{0}] -> loss[]", Factors(graph, predictions).text());
+  const TensorId scored = graph.add_feed("targets", {{}, DType::i32});
+  const TensorId wanted =
+      graph.add_feed("target_values", {graph.row_type(predictions).shape, DType::f32}, {.streamed = true});
+  const TensorId loss =
+      graph.add_node(name, std::make_shared<SquaredError>(rule), {predictions, scored, graph.step, wanted}, {sum_type});
+  graph.add_result(loss_result, Result::Kind::sum, loss);
+  return loss;
 }
 
 }  // namespace tessera::ops

@@ -74,9 +74,10 @@ class OutputHead : public Op {
 
 TensorId output_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, int64_t classes,
                      int64_t logit_bytes) {
+  const TensorId targets = graph.add_feed("targets", {{graph.type(x).shape[1]}, DType::i32});
   const TensorId loss = graph.add_node(name, std::make_shared<OutputHead>(classes, logit_bytes),
-                                       {x, weight, graph.feeds.targets, graph.feeds.step}, {{{}, DType::f64}});
-  graph.tensors[loss].role = Role::loss;
+                                       {x, weight, targets, graph.step}, {{{}, DType::f64}});
+  graph.add_result(loss_result, Result::Kind::sum, loss);
   return loss;
 }
 

@@ -73,7 +73,7 @@ class NetworkData {
   }
 
   // Both sets' headers are checked before the long pass over the training data.
-  RunData open(const SampleRequest& validation_request) const {
+  NetworkSets open(const SampleRequest& validation_request) const {
     std::unique_ptr<SampleData> train = setup_.training ? open_samples(request(DataSet::train)) : nullptr;
     std::unique_ptr<SampleData> validation =
         validation_request.patterns.empty() ? nullptr : open_samples(validation_request);
@@ -181,17 +181,15 @@ class NetworkData {
 
 }  // namespace
 
-RunData open_network_data(const RunSetup& setup, const Job& job) {
-  const NetworkData network(setup, job);
-  return network.open(network.request(DataSet::validation));
-}
-
-RunData open_inputs(const RunSetup& setup, const std::filesystem::path& file, const Job& job) {
+NetworkSets open_network_data(const RunSetup& setup, const std::optional<std::filesystem::path>& inputs,
+                              const Job& job) {
   const NetworkData network(setup, job);
   SampleRequest request = network.request(DataSet::validation);
-  request.key = "--input";
-  request.patterns = {file.string()};
-  request.targets.clear();
+  if (inputs) {
+    request.key = "--input";
+    request.patterns = {inputs->string()};
+    request.targets.clear();
+  }
   return network.open(request);
 }
 
@@ -207,7 +205,7 @@ std::optional<SampleShapes> shapes_in_files(const RunSetup& setup, LossKind loss
   return read_sample_shapes(request_for(data, validation ? DataSet::validation : DataSet::train, loss));
 }
 
-void complete_header(RunSetup& setup, const Job& job) {
+void complete_network_header(RunSetup& setup, const Job& job) {
   complete_together(setup.header, setup.checkpoint.value_or(""), setup.training, setup, job);
 }
 

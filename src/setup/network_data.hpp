@@ -2,13 +2,21 @@
 
 #include "tessera/setup/run_data.hpp"
 
-// run_data.hpp for a network. All of it is collective.
+// A network's samples, in the channel order and on the scales that its weights were trained on.
 namespace tessera {
 
-RunData open_network_data(const RunSetup& setup, const Job& job);
-int64_t count_network_samples(const RunSetup& setup, const Job& job);
+struct NetworkSets {
+  std::unique_ptr<SampleData> train, validation;
+  Normalization normalization;
+};
 
-// Adds to the checkpoint's header what its version did not record of the training data.
-void complete_header(RunSetup& setup, const Job& job);
+// These are collective. `inputs` is a file without targets, which takes the place of the validation data.
+NetworkSets open_network_data(const RunSetup& setup, const std::optional<std::filesystem::path>& inputs,
+                              const Job& job);
+int64_t count_network_samples(const RunSetup& setup, const Job& job);
+void complete_network_header(RunSetup& setup, const Job& job);
+
+// From the headers of the first file that the command would read. Empty if the deck names none.
+std::optional<SampleShapes> shapes_in_files(const RunSetup& setup, LossKind loss);
 
 }  // namespace tessera

@@ -5,7 +5,7 @@
 #include "tessera/core/log.hpp"
 #include "tessera/deck/keys.hpp"
 #include "tessera/hub/pretrained.hpp"
-#include "tessera/setup/run_data.hpp"
+#include "tessera/setup/task.hpp"
 
 namespace tessera {
 namespace {
@@ -52,20 +52,6 @@ Architecture settle_architecture(RunSetup& setup) {
   return setup.deck.architecture(std::nullopt, "");
 }
 
-// Weights from model.init_from suit the values that they were trained on, so a deck that is silent keeps to those.
-void inherit_normalization(RunSetup& setup) {
-  const std::string key = "data.normalize";
-  const std::optional<std::filesystem::path>& source = setup.settings.model.init_from;
-  if (!source || setup.deck.origin(key) != setup.deck.origin("")) return;
-  if (setup.checkpoint) {
-    setup.deck.supply(key, setup.header.deck.at(key), setup.checkpoint->string());
-  } else if (const auto scales = read_pretrained_normalization(*source)) {
-    const bool inputs = !scales->inputs.empty(), targets = !scales->targets.empty();
-    if (inputs || targets)
-      setup.deck.supply(key, !targets ? "inputs" : (inputs ? "both" : "targets"), source->string());
-  }
-}
-
 }  // namespace
 
 RunSetup read_deck(const std::filesystem::path& file, std::span<const std::string> overrides, bool training,
@@ -87,11 +73,11 @@ void choose_start(RunSetup& setup, const std::optional<std::filesystem::path>& c
       setup.deck.inherit(setup.header.deck, checkpoint->string());
     }
     setup.architecture = settle_architecture(setup);
-    if (setup.architecture.family == Family::network) inherit_normalization(setup);
+    task_of(setup.architecture).inherit_settings(setup);
     setup.settings = setup.deck.settings(setup.training);
   });
   for (const std::string& warning : setup.deck.warnings(setup.architecture)) warn(warning);
-  if (checkpoint && setup.architecture.family == Family::network) complete_header(setup, job);
+  if (checkpoint) task_of(setup.architecture).complete_header(setup, job);
 }
 
 void choose_weights(RunSetup& setup, const std::optional<std::string>& named, const Job& job) {

@@ -45,6 +45,12 @@ Axes axes_splitting(const Sharding& sharding, int dimension) {
   return axes;
 }
 
+Sharding rows_sharding(const Mesh& mesh) {
+  Sharding sharding;
+  if (mesh.data > 1) sharding[data_axis] = Layout::split(0);
+  return sharding;
+}
+
 bool divides(const TensorType& whole, const Sharding& sharding, const Mesh& mesh) {
   for (int dimension = 0; dimension < std::ssize(whole.shape); ++dimension) {
     const Axes axes = axes_splitting(sharding, dimension);

@@ -9,7 +9,6 @@ namespace tessera {
 namespace {
 
 constexpr char whole = FactorRule::whole;
-constexpr char sample_factor = 'b', sequence_factor = 's';
 
 auto find_factor(const FactorRule::Operand& operand, char factor) {
   return std::ranges::find(operand.dimensions, factor, &FactorRule::Dimension::factor);
@@ -39,7 +38,7 @@ char megatron_factor(const Graph& graph, const Node& node, const Layout& arrivin
   const FactorRule::Operand& first = node.rule.inputs.front();
   if (arriving.kind == Layout::Kind::split) {
     const char factor = first.dimensions[arriving.dimension].factor;
-    if (factor != sequence_factor && divides(factor)) return factor;
+    if (factor != FactorRule::sequence && divides(factor)) return factor;
   }
   for (size_t input = 0; input < node.inputs.size(); ++input) {
     if (graph.tensors[node.inputs[input]].role != Role::parameter) continue;
@@ -48,8 +47,8 @@ char megatron_factor(const Graph& graph, const Node& node, const Layout& arrivin
         return dimension.factor;
     }
   }
-  const bool has_sequence = find_factor(first, sequence_factor) != first.dimensions.end();
-  return sequence_parallel && has_sequence && divides(sequence_factor) ? sequence_factor : whole;
+  const bool has_sequence = find_factor(first, FactorRule::sequence) != first.dimensions.end();
+  return sequence_parallel && has_sequence && divides(FactorRule::sequence) ? FactorRule::sequence : whole;
 }
 
 }  // namespace
@@ -94,7 +93,7 @@ std::vector<Strategy> megatron_strategies(const Graph& graph, const Mesh& mesh, 
   std::vector<Layout> layouts(graph.tensors.size());  // On the tensor axis.
   for (const Node& node : graph.nodes) {
     Strategy& strategy = strategies.emplace_back();
-    if (mesh.data > 1) strategy.factors[data_axis] = sample_factor;
+    if (mesh.data > 1) strategy.factors[data_axis] = FactorRule::sample;
     if (mesh.tensor == 1) continue;
     strategy.factors[tensor_axis] =
         megatron_factor(graph, node, layouts[node.inputs.front()], mesh.tensor, sequence_parallel);

@@ -8,60 +8,12 @@
 #include "tessera/core/progress.hpp"
 #include "tessera/data/predictions.hpp"
 #include "tessera/setup/dataset_order.hpp"
-#include "tessera/setup/run_data.hpp"
+#include "tessera/setup/task.hpp"
 
 namespace tessera {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Sums a network's squared errors by channel, in the units that the network sees.
-class ChannelErrors {
- public:
-  explicit ChannelErrors(const Shape& output)
-      : elements_(element_count(output)), squares_(output.at(0)), per_channel_(elements_ / output[0]) {}
-
-  void add(const Batch& batch, const Outputs& outputs) {
-    const float* targets = batch.target_values.data() + outputs.first_row * elements_;
-    for (int64_t first = 0; first < std::ssize(outputs.values); first += per_channel_) {
-      double& sum = squares_[first % elements_ / per_channel_];
-      for (int64_t index = first; index < first + per_channel_; ++index) {
-        const double error = double{outputs.values[index]} - targets[index];
-        sum += error * error;
-      }
-    }
-  }
-
-  // Collective.
-  std::vector<double> root_means(int64_t samples, const Job& job) const {
-    std::vector<double> means(squares_.size());
-    for (const std::string& text : job.gather_all(string_of<double>(squares_))) {
-      std::ranges::transform(means, numbers_from<double>(text), means.begin(), std::plus());
-    }
-    for (double& mean : means) mean = std::sqrt(mean / static_cast<double>(samples * per_channel_));
-    return means;
-  }
-
- private:
-  int64_t elements_;
-  std::vector<double> squares_;
-  int64_t per_channel_;
-};
-
-// A channel that was constant in training is predicted as that constant, whatever the network says. The network sees
-// its targets as 0, so its error comes from the validation data's own statistics.
-void to_own_units(std::vector<double>& errors, const RunData& data, const Job& job) {
-  const std::vector<ChannelScale>& scales = data.normalization.targets;
-  std::vector<ChannelScale> found;
-  if (std::ranges::count(scales, 0.0, &ChannelScale::deviation) > 0) {
-    found = dynamic_cast<const SampleData&>(*data.validation).measure(Normalize::targets, job).targets;
-  }
-  for (size_t channel = 0; channel < scales.size(); ++channel) {
-    const auto [mean, deviation] = scales[channel];
-    errors[channel] =
-        deviation > 0 ? errors[channel] * deviation : std::hypot(found[channel].deviation, found[channel].mean - mean);
-  }
-}
 
 // Rank 0 collects the ranks' outputs, and writes each run of samples once all before it have been written.
 class PredictionCollector {
@@ -117,25 +69,18 @@ void require_small_messages(const Engine& engine) {
 }  // namespace
 
 Assessment assess(const RunSetup& setup, const Job& job) {
-  const RunData data = open_data(setup, job);
+  const RunData data = task_of(setup.architecture).open_data(setup, job, std::nullopt);
   Engine engine(setup, job);
   heartbeat("validating");
-  if (setup.architecture.family != Family::network || setup.architecture.network.loss != LossKind::mse) {
-    return {engine.evaluate(*data.validation)};
-  }
-  ChannelErrors errors(engine.output_shape());
-  Assessment result{engine.evaluate(*data.validation, std::bind_front(&ChannelErrors::add, &errors))};
-  result.rmse = errors.root_means(result.samples, job);
-  to_own_units(result.rmse, data, job);
-  const std::vector<double> by_network = result.rmse;
-  std::ranges::transform(channels_in_order_of(data.normalization.sources.targets, setup.settings.data.targets),
-                         result.rmse.begin(), [&](int64_t channel) { return by_network.at(channel); });
-  return result;
+  const DataSource& validation = *data.validation;
+  if (!data.rmse) return {engine.evaluate(validation), validation.samples()};
+  const Scores scores = engine.evaluate(validation, std::bind_front(&OutputMetric::add, data.rmse.get()));
+  return {scores, validation.samples(), data.rmse->finish(job)};
 }
 
 int64_t predict(const RunSetup& setup, const fs::path& input, const fs::path& output, const Job& job) {
   job.on_first_rank([&] { require_new_output(setup.settings.data, input, output); });
-  const RunData data = open_inputs(setup, input, job);
+  const RunData data = task_of(setup.architecture).open_inputs(setup, input, job);
   const int64_t samples = data.validation->samples();
   Engine engine(setup, job);
   std::unique_ptr<PredictionWriter> writer;

@@ -199,9 +199,8 @@ CheckpointHeader header_for(const RunSetup& setup, Start start, const TrainingDa
     header.deck = setup.deck.resolved(setup.architecture);
     header.data_fingerprint = data.fingerprint();
     header.data = data.record();
-    if (setup.architecture.family == Family::network) header.normalization = to_text(data.sources().normalization);
+    task_of(setup.architecture).record(data.sources(), header);
     if (header.step == 0) header.decay_end = last_step;
-    header.model_files = data.sources().model_files;
     header.overrides = overrides_of(setup);
     if (start != Start::fresh) check_continuation(setup, start, data, last_step, header);
   });

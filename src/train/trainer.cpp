@@ -191,9 +191,9 @@ class Trainer {
   // The job that took this step may have failed in its validation, or not have known that it was the last.
   void complete_last_step(Engine& engine) {
     if (data_.validation() != nullptr) {
-      const Evaluation found = validate(engine);
-      const double loss = found.loss;
-      write([&] { report_->add_validation(loss, found.accuracy); });
+      const Scores found = validate(engine);
+      const double loss = found.loss();
+      write([&] { report_->add_validation(loss, found.metric("accuracy")); });
       if (!std::isfinite(loss)) {  // The same on every rank.
         throw SharedError(ExitStatus::diverged, fmt::format("the validation loss after step {} is {}. {}", header_.step,
                                                             loss, divergence_advice));
@@ -237,7 +237,7 @@ class Trainer {
     }
   }
 
-  Evaluation validate(Engine& engine) {
+  Scores validate(Engine& engine) {
     const TimeAccount::Charge charge(account_, Activity::validation);
     heartbeat("validating");
     return engine.evaluate(*data_.validation());
@@ -255,9 +255,9 @@ class Trainer {
     try {
       if (validates(row.step)) {
         const Stopwatch watch;
-        const Evaluation found = validate(engine);
-        row.validation_loss = found.loss;
-        row.validation_accuracy = found.accuracy;
+        const Scores found = validate(engine);
+        row.validation_loss = found.loss();
+        row.validation_accuracy = found.metric("accuracy");
         control_->validated(watch.seconds());
       }
     } catch (const SharedError&) {
@@ -279,22 +279,21 @@ class Trainer {
     heartbeat("training");
     const int64_t scored = engine.scored_targets(batch);
     const double rate = learning_rate(settings_.optimizer, step, header_.decay_end);
-    const StepTotals totals =
-        engine.train(batch, step_values(settings_.optimizer, step, header_.moments_start, rate, scored), account_);
+    const StepOutcome outcome = engine.train(
+        batch, step_values(settings_.optimizer, step, header_.moments_start, rate, scored), scored, account_);
 
     const double seconds = watch.seconds();
     const double samples_per_second = static_cast<double>(settings_.train.batch_size) / seconds;
     StepMetrics row{.step = step,
-                    .loss = totals.loss / static_cast<double>(std::max<int64_t>(scored, 1)),
-                    .grad_norm = std::sqrt(totals.gradient_squares),
+                    .loss = outcome.loss(),
+                    .grad_norm = outcome.gradient_norm,
                     .learning_rate = rate,
                     .step_seconds = seconds,
                     .samples_per_second = samples_per_second,
                     .scored_targets = scored,
-                    .accuracy = engine.accuracy(totals.correct, scored)};
-    if (setup_.architecture.family != Family::network) {
-      row.tokens_per_second = samples_per_second * static_cast<double>(settings_.data.sequence_length);
-    }
+                    .accuracy = outcome.metric("accuracy")};
+    if (const auto tokens = task_of(setup_.architecture).tokens_per_sample(settings_.data))
+      row.tokens_per_second = samples_per_second * static_cast<double>(*tokens);
     if (!std::isfinite(row.loss) || !std::isfinite(row.grad_norm)) {  // The same on every rank.
       throw SharedError(
           ExitStatus::diverged,

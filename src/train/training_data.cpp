@@ -45,7 +45,8 @@ RunData open_choice(RunSetup setup, const TrainingChoice& choice, const Job& job
         setup.deck.origin("data.train"), "data.validation, or name the files outright to use them for both");
   });
   setup.settings.data.train = choice.files.kept;
-  return open_data(setup, job, choice.truncates_text ? std::optional(Packing::documents) : std::nullopt);
+  return task_of(setup.architecture)
+      .open_data(setup, job, choice.truncates_text ? std::optional(Packing::documents) : std::nullopt);
 }
 
 // The ranks share the reading.
@@ -142,12 +143,11 @@ void TrainingData::open(const RunSetup& setup) {
 }
 
 void TrainingData::find_change(const RunSetup& setup) {
-  const bool network = setup.architecture.family == Family::network;
+  const std::string_view items = task_of(setup.architecture).items();
   const std::string& stored = setup.header.data_fingerprint;
   const auto length = [](const std::string& text) { return text.substr(0, text.find('-')); };
   if (length(fingerprint_) != length(stored)) {
-    change_ = fmt::format("data.train holds {} {}, and held {} before", length(fingerprint_),
-                          network ? "samples" : "tokens", length(stored));
+    change_ = fmt::format("data.train holds {} {}, and held {} before", length(fingerprint_), items, length(stored));
     return;
   }
   // By their place in the whole, so that files may be renamed, split and converted.
@@ -155,8 +155,7 @@ void TrainingData::find_change(const RunSetup& setup) {
   const bool cut_alike = std::ranges::equal(before, record_.files, {}, &HashedItems::items, &HashedItems::items);
   const std::vector<int64_t> starts = differences(before, cut_alike ? record_.files : rehashed(train(), before, job_));
   if (fingerprint_ == stored && starts.empty()) return;
-  change_ = network ? "data.train holds as many samples as before, but other ones"
-                    : "data.train holds other tokens or another loss mask than before, at the same length";
+  change_ = task_of(setup.architecture).changed_data();
   if (starts.empty() || !cut_alike) return;
   const std::vector<DataFile> files = train().files();
   const auto first = std::ranges::find_if(files, [&](const DataFile& file) { return file.items.end > starts.front(); });

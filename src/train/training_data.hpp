@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "tessera/data/batches.hpp"
-#include "tessera/setup/run_data.hpp"
+#include "tessera/setup/task.hpp"
 
 namespace tessera {
 

@@ -38,7 +38,8 @@ void fuzz(std::string_view input) {
   static const PlanRequest request{deck, settings, deck.architecture(std::nullopt, ""), {.nodes = {0, 0, 0, 0}}};
   PlannedModel model;
   if (!accepts([&] { model = planner::read_plan(request, std::string(input), "fuzz.json"); })) return;
-  for (const JobProgram* programs : {&model.compiled.train, &model.compiled.evaluate, &model.compiled.sync_weights}) {
+  for (const JobProgram* programs : {&model.compiled.step(), &model.compiled.entry_points.at(entry::evaluate),
+                                     &model.compiled.entry_points.at(entry::sync_weights)}) {
     verify(*programs);
   }
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <future>
 #include <optional>
 #include <stop_token>
@@ -18,7 +19,8 @@ struct BatchLayout {
   int64_t batch_size = 0;
   int ranks = 1, rank = 0;
   int64_t microbatches = 0, microbatch_size = 0;
-  int64_t sorted_samples = 0;  // Divides microbatch_size, for which 0 stands.
+  // Adds the feeds that follow from others. It runs in the background, with the reading.
+  std::function<void(Batch&)> derive;
 };
 
 struct SampleOrder {

@@ -2,27 +2,41 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <set>
 #include <span>
 #include <stop_token>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "tessera/core/arithmetic.hpp"
+#include "tessera/core/shape.hpp"
 
 namespace tessera {
 
-// One data rank's share of a global batch, in R rows. What a kind of data does not use is empty.
+// One data rank's share of a global batch: an array for each feed, by its name, with a row for each sample.
 struct Batch {
-  std::vector<int32_t> tokens;  // [R,S]; 0 in padding.
-  // `unscored` where masked, and in padding. Tokens: [R,S]. A classifier: [R, target shape], class numbers.
-  // With mse, or with no targets at all: [R], 0 for a sample.
-  std::vector<int32_t> targets;
-  std::vector<int32_t> order;      // [R,S]; within each run of sorted_samples rows, its indices stably sorted by token.
-  std::vector<int32_t> positions;  // [R]; each sample's place in the global batch, 0 in padding.
-  int64_t scored = 0;              // This rank's scored tokens, class numbers or, with mse, elements.
-  std::vector<float> inputs;       // A network's: [R, input shape], normalised, channels first; 0 in padding.
-  std::vector<float> target_values;  // With mse: [R, target shape], likewise.
+  std::map<std::string, std::variant<std::vector<int32_t>, std::vector<float>>> feeds;
+  int64_t scored = 0;          // This rank's scored tokens, class numbers or, with mse, elements.
+  bool lacks_targets = false;  // It is for a prediction, and has none of the feeds that only the loss reads.
+
+  template <class Element>
+  std::vector<Element>& feed(const std::string& name) {
+    return std::get<std::vector<Element>>(feeds.at(name));
+  }
+  template <class Element>
+  const std::vector<Element>& feed(const std::string& name) const {
+    return std::get<std::vector<Element>>(feeds.at(name));
+  }
+};
+
+// A network's outputs for the samples of one microbatch, channels first and without padding.
+struct Outputs {
+  Shape shape;               // Of one sample.
+  int64_t first_sample = 0;  // In the data.
+  int64_t first_row = 0;     // In the batch.
+  std::vector<float> values;
 };
 
 // Where a sample goes.
@@ -54,7 +68,7 @@ class DataSource {
   // For the log, such as "1.2M tokens in 4687 samples".
   virtual std::string summary() const = 0;
 
-  // The rest serves BatchReader, which sees to `order` and `positions`.
+  // The rest serves BatchReader. This gives every feed of the source, with rows that are not scored.
   virtual Batch padding(int64_t rows) const = 0;
   // `slots` are sorted by sample. Adds to each batch's `scored`. Once stopped, it may leave slots unfilled.
   virtual void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const = 0;

@@ -68,6 +68,8 @@ class SampleData : public DataSource {
   std::vector<DataFile> files() const override;
   uint64_t hash(Range items) const override;
   std::string summary() const override;
+  // "inputs" are normalised, with channels first. A classifier's "targets" are class numbers. With mse,
+  // "target_values" are like the inputs, and "targets" has a 0 for each row that holds a sample.
   Batch padding(int64_t rows) const override;
   void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override;
   int64_t samples_read_together() const override;

@@ -35,6 +35,7 @@ class TokenData : public DataSource {
   uint64_t hash(Range items) const override;
   // With documents, it says how many lose their end, and how many tokens that is.
   std::string summary() const override;
+  // "tokens" and "targets", both [rows, sequence]. A target is `unscored` where it is masked.
   Batch padding(int64_t rows) const override;
   void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override;
 

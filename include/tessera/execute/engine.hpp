@@ -7,6 +7,7 @@
 
 #include "tessera/data/batches.hpp"
 #include "tessera/execute/model_state.hpp"
+#include "tessera/execute/ports.hpp"
 #include "tessera/planner/planner.hpp"
 #include "tessera/setup/run_setup.hpp"
 
@@ -15,19 +16,23 @@ namespace tessera {
 class StepSampler;
 class TimeAccount;
 
-struct Evaluation {
-  double loss = 0;
-  int64_t samples = 0;
+// A graph's sums, each divided by the number of scored targets.
+struct Scores {
+  Scores() = default;
+  Scores(Sums sums, int64_t scored);
+
+  double loss() const { return means.at(loss_result); }
+  // Empty if the graph has no such sum.
+  std::optional<double> metric(const std::string& name) const;
+
+  Sums means;
   int64_t scored_targets = 0;
-  std::optional<double> accuracy;  // A classifier's.
 };
 
-// A network's outputs for the samples of one microbatch, channels first and without padding.
-struct Outputs {
-  int64_t first_sample = 0;  // In the data.
-  int64_t first_row = 0;     // In the batch.
-  std::vector<float> values;
+struct StepOutcome : Scores {
+  double gradient_norm = 0;
 };
+
 // All ranks call it together, for each microbatch. Each sample's outputs go to one rank; the others get no values.
 using OutputHandler = std::function<void(const Batch&, const Outputs&)>;
 
@@ -39,11 +44,10 @@ class Engine {
   Engine(const RunSetup& setup, const Job& job, std::optional<int64_t> last_step = {});
   ~Engine();
 
-  StepTotals train(const Batch& batch, const StepValues& values, TimeAccount& account);
+  // `scored` is the global batch's number of scored targets.
+  StepOutcome train(const Batch& batch, const StepValues& values, int64_t scored, TimeAccount& account);
   // Only an engine that does not train has outputs.
-  Evaluation evaluate(const DataSource& data, const OutputHandler& take_outputs = {});
-  // Empty unless the model is a classifier.
-  std::optional<double> accuracy(double correct, int64_t scored_targets) const;
+  Scores evaluate(const DataSource& data, const OutputHandler& take_outputs = {});
 
   // Collective: those of the global batch, of which `batch` is this rank's share.
   int64_t scored_targets(const Batch& batch) const { return sum_over_batch(batch.scored); }
@@ -64,21 +68,18 @@ class Engine {
 
  private:
   void load(const RunSetup& setup);
-  const Program& own(const JobProgram& programs) const;
-  void run(const JobProgram& programs, const IssueListener& listener = {});
-  void stage_feeds(const Batch& batch, const StepValues& values);
-  std::byte* address(const Ref& buffer) const;
-  StepTotals totals() const;
+  const Program& own(const std::string& entry_point) const;
+  void run(const std::string& entry_point, const IssueListener& listener = {});
   Outputs outputs_of(int64_t batch, int microbatch, int64_t samples) const;
   int64_t sum_over_batch(int64_t count) const;
 
   const Settings& settings_;
-  bool classifies_;
   Job job_;
   std::unique_ptr<Device> device_;
   Executor executor_;
   PlannedModel model_;
   ModelState state_;
+  Ports ports_;
   std::unique_ptr<StepSampler> sampler_;  // For training.
   Restore restored_ = Restore::weights;
   uint64_t runs_ = 0, steps_ = 0;

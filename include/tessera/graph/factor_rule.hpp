@@ -15,6 +15,7 @@ namespace tessera {
 // elements for each k. A factor that an output lacks is summed over.
 struct FactorRule {
   static constexpr char whole = '_';
+  static constexpr char sample = 'b', sequence = 's';  // Every op has these letters for these dimensions.
 
   struct Dimension {
     char factor = whole;

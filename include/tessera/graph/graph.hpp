@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -40,15 +39,35 @@ struct Constant {
   std::function<std::vector<std::byte>()> compute;  // Only when it is needed: the planner builds hundreds of graphs.
 };
 
-// See Batch and StepValues.
-struct Feeds {
-  TensorId tokens = no_tensor, targets = no_tensor, order = no_tensor, positions = no_tensor, step = no_tensor;
-  TensorId coordinates = no_tensor;                        // For each set of Axes, the rank's position along them.
-  TensorId inputs = no_tensor, target_values = no_tensor;  // A network has these in place of tokens and order.
+// Data with a row for each sample, which the data axis splits. A Batch holds it under its tensor's name.
+struct Feed {
+  // Gives the rows of a run of samples from the same rows of another feed.
+  using Derivation = void (*)(std::span<const int32_t> source, std::span<int32_t> derived);
 
-  // Those that are present and have a row for each sample. The data axis splits them.
-  std::vector<TensorId> per_sample() const;
+  TensorId tensor = no_tensor;
+  // Large rows go to the device a microbatch at a time. Otherwise a whole step's go together.
+  bool streamed = false;
+  bool model_input = false;  // An op's cost counts its gradient, as it would an activation's.
+  // For a feed that the host derives, and that no data source has. See View::run_samples.
+  TensorId source = no_tensor;
+  Derivation derive = nullptr;
 };
+
+struct Result {
+  enum class Kind : uint8_t {
+    sum,   // One number, summed over the step's microbatches and ranks. Sums of one name are added up.
+    rows,  // A row for each sample. Only a job that does not train gets them.
+  };
+
+  std::string name;
+  Kind kind = Kind::sum;
+  TensorId tensor = no_tensor;  // An op's output.
+  TensorId host = no_tensor;    // Of rows: their copy on the host, which lowering adds.
+};
+
+// Every graph has these: each sample's place in the global batch, and the sum that training minimises.
+inline constexpr const char* sample_index_feed = "sample_index";
+inline constexpr const char* loss_result = "loss";
 
 struct Node {
   std::string name;  // Within its section.
@@ -66,24 +85,36 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<Parameter> parameters;
   std::vector<Constant> constants;
-  Feeds feeds;
-  TensorId output = no_tensor;  // What a network predicts.
+  std::vector<Feed> feeds;
+  std::vector<Result> results;
+  TensorId step = no_tensor;         // StepValues.
+  TensorId coordinates = no_tensor;  // For each set of Axes, the rank's position along them.
+
+  Graph() = default;
+  Graph(int64_t samples, const std::string& first_section);
 
   // What is added from now on belongs to it.
   void begin_section(const std::string& name);
   TensorId add_tensor(const std::string& name, const TensorType& type, Role role);
-  void add_feeds(int64_t samples, int64_t sequence);
-  // Shapes are one sample's. `target_values` is empty for a classifier, whose targets are class numbers.
-  void add_sample_feeds(int64_t samples, const Shape& inputs, const Shape& targets,
-                        const std::optional<Shape>& target_values);
+  // `row` is one sample's. Ops that ask for the same feed share it.
+  TensorId add_feed(const std::string& name, const TensorType& row, Feed feed = {});
+  void add_result(const std::string& name, Result::Kind kind, TensorId tensor);
   TensorId add_parameter(const std::string& name, const TensorType& type, std::vector<Piece> pieces);
   TensorId add_constant(const std::string& name, const TensorType& type,
                         std::function<std::vector<std::byte>()> compute);
-  // Checks the shapes against the op's rule, and returns the first output.
+  // Checks the shapes against the op's rule, and returns the first output. Outputs have the first input's leading
+  // dimensions.
   TensorId add_node(const std::string& name, std::shared_ptr<const Op> op, std::vector<TensorId> inputs,
                     const std::vector<TensorType>& output_types);
 
+  // These two fail on an unknown name.
+  TensorId feed(const std::string& name) const;
+  const Result& result(const std::string& name) const;
+  // Null for any other tensor.
+  const Feed* find_feed(TensorId tensor) const;
+
   TensorType type(TensorId tensor) const { return tensors.at(tensor).type; }
+  TensorType row_type(TensorId tensor) const;
   std::vector<TensorType> types(std::span<const TensorId> ids) const;
   // A tensor without a name of its own has its section's.
   std::string full_name(TensorId tensor) const;

@@ -23,6 +23,7 @@ struct View {
   Ref ref;
   TensorType type;
   std::vector<Split> splits;  // By dimension.
+  int64_t run_samples = 0;    // Of a derived feed: each run of so many samples was derived on its own.
 };
 
 // Where an op finds its operands and puts its kernels.
@@ -39,8 +40,6 @@ class Emitter {
   // An activation's gradient is written; a parameter's is added to.
   virtual View input_gradient(int index) = 0;
   virtual View output_gradient(int index) const = 0;
-  // The order feed sorts each run of so many samples on its own.
-  virtual int64_t sorted_samples() const = 0;
 
   virtual Ref temporary(const std::string& name, int64_t bytes) = 0;
   virtual void emit(Kernel kernel) = 0;

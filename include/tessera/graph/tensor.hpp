@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/dtype.hpp"
@@ -26,6 +27,7 @@ struct TensorType {
     result.shape.back() = count;
     return result;
   }
+  bool operator==(const TensorType&) const = default;
 };
 
 enum class Role : uint8_t {
@@ -34,8 +36,10 @@ enum class Role : uint8_t {
   constant,
   parameter,
   parameter_gradient,  // fp32. Every use of the parameter, in every microbatch, adds to it.
-  loss,                // fp64. Every microbatch adds to it.
+  result,              // What the host gets back. A sum is fp64, and every microbatch adds to it.
 };
+
+enum class Dimension : uint8_t { sample, sequence, feature, space };
 
 // A tensor has no storage: lowering gives it a place.
 struct Tensor {
@@ -43,6 +47,13 @@ struct Tensor {
   int section = 0;
   TensorType type;
   Role role = Role::activation;
+  // Of a feed or an activation: its dimensions before the features. Any after the features are spatial.
+  std::vector<Dimension> leading = {Dimension::sample};
+
+  Dimension dimension(size_t index) const {
+    if (index < leading.size()) return leading[index];
+    return index == leading.size() ? Dimension::feature : Dimension::space;
+  }
 };
 
 }  // namespace tessera

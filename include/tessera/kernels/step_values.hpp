@@ -13,11 +13,10 @@ struct StepValues {
   float target_weight = 0;      // 1 / the global batch's scored targets, or 0 without any.
 };
 
-// What a step adds up over microbatches and ranks.
+// What a step adds up over microbatches and ranks. In memory, a graph's other sums follow it.
 struct StepTotals {
-  double loss = 0;     // Over scored targets, not yet divided by their number.
-  double correct = 0;  // A classifier's scored targets whose class has the largest logit. It must follow the loss.
   double gradient_squares = 0;
+  double loss = 0;  // Over scored targets, not yet divided by their number.
 };
 
 // The target of a position that is not scored.

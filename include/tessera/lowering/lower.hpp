@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <string>
 #include <vector>
 
 #include "tessera/lowering/plan.hpp"
@@ -18,12 +19,23 @@ struct ChunkBuffers {
   Ref first_moment, second_moment;
 };
 
-// Where a step's integer feeds lie in the one block in which they travel to the device. StepValues come first.
-struct FeedLayout {
-  int64_t coordinates = 0;
-  std::map<TensorId, int64_t> rows;  // The byte offsets of those that have a row for each sample.
-  int64_t bytes = 0;
-  int64_t sorted_samples = 0;  // See Emitter.
+// Where a feed, a result or a constant lies.
+struct Port {
+  int buffer = 0;  // Of PortLayout's.
+  int64_t offset = 0;
+  int64_t stride = 0;       // From one microbatch's rows to the next one's.
+  int64_t run_samples = 0;  // See View.
+};
+
+// The persistent buffers other than the chunks'. Rows that are streamed, either way, have one each on the host.
+struct PortLayout {
+  // All other feeds share a buffer, which starts with StepValues. All sums share one, which starts with StepTotals.
+  // A step copies the first from its twin on the host, and the second to its twin.
+  enum Shared : int { feeds, host_feeds, totals, host_totals, shared_count };
+
+  std::vector<Buffer> buffers;
+  std::map<TensorId, Port> places;
+  int microbatches = 0;  // For which rows have room.
 };
 
 // One pipeline rank's persistent buffers. They are the first buffers of each of its programs, in the same places.
@@ -31,14 +43,19 @@ struct StateLayout {
   std::vector<Buffer> buffers;
   std::vector<ChunkPlacement> placements;
   std::vector<ChunkBuffers> chunks;
-  std::vector<Ref> constants;  // One for each of the graph's, absent unless the pipeline rank uses it.
-  Ref feeds, host_feeds;
-  // On the host, with a row for each of the rank's samples, and absent unless the pipeline rank uses them. They are
-  // large, so they travel a microbatch at a time. Outputs have the type of the graph's.
-  Ref inputs, target_values, outputs;
-  Ref totals, host_totals;
+  std::vector<Ref> ports;  // One for each of PortLayout's buffers, absent unless the pipeline rank uses it.
   int64_t device_bytes = 0, host_bytes = 0;  // The arenas, which all its programs share.
+
+  bool touches_port(const Copy& copy) const;
 };
+
+namespace entry {
+inline constexpr const char* train = "train";  // Only with an optimizer.
+inline constexpr const char* evaluate = "evaluate";
+// Brings the weights that kernels read up to date with the master weights: after loading, and between a training
+// step, which leaves its gathers to the next, and an evaluation.
+inline constexpr const char* sync_weights = "sync_weights";
+}  // namespace entry
 
 // Programs and states are by pipeline rank.
 struct CompiledModel {
@@ -46,18 +63,17 @@ struct CompiledModel {
   std::vector<Sharding> parameter_shardings;
   ChunkLayout chunk_layout;
   std::vector<std::vector<int>> chunk_pipeline_ranks;  // Those that hold each chunk, ascending.
-  FeedLayout feed_layout;
+  PortLayout ports;
   std::vector<StateLayout> states;
-  // By microbatch: the device whose ranks get a network's outputs. Only a job without an optimizer has any.
-  std::vector<int> output_pipeline_ranks;
-  JobProgram train;  // Empty without an optimizer.
-  JobProgram evaluate;
-  // Brings the weights that kernels read up to date with the master weights: after loading, and between a training
-  // step, which leaves its gathers to the next, and an evaluation.
-  JobProgram sync_weights;
+  std::vector<int> output_pipeline_ranks;  // By microbatch: the one that gets the results that are rows.
+  std::map<std::string, JobProgram> entry_points;
   // The most of any rank.
   int64_t device_bytes = 0, host_bytes = 0;
   int64_t offload_bytes = 0;  // Model state that a step copies between host and device.
+
+  bool trains() const { return entry_points.contains(entry::train); }
+  // What the job repeats, and the plan is made for.
+  const JobProgram& step() const { return entry_points.at(trains() ? entry::train : entry::evaluate); }
 };
 
 // `optimizer` is null for a job that only evaluates. The result may be past the placement's limit if nothing fits.

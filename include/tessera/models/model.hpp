@@ -20,6 +20,8 @@ struct ModelRequest {
   std::vector<std::string> freeze;
 };
 
+inline constexpr const char* outputs_result = "outputs";  // The rows that a network predicts.
+
 // The model with its loss. Pieces are named and oriented as in transformers, or for a network as in torch.nn.
 Graph build_model(const ModelRequest& request);
 

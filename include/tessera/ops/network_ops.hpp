@@ -38,7 +38,7 @@ TensorId concat(Graph& graph, const std::string& name, std::span<const TensorId>
 TensorId cast(Graph& graph, const std::string& name, TensorId x, DType type);
 
 // Summed losses. Like the output head, they form their input's gradient from StepValues::target_weight.
-// Logits are [samples, classes, ...] against the target feed's [samples, ...]. It also counts StepTotals::correct.
+// Logits are [samples, classes, ...] against the target feed's [samples, ...]. The sum "accuracy" counts the hits.
 TensorId cross_entropy(Graph& graph, const std::string& name, TensorId logits);
 // Against the feed of target values, which has the same shape, for the samples whose target is not `unscored`.
 TensorId squared_error(Graph& graph, const std::string& name, TensorId predictions);

@@ -11,8 +11,9 @@
 // The residual stream is fp32 in either precision; branches have the type that their norm gives them.
 namespace tessera::ops {
 
-// Rows of `table` for the token feed, in fp32.
-TensorId embedding(Graph& graph, const std::string& name, TensorId table);
+TensorId token_feed(Graph& graph, int64_t sequence);
+// Rows of `table` for a feed of ids, in fp32.
+TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId table);
 // Adds row s of an fp32 table at position s.
 TensorId add_positions(Graph& graph, const std::string& name, TensorId x, TensorId table);
 

@@ -66,7 +66,7 @@ struct PlannedModel {
   bool reused = false, given = false;  // It is the checkpoint's, or parallel.plan's.
   std::vector<std::string> warnings;
 
-  const JobProgram& step() const { return compiled.train.programs.empty() ? compiled.evaluate : compiled.train; }
+  const JobProgram& step() const { return compiled.step(); }
 };
 
 // The checkpoint's plan, else the one that parallel.plan names, else the fastest that the search finds among those that

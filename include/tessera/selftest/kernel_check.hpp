@@ -14,7 +14,7 @@ struct KernelCase {
   bool in_place = false;
   std::string shifted;   // The operand that starts one element past an aligned address, if any.
   double deviation = 1;  // Of the random inputs.
-  StepTotals totals{.loss = 3, .gradient_squares = 16};
+  StepTotals totals{.gradient_squares = 16, .loss = 3};
   int32_t part = 0;  // The shard's position, which for dropout is that of its columns.
   int32_t row_part = 0;
   std::optional<int64_t> gpu_workspace_bytes;  // In place of the usual grant.

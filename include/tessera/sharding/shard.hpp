@@ -18,6 +18,9 @@ inline auto operator<=>(const Layout& a, const Layout& b) {
 Axes axes_with(const Sharding& sharding, Layout::Kind kind, const Mesh& mesh);
 Axes axes_splitting(const Sharding& sharding, int dimension);
 
+// Of a feed, and of the rows that the host gets back: each data rank has its own samples.
+Sharding rows_sharding(const Mesh& mesh);
+
 // Whether every rank's shard is of the same size, in each segment.
 bool divides(const TensorType& whole, const Sharding& sharding, const Mesh& mesh);
 TensorType shard_type(const TensorType& whole, const Sharding& sharding, const Mesh& mesh);

@@ -8,7 +8,8 @@
 // What a job does with weights that it does not train. Both are collective.
 namespace tessera {
 
-struct Assessment : Evaluation {
+struct Assessment : Scores {
+  int64_t samples = 0;
   std::vector<double> rmse;  // With mse: for each channel, in the targets' own units.
 };
 

@@ -206,9 +206,12 @@ std::string SampleData::summary() const {
 
 Batch SampleData::padding(int64_t rows) const {
   const State& state = *state_;
-  return {.targets = std::vector<int32_t>(state.class_targets ? rows * state.target_size : rows, unscored),
-          .inputs = std::vector<float>(rows * state.input_size),
-          .target_values = std::vector<float>(state.value_targets ? rows * state.target_size : 0)};
+  Batch batch{.lacks_targets = !state.class_targets && !state.value_targets};
+  batch.feeds["inputs"] = std::vector<float>(rows * state.input_size);
+  if (batch.lacks_targets) return batch;
+  batch.feeds["targets"] = std::vector<int32_t>(state.class_targets ? rows * state.target_size : rows, unscored);
+  if (state.value_targets) batch.feeds["target_values"] = std::vector<float>(rows * state.target_size);
+  return batch;
 }
 
 void SampleData::fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const {
@@ -217,17 +220,18 @@ void SampleData::fill(std::span<const BatchSlot> slots, const std::stop_token& s
   for (const auto& [sample, batch, row] : slots) {
     samples.push_back(sample);
     batch->scored += state.target_size;
-    if (!state.class_targets) batch->targets[row] = 0;
+    if (state.value_targets) batch->feed<int32_t>("targets")[row] = 0;
   }
   const auto write = [&](const FieldValues& found) {
     Batch& batch = *slots[found.index].batch;
     const int64_t row = slots[found.index].row;
     if (!found.field.target) {
-      write_normalized(found, state.normalization.inputs, row_of(batch.inputs, row, state.input_size));
+      write_normalized(found, state.normalization.inputs, row_of(batch.feed<float>("inputs"), row, state.input_size));
     } else if (state.value_targets) {
-      write_normalized(found, state.normalization.targets, row_of(batch.target_values, row, state.target_size));
+      write_normalized(found, state.normalization.targets,
+                       row_of(batch.feed<float>("target_values"), row, state.target_size));
     } else {
-      write_class_numbers(found, state.classes, row_of(batch.targets, row, state.target_size));
+      write_class_numbers(found, state.classes, row_of(batch.feed<int32_t>("targets"), row, state.target_size));
     }
   };
   state.files->read(samples, write, stop);

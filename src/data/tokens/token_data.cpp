@@ -151,15 +151,15 @@ std::string TokenData::summary() const {
 
 Batch TokenData::padding(int64_t rows) const {
   const int64_t size = rows * sequence_length();
-  return {.tokens = std::vector<int32_t>(size), .targets = std::vector<int32_t>(size, unscored)};
+  return {.feeds = {{"tokens", std::vector<int32_t>(size)}, {"targets", std::vector<int32_t>(size, unscored)}}};
 }
 
 void TokenData::fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const {
   const int64_t length = sequence_length();
   for (const auto& [sample, batch, row] : slots) {
     if (stop.stop_requested()) return;
-    const auto targets = std::span(batch->targets).subspan(row * length, length);
-    read(sample, std::span(batch->tokens).subspan(row * length, length), targets);
+    const auto targets = std::span(batch->feed<int32_t>("targets")).subspan(row * length, length);
+    read(sample, std::span(batch->feed<int32_t>("tokens")).subspan(row * length, length), targets);
     batch->scored += length - std::ranges::count(targets, unscored);
   }
 }

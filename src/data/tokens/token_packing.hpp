@@ -15,7 +15,7 @@ class TokenPacking {
   TokenPacking(TokenStream& stream, int64_t sequence_length, Packing packing);
 
   int64_t samples() const { return samples_; }
-  // The sample's inputs, and one more.
+  // The sample's input tokens, and the following one, which is its last target.
   Range tokens_of(int64_t sample) const;
   // Of the documents' lengths, from a bounded number of reads; 0 without documents.
   uint64_t hash() const { return hash_; }

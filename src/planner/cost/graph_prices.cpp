@@ -131,14 +131,12 @@ const GraphPrices::OpPrice& GraphPrices::op_price(int node, const Strategy& stra
   price.transient += static_cast<double>(profile.forward.memory.activation);
   price.saved = std::move(profile.saved);
   std::erase_if(price.saved, [&](const SavedTensor& saved) { return graph_.tensors[saved.tensor].role == Role::feed; });
-  const std::vector<TensorId> rows = graph_.feeds.per_sample();
   for (int input = 0; input < std::ssize(own.inputs); ++input) {
     const TensorId tensor = own.inputs[input];
     const Sharding wanted = strategy.input(own, input);
     if (origins_[tensor].node == example) price.state.add(state_price(tensor, wanted));
     if (origins_[tensor].node >= 0) continue;
-    Sharding home;
-    if (mesh_.data > 1 && std::ranges::count(rows, tensor) > 0) home[data_axis] = Layout::split(0);
+    const Sharding home = graph_.find_feed(tensor) != nullptr ? rows_sharding(mesh_) : Sharding();
     price.conversions.forward += conversion_seconds(graph_.type(tensor), home, wanted);
   }
   return price;

@@ -43,7 +43,6 @@ class Recorder : public Emitter {
   View input(int index) const override { return view(index, index); }
   View output(int index) const override { return view(inputs_ + index, inputs_ + index); }
   View output_gradient(int index) const override { return view(inputs_ + index, operands() + inputs_ + index); }
-  int64_t sorted_samples() const override { return operands_.front().shard.shape.front(); }
   void alias(const View& /*result*/, const View& /*source*/) override {}
 
   View input_gradient(int index) override {
@@ -108,6 +107,7 @@ class Recorder : public Emitter {
       const Axes axes = axes_splitting(own.sharding, dimension);
       shard.splits.push_back({axes, context_.mesh.size(axes), axes == 0 ? Ref{} : elsewhere()});
     }
+    if (role_of(operand) == Role::feed) shard.run_samples = own.shard.shape.front();
     return shard;
   }
 

@@ -41,7 +41,7 @@ Json ops_of(const PlannedModel& model) {
   const Graph& graph = model.compiled.graph;
   ProfileContext context{graph, model.plan.mesh, model.plan.target, needs_gradients(graph)};
   // A layer's figures do not depend on whether anything before it is trained.
-  if (graph.feeds.inputs != no_tensor) context.trained[graph.feeds.inputs] = true;
+  for (const Feed& feed : graph.feeds) context.trained[feed.tensor] = feed.model_input;
   for (const Node& node : graph.nodes) context.trained[node.outputs.front()] = true;
   const auto seconds_of = [&](const PassProfile& pass) {
     double seconds = 0;
@@ -272,7 +272,7 @@ std::string write_plan(const PlanRequest& request, const PlannedModel& model) {
                    {"library_bytes", model.library_bytes},
                    {"offload_bytes_per_step", compiled.offload_bytes},
                    {"memory", {{"device", memory_of(model, Pool::device)}, {"host", memory_of(model, Pool::host)}}},
-                   {"kernels", kernels_of(compiled.train.programs.empty() ? compiled.evaluate : compiled.train)},
+                   {"kernels", kernels_of(compiled.step())},
                    {"step_seconds", model.step_seconds},
                    {"busy_seconds",
                     {{"compute", model.time.compute},

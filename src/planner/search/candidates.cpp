@@ -28,8 +28,8 @@ auto sizes_of(const Mesh& mesh) { return std::tuple(mesh.pipeline, mesh.data, me
 std::shared_ptr<PricedModel> priced(GraphPrices& prices, std::vector<Strategy> strategies, int data) {
   PricedModel model{.sections = prices.sections(strategies)};
   model.strategies = std::move(strategies);
-  for (const TensorId feed : prices.graph().feeds.per_sample())
-    model.feed_bytes += static_cast<double>(prices.graph().type(feed).bytes()) / data;
+  for (const Feed& feed : prices.graph().feeds)
+    model.feed_bytes += static_cast<double>(prices.graph().type(feed.tensor).bytes()) / data;
   return std::make_shared<PricedModel>(std::move(model));
 }
 

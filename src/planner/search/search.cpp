@@ -24,7 +24,7 @@ constexpr int64_t most_effort = 1'200'000;
 // the schedule's memory grows with their number.
 int few_microbatches(const Candidate& candidate) {
   ScheduleRequest brief = candidate.schedule_request();
-  brief.microbatches = 2 * brief.devices;
+  brief.microbatches = 2 * brief.ranks;
   const bool stands_for_all = estimate_schedule(brief).held == estimate_schedule(candidate.schedule_request()).held;
   return stands_for_all && candidate.microbatches > 3 * brief.microbatches ? brief.microbatches
                                                                            : candidate.microbatches;

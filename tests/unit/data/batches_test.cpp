@@ -52,13 +52,20 @@ TEST_CASE("a rank's share is padded with rows that are not scored", "[data]") {
   const TokenData data = open_tokens({folder.write("a", bytes_of(counting<uint16_t>(19)))}, DataFormat::uint16, 2);
   const BatchLayout layout{.batch_size = 7, .ranks = 2, .rank = 1, .microbatches = 2, .microbatch_size = 2};
   const Batch batch = BatchReader(data, layout, {.repeat = true}).read(1);  // Positions 11 to 13 of 9 samples.
-  CHECK(batch.tokens == Tokens{4, 5, 6, 7, 8, 9, 0, 0});
-  CHECK(batch.targets == Tokens{5, 6, 7, 8, 9, 10, -1, -1});
-  CHECK(batch.order == Tokens{0, 1, 2, 3, 2, 3, 0, 1});
-  CHECK(batch.positions == Tokens{4, 5, 6, 0});
+  CHECK(batch.feed<int32_t>("tokens") == Tokens{4, 5, 6, 7, 8, 9, 0, 0});
+  CHECK(batch.feed<int32_t>("targets") == Tokens{5, 6, 7, 8, 9, 10, -1, -1});
+  CHECK(batch.feed<int32_t>("sample_index") == Tokens{4, 5, 6, 0});
   CHECK(batch.scored == 6);
   CHECK(BatchReader(data, layout, {}).read(1).scored == 0);
   CHECK(BatchReader(data, {7, 1, 0, 1, 7}, {}).read(1).scored == 4);
+}
+
+TEST_CASE("derived feeds are added to a batch that has its samples", "[data]") {
+  const TemporaryFolder folder;
+  const TokenData data = open_tokens({folder.write("a", bytes_of(counting<uint16_t>(9)))}, DataFormat::uint16, 2);
+  BatchReader reader(data, {2, 1, 0, 1, 2, [](Batch& batch) { batch.feeds["copy"] = batch.feeds.at("tokens"); }}, {});
+  CHECK(reader.read(0).feed<int32_t>("copy") == Tokens{0, 1, 2, 3});
+  CHECK(reader.read(1).feed<int32_t>("copy") == Tokens{4, 5, 6, 7});
 }
 
 TEST_CASE("the global batch does not depend on the ranks or on what was read before", "[data]") {
@@ -73,7 +80,8 @@ TEST_CASE("the global batch does not depend on the ranks or on what was read bef
       Samples found(7, -1);
       for (BatchReader& reader : readers) {
         const Batch batch = reader.read(index);
-        for (int64_t row = 0; row < batch.scored; ++row) found[batch.positions[row]] = batch.tokens[row];
+        for (int64_t row = 0; row < batch.scored; ++row)
+          found[batch.feed<int32_t>("sample_index")[row]] = batch.feed<int32_t>("tokens")[row];
       }
       CHECK(found == shuffled(7 * index, 7, 11, 3));
     }
@@ -86,27 +94,11 @@ TEST_CASE("skipped steps draw from a second order, and move no other step", "[da
   for (const bool shuffle : {false, true}) {
     BatchReader usual(data, {7, 1, 0, 1, 7}, {true, shuffle, 3});
     BatchReader skipping(data, {7, 1, 0, 1, 7}, {true, shuffle, 3, {{2, 4}}});
-    for (const int64_t index : {0, 3}) CHECK(skipping.read(index).tokens == usual.read(index).tokens);
+    for (const int64_t index : {0, 3})
+      CHECK(skipping.read(index).feed<int32_t>("tokens") == usual.read(index).feed<int32_t>("tokens"));
     for (const int64_t index : {1, 2}) {
       const Samples expected = shuffled(7 * index, 7, 100, random_key(3, "skipped steps"));
-      CHECK(std::ranges::equal(skipping.read(index).tokens, expected));
-    }
-  }
-}
-
-TEST_CASE("each microbatch's order is a stable sort by token", "[data]") {
-  const TemporaryFolder folder;
-  std::mt19937 random(4);
-  for (const uint32_t vocabulary : {1, 2, 256, 2049, 50257, 1 << 30}) {
-    std::vector<uint32_t> tokens(2001);
-    for (uint32_t& token : tokens) token = random() % 300 * 2654435761U % vocabulary;
-    const TokenData data = open_tokens({folder.write("a", bytes_of(tokens))}, DataFormat::uint32, 500);
-    const Batch batch = BatchReader(data, {4, 1, 0, 2, 2}, {}).read(0);
-    CHECK((BatchReader(data, {4, 1, 0, 1, 4, 2}, {}).read(0).order == batch.order));
-    for (const int first : {0, 1000}) {
-      Tokens expected = counting<int32_t>(1000);
-      std::ranges::stable_sort(expected, {}, [&](int32_t index) { return tokens[first + index]; });
-      CHECK(std::ranges::equal(std::span(batch.order).subspan(first, 1000), expected));
+      CHECK(std::ranges::equal(skipping.read(index).feed<int32_t>("tokens"), expected));
     }
   }
 }

@@ -68,10 +68,10 @@ int wrong_values_in_epoch(const SampleData& data, int64_t rows, bool shuffle) {
   int wrong = 0;
   for (int64_t index = 0; index < data.samples() / rows; ++index) {
     const Batch batch = reader.read(index);
-    const int64_t size = std::ssize(batch.inputs) / rows;
+    const int64_t size = std::ssize(batch.feed<float>("inputs")) / rows;
     for (int64_t at = 0; at < rows * size; ++at) {
       const int64_t sample = sample_at(index * rows + at / size, data.samples(), order).value_or(-1);
-      wrong += batch.inputs[at] != static_cast<float>(sample * size + at % size) ? 1 : 0;
+      wrong += batch.feed<float>("inputs")[at] != static_cast<float>(sample * size + at % size) ? 1 : 0;
     }
   }
   return wrong;
@@ -87,21 +87,23 @@ TEST_CASE("samples: datasets join as channels, and a scalar is broadcast", "[dat
   CHECK(read_sample_shapes(request(ChannelAxis::first)) == SampleShapes{{4, 2}, {3, 2}});
   CHECK(read_sample_shapes(request(ChannelAxis::last)) == SampleShapes{{4, 2}, {2, 3}});
   CHECK(read_sample_shapes(request(ChannelAxis::none)) == SampleShapes{{3, 2, 2}, {1, 3, 2}});
-  CHECK(first_batch(open_samples(request(ChannelAxis::first)), 1).inputs == Floats{-1, -1, 0, 1, 2, 3, 7, 7});
-  CHECK(first_batch(open_samples(request(ChannelAxis::none)), 1).inputs ==
+  CHECK(first_batch(open_samples(request(ChannelAxis::first)), 1).feed<float>("inputs") ==
+        Floats{-1, -1, 0, 1, 2, 3, 7, 7});
+  CHECK(first_batch(open_samples(request(ChannelAxis::none)), 1).feed<float>("inputs") ==
         Floats{-1, -1, -1, -1, 0, 1, 2, 3, 7, 7, 7, 7});
 
   const Batch batch = first_batch(open_samples(request(ChannelAxis::last)), 3);
-  CHECK(batch.inputs == Floats{-1, -1, 0, 2, 1, 3, 7, 7, -2, -2, 4, 6, 5, 7, 8, 8, 0, 0, 0, 0, 0, 0, 0, 0});
-  CHECK(batch.target_values == Floats{0, 2, 4, 1, 3, 5, 6, 8, 10, 7, 9, 11, 0, 0, 0, 0, 0, 0});
-  CHECK(batch.targets == Numbers{0, 0, -1});
-  CHECK(batch.positions == Numbers{0, 1, 0});
+  CHECK(batch.feed<float>("inputs") ==
+        Floats{-1, -1, 0, 2, 1, 3, 7, 7, -2, -2, 4, 6, 5, 7, 8, 8, 0, 0, 0, 0, 0, 0, 0, 0});
+  CHECK(batch.feed<float>("target_values") == Floats{0, 2, 4, 1, 3, 5, 6, 8, 10, 7, 9, 11, 0, 0, 0, 0, 0, 0});
+  CHECK(batch.feed<int32_t>("targets") == Numbers{0, 0, -1});
+  CHECK(batch.feed<int32_t>("sample_index") == Numbers{0, 1, 0});
   CHECK(batch.scored == 12);
 
   SampleRequest no_targets = request_for(file);
   no_targets.targets.clear();
   const Batch inputs = first_batch(open_samples(no_targets), 3);
-  CHECK((inputs.targets == Numbers{0, 0, -1} && inputs.scored == 0 && inputs.target_values.empty()));
+  CHECK((inputs.lacks_targets && inputs.scored == 0 && !inputs.feeds.contains("targets")));
 }
 
 TEST_CASE("samples: class numbers come one a sample or one a pixel, and are checked", "[data]") {
@@ -112,9 +114,9 @@ TEST_CASE("samples: class numbers come one a sample or one a pixel, and are chec
   const auto read = [&](const Dataset& targets) { return first_batch(open_samples(request(targets)), 3); };
   CHECK(read_sample_shapes(request({"y", {2, 1}})).target.empty());
   CHECK(read_sample_shapes(request({"y", {2, 1, 4, 3}})).target == Shape{4, 3});
-  CHECK(read({"y", {2}, {2, 0}}).targets == Numbers{2, 0, -1});
+  CHECK(read({"y", {2}, {2, 0}}).feed<int32_t>("targets") == Numbers{2, 0, -1});
   const Batch pixels = read({"y", {2, 1, 2}, {2, 0, 1, 1}});
-  CHECK((pixels.targets == Numbers{2, 0, 1, 1, -1, -1} && pixels.scored == 4));
+  CHECK((pixels.feed<int32_t>("targets") == Numbers{2, 0, 1, 1, -1, -1} && pixels.scored == 4));
   CHECK_ERROR(bad_input, read({"y", {2, 1, 2}, {2, 0, 1, 3}}), "a.h5: /y[1, 0, 1] is 3", "0 to 2");
   CHECK_ERROR(bad_input, read({"y", {2}, {-1, 0}}), "/y[0] is -1");
   CHECK_ERROR(bad_input, read({"y", {2}, {0, 0.5}}), "/y[1] is 0.5");
@@ -195,7 +197,7 @@ TEST_CASE("samples: a bad value is placed, and stops only its own batch", "[data
       BatchReader reader(data, {2, 1, 0, 1, 2}, {});
       for (int64_t index = 0; index < 15; ++index) CHECK(reader.read(index).scored == 2);
       CHECK_ERROR(bad_input, reader.read(15), std::string("b.h5: x[20, 1, 0] is ") + words);
-      CHECK(reader.read(16).target_values == Floats{22, 23});
+      CHECK(reader.read(16).feed<float>("target_values") == Floats{22, 23});
     }
   }
 }
@@ -246,7 +248,8 @@ TEST_CASE("samples: a batch may hold a sample more than once", "[data]") {
   SampleRequest request = request_for(write_samples(folder.path("a.h5"), {{"x", {3}, {}, {2}}, {"y", {3}}}));
   request.memory_bytes = 1;
   const SampleData data = open_samples(request);
-  CHECK(BatchReader(data, {7, 1, 0, 1, 7}, {.repeat = true}).read(1).inputs == Floats{1, 2, 0, 1, 2, 0, 1});
+  CHECK(BatchReader(data, {7, 1, 0, 1, 7}, {.repeat = true}).read(1).feed<float>("inputs") ==
+        Floats{1, 2, 0, 1, 2, 0, 1});
 }
 
 TEST_CASE("samples: normalisation keeps a small deviation on a large mean", "[data]") {
@@ -274,7 +277,7 @@ TEST_CASE("samples: normalisation keeps a small deviation on a large mean", "[da
 
   const std::string fingerprint = data.fingerprint();
   data.normalize_with(found);
-  CHECK(first_batch(data, 1).inputs == Floats{-0.2F, -1.4F, 0, 0, 1, -1});
+  CHECK(first_batch(data, 1).feed<float>("inputs") == Floats{-0.2F, -1.4F, 0, 0, 1, -1});
   CHECK(data.fingerprint() == fingerprint);
   CHECK_ERROR(bad_input, data.normalize_with({found.targets}), "3 channels", "normalises 1");
   CHECK(parse_normalization(to_text(found), "") == found);

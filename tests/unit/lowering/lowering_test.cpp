@@ -19,8 +19,8 @@ using namespace tessera::test;
 namespace {
 
 int64_t transient_bytes(const CompiledModel& model) {
-  const Program& step = model.train.programs[0];
-  return step.device_bytes - model.sync_weights.programs[0].device_bytes;
+  const Program& step = model.step().programs[0];
+  return step.device_bytes - model.entry_points.at(entry::sync_weights).programs[0].device_bytes;
 }
 
 }  // namespace
@@ -86,19 +86,19 @@ TEST_CASE("A step of Llama-3 8B on 1,024 GPUs is built and verified in one proce
   Setup setup{llama3_8b, 2048};
   setup.plan.mesh.data = 1024;
   const CompiledModel model = setup.compile();
-  CHECK(model.train.programs.size() == 1);
-  CHECK_NOTHROW(verify(model.train));
+  CHECK(model.step().programs.size() == 1);
+  CHECK_NOTHROW(verify(model.step()));
 }
 
 TEST_CASE("Blocks share their routines, with biases, residuals and conversions fused away", "[lowering]") {
   // The first block has no residual to add on entry. Otherwise: embedding, block and head, forward and backward.
-  CHECK(Setup{.dropout = 0.1}.compile().train.programs[0].routines.size() == 8);
+  CHECK(Setup{.dropout = 0.1}.compile().step().programs[0].routines.size() == 8);
   // Without dropout, the first block also sums no bias gradient for a block before it.
-  CHECK(Setup{}.compile().train.programs[0].routines.size() == 8);
+  CHECK(Setup{}.compile().step().programs[0].routines.size() == 8);
 
   const CompiledModel model = Setup{}.compile();
   std::map<std::string_view, int> launches;
-  const Program& step = model.train.programs[0];
+  const Program& step = model.step().programs[0];
   for (const int index : indices_of<Call>(step)) {
     const auto& call = std::get<Call>(step.instructions[index].operation);
     if (call.performs.front().section != 2 || call.performs.front().microbatch != 0) continue;
@@ -135,11 +135,11 @@ TEST_CASE("Data ranks reduce each gradient once, beside the backward pass, and h
           "[lowering]") {
   Setup setup;
   const CompiledModel alone = setup.compile();
-  CHECK(indices_of<Collective>(alone.train.programs[0]).empty());
+  CHECK(indices_of<Collective>(alone.step().programs[0]).empty());
 
   setup.plan.mesh.data = 4;
   const CompiledModel model = setup.compile();
-  const Program& step = model.train.programs[0];
+  const Program& step = model.step().programs[0];
   std::map<CollectiveKind, int64_t> elements;
   for (const int index : indices_of<Collective>(step)) {
     const auto& collective = std::get<Collective>(step.instructions[index].operation);
@@ -163,7 +163,7 @@ TEST_CASE("Data ranks reduce each gradient once, beside the backward pass, and h
   }
 
   // Whole bf16 weights, and a quarter of: those weights, the fp32 master and two moments.
-  const auto state_bytes = static_cast<double>(model.sync_weights.programs[0].device_bytes);
+  const auto state_bytes = static_cast<double>(model.entry_points.at(entry::sync_weights).programs[0].device_bytes);
   CHECK(std::abs(state_bytes / static_cast<double>(parameters) - (2 + 14.0 / 4)) < 0.05);
 }
 
@@ -172,7 +172,7 @@ TEST_CASE("Random legal orders differ, and keep each stream's order and each wai
   setup.plan.mesh.data = 2;
   setup.plan.placement = {"static", 1, 1, 1};
   const CompiledModel model = setup.compile();
-  const Program& step = model.train.programs[0];
+  const Program& step = model.step().programs[0];
   std::set<std::vector<int>> orders;
   for (uint64_t seed = 0; seed < 5; ++seed) {
     const std::vector<int> order = random_legal_order(step, seed);

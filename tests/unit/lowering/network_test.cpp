@@ -92,7 +92,7 @@ TEST_CASE("Random networks with skips and frozen layers verify under any cuts, s
     }
     CHECK_NOTHROW(verify_all(setup.compile(graph)));
     setup.training = false;
-    CHECK_NOTHROW(verify(setup.compile(graph).evaluate));
+    CHECK_NOTHROW(verify(setup.compile(graph).entry_points.at(entry::evaluate)));
   }
 }
 
@@ -102,13 +102,16 @@ TEST_CASE("Frozen stages have no backward pass, and only the stages that read sa
   const std::vector layers(3, convolution());
   const CompiledModel trained = setup.compile(chain(layers, LossKind::mse, setup.plan));
   const CompiledModel frozen = setup.compile(chain(layers, LossKind::mse, setup.plan, {"0.*", "1.*"}));
-  CHECK(count_messages(trained.train) == 16);
-  CHECK(count_messages(frozen.train) == 8);
+  CHECK(count_messages(trained.step()) == 16);
+  CHECK(count_messages(frozen.step()) == 8);
   for (int rank = 0; rank < 3; ++rank) {
-    const std::vector<Work>& work = frozen.train.programs[rank].work;
+    const std::vector<Work>& work = frozen.step().programs[rank].work;
     CHECK((std::ranges::count(work, Pass::forward, &Work::pass) == std::ssize(work)) == (rank < 2));
-    CHECK(bool(frozen.states[rank].inputs) == (rank == 0));
-    CHECK(bool(frozen.states[rank].target_values) == (rank == 2));
+    const auto holds = [&](const char* feed) {
+      return bool(frozen.states[rank].ports[frozen.ports.places.at(frozen.graph.feed(feed)).buffer]);
+    };
+    CHECK(holds("inputs") == (rank == 0));
+    CHECK(holds("target_values") == (rank == 2));
   }
   CHECK(frozen.offload_bytes == 0);
 }

@@ -8,6 +8,7 @@
 #include "lowering/setup.hpp"
 #include "tessera/analysis/simulator.hpp"
 #include "tessera/execute/model_state.hpp"
+#include "tessera/execute/ports.hpp"
 #include "tessera/ops/ops.hpp"
 
 using namespace tessera;
@@ -20,14 +21,12 @@ constexpr int64_t width = 8, sequence = 4;
 // Each section's result goes to the next section and to the one after it, the embedding goes to the head, and the
 // head shares its table.
 Graph skipping_graph(int sections) {
-  Graph graph;
-  graph.begin_section("embedding");
-  graph.add_feeds(1, sequence);
+  Graph graph(1, "embedding");
   const auto matrix = [&](const std::string& name) {
     return graph.add_parameter("w", {{width, width}, DType::f32}, {{name, {width, width}, 0, 0.2}});
   };
   const TensorId table = matrix("table");
-  std::vector<TensorId> results(2, ops::embedding(graph, "lookup", table));
+  std::vector<TensorId> results(2, ops::embedding(graph, "lookup", ops::token_feed(graph, sequence), table));
   for (int section = 1; section + 1 < sections; ++section) {
     graph.begin_section(fmt::format("block.{}", section));
     const TensorId mixed =
@@ -52,24 +51,22 @@ StepTotals first_step(const Setup& setup) {
   verify_all(model);
   const std::unique_ptr<Device> device = open_cpu_device({}, Job::world());
   Executor executor(*device, Job::world(), {}, model.device_bytes, model.host_bytes);
-  executor.prepare(model.train.programs[0]);
+  executor.prepare(model.step().programs[0]);
   ModelState state(model, setup.plan.mesh, 0, *device, executor);
   state.reset();
   state.initialise(1);
-  const auto address = [&](const Ref& ref) { return executor.address(state.layout().buffers[ref.slot]); };
-  std::byte* feeds = address(state.layout().host_feeds);
-  const StepValues values = {.step = 1, .target_weight = 1};
-  std::memcpy(feeds, &values, sizeof values);
+  const Ports ports(model, setup.plan.mesh, 0, executor);
+  std::vector<int32_t> tokens, targets;
   for (int32_t token = 0; token < setup.plan.microbatches * sequence; ++token) {
-    const auto feed = [&](TensorId id) -> int32_t& {
-      return reinterpret_cast<int32_t*>(feeds + model.feed_layout.rows.at(id))[token];
-    };
-    feed(model.graph.feeds.tokens) = token % width;
-    feed(model.graph.feeds.targets) = token * 5 % 7;
-    feed(model.graph.feeds.order) = token % sequence;
+    tokens.push_back(token % width);
+    targets.push_back(token * 5 % 7);
   }
-  executor.run_scrambled(model.train.programs[0], 1);
-  return *reinterpret_cast<const StepTotals*>(address(state.layout().host_totals));
+  Batch batch{
+      {{"tokens", tokens}, {"targets", targets}, {sample_index_feed, std::vector<int32_t>(setup.plan.microbatches)}}};
+  ports.derivation()(batch);
+  ports.stage(batch, {.step = 1, .target_weight = 1});
+  executor.run_scrambled(model.step().programs[0], 1);
+  return {.gradient_squares = ports.gradient_squares(), .loss = ports.sums().at(loss_result)};
 }
 
 }  // namespace
@@ -109,12 +106,12 @@ TEST_CASE("Skip connections and shared weights give one stage's result across an
 TEST_CASE("A pipeline rank's programs hold its own layers alone, and 1F1B's memory does not grow with the microbatches",
           "[pipeline]") {
   Setup setup{llama3_8b};
-  const int64_t all_state = setup.compile().sync_weights.programs[0].device_bytes;
+  const int64_t all_state = setup.compile().entry_points.at(entry::sync_weights).programs[0].device_bytes;
   setup.plan.mesh.pipeline = 4;
   setup.plan.microbatches = 8;
   const CompiledModel model = setup.compile();
   int64_t shares = 0;
-  for (const Program& program : model.sync_weights.programs) shares += program.device_bytes;
+  for (const Program& program : model.entry_points.at(entry::sync_weights).programs) shares += program.device_bytes;
   CHECK(std::abs(shares - all_state) < 4 * MiB);
 
   setup.plan.microbatches = 32;
@@ -148,9 +145,9 @@ TEST_CASE("In simulation, messages overlap computation, and the schedules rank a
   for (const char* name : {"zb_v", "zb_h1", "interleaved", "chimera", "1f1b", "fill_drain"}) {
     setup.plan.schedule = name;
     const CompiledModel model = setup.compile();
-    const Simulation simulation = simulate(model.train, apart);
+    const Simulation simulation = simulate(model.step(), apart);
     const BusySeconds& busy = simulation.of_rank(1).busy;
-    seconds.push_back(simulate(model.train, instant).step_seconds);
+    seconds.push_back(simulate(model.step(), instant).step_seconds);
     CAPTURE(name, seconds.back(), busy.compute);
     // A middle pipeline rank has at least four messages a microbatch. Only those on the critical path may show: 6 in
     // fill-drain, 16 in 1F1B. Chimera's sum of its replicas follows the last backward pass.
@@ -172,7 +169,8 @@ TEST_CASE("A cheap stage's results do not pile up in an evaluation", "[pipeline]
     setup.plan.stage_starts = doubled ? std::vector{0, 1, 2, 3} : std::vector{0, 1};
     const auto transient_bytes = [&] {
       const CompiledModel model = setup.compile(skipping_graph(9));
-      return model.evaluate.programs[1].device_bytes - model.sync_weights.programs[1].device_bytes;
+      return model.entry_points.at(entry::evaluate).programs[1].device_bytes -
+             model.entry_points.at(entry::sync_weights).programs[1].device_bytes;
     };
     const int64_t few = transient_bytes();
     setup.plan.microbatches = 256;

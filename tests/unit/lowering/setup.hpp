@@ -45,7 +45,7 @@ struct Setup {
 };
 
 inline void verify_all(const CompiledModel& model) {
-  for (const JobProgram* job : {&model.train, &model.evaluate, &model.sync_weights}) verify(*job);
+  for (const auto& [name, job] : model.entry_points) verify(job);
 }
 
 template <class Operation>

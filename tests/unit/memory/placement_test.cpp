@@ -122,7 +122,7 @@ TEST_CASE("Gradients are reduced once a step or once a microbatch, and clean wei
   setup.plan.microbatches = 3;
   const auto traffic = [&] {
     const CompiledModel model = setup.compile();
-    const Program& step = model.train.programs[0];
+    const Program& step = model.step().programs[0];
     int64_t reduced = 0;
     for (const int index : indices_of<Collective>(step)) {
       const auto& collective = std::get<Collective>(step.instructions[index].operation);

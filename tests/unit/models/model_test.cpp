@@ -71,7 +71,8 @@ Words frozen_in(const Graph& graph) {
 TEST_CASE("a network has a section for each layer, and the parameters of torch.nn", "[models]") {
   const Graph graph = graph_of(unet);
   CHECK(graph.sections == Words{"input", "down", "norm", "pool", "up", "join", "out", "loss"});
-  CHECK((graph.full_name(graph.output) == "out" && graph.type(graph.output).shape == Shape{5, 3, 8, 12}));
+  CHECK((graph.full_name(graph.result(outputs_result).tensor) == "out" &&
+         graph.type(graph.result(outputs_result).tensor).shape == Shape{5, 3, 8, 12}));
   Words pieces;
   for (const Parameter& parameter : graph.parameters) {
     const Piece& piece = parameter.pieces.at(0);
@@ -86,13 +87,13 @@ TEST_CASE("a network has a section for each layer, and the parameters of torch.n
 
 TEST_CASE("targets may lack an axis of size 1, or have one more", "[models]") {
   const Graph scalar = graph_of(regression);
-  CHECK(scalar.type(scalar.feeds.target_values).shape == Shape{5, 1});
-  CHECK(scalar.type(scalar.feeds.targets).shape == Shape{5});
+  CHECK(scalar.type(scalar.feed("target_values")).shape == Shape{5, 1});
+  CHECK(scalar.type(scalar.feed("targets")).shape == Shape{5});
   const Graph classes =
       graph_of(regression, {"model.loss=cross_entropy", "layer.out.features=7", "data.target_shape=1"});
-  CHECK((classes.type(classes.feeds.targets).shape == Shape{5} && classes.feeds.target_values == no_tensor));
+  CHECK((classes.type(classes.feed("targets")).shape == Shape{5} && classes.feeds.size() == 3));
   const Graph pixels = graph_of(unet, {"model.loss=cross_entropy", "data.target_shape=1,8,12"});
-  CHECK(pixels.type(pixels.feeds.targets).shape == Shape{5, 8, 12});
+  CHECK(pixels.type(pixels.feed("targets")).shape == Shape{5, 8, 12});
 }
 
 TEST_CASE("a shape error names the layer and both shapes", "[models]") {

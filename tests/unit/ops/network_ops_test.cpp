@@ -165,7 +165,7 @@ TEST_CASE("op: concat", "[ops]") {
 
 TEST_CASE("op: cross_entropy, of samples and of pixels", "[ops]") {
   for (const Shape& pixels : {Shape{}, {side, side}}) {
-    OneOp graph(pixels);
+    OneOp graph;
     Shape logits = pixels;
     logits.insert(logits.begin(), classes);
     ops::cross_entropy(graph, "op", graph.images(logits));
@@ -186,13 +186,13 @@ TEST_CASE("op: cross_entropy, of samples and of pixels", "[ops]") {
 }
 
 TEST_CASE("op: squared_error", "[ops]") {
-  OneOp graph({}, Shape{side, side});
+  OneOp graph;
   ops::squared_error(graph, "op", graph.images({side, side}));
   check_op(graph, [](const Inputs& in) {
     const auto square = [&](int64_t i) {
       return in[1][i / (side * side)] == unscored ? 0 : std::pow(in[0][i] - in[3][i], 2);
     };
-    return Values{sum(samples * side * side, square), 0};
+    return Values{sum(samples * side * side, square)};
   });
 }
 

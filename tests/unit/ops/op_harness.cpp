@@ -41,7 +41,7 @@ class ImmediateEmitter : public Emitter {
   ImmediateEmitter(const Seat& seat, size_t inputs, size_t outputs) : seat_(seat), inputs_(inputs), outputs_(outputs) {}
 
   void add(const TensorType& whole, const Sharding& sharding, const Values& values) {
-    View view{.type = shard_type(whole, sharding, seat_.mesh)};
+    View view{.type = shard_type(whole, sharding, seat_.mesh), .run_samples = 1};
     for (int dimension = 0; dimension < std::ssize(whole.shape); ++dimension) {
       const Axes axes = axes_splitting(sharding, dimension);
       view.splits.push_back({axes, seat_.mesh.size(axes), temporary("", sizeof(int32_t))});
@@ -67,7 +67,6 @@ class ImmediateEmitter : public Emitter {
     return views_.back();
   }
   bool needs_gradient(int index) const override { return (seat_.wanted >> index & 1) != 0; }
-  int64_t sorted_samples() const override { return 1; }
 
   Ref gather(Ref own, int64_t count, const Split& split) override {
     const Mesh& mesh = seat_.mesh;
@@ -117,10 +116,8 @@ class OpCheck {
  public:
   explicit OpCheck(const Graph& graph) : graph_(graph), node_(graph.nodes.back()) {
     for (const TensorId input : node_.inputs) inputs_.push_back(values_for(input));
-    const bool is_loss = graph.tensors[node_.outputs[0]].role == Role::loss;
-    const TensorType result = graph.type(node_.outputs[0]);
-    output_gradient_ = is_loss ? Values{step.target_weight} : noise(result.elements());
-    output_gradient_.resize(result.elements());
+    output_gradient_ = is_sum(0) ? Values{step.target_weight} : noise(graph.type(node_.outputs[0]).elements());
+    if (is_sum(0)) output_gradient_.resize(node_.outputs.size());
     for (size_t input = 0; input < inputs_.size(); ++input) all_gradients_ |= has_gradient(input) ? 1U << input : 0;
     for (const Tensor& tensor : graph.tensors) {
       if (tensor.type.dtype == DType::bf16) tolerance_ = 1e-2;
@@ -160,6 +157,7 @@ class OpCheck {
     }
   }
 
+  bool is_sum(size_t output) const { return graph_.tensors[node_.outputs[output]].role == Role::result; }
   Role role(size_t input) const { return graph_.tensors[node_.inputs[input]].role; }
   bool has_gradient(size_t input) const { return role(input) == Role::activation || role(input) == Role::parameter; }
 
@@ -171,13 +169,13 @@ class OpCheck {
 
   Values values_for(TensorId tensor) {
     const TensorType type = graph_.type(tensor);
-    if (tensor == graph_.feeds.step) return decode(&step, type);
+    if (tensor == graph_.step) return decode(&step, type);
     for (const Constant& constant : graph_.constants) {
       if (constant.tensor == tensor) return decode(constant.compute().data(), type);
     }
     if (type.dtype != DType::i32) return noise(type.elements());
     Values ids(type.elements());
-    const int lowest = tensor == graph_.feeds.targets ? unscored : 0;
+    const int lowest = graph_.tensors[tensor].name == "targets" ? unscored : 0;
     std::ranges::generate(ids, [&] { return std::uniform_int_distribution<int>(lowest, classes - 1)(random_); });
     return ids;
   }
@@ -217,13 +215,16 @@ class OpCheck {
       node_.op->weight_gradient(at);
       node_.op->input_gradient(at);
       const auto collect = [&](const View& view, TensorId tensor, const Sharding& sharding, double start,
-                               Values& whole) {
+                               std::span<double> whole) {
         const Values part = at.read(view);
         const std::vector<int64_t> places = held_elements(graph_.type(tensor), sharding, mesh, rank);
         const int copies = mesh.size(axes_with(sharding, Layout::Kind::replicated, mesh));
         for (size_t index = 0; index < part.size(); ++index) whole[places[index]] += (part[index] - start) / copies;
       };
-      collect(at.output(0), node_.outputs[0], strategy.output(node_, 0), 0, result.output);
+      for (int output = 0; output < std::ssize(node_.outputs) && (output == 0 || is_sum(output)); ++output) {
+        collect(at.output(output), node_.outputs[output], strategy.output(node_, output), 0,
+                std::span(result.output).subspan(output));
+      }
       for (int input = 0; input < std::ssize(inputs_); ++input) {
         if (!at.needs_gradient(input)) continue;
         collect(at.input_gradient(input), node_.inputs[input], strategy.gradient(strategy.input(node_, input)),
@@ -241,7 +242,8 @@ class OpCheck {
       for (const int64_t element : held_elements(graph_.type(tensor), sharding, seat.mesh, seat.rank)) {
         part.push_back(whole == nullptr ? 1 : (*whole)[element]);
       }
-      const auto length = tensor == graph_.feeds.order ? static_cast<size_t>(graph_.type(tensor).columns()) : 0;
+      const auto length =
+          graph_.tensors[tensor].name == "order" ? static_cast<size_t>(graph_.type(tensor).columns()) : 0;
       for (size_t first = 0; length > 0 && first < part.size(); first += length) {
         const Values ids = at.read(at.input(0));
         const std::span sample = std::span(part).subspan(first, length);
@@ -296,23 +298,15 @@ std::vector<int64_t> held_elements(const TensorType& type, const Sharding& shard
   return elements;
 }
 
-OneOp::OneOp(int64_t sequence_length) : sequence(sequence_length) {
-  begin_section("test");
-  add_feeds(samples, sequence);
-}
-
-OneOp::OneOp(const Shape& targets, const std::optional<Shape>& target_values) {
-  begin_section("test");
-  add_sample_feeds(samples, {1}, targets, target_values);
-}
-
 TensorId OneOp::images(Shape sample, DType type) {
   sample.insert(sample.begin(), samples);
   return add_tensor("x", {sample, type}, Role::activation);
 }
 
 TensorId OneOp::activation(int64_t width) {
-  return add_tensor("x", {{samples, sequence, width}, DType::f32}, Role::activation);
+  const TensorId x = add_tensor("x", {{samples, sequence, width}, DType::f32}, Role::activation);
+  tensors[x].leading = {Dimension::sample, Dimension::sequence};
+  return x;
 }
 
 TensorId OneOp::weight(const Shape& shape) { return add_parameter("w", {shape, DType::f32}, {}); }

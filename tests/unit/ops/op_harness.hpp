@@ -15,11 +15,9 @@ inline constexpr int64_t samples = 12;  // Like every size in these tests, so th
 inline constexpr int64_t classes = 11;  // Tokens and targets are below this.
 inline constexpr StepValues step = {.step = 3, .target_weight = 0.25F};
 
-// A graph with its feeds, to which a test adds one node.
+// A graph to which a test adds one node.
 struct OneOp : Graph {
-  explicit OneOp(int64_t sequence_length);
-  // A network's, with one sample's shapes.
-  explicit OneOp(const Shape& targets = {}, const std::optional<Shape>& target_values = {});
+  explicit OneOp(int64_t sequence_length = 0) : Graph(samples, "test"), sequence(sequence_length) {}
   TensorId activation(int64_t width);
   TensorId images(Shape sample, DType type = DType::f32);
   TensorId weight(const Shape& shape);
@@ -32,7 +30,7 @@ Values matrix(int64_t rows, int64_t columns, const std::function<double(int64_t,
 double sum(int64_t count, const std::function<double(int64_t)>& term);
 
 // Runs the node's kernels on the CPU device with random inputs, and checks:
-// - its first output against the plain loop;
+// - its first output, followed by any further sums, against the plain loop;
 // - each input's gradient against finite differences of that loop;
 // - that any subset of those gradients comes out the same, and that the op asks for no other;
 // - that every strategy on meshes of 1x2, 2x1, 2x2 and 1x3 gives the same output and gradients.

@@ -101,11 +101,9 @@ TEST_CASE("Llama's rotary table goes to the stages with blocks, and each paramet
 }
 
 TEST_CASE("Several tensors may cross a cut, and one may skip a stage", "[pipeline]") {
-  Graph graph;
-  graph.begin_section("first");
-  graph.add_feeds(1, 4);
+  Graph graph(1, "first");
   const TensorId table = graph.add_parameter("table", {{8, 8}, DType::f32}, {});
-  const TensorId skip = ops::embedding(graph, "skip", table);
+  const TensorId skip = ops::embedding(graph, "skip", ops::token_feed(graph, 4), table);
   const TensorId left = ops::gelu(graph, "left", ops::gelu(graph, "inner", skip));
   const TensorId right = ops::gelu(graph, "right", skip);
   graph.begin_section("second");

@@ -32,7 +32,7 @@ PlannedModel planned_for(const Cluster& cluster) {
 }
 
 double seconds_on(const Cluster& cluster, const PlannedModel& model) {
-  return simulate(model.compiled.train, cluster).step_seconds;
+  return simulate(model.compiled.step(), cluster).step_seconds;
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ PlannedModel restarted(const std::string& overrides, const PlannedModel& earlier
 
 const std::string megatron = " parallel.sharding=megatron ";
 
-Simulation simulated(const PlannedModel& model) { return simulate(model.compiled.train, model.plan.cluster); }
+Simulation simulated(const PlannedModel& model) { return simulate(model.compiled.step(), model.plan.cluster); }
 
 std::string fractions(int shard, int optimizer, int parameters) {
   return fmt::format(" memory.shard_param_frac={} memory.offload_optim_frac={} memory.offload_param_frac={} ", shard,
@@ -181,9 +181,9 @@ TEST_CASE("Llama-3 70B on 1,024 GPUs has a program for each pipeline rank, and t
               "model.layers=80 model.width=8192 model.heads=64 model.ffn_width=28672 train.batch_size=512 "
               "parallel.tensor=8 parallel.pipeline=8 parallel.schedule=1f1b parallel.microbatch_size=1 "
               "parallel.sharding=megatron");
-  CHECK(model.compiled.train.programs.size() == 8);
+  CHECK(model.compiled.step().programs.size() == 8);
   CHECK(model.compiled.offload_bytes == 0);
-  CHECK_NOTHROW(verify(model.compiled.train));
+  CHECK_NOTHROW(verify(model.compiled.step()));
 }
 
 TEST_CASE("A job rehearses only where libraries could change its plan", "[planner]") {

@@ -162,7 +162,7 @@ TEST_CASE("The arena is within a tenth of the bytes that are live at the peak", 
                                                 {4, "parallel.pipeline=2 parallel.schedule=zb_v"}}) {
     const CompiledModel model = planned(ranks, fmt::format("{} train.batch_size=32 {}", medium, keys)).compiled;
     int64_t live = 0, reported = 0;
-    for (const Program& program : model.train.programs) {
+    for (const Program& program : model.step().programs) {
       live = std::max(live, most_live_bytes(program));
       reported = std::max(reported, memory_at_peak(program, Pool::device).total());
     }

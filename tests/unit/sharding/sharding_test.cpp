@@ -30,7 +30,7 @@ std::string route(const Sharding& from, const Sharding& to,
 
 // What one rank sends in a ring, for each collective of activations in a step.
 int64_t sent_bytes(const CompiledModel& model, int64_t ranks) {
-  const Program& step = model.train.programs[0];
+  const Program& step = model.step().programs[0];
   int64_t bytes = 0;
   for (const int index : indices_of<Collective>(step)) {
     const auto& collective = std::get<Collective>(step.instructions[index].operation);
@@ -172,7 +172,7 @@ TEST_CASE("A weight's gradient is computed while its input's is summed over the 
   setup.architecture.layers = 1;
   setup.plan.mesh.tensor = 2;
   setup.plan.microbatches = 1;
-  const Program step = setup.compile().train.programs[0];
+  const Program step = setup.compile().step().programs[0];
   int hidden = 0;
   for (const int index : indices_of<Collective>(step)) {
     const auto next =

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "tessera/setup/run_data.hpp"
+
+namespace tessera {
+
+// What a model learns: the next token, a class or values. It supplies the data for the graph's feeds, and the metrics
+// that the graph's sums do not give. Functions that take a Job are collective.
+class Task {
+ public:
+  virtual ~Task() = default;
+
+  // For messages: what its data consists of, and that data.train holds as many of those as before, but other ones.
+  virtual std::string_view items() const = 0;
+  virtual std::string_view changed_data() const = 0;
+  // For the rate in the log. Empty where samples are not made of tokens.
+  virtual std::optional<int64_t> tokens_per_sample(const DataSettings& data) const = 0;
+
+  // Takes over from the checkpoint or model.init_from what suits their weights, where the deck is silent.
+  virtual void inherit_settings(RunSetup& /*setup*/) const {}
+  // Adds to the checkpoint's header what its version did not record of the training data.
+  virtual void complete_header(RunSetup& /*setup*/, const Job& /*job*/) const {}
+  // Puts in a header what its weights need in order to be used with other data.
+  virtual void record(const RunData& data, CheckpointHeader& header) const = 0;
+
+  // The training data only if the setup is for training. `train_packing` stands in for data.packing there.
+  virtual RunData open_data(const RunSetup& setup, const Job& job, std::optional<Packing> train_packing) const = 0;
+  // Inputs without targets, in place of the validation data. Refuses where there is nothing to predict.
+  virtual RunData open_inputs(const RunSetup& setup, const std::filesystem::path& file, const Job& job) const = 0;
+  // Of data.train, from the files' headers.
+  virtual int64_t count_samples(const RunSetup& setup, const Job& job) const = 0;
+};
+
+const Task& task_of(const Architecture& architecture);
+
+}  // namespace tessera

@@ -1,0 +1,107 @@
+#include "tessera/execute/ports.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <type_traits>
+
+#include "tessera/core/error.hpp"
+
+namespace tessera {
+namespace {
+
+struct DerivedFeed {
+  std::string name, source;
+  int64_t run = 0, source_run = 0;  // The values in one run of samples.
+  Feed::Derivation derive = nullptr;
+
+  void add_to(Batch& batch) const {
+    const std::span<const int32_t> from = batch.feed<int32_t>(source);
+    const int64_t runs = std::ssize(from) / source_run;
+    std::vector<int32_t> values(runs * run);
+    for (int64_t index = 0; index < runs; ++index)
+      derive(from.subspan(index * source_run, source_run), std::span(values).subspan(index * run, run));
+    batch.feeds[name] = std::move(values);
+  }
+};
+
+}  // namespace
+
+Ports::Ports(const CompiledModel& model, const Mesh& mesh, int rank, const Executor& executor)
+    : model_(model), mesh_(mesh), rank_(rank), executor_(executor) {}
+
+std::byte* Ports::address(int buffer) const {
+  const StateLayout& layout = model_.states[mesh_.pipeline_rank_of(rank_)];
+  return layout.ports[buffer] ? executor_.address(layout.buffers[layout.ports[buffer].slot]) : nullptr;
+}
+
+std::byte* Ports::host_address(TensorId tensor) const {
+  const Port& port = model_.ports.places.at(tensor);
+  if (port.buffer == PortLayout::feeds) return address(PortLayout::host_feeds) + port.offset;
+  if (port.buffer == PortLayout::totals) return address(PortLayout::host_totals) + port.offset;
+  return address(port.buffer);
+}
+
+std::function<void(Batch&)> Ports::derivation() const {
+  const Graph& graph = model_.graph;
+  std::vector<DerivedFeed> feeds;
+  for (const Feed& feed : graph.feeds) {
+    if (feed.derive == nullptr) continue;
+    const int64_t samples = model_.ports.places.at(feed.tensor).run_samples;
+    feeds.push_back({.name = graph.tensors[feed.tensor].name,
+                     .source = graph.tensors[feed.source].name,
+                     .run = samples * graph.row_type(feed.tensor).elements(),
+                     .source_run = samples * graph.row_type(feed.source).elements(),
+                     .derive = feed.derive});
+  }
+  return [feeds](Batch& batch) {
+    for (const DerivedFeed& feed : feeds) feed.add_to(batch);
+  };
+}
+
+void Ports::stage(const Batch& batch, const StepValues& values) const {
+  const Graph& graph = model_.graph;
+  std::memcpy(host_address(graph.step), &values, sizeof values);
+  auto* coordinates = reinterpret_cast<int32_t*>(host_address(graph.coordinates));
+  for (Axes axes = 0; axes <= both_axes; ++axes) coordinates[axes] = mesh_.position(axes, rank_);
+  for (const Feed& feed : graph.feeds) {
+    const Tensor& tensor = graph.tensors[feed.tensor];
+    const auto found = batch.feeds.find(tensor.name);
+    if (found == batch.feeds.end() && batch.lacks_targets) continue;
+    if (found == batch.feeds.end()) fail("the model reads the feed {}, which its data lacks", tensor.name);
+    const int64_t bytes = model_.ports.places.at(feed.tensor).stride * model_.ports.microbatches;
+    const auto copy = [&]<class Element>(const std::vector<Element>& rows) {
+      const DType type = std::is_integral_v<Element> ? DType::i32 : DType::f32;
+      if (type != tensor.type.dtype || std::ssize(rows) * size_of(type) != bytes) {
+        fail("the data has {} values of {} for the feed {}, and the model reads {} of {}", rows.size(), name_of(type),
+             tensor.name, bytes / size_of(tensor.type.dtype), name_of(tensor.type.dtype));
+      }
+      if (std::byte* place = host_address(feed.tensor)) std::memcpy(place, rows.data(), bytes);
+    };
+    std::visit(copy, found->second);
+  }
+}
+
+Sums Ports::sums() const {
+  Sums sums;
+  for (const Result& result : model_.graph.results) {
+    if (result.kind == Result::Kind::sum) sums[result.name] += *reinterpret_cast<double*>(host_address(result.tensor));
+  }
+  return sums;
+}
+
+double Ports::gradient_squares() const {
+  return reinterpret_cast<const StepTotals*>(address(PortLayout::host_totals))->gradient_squares;
+}
+
+std::vector<float> Ports::rows(const std::string& result, Range wanted) const {
+  const TensorId tensor = model_.graph.result(result).host;
+  const TensorType row = model_.graph.row_type(tensor);
+  std::vector<float> values(wanted.size() * row.elements());
+  with_real_type(row.dtype, [&]<class Real>(Real) {
+    const Real* first = reinterpret_cast<const Real*>(host_address(tensor)) + wanted.begin * row.elements();
+    std::transform(first, first + values.size(), values.begin(), [](Real value) { return static_cast<float>(value); });
+  });
+  return values;
+}
+
+}  // namespace tessera

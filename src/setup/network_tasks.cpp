@@ -1,0 +1,138 @@
+#include <algorithm>
+#include <cmath>
+
+#include "network_data.hpp"
+#include "tasks.hpp"
+#include "tessera/comm/number_bytes.hpp"
+#include "tessera/data/normalization_file.hpp"
+#include "tessera/hub/pretrained.hpp"
+#include "tessera/setup/dataset_order.hpp"
+
+namespace tessera {
+namespace {
+
+// Root mean squares, in the targets' own units and in the order of data.targets.
+class ChannelErrors : public OutputMetric {
+ public:
+  ChannelErrors(const SampleData& data, Normalization normalization, std::vector<std::string> datasets)
+      : data_(data), normalization_(std::move(normalization)), datasets_(std::move(datasets)) {}
+
+  void add(const Batch& batch, const Outputs& outputs) override {
+    const int64_t elements = element_count(outputs.shape);
+    squares_.resize(outputs.shape.at(0));
+    per_channel_ = elements / outputs.shape[0];
+    const float* targets = batch.feed<float>("target_values").data() + outputs.first_row * elements;
+    for (int64_t first = 0; first < std::ssize(outputs.values); first += per_channel_) {
+      double& sum = squares_[first % elements / per_channel_];
+      for (int64_t index = first; index < first + per_channel_; ++index) {
+        const double error = double{outputs.values[index]} - targets[index];
+        sum += error * error;
+      }
+    }
+  }
+
+  std::vector<double> finish(const Job& job) const override {
+    std::vector<double> errors(squares_.size());
+    for (const std::string& text : job.gather_all(string_of<double>(squares_))) {
+      std::ranges::transform(errors, numbers_from<double>(text), errors.begin(), std::plus());
+    }
+    for (double& error : errors) error = std::sqrt(error / static_cast<double>(data_.samples() * per_channel_));
+    to_own_units(errors, job);
+    std::vector<double> ordered = errors;
+    std::ranges::transform(channels_in_order_of(normalization_.sources.targets, datasets_), ordered.begin(),
+                           [&](int64_t channel) { return errors.at(channel); });
+    return ordered;
+  }
+
+ private:
+  // A channel that was constant in training is predicted as that constant, whatever the network says. The network sees
+  // its targets as 0, so its error comes from the validation data's own statistics.
+  void to_own_units(std::vector<double>& errors, const Job& job) const {
+    const std::vector<ChannelScale>& scales = normalization_.targets;
+    std::vector<ChannelScale> found;
+    if (std::ranges::count(scales, 0.0, &ChannelScale::deviation) > 0)
+      found = data_.measure(Normalize::targets, job).targets;
+    for (size_t channel = 0; channel < scales.size(); ++channel) {
+      const auto [mean, deviation] = scales[channel];
+      errors[channel] = deviation > 0 ? errors[channel] * deviation
+                                      : std::hypot(found[channel].deviation, found[channel].mean - mean);
+    }
+  }
+
+  const SampleData& data_;
+  Normalization normalization_;
+  std::vector<std::string> datasets_;
+  std::vector<double> squares_;  // By channel, in the units that the network sees.
+  int64_t per_channel_ = 0;
+};
+
+class NetworkTask : public Task {
+ protected:
+  static RunData run_data(NetworkSets sets) {
+    return {std::move(sets.train), std::move(sets.validation), std::move(sets.normalization)};
+  }
+
+ private:
+  std::string_view items() const override { return "samples"; }
+  std::string_view changed_data() const override {
+    return "data.train holds as many samples as before, but other ones";
+  }
+  std::optional<int64_t> tokens_per_sample(const DataSettings& /*data*/) const override { return std::nullopt; }
+
+  // Weights from model.init_from suit the values that they were trained on, so a deck that is silent keeps to those.
+  void inherit_settings(RunSetup& setup) const override {
+    const std::string key = "data.normalize";
+    const std::optional<std::filesystem::path>& source = setup.settings.model.init_from;
+    if (!source || setup.deck.origin(key) != setup.deck.origin("")) return;
+    if (setup.checkpoint) {
+      setup.deck.supply(key, setup.header.deck.at(key), setup.checkpoint->string());
+    } else if (const auto scales = read_pretrained_normalization(*source)) {
+      const bool inputs = !scales->inputs.empty(), targets = !scales->targets.empty();
+      if (inputs || targets)
+        setup.deck.supply(key, !targets ? "inputs" : (inputs ? "both" : "targets"), source->string());
+    }
+  }
+
+  void complete_header(RunSetup& setup, const Job& job) const override { complete_network_header(setup, job); }
+  void record(const RunData& data, CheckpointHeader& header) const override {
+    header.normalization = to_text(data.normalization);
+  }
+
+  RunData open_inputs(const RunSetup& setup, const std::filesystem::path& file, const Job& job) const override {
+    return run_data(open_network_data(setup, file, job));
+  }
+  int64_t count_samples(const RunSetup& setup, const Job& job) const override {
+    return count_network_samples(setup, job);
+  }
+};
+
+class Classification : public NetworkTask {
+  RunData open_data(const RunSetup& setup, const Job& job, std::optional<Packing> /*train_packing*/) const override {
+    return run_data(open_network_data(setup, std::nullopt, job));
+  }
+};
+
+class Regression : public NetworkTask {
+  RunData open_data(const RunSetup& setup, const Job& job, std::optional<Packing> /*train_packing*/) const override {
+    NetworkSets sets = open_network_data(setup, std::nullopt, job);
+    const SampleData* validation = sets.validation.get();
+    RunData data = run_data(std::move(sets));
+    if (validation != nullptr)
+      data.rmse = std::make_unique<ChannelErrors>(*validation, data.normalization, setup.settings.data.targets);
+    return data;
+  }
+};
+
+}  // namespace
+
+const Task& classification_task() {
+  static const Classification task;
+  return task;
+}
+
+const Task& regression_task() {
+  static const Regression task;
+  return task;
+}
+
+}  // namespace tessera
