@@ -9,13 +9,16 @@
 namespace tessera {
 namespace {
 
-// Lowering names model state "chunk.N.PART", and a microbatch's values "SECTION.VALUE#MICROBATCH".
 int64_t MemoryUse::*kind_of(const Buffer& buffer) {
-  const auto has = [&](const char* part) { return buffer.name.find(part) != std::string::npos; };
-  if (has("#")) return has(".scratch#") ? &MemoryUse::scratch : &MemoryUse::activations;
-  if (!buffer.name.starts_with("chunk.")) return buffer.persistent ? &MemoryUse::data : &MemoryUse::scratch;
-  if (has(".gradient")) return &MemoryUse::gradients;
-  return has(".master") || has("_moment") ? &MemoryUse::optimizer : &MemoryUse::weights;
+  switch (buffer.use) {
+    case BufferUse::weights: return &MemoryUse::weights;
+    case BufferUse::gradients: return &MemoryUse::gradients;
+    case BufferUse::optimizer: return &MemoryUse::optimizer;
+    case BufferUse::activations: return &MemoryUse::activations;
+    case BufferUse::data: return &MemoryUse::data;
+    case BufferUse::scratch: break;
+  }
+  return &MemoryUse::scratch;
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ int64_t position_sum(std::span<const Range> runs, Range block) {
 // each rank. A round cannot deadlock, because every handler posts its side before any holder blocks on its own.
 class Exchange {
  public:
-  Exchange(const StateShards& state, const std::vector<StateKind>& kinds, int64_t block_elements, Direction direction,
+  Exchange(const StateShards& state, const std::vector<std::string>& slots, int64_t block_elements, Direction direction,
            const Job& job)
       : state_(state), direction_(direction), job_(job) {
     std::vector<int64_t> tallies;
@@ -34,21 +34,21 @@ class Exchange {
       tallies = tally_own_parts();
     });
     job.sum(tallies);
-    job.agree([&] { sort_blocks(kinds, tallies); });
+    job.agree([&] { sort_blocks(slots, tallies); });
   }
 
   void gather(const BlockHandler& store) {
     for_each_round([&](std::span<const StateBlock> round, const StateBlock* handled) {
       if (handled != nullptr) post(*handled, MPI_Irecv);
       for_each_own_piece(round, [&](const StateBlock& block, int handler, std::span<float> values) {
-        attempt([&] { state_.read(block.tensor, block.kind, block.elements, values); });
+        attempt([&] { state_.read(block.tensor, block.slot, block.elements, values); });
         MPI_Send(values.data(), static_cast<int>(values.size()), MPI_FLOAT, handler, block_tag, communicator());
       });
       wait();
       if (handled != nullptr) attempt([&] { store(*handled, staged(*handled)); });
     });
     finish([&](const StateBlock& block) {
-      state_.read(block.tensor, block.kind, block.elements, staged(block));
+      state_.read(block.tensor, block.slot, block.elements, staged(block));
       store(block, staged(block));
     });
   }
@@ -62,13 +62,13 @@ class Exchange {
       for_each_own_piece(round, [&](const StateBlock& block, int handler, std::span<float> values) {
         MPI_Recv(values.data(), static_cast<int>(values.size()), MPI_FLOAT, handler, block_tag, communicator(),
                  MPI_STATUS_IGNORE);
-        attempt([&] { target.write(block.tensor, block.kind, block.elements, values); });
+        attempt([&] { target.write(block.tensor, block.slot, block.elements, values); });
       });
       wait();
     });
     finish([&](const StateBlock& block) {
       fetch(block, staged(block));
-      target.write(block.tensor, block.kind, block.elements, staged(block));
+      target.write(block.tensor, block.slot, block.elements, staged(block));
     });
   }
 
@@ -95,12 +95,12 @@ class Exchange {
     return tallies;
   }
 
-  void sort_blocks(const std::vector<StateKind>& kinds, std::span<const int64_t> tallies) {
+  void sort_blocks(const std::vector<std::string>& slots, std::span<const int64_t> tallies) {
     for (size_t tensor = 0; tensor < state_.tensors().size(); ++tensor) {
       const std::vector<Range> blocks = blocks_of(state_.tensors()[tensor], std::ssize(block_));
-      for (const StateKind kind : kinds) {
-        for (size_t number = 0; number < blocks.size() && state_.has(tensor, kind); ++number) {
-          sort_block({tensor, kind, number, blocks[number]}, tallies.subspan(number * tally_size));
+      for (const std::string& slot : slots) {
+        for (size_t number = 0; number < blocks.size() && state_.has(tensor, slot); ++number) {
+          sort_block({tensor, slot, number, blocks[number]}, tallies.subspan(number * tally_size));
         }
       }
       tallies = tallies.subspan(blocks.size() * tally_size);
@@ -200,12 +200,12 @@ class Exchange {
 }  // namespace
 
 void gather_blocks(const StateShards& state, int64_t block_elements, const Job& job, const BlockHandler& store) {
-  Exchange(state, state.kinds(), block_elements, Direction::from_shards, job).gather(store);
+  Exchange(state, state.slots(), block_elements, Direction::from_shards, job).gather(store);
 }
 
-void scatter_blocks(StateShards& state, const std::vector<StateKind>& kinds, int64_t block_elements, const Job& job,
+void scatter_blocks(StateShards& state, const std::vector<std::string>& slots, int64_t block_elements, const Job& job,
                     const BlockHandler& fetch) {
-  Exchange(state, kinds, block_elements, Direction::to_shards, job).scatter(state, fetch);
+  Exchange(state, slots, block_elements, Direction::to_shards, job).scatter(state, fetch);
 }
 
 }  // namespace tessera

@@ -13,7 +13,7 @@ namespace tessera {
 
 struct StateBlock {
   size_t tensor;
-  StateKind kind;
+  std::string slot;
   size_t number;  // Within its tensor.
   Range elements;
 };
@@ -21,7 +21,7 @@ struct StateBlock {
 using BlockHandler = std::function<void(const StateBlock&, std::span<float>)>;
 
 void gather_blocks(const StateShards& state, int64_t block_elements, const Job& job, const BlockHandler& store);
-void scatter_blocks(StateShards& state, const std::vector<StateKind>& kinds, int64_t block_elements, const Job& job,
+void scatter_blocks(StateShards& state, const std::vector<std::string>& slots, int64_t block_elements, const Job& job,
                     const BlockHandler& fetch);
 
 }  // namespace tessera

@@ -16,10 +16,10 @@ void await(const std::filesystem::path& file) {
   }
 }
 
-std::vector<StoredTensor> tensors_with(StateKind kind, const StateShards& state) {
+std::vector<StoredTensor> tensors_with(const std::string& slot, const StateShards& state) {
   std::vector<StoredTensor> found;
   for (size_t tensor = 0; tensor < state.tensors().size(); ++tensor) {
-    if (state.has(tensor, kind)) found.push_back(state.tensors()[tensor]);
+    if (state.has(tensor, slot)) found.push_back(state.tensors()[tensor]);
   }
   return found;
 }

@@ -16,7 +16,7 @@ void write_checkpoint_file(const std::filesystem::path& file, const CheckpointHe
 // For a file that rank 0 has seen: another node's view of a network file system can lag behind.
 void await(const std::filesystem::path& file);
 
-std::vector<StoredTensor> tensors_with(StateKind kind, const StateShards& state);
+std::vector<StoredTensor> tensors_with(const std::string& slot, const StateShards& state);
 
 // Finds the array that a block of the state belongs to.
 class ArrayFinder {
@@ -27,7 +27,7 @@ class ArrayFinder {
     }
   }
   size_t operator()(const StateBlock& block) const {
-    return positions_.at(group_of(block.kind) + state_.tensors()[block.tensor].name);
+    return positions_.at(group_of(block.slot) + state_.tensors()[block.tensor].name);
   }
 
  private:

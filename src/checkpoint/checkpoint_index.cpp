@@ -206,15 +206,18 @@ std::vector<StoredTensor> CheckpointIndex::members(const std::string& group) con
   return found;
 }
 
-std::vector<StateKind> CheckpointIndex::kinds() const {
-  std::vector found{StateKind::weights, StateKind::first_moment, StateKind::second_moment};
-  std::erase_if(found, [&](StateKind kind) { return members(group_of(kind)).empty(); });
+std::vector<std::string> CheckpointIndex::slots() const {
+  std::vector<std::string> found;
+  if (!members(group_of(weights_slot)).empty()) found.push_back(weights_slot);
+  for (const StoredTensor& tensor : members("/optimizer/")) {
+    const std::string slot = tensor.name.substr(0, tensor.name.find('/'));
+    if (std::ranges::count(found, slot) == 0) found.push_back(slot);
+  }
   return found;
 }
 
-std::string group_of(StateKind kind) {
-  if (kind == StateKind::weights) return "/parameters/";
-  return kind == StateKind::first_moment ? "/optimizer/first_moment/" : "/optimizer/second_moment/";
+std::string group_of(const std::string& slot) {
+  return slot == weights_slot ? "/parameters/" : "/optimizer/" + slot + "/";
 }
 
 uint64_t checksum(std::span<const std::byte> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }

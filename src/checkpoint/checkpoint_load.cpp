@@ -12,12 +12,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void require_same_tensors(const fs::path& file, const CheckpointIndex& index, StateKind kind,
+void require_same_tensors(const fs::path& file, const CheckpointIndex& index, const std::string& slot,
                           const StateShards& state) {
-  const std::string group = group_of(kind);
+  const std::string group = group_of(slot);
   std::map<std::string, Shape> stored;
   for (const StoredTensor& tensor : index.members(group)) stored[tensor.name] = tensor.shape;
-  for (const StoredTensor& tensor : tensors_with(kind, state)) {
+  for (const StoredTensor& tensor : tensors_with(slot, state)) {
     const auto found = stored.find(tensor.name);
     if (found == stored.end()) refuse("{}: lacks {}{}, which this model needs", file.string(), group, tensor.name);
     if (found->second != tensor.shape) {
@@ -26,32 +26,34 @@ void require_same_tensors(const fs::path& file, const CheckpointIndex& index, St
     }
     stored.erase(found);
   }
-  if (kind == StateKind::weights && !stored.empty())
+  if (slot == weights_slot && !stored.empty())
     refuse("{}: holds {}{}, which this model lacks", file.string(), group, stored.begin()->first);
 }
 
 // Why the file's moments cannot be used, if they cannot. It is all of them or none: SGD's momentum is not AdamW's first
 // moment, and all tensors share one correction of the moments' bias.
 std::optional<std::string> obstacle_to_moments(const CheckpointIndex& index, const StateShards& state) {
-  if (!std::ranges::is_permutation(index.kinds(), state.kinds())) return "holds the state of another optimizer";
-  if (state.kinds().size() == 1) return std::nullopt;
-  std::set<std::string> trained;
-  for (const StoredTensor& tensor : index.members(group_of(StateKind::first_moment))) trained.insert(tensor.name);
-  for (const StoredTensor& tensor : tensors_with(StateKind::first_moment, state)) {
-    if (!trained.contains(tensor.name))
-      return fmt::format("has no optimizer state for {}, which was frozen", tensor.name);
+  if (!std::ranges::is_permutation(index.slots(), state.slots())) return "holds the state of another optimizer";
+  for (const std::string& slot : state.slots()) {
+    if (slot == weights_slot) continue;
+    std::set<std::string> trained;
+    for (const StoredTensor& tensor : index.members(group_of(slot))) trained.insert(tensor.name);
+    for (const StoredTensor& tensor : tensors_with(slot, state)) {
+      if (!trained.contains(tensor.name))
+        return fmt::format("has no optimizer state for {}, which was frozen", tensor.name);
+    }
   }
   return std::nullopt;
 }
 
 void zero_moments(StateShards& state, int rank) {
   const std::vector<float> zeros(checkpoint_staging_bytes / sizeof(float));
-  for (const StateKind kind : state.kinds()) {
-    for (size_t tensor = 0; kind != StateKind::weights && tensor < state.tensors().size(); ++tensor) {
-      if (state.frozen(tensor)) continue;
+  for (const std::string& slot : state.slots()) {
+    for (size_t tensor = 0; slot != weights_slot && tensor < state.tensors().size(); ++tensor) {
+      if (!state.has(tensor, slot)) continue;
       for (const Range block : blocks_of(state.tensors()[tensor], std::ssize(zeros))) {
         const int64_t count = total_size(state.held(tensor, block, rank));
-        if (count > 0) state.write(tensor, kind, block, std::span(zeros).first(count));
+        if (count > 0) state.write(tensor, slot, block, std::span(zeros).first(count));
       }
     }
   }
@@ -87,16 +89,16 @@ Restore load_checkpoint(const fs::path& file, Restore what, StateShards& state, 
   const auto reader = open_on_all_ranks(file, job);
   const CheckpointIndex& index = reader->index();
   const std::optional<std::string> obstacle = obstacle_to_moments(index, state);
-  const auto kinds = what == Restore::everything && !obstacle ? state.kinds() : std::vector{StateKind::weights};
+  const auto slots = what == Restore::everything && !obstacle ? state.slots() : std::vector{weights_slot};
   job.agree([&] {
-    for (const StateKind kind : kinds) require_same_tensors(file, index, kind, state);
+    for (const std::string& slot : slots) require_same_tensors(file, index, slot, state);
     if (what == Restore::everything && obstacle) {
       warn(fmt::format("{}: {}; this optimizer's moments start at zero", file.string(), *obstacle));
       zero_moments(state, job.rank());
     }
   });
   const ArrayFinder position_of(index, state);
-  scatter_blocks(state, kinds, index.block_bytes / 4, job, [&](const StateBlock& block, std::span<float> values) {
+  scatter_blocks(state, slots, index.block_bytes / 4, job, [&](const StateBlock& block, std::span<float> values) {
     reader->read_block(index.arrays[position_of(block)], block.number, std::as_writable_bytes(values));
   });
   return obstacle ? Restore::weights : what;

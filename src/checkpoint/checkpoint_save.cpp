@@ -22,9 +22,9 @@ CheckpointIndex start_file(const fs::path& path, const CheckpointHeader& header,
                         .block_bytes = block_bytes};
   const auto texts = header_texts(header);
   for (const auto& [name, text] : texts) index.arrays.push_back({name, {std::ssize(text)}});
-  for (const StateKind kind : state.kinds()) {
-    for (const StoredTensor& tensor : tensors_with(kind, state))
-      index.arrays.push_back({group_of(kind) + tensor.name, tensor.shape});
+  for (const std::string& slot : state.slots()) {
+    for (const StoredTensor& tensor : tensors_with(slot, state))
+      index.arrays.push_back({group_of(slot) + tensor.name, tensor.shape});
   }
   lay_out_checkpoint(path, index, page_bytes);
   File file(path, File::Mode::update);

@@ -47,13 +47,13 @@ Inspection describe_checkpoint(const fs::path& file) {
 
   Json tensors = Json::object();
   int64_t parameters = 0;
-  for (const StoredTensor& tensor : index.members(group_of(StateKind::weights))) {
+  for (const StoredTensor& tensor : index.members(group_of(weights_slot))) {
     tensors[tensor.name] = tensor.shape;
     parameters += element_count(tensor.shape);
   }
   std::vector<std::string> moments, model_files;
-  for (const StateKind kind : index.kinds()) {
-    if (kind != StateKind::weights) moments.push_back(fs::path(group_of(kind)).parent_path().filename());
+  for (const std::string& slot : index.slots()) {
+    if (slot != weights_slot) moments.push_back(slot);
   }
   for (const auto& [name, contents] : header.model_files) model_files.push_back(name);
   const Json provenance = stored_json(header.provenance, file.string() + ": the provenance");

@@ -26,13 +26,20 @@ ModelState::ModelState(const CompiledModel& model, const Mesh& mesh, int rank, D
       layout_(model.states[mesh.pipeline_rank_of(rank)]),
       device_(device),
       executor_(executor) {
+  const auto add = [&](const Location& location) {
+    tensors_.push_back({location.piece->name, location.piece->shape});
+    locations_.push_back(location);
+  };
   for (size_t index = 0; index < model.graph.parameters.size(); ++index) {
+    const Parameter& parameter = model.graph.parameters[index];
     int64_t first = 0;
-    for (const Piece& piece : model.graph.parameters[index].pieces) {
-      tensors_.push_back({piece.name, piece.shape});
-      locations_.push_back({&piece, index, first});
+    for (const Piece& piece : parameter.pieces) {
+      add({&piece, parameter.tensor, first, model.chunk_layout.places[index]});
       first += element_count(piece.shape);
     }
+  }
+  for (const StateTensor& state : model.graph.states) {
+    if (state.stored) add({&*state.stored, state.tensor});
   }
 }
 
@@ -42,7 +49,7 @@ void ModelState::reset() {
                    buffer.pool == Pool::device ? compute_stream : host_stream);
   }
   for (const Constant& constant : model_.graph.constants) {
-    const Ref& port = layout_.ports[model_.ports.places.at(constant.tensor).buffer];
+    const Ref port = port_of(constant.tensor, rank_);
     if (!port) continue;
     const Buffer& buffer = layout_.buffers[port.slot];
     const std::vector<std::byte> data = constant.compute();
@@ -68,46 +75,49 @@ void ModelState::initialise(uint64_t seed) {
         (piece.uniform ? fill_uniform : fill_normal)(key, piece.deviation, run.begin, rest.first(run.size()));
         rest = rest.subspan(run.size());
       }
-      write(tensor, StateKind::weights, within, values);
+      write(tensor, weights_slot, within, values);
     }
   }
 }
 
-std::vector<StateKind> ModelState::kinds() const {
-  std::vector<StateKind> stored = {StateKind::weights};
-  const std::vector<Chunk>& chunks = model_.chunk_layout.chunks;
-  const auto trained = std::ranges::find(chunks, false, &Chunk::frozen) - chunks.begin();
-  if (trained == std::ssize(chunks)) return stored;
-  const ChunkBuffers& any = model_.states[model_.chunk_pipeline_ranks[trained].front()].chunks[trained];
-  if (any.first_moment) stored.push_back(StateKind::first_moment);
-  if (any.second_moment) stored.push_back(StateKind::second_moment);
-  return stored;
+std::vector<std::string> ModelState::slots() const {
+  std::vector<std::string> all = {weights_slot};
+  for (const std::vector<std::string>& own : model_.chunk_slots)
+    std::ranges::copy_if(own, std::back_inserter(all),
+                         [&](const std::string& slot) { return std::ranges::count(all, slot) == 0; });
+  return all;
 }
 
-bool ModelState::frozen(size_t tensor) const {
-  return model_.graph.parameters[locations_[tensor].parameter].gradient == no_tensor;
+bool ModelState::has(size_t tensor, const std::string& slot) const {
+  const std::optional<ChunkOffset>& place = locations_[tensor].place;
+  return slot == weights_slot || (place && std::ranges::count(model_.chunk_slots[place->chunk], slot) > 0);
 }
 
 ShardMap ModelState::map_of(size_t tensor, int rank) const {
-  const size_t parameter = locations_[tensor].parameter;
-  return {model_.graph.type(model_.graph.parameters[parameter].tensor), model_.parameter_shardings[parameter], mesh_,
-          rank};
+  const TensorId whole = locations_[tensor].whole;
+  return {model_.graph.type(whole), model_.shardings[whole], mesh_, rank};
 }
 
-Range ModelState::shard_range(int chunk, int rank) const {
+Ref ModelState::port_of(TensorId tensor, int rank) const {
+  return model_.states[mesh_.pipeline_rank_of(rank)].ports[model_.ports.places.at(tensor).buffer];
+}
+
+Range ModelState::stored_range(size_t tensor, int rank) const {
+  const Location& location = locations_[tensor];
+  if (!location.place) return {0, port_of(location.whole, rank) ? INT64_MAX : 0};
+  const auto [chunk, first] = *location.place;
   if (!std::ranges::binary_search(model_.chunk_pipeline_ranks[chunk], mesh_.pipeline_rank_of(rank))) return {};
   const Chunk& own = model_.chunk_layout.chunks[chunk];
-  return share(own.elements, own.ranks, mesh_.position(own.replicas, rank));
+  const Range shard = share(own.elements, own.ranks, mesh_.position(own.replicas, rank));
+  return {shard.begin - first, shard.end - first};
 }
 
 Range ModelState::kept(size_t tensor, Range within, int rank) const {
-  const Location& location = locations_[tensor];
-  const auto [chunk, first] = model_.chunk_layout.places[location.parameter];
-  const Range shard = shard_range(chunk, rank);
-  if (shard.end <= first) return {};
+  const Range stored = stored_range(tensor, rank);
+  if (stored.end <= 0) return {};
   const ShardMap map = map_of(tensor, rank);
-  return intersect({shard.begin - first, shard.end - first},
-                   {map.held_before(location.first + within.begin), map.held_before(location.first + within.end)});
+  const int64_t first = locations_[tensor].first;
+  return intersect(stored, {map.held_before(first + within.begin), map.held_before(first + within.end)});
 }
 
 std::vector<Range> ModelState::held(size_t tensor, Range within, int rank) const {
@@ -118,35 +128,41 @@ std::vector<Range> ModelState::held(size_t tensor, Range within, int rank) const
 }
 
 bool ModelState::repeats(size_t tensor, int rank) const {
-  const std::vector<int>& holders =
-      model_.chunk_pipeline_ranks[model_.chunk_layout.places[locations_[tensor].parameter].chunk];
+  const Location& location = locations_[tensor];
+  if (!location.place)
+    return mesh_.position(axes_with(model_.shardings[location.whole], Layout::Kind::replicated, mesh_), rank) != 0;
+  const std::vector<int>& holders = model_.chunk_pipeline_ranks[location.place->chunk];
   return std::ranges::binary_search(std::span(holders).subspan(1), mesh_.pipeline_rank_of(rank));
 }
 
-std::byte* ModelState::address(size_t tensor, StateKind kind, Range within, int64_t count) const {
+std::byte* ModelState::address(size_t tensor, const std::string& slot, Range within, int64_t count) const {
   const Range part = kept(tensor, within, rank_);
   if (part.size() != count) {
     fail("rank {} holds {} of elements {} to {} of {}, not {}", rank_, part.size(), within.begin, within.end,
          tensors_[tensor].name, count);
   }
-  const auto [chunk, first] = model_.chunk_layout.places[locations_[tensor].parameter];
-  const ChunkBuffers& own = layout_.chunks[chunk];
-  const Ref& moment = kind == StateKind::first_moment ? own.first_moment : own.second_moment;
-  const Buffer& buffer = layout_.buffers.at((kind == StateKind::weights ? own.master : moment).slot);
-  return executor_.address(buffer) + (first + part.begin - shard_range(chunk, rank_).begin) * sizeof(float);
+  const Buffer& buffer = layout_.buffers.at(buffer_of(locations_[tensor], slot).slot);
+  return executor_.address(buffer) + (part.begin - stored_range(tensor, rank_).begin) * sizeof(float);
 }
 
-void ModelState::read(size_t tensor, StateKind kind, Range within, std::span<float> values) const {
+Ref ModelState::buffer_of(const Location& location, const std::string& slot) const {
+  if (!location.place) return port_of(location.whole, rank_);
+  const ChunkBuffers& own = layout_.chunks[location.place->chunk];
+  const std::vector<std::string>& names = model_.chunk_slots[location.place->chunk];
+  return slot == weights_slot ? own.master : own.slots.at(std::ranges::find(names, slot) - names.begin());
+}
+
+void ModelState::read(size_t tensor, const std::string& slot, Range within, std::span<float> values) const {
   if (values.empty()) return;
   const int64_t count = std::ssize(values);
-  device_.copy(values.data(), address(tensor, kind, within, count), count * size_of(DType::f32), to_host_stream);
+  device_.copy(values.data(), address(tensor, slot, within, count), count * size_of(DType::f32), to_host_stream);
   device_.synchronize();
 }
 
-void ModelState::write(size_t tensor, StateKind kind, Range within, std::span<const float> values) {
+void ModelState::write(size_t tensor, const std::string& slot, Range within, std::span<const float> values) {
   if (values.empty()) return;
   const int64_t count = std::ssize(values);
-  device_.copy(address(tensor, kind, within, count), values.data(), count * size_of(DType::f32), to_device_stream);
+  device_.copy(address(tensor, slot, within, count), values.data(), count * size_of(DType::f32), to_device_stream);
   device_.synchronize();
 }
 

@@ -1,6 +1,7 @@
 #include <xxhash.h>
 
 #include <map>
+#include <set>
 #include <sstream>
 #include <tuple>
 
@@ -25,39 +26,46 @@ uint64_t ModelState::checksum(const Ref& ref) const {
 }
 
 void ModelState::check_replicas(const Job& job) const {
-  std::string lines;  // A chunk, which of its buffers, which part of the whole that is, and its checksum.
+  std::string lines;  // The first stored tensor of a buffer, its slot, which part of the whole it is, and its checksum.
   job.agree([&] {
-    for (size_t index = 0; index < layout_.chunks.size(); ++index) {
-      const auto add = [&](const char* kind, const Ref& buffer, Axes differing) {
+    std::set<int> chunks_done;
+    for (size_t tensor = 0; tensor < locations_.size(); ++tensor) {
+      const auto add = [&](const std::string& slot, const Ref& buffer, Axes differing) {
         if (buffer)
-          lines += fmt::format("{} {} {} {}\n", index, kind, mesh_.position(differing, rank_), checksum(buffer));
+          lines += fmt::format("{} {} {} {}\n", tensor, slot, mesh_.position(differing, rank_), checksum(buffer));
       };
+      const Location& location = locations_[tensor];
+      if (!location.place) {
+        add("values", port_of(location.whole, rank_),
+            axes_with(model_.shardings[location.whole], Layout::Kind::split, mesh_));
+        continue;
+      }
+      const int index = location.place->chunk;
+      if (!chunks_done.insert(index).second) continue;
       const Chunk& chunk = model_.chunk_layout.chunks[index];
       const ChunkBuffers& own = layout_.chunks[index];
       if (chunk.ranks > 1) add("weights", own.gathered, both_axes & ~chunk.replicas);
       if (model_.chunk_pipeline_ranks[index].size() == 1) continue;
       add("master_weights", own.master, both_axes);
-      add("first_moment", own.first_moment, both_axes);
-      add("second_moment", own.second_moment, both_axes);
+      for (size_t slot = 0; slot < own.slots.size(); ++slot)
+        add(model_.chunk_slots[index][slot], own.slots[slot], both_axes);
     }
   });
   const std::vector<std::string> all = job.gather_on_first(lines);
   job.on_first_rank([&] {
-    std::map<std::tuple<int, std::string, int>, std::pair<uint64_t, size_t>> first_seen;
+    std::map<std::tuple<size_t, std::string, int>, std::pair<uint64_t, size_t>> first_seen;
     for (size_t rank = 0; rank < all.size(); ++rank) {
       std::istringstream text(all[rank]);
-      int chunk = 0, part = 0;
+      size_t tensor = 0;
+      int part = 0;
       uint64_t sum = 0;
-      for (std::string kind; text >> chunk >> kind >> part >> sum;) {
-        const auto [expected, other] = first_seen.try_emplace({chunk, kind, part}, sum, rank).first->second;
+      for (std::string slot; text >> tensor >> slot >> part >> sum;) {
+        const auto [expected, other] = first_seen.try_emplace({tensor, slot, part}, sum, rank).first->second;
         if (sum == expected) continue;
-        const auto tensor = std::ranges::find(locations_, chunk, [&](const Location& location) {
-          return model_.chunk_layout.places[location.parameter].chunk;
-        });
         fail(
-            "ranks {} and {} hold different {} in the chunk that starts with {}, though these are copies; memory or "
-            "a link may be faulty. Nothing was saved",
-            other, rank, kind, tensor->piece->name);
+            "ranks {} and {} hold different {} in {}{}, though these are copies; memory or a link may be faulty. "
+            "Nothing was saved",
+            other, rank, slot, locations_[tensor].place ? "the chunk that starts with " : "", tensors_[tensor].name);
       }
     }
   });

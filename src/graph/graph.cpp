@@ -65,11 +65,21 @@ TensorType Graph::row_type(TensorId tensor) const {
   return row;
 }
 
-TensorId Graph::add_parameter(const std::string& name, const TensorType& type, std::vector<Piece> pieces) {
-  const TensorId tensor = add_tensor(name, type, Role::parameter);
-  const TensorId gradient = add_tensor(name + ".gradient", {type.shape, DType::f32}, Role::parameter_gradient);
-  parameters.push_back({tensor, gradient, std::move(pieces)});
-  return tensor;
+TensorId Graph::add_parameter(const std::string& name, const TensorType& type, std::vector<Piece> pieces, bool frozen) {
+  Parameter parameter{
+      .tensor = add_tensor(name, type, Role::parameter), .group = ParameterGroup::frozen, .pieces = std::move(pieces)};
+  if (!frozen) {
+    parameter.gradient = add_tensor(name + ".gradient", {type.shape, DType::f32}, Role::parameter_gradient);
+    parameter.group = type.shape.size() >= 2 ? ParameterGroup::matrices : ParameterGroup::vectors;
+  }
+  return parameters.emplace_back(std::move(parameter)).tensor;
+}
+
+TensorId Graph::add_state(const std::string& name, const TensorType& type, std::optional<Piece> stored) {
+  if (stored && type != TensorType{stored->shape, DType::f32})
+    fail("the state {} is not fp32 in the shape that it is stored in", name);
+  states.push_back({add_tensor(name, type, Role::state), std::move(stored)});
+  return states.back().tensor;
 }
 
 TensorId Graph::add_constant(const std::string& name, const TensorType& type,

@@ -134,7 +134,7 @@ SafetensorsMetadata metadata_of(const CheckpointHeader& header, const ModelFiles
 
 void write_weights(const CheckpointReader& checkpoint, const std::vector<StoredTensor>& zeros, const fs::path& path,
                    DType dtype, const SafetensorsMetadata& metadata) {
-  const std::string group = group_of(StateKind::weights);
+  const std::string group = group_of(weights_slot);
   const std::vector<StoredTensor> tensors = checkpoint.index().members(group);
   File file(path, File::Mode::create);
   int64_t end = 0;

@@ -143,7 +143,7 @@ void load_safetensors_weights(const fs::path& folder, StateShards& state, int ra
   for (size_t tensor = 0; tensor < origins.size(); ++tensor) {
     for (const Range block : blocks_of(state.tensors()[tensor], std::ssize(staging))) {
       const std::vector<Range> runs = state.held(tensor, block, rank);
-      if (!runs.empty()) state.write(tensor, StateKind::weights, block, read_runs(origins[tensor], runs, staging));
+      if (!runs.empty()) state.write(tensor, weights_slot, block, read_runs(origins[tensor], runs, staging));
     }
   }
 }

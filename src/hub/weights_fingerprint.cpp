@@ -32,7 +32,7 @@ uint64_t hash_safetensors(const std::filesystem::path& folder) {
 uint64_t hash_parameter_checksums(const std::filesystem::path& checkpoint) {
   uint64_t hash = 0;
   for (const StoredArray& array : read_checkpoint_index(checkpoint).arrays) {
-    if (!array.path.starts_with(group_of(StateKind::weights))) continue;
+    if (!array.path.starts_with(group_of(weights_slot))) continue;
     hash = XXH64(array.checksums.data(), array.checksums.size() * sizeof(uint64_t), hash);
   }
   return hash;

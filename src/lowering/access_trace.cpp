@@ -7,14 +7,15 @@
 namespace tessera::lowering {
 namespace {
 
-ChunkBytes bytes_of(const Chunk& chunk, const OptimizerSettings* optimizer) {
+ChunkBytes bytes_of(const Chunk& chunk, const Optimizer* optimizer) {
   const int64_t wide = size_of(DType::f32);
   return {.ranks = chunk.ranks,
           .weights = chunk.elements * size_of(chunk.compute),
-          .gradient = optimizer == nullptr || chunk.frozen ? 0 : chunk.elements * wide,
-          .optimizer = chunk.frozen ? 0 : chunk.shard_elements() * wide * (1 + moments_kept(chunk, optimizer)),
+          .gradient = optimizer == nullptr || chunk.frozen() ? 0 : chunk.elements * wide,
+          .optimizer =
+              chunk.frozen() ? 0 : chunk.shard_elements() * wide * (1 + std::ssize(slots_of(optimizer, chunk.group))),
           .weights_are_master = chunk.compute == DType::f32,
-          .frozen = chunk.frozen};
+          .frozen = chunk.frozen()};
 }
 
 // Activations and ports.
@@ -33,10 +34,6 @@ std::vector<int64_t> other_bytes(const CompiledModel& model, const SymbolicProgr
 }
 
 }  // namespace
-
-int moments_kept(const Chunk& chunk, const OptimizerSettings* optimizer) {
-  return chunk.frozen ? 0 : moments_of(optimizer);
-}
 
 AccessTrace trace_accesses(const Context& context, const SymbolicProgram& symbolic, int pipeline_rank) {
   const CompiledModel& model = context.model;

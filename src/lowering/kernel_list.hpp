@@ -30,6 +30,7 @@ struct Value {
   int section = 0;
   int64_t bytes = 0;
   Role role = Role::activation;
+  BufferUse use = BufferUse::activations;
 };
 
 // A collective along mesh axes, which has no communicator yet.

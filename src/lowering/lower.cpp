@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "program_passes.hpp"
+#include "tessera/core/error.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/program/touches.hpp"
 
@@ -127,13 +128,26 @@ void place_all(const CompiledModel& model, std::vector<RankLowering>& pipeline_r
       const auto offloads = [&](int pipeline_rank) {
         return pipeline_ranks[pipeline_rank].state.placements[chunk].optimizer == Pool::host;
       };
-      if (model.chunk_layout.chunks[chunk].frozen || std::ranges::none_of(model.chunk_pipeline_ranks[chunk], offloads))
+      if (model.chunk_layout.chunks[chunk].frozen() ||
+          std::ranges::none_of(model.chunk_pipeline_ranks[chunk], offloads))
         continue;
       for (const int pipeline_rank : model.chunk_pipeline_ranks[chunk]) {
         pipeline_ranks[pipeline_rank].require_offload(chunk);
         if (!offloads(pipeline_rank)) stale[pipeline_rank] = true;
       }
     }
+  }
+}
+
+// Each would update its copy with its own microbatches, and the result would depend on the plan.
+void require_one_holder_of_states(const CompiledModel& model, const std::vector<RankLowering>& pipeline_ranks) {
+  for (const StateTensor& state : model.graph.states) {
+    const int buffer = model.ports.places.at(state.tensor).buffer;
+    const auto holders = std::ranges::count_if(
+        pipeline_ranks, [&](const RankLowering& lowered) { return bool(lowered.state.ports[buffer]); });
+    if (holders != 1)
+      refuse("{} pipeline ranks would update {}, which needs exactly one", holders,
+             model.graph.full_name(state.tensor));
   }
 }
 
@@ -158,7 +172,7 @@ std::vector<int> last_stage_ranks(const Schedule& schedule) {
 
 }  // namespace
 
-CompiledModel lower(Graph graph, const Plan& plan, const OptimizerSettings* optimizer) {
+CompiledModel lower(Graph graph, const Plan& plan, const Optimizer* optimizer) {
   CompiledModel model{.graph = std::move(graph)};
   const Schedule schedule = make_schedule(plan.schedule_request());
   for (Result& result : model.graph.results) {
@@ -168,13 +182,15 @@ CompiledModel lower(Graph graph, const Plan& plan, const OptimizerSettings* opti
   model.output_pipeline_ranks = last_stage_ranks(schedule);
   const Gradients gradients = differentiate(model.graph);
   const ShardedGraph sharded = shard_graph(model.graph, gradients, plan);
-  lay_out_chunks(sharded, schedule, model);
+  lay_out_chunks(sharded, schedule, optimizer, model);
+  model.shardings = sharded.shardings;
   model.ports = lay_out_ports(sharded);
 
   Communicators communicators(plan.mesh);
   const Context context{sharded, model, optimizer, communicators};
   std::vector<RankLowering> pipeline_ranks = write_all(context, schedule);
   place_all(model, pipeline_ranks);
+  require_one_holder_of_states(model, pipeline_ranks);
 
   for (RankLowering& lowered : pipeline_ranks) {
     for (auto& [name, unplaced] : lowered.programs)

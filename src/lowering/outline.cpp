@@ -86,11 +86,11 @@ class Outliner {
         frames[{list_.items[first].section, list_.items[first].pass, list_.items[last].pass}].push_back(value);
       }
     }
-    for (const auto& [run, values] : scratches) share_one_slot("scratch", values);
-    for (const auto& [part, values] : frames) share_one_slot("frame", values);
+    for (const auto& [run, values] : scratches) share_one_slot("scratch", BufferUse::scratch, values);
+    for (const auto& [part, values] : frames) share_one_slot("frame", BufferUse::activations, values);
   }
 
-  void share_one_slot(const std::string& name, const std::vector<int>& values) {
+  void share_one_slot(const std::string& name, BufferUse use, const std::vector<int>& values) {
     std::vector<Lifetime> lifetimes;
     lifetimes.reserve(values.size());
     for (const int value : values) {
@@ -100,7 +100,8 @@ class Outliner {
       lifetimes.push_back(run_of_[first] == run_of_[last] ? Lifetime{bytes, first, last} : Lifetime{bytes});
     }
     const Arrangement packing = pack(lifetimes);
-    const Ref slot = list_.add_value({name, list_.items[uses_[values.front()].first].section, packing.bytes});
+    const Ref slot =
+        list_.add_value({name, list_.items[uses_[values.front()].first].section, packing.bytes, Role::activation, use});
     for (size_t index = 0; index < values.size(); ++index) {
       within_[values[index]] = slot.advanced(packing.offsets[index]);
     }

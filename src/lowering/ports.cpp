@@ -33,6 +33,7 @@ class PortWriter {
       if (result.host != no_tensor) add_host_rows(result.host).stride = bytes(result.host);
     }
     for (const Constant& constant : graph_.constants) add_buffer(constant.tensor, bytes(constant.tensor), Pool::device);
+    for (const StateTensor& state : graph_.states) add_buffer(state.tensor, bytes(state.tensor), Pool::device);
     layout_.buffers[PortLayout::host_feeds].bytes = layout_.buffers[PortLayout::feeds].bytes;
     layout_.buffers[PortLayout::host_totals].bytes = layout_.buffers[PortLayout::totals].bytes;
     return std::move(layout_);

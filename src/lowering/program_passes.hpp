@@ -30,11 +30,12 @@ class Communicators {
 struct Context {
   const ShardedGraph& sharded;
   const CompiledModel& model;  // With its chunks and ports laid out.
-  const OptimizerSettings* optimizer;
+  const Optimizer* optimizer;
   Communicators& communicators;
 };
 
-void lay_out_chunks(const ShardedGraph& sharded, const Schedule& schedule, CompiledModel& model);
+void lay_out_chunks(const ShardedGraph& sharded, const Schedule& schedule, const Optimizer* optimizer,
+                    CompiledModel& model);
 PortLayout lay_out_ports(const ShardedGraph& sharded);
 
 // A program without events, whose transient buffers have no place yet.
@@ -44,8 +45,8 @@ struct UnplacedProgram {
   std::map<int, int> held_until;
 
   int size() const { return static_cast<int>(program.instructions.size()); }
-  Ref add_buffer(const std::string& name, int64_t bytes, Pool pool = Pool::device) {
-    program.buffers.push_back({name, pool, bytes});
+  Ref add_buffer(const std::string& name, int64_t bytes, BufferUse use, Pool pool = Pool::device) {
+    program.buffers.push_back({.name = name, .pool = pool, .bytes = bytes, .use = use});
     return {.slot = static_cast<int32_t>(program.buffers.size()) - 1};
   }
 };
@@ -73,7 +74,6 @@ struct Placeholders {
 std::vector<SymbolicProgram> write_symbolic_programs(const Context& context, const OutlinedCode& outline,
                                                      const Schedule& schedule);
 AccessTrace trace_accesses(const Context& context, const SymbolicProgram& symbolic, int pipeline_rank);
-int moments_kept(const Chunk& chunk, const OptimizerSettings* optimizer);
 
 // `used` says of each placeholder whether any of the rank's symbolic programs touches it.
 StateLayout lay_out_state(const Context& context, const std::vector<bool>& used, int pipeline_rank,

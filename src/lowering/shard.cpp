@@ -19,6 +19,7 @@ ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const P
   for (const Result& result : graph.results) {
     if (result.host != no_tensor) shardings[result.host] = rows_sharding(plan.mesh);
   }
+  std::set<TensorId> states_seen;
   // Backwards, so that a parameter's first user has the last word.
   for (size_t index = graph.nodes.size(); index-- > 0;) {
     const Node& node = graph.nodes[index];
@@ -28,7 +29,10 @@ ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const P
     for (size_t input = 0; input < node.inputs.size(); ++input) {
       const TensorId tensor = node.inputs[input];
       const Sharding wanted = strategy.input(node, input);
-      if (graph.tensors[tensor].role == Role::parameter) shardings[tensor] = wanted;
+      const Role role = graph.tensors[tensor].role;
+      if (role == Role::state && !states_seen.insert(tensor).second && shardings[tensor] != wanted)
+        fail("ops update {} in different shardings", graph.full_name(tensor));
+      if (role == Role::parameter || role == Role::state) shardings[tensor] = wanted;
       if (const TensorId gradient = gradients.of_node[index].inputs[input]; gradient != no_tensor) {
         shardings[gradient] = strategy.gradient(wanted);
       }

@@ -16,27 +16,30 @@ class StateBuffers {
  public:
   explicit StateBuffers(std::vector<Buffer>& buffers) : buffers_(buffers) {}
 
-  Ref add(const std::string& name, int64_t bytes, Pool pool = Pool::device) {
+  Ref add(const std::string& name, int64_t bytes, BufferUse use, Pool pool) {
     int64_t& end = ends_.at(static_cast<size_t>(pool));
-    buffers_.push_back({name, pool, bytes, true, end});
+    buffers_.push_back({name, pool, bytes, true, end, use});
     end = checked_add(end, round_up(bytes, buffer_alignment));
     return {.slot = static_cast<int32_t>(buffers_.size()) - 1};
   }
 
-  ChunkBuffers add_chunk(size_t index, const Chunk& chunk, const ChunkPlacement& placement, int moments) {
-    const auto add_shard = [&](const char* part, DType type, Pool pool) {
-      return add(fmt::format("chunk.{}.{}", index, part), chunk.shard_elements() * size_of(type), pool);
+  ChunkBuffers add_chunk(size_t index, const Chunk& chunk, const ChunkPlacement& placement,
+                         const std::vector<std::string>& slots) {
+    const auto add_shard = [&](const std::string& part, DType type, BufferUse use, Pool pool) {
+      return add(fmt::format("chunk.{}.{}", index, part), chunk.shard_elements() * size_of(type), use, pool);
     };
     const Pool shard_pool = placement.weights == WeightPlacement::host_shard ? Pool::host : Pool::device;
     ChunkBuffers own;
     if (placement.weights == WeightPlacement::gathered) {
-      own.gathered = add(fmt::format("chunk.{}", index), chunk.elements * size_of(chunk.compute));
+      own.gathered = add(fmt::format("chunk.{}", index), chunk.elements * size_of(chunk.compute), BufferUse::weights,
+                         Pool::device);
     }
-    own.shard = own.gathered && chunk.ranks == 1 ? own.gathered : add_shard("shard", chunk.compute, shard_pool);
+    own.shard = own.gathered && chunk.ranks == 1 ? own.gathered
+                                                 : add_shard("shard", chunk.compute, BufferUse::weights, shard_pool);
     const bool is_master = chunk.compute == DType::f32 && shard_pool == placement.optimizer;
-    own.master = is_master ? own.shard : add_shard("master", DType::f32, placement.optimizer);
-    if (moments >= 1) own.first_moment = add_shard("first_moment", DType::f32, placement.optimizer);
-    if (moments >= 2) own.second_moment = add_shard("second_moment", DType::f32, placement.optimizer);
+    own.master = is_master ? own.shard : add_shard("master", DType::f32, BufferUse::optimizer, placement.optimizer);
+    for (const std::string& slot : slots)
+      own.slots.push_back(add_shard(slot, DType::f32, BufferUse::optimizer, placement.optimizer));
     return own;
   }
 
@@ -62,11 +65,9 @@ std::vector<ParameterShard> parameter_shards(const ShardedGraph& sharded) {
                    .replicas = replicas,
                    .ranks = mesh.size(replicas),
                    .compute = type.dtype,
-                   .frozen = parameter.gradient == no_tensor};
-    if (!kind.frozen) {
+                   .group = parameter.group};
+    if (!kind.frozen())
       kind.copied_gradient = axes_with(sharded.shardings[parameter.gradient], Layout::Kind::replicated, mesh);
-      kind.decays = type.shape.size() >= 2;
-    }
     shards.push_back({kind, type.elements(), graph.tensors[parameter.tensor].section});
   }
   return shards;
@@ -74,10 +75,9 @@ std::vector<ParameterShard> parameter_shards(const ShardedGraph& sharded) {
 
 }  // namespace
 
-void lay_out_chunks(const ShardedGraph& sharded, const Schedule& schedule, CompiledModel& model) {
+void lay_out_chunks(const ShardedGraph& sharded, const Schedule& schedule, const Optimizer* optimizer,
+                    CompiledModel& model) {
   const Plan& plan = sharded.plan;
-  for (const Parameter& parameter : model.graph.parameters)
-    model.parameter_shardings.push_back(sharded.shardings[parameter.tensor]);
   const std::vector<ParameterShard> shards = parameter_shards(sharded);
   model.chunk_layout = pack_chunks(
       shards, plan.search_chunk_bytes ? least_wasteful_chunk_bytes(shards, plan.chunk_bytes) : plan.chunk_bytes);
@@ -89,6 +89,7 @@ void lay_out_chunks(const ShardedGraph& sharded, const Schedule& schedule, Compi
     std::set<int> pipeline_ranks;
     for (const int stage : chunk.stages) pipeline_ranks.insert(stage_ranks[stage].begin(), stage_ranks[stage].end());
     model.chunk_pipeline_ranks.emplace_back(pipeline_ranks.begin(), pipeline_ranks.end());
+    model.chunk_slots.push_back(slots_of(optimizer, chunk.group));
   }
 }
 
@@ -101,12 +102,12 @@ StateLayout lay_out_state(const Context& context, const std::vector<bool>& used,
   for (size_t chunk = 0; chunk < state.chunks.size(); ++chunk) {
     if (!std::ranges::binary_search(model.chunk_pipeline_ranks[chunk], pipeline_rank)) continue;
     const Chunk& own = model.chunk_layout.chunks[chunk];
-    state.chunks[chunk] = buffers.add_chunk(chunk, own, state.placements[chunk], moments_kept(own, context.optimizer));
+    state.chunks[chunk] = buffers.add_chunk(chunk, own, state.placements[chunk], model.chunk_slots[chunk]);
   }
   for (int index = 0; index < std::ssize(model.ports.buffers); ++index) {
     const Buffer& port = model.ports.buffers[index];
     const bool needed = index < PortLayout::shared_count || used[Placeholders(model).port(index)];
-    state.ports.push_back(needed ? buffers.add(port.name, port.bytes, port.pool) : Ref{});
+    state.ports.push_back(needed ? buffers.add(port.name, port.bytes, BufferUse::data, port.pool) : Ref{});
   }
   return state;
 }

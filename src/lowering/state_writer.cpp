@@ -14,8 +14,12 @@ StateWriter::StateWriter(const Context& context, const StateLayout& state, int p
   unplaced.program.buffers = state.buffers;
 }
 
-Ref StateWriter::add_buffer(int chunk, const char* part, int64_t bytes, Pool pool) {
-  return unplaced.add_buffer(fmt::format("chunk.{}.{}", chunk, part), bytes, pool);
+Ref StateWriter::add_weights(int chunk, const char* part, int64_t bytes, Pool pool) {
+  return unplaced.add_buffer(fmt::format("chunk.{}.{}", chunk, part), bytes, BufferUse::weights, pool);
+}
+
+Ref StateWriter::add_gradient(int chunk, const char* suffix, int64_t bytes, Pool pool) {
+  return unplaced.add_buffer(fmt::format("chunk.{}.gradient{}", chunk, suffix), bytes, BufferUse::gradients, pool);
 }
 
 Ref StateWriter::port_of(TensorId tensor) const {
@@ -43,10 +47,10 @@ void StateWriter::keep_first(Axes axes, Ref data, int64_t bytes) {
 Ref StateWriter::fetch_weights(int chunk) {
   const Chunk& own = chunk_at(chunk);
   const int64_t shard_bytes = own.shard_elements() * size_of(own.compute);
-  const Ref whole = add_buffer(chunk, "whole", shard_bytes * own.ranks);
+  const Ref whole = add_weights(chunk, "whole", shard_bytes * own.ranks);
   Ref shard = state_.chunks[chunk].shard;
   if (state_.placements[chunk].weights == WeightPlacement::host_shard) {
-    const Ref arrived = own.ranks == 1 ? whole : add_buffer(chunk, "arriving", shard_bytes);
+    const Ref arrived = own.ranks == 1 ? whole : add_weights(chunk, "arriving", shard_bytes);
     copy(shard, arrived, shard_bytes);
     shard = arrived;
   }
@@ -59,7 +63,7 @@ Ref StateWriter::fetch_weights(int chunk) {
 
 Ref StateWriter::open_gradient(int chunk) {
   const int64_t bytes = chunk_at(chunk).elements * size_of(DType::f32);
-  const Ref whole = add_buffer(chunk, "gradient", bytes);
+  const Ref whole = add_gradient(chunk, "", bytes);
   if (chunk_at(chunk).ranks == 1 && sums_[chunk]) {
     copy(sums_[chunk], whole, bytes);
   } else {
@@ -76,11 +80,11 @@ void StateWriter::close_gradient(int chunk, Ref whole, bool last) {
   draining_ = {whole};
   if (own.ranks > 1) {
     keep_first(own.copied_gradient, whole, bytes * own.ranks);
-    shard = draining_.emplace_back(add_buffer(chunk, "gradient.shard", bytes));
+    shard = draining_.emplace_back(add_gradient(chunk, ".shard", bytes));
     const int reducer = context_.communicators.along(own.replicas);
     communicate({CollectiveKind::reduce_scatter, reducer, DType::f32, own.shard_elements(), whole, shard});
     if (sum) {
-      const Ref earlier = on_host(chunk) ? draining_.emplace_back(add_buffer(chunk, "gradient.earlier", bytes)) : sum;
+      const Ref earlier = on_host(chunk) ? draining_.emplace_back(add_gradient(chunk, ".earlier", bytes)) : sum;
       if (on_host(chunk)) copy(sum, earlier, bytes);
       launch(on_host(chunk) ? to_host_stream : communicator_stream(reducer),
              kernels::Add{own.shard_elements(), DType::f32, DType::f32, earlier, shard, earlier});
@@ -92,14 +96,14 @@ void StateWriter::close_gradient(int chunk, Ref whole, bool last) {
     return;
   }
   if (last && !is_shared(chunk)) add_squares(to_host_stream, chunk, shard);
-  if (!sum) sum = add_buffer(chunk, "gradient.sum", bytes, Pool::host);
+  if (!sum) sum = add_gradient(chunk, ".sum", bytes, Pool::host);
   copy(shard, sum, bytes);
 }
 
 void StateWriter::add_squares(Stream stream, int chunk, Ref shard) {
   kernels::Sum sum{.count = chunk_at(chunk).shard_elements(), .squares = true, .in = shard, .total = squares_};
   if (const int64_t bytes = workspace_grant(sum, context_.sharded.plan.target); bytes > 0) {
-    sum.workspace = {draining_.emplace_back(unplaced.add_buffer("workspace", bytes)), bytes};
+    sum.workspace = {draining_.emplace_back(unplaced.add_buffer("workspace", bytes, BufferUse::scratch)), bytes};
   }
   launch(stream, sum);
 }
@@ -111,7 +115,7 @@ void StateWriter::begin_step(bool training) {
   if (!training) return;
   // Here rather than after the update, so that the forward pass hides it.
   gather_lasting_weights(false);
-  squares_ = unplaced.add_buffer("gradient squares", sizeof(double));
+  squares_ = unplaced.add_buffer("gradient squares", sizeof(double), BufferUse::scratch);
   launch(compute_stream, kernels::Zero{sizeof(double), squares_});
 }
 
@@ -119,7 +123,7 @@ void StateWriter::begin_step(bool training) {
 void StateWriter::sum_across_pipeline(int chunk) {
   const std::vector<int>& pipeline_ranks = context_.model.chunk_pipeline_ranks[chunk];
   const int64_t bytes = gradient_shard_bytes(chunk);
-  const Ref shard = on_host(chunk) ? add_buffer(chunk, "gradient.shared", bytes) : sums_[chunk];
+  const Ref shard = on_host(chunk) ? add_gradient(chunk, ".shared", bytes) : sums_[chunk];
   if (on_host(chunk)) copy(sums_[chunk], shard, bytes);
   communicate({CollectiveKind::all_reduce, context_.communicators.along(0, pipeline_ranks), DType::f32,
                chunk_at(chunk).shard_elements(), shard, shard});
@@ -172,7 +176,7 @@ Ref StateWriter::rounded_weights(int chunk) {
   if (!on_host(chunk) || state_.placements[chunk].weights == WeightPlacement::host_shard)
     return state_.chunks[chunk].shard;
   // Three take turns, so that the host steps one chunk while others travel.
-  staged_.push_back(add_buffer(chunk, "leaving", own.shard_elements() * size_of(own.compute), Pool::host));
+  staged_.push_back(add_weights(chunk, "leaving", own.shard_elements() * size_of(own.compute), Pool::host));
   if (staged_.size() > 3) staged_.pop_front();
   for (const Ref& staged : staged_) unplaced.held_until[staged.slot] = unplaced.size();
   return staged_.back();
@@ -190,32 +194,24 @@ void StateWriter::gather_lasting_weights(bool frozen_too) {
   for (int chunk = 0; chunk < std::ssize(state_.chunks); ++chunk) {
     const Chunk& own = chunk_at(chunk);
     const ChunkBuffers& buffers = state_.chunks[chunk];
-    if (!buffers.gathered || own.ranks == 1 || (own.frozen && !frozen_too)) continue;
+    if (!buffers.gathered || own.ranks == 1 || (own.frozen() && !frozen_too)) continue;
     communicate({CollectiveKind::all_gather, context_.communicators.along(own.replicas), own.compute,
                  own.shard_elements(), buffers.shard, buffers.gathered});
   }
 }
 
 void StateWriter::update(int chunk) {
-  const OptimizerSettings& optimizer = *context_.optimizer;
-  const ChunkBuffers& own = state_.chunks[chunk];
-  const bool adam = optimizer.kind == OptimizerKind::adamw;
   const Ref rounded = rounded_weights(chunk);
-  launch(on_host(chunk) ? host_stream : compute_stream,
-         kernels::OptimizerStep{.count = chunk_at(chunk).shard_elements(),
-                                .adam = adam,
-                                .beta1 = adam ? optimizer.beta1 : optimizer.momentum,
-                                .beta2 = optimizer.beta2,
-                                .epsilon = static_cast<float>(optimizer.epsilon),
-                                .weight_decay = chunk_at(chunk).decays ? static_cast<float>(optimizer.weight_decay) : 0,
-                                .clip_norm = static_cast<float>(optimizer.clip_norm),
-                                .step = on_host(chunk) ? port(PortLayout::host_feeds) : port(PortLayout::feeds),
-                                .totals = on_host(chunk) ? port(PortLayout::host_totals) : port(PortLayout::totals),
-                                .gradient = sums_[chunk],
-                                .weights = own.master,
-                                .first_moment = own.first_moment,
-                                .second_moment = own.second_moment,
-                                .rounded = rounded});
+  const Update update{.group = chunk_at(chunk).group,
+                      .count = chunk_at(chunk).shard_elements(),
+                      .step = port(on_host(chunk) ? PortLayout::host_feeds : PortLayout::feeds),
+                      .totals = port(on_host(chunk) ? PortLayout::host_totals : PortLayout::totals),
+                      .gradient = sums_[chunk],
+                      .weights = state_.chunks[chunk].master,
+                      .slots = state_.chunks[chunk].slots,
+                      .rounded = rounded};
+  for (const Kernel& kernel : context_.optimizer->kernels(update))
+    launch(on_host(chunk) ? host_stream : compute_stream, kernel);
   deliver_weights(chunk, rounded);
 }
 

@@ -25,7 +25,7 @@ class StateWriter {
   // Sums the gradients of chunks that several pipeline ranks hold, then the results and the gradient norm over all
   // ranks.
   void sum_totals(bool training);
-  bool trains(int chunk) const { return state_.chunks[chunk].master && !chunk_at(chunk).frozen; }
+  bool trains(int chunk) const { return state_.chunks[chunk].master && !chunk_at(chunk).frozen(); }
   void update(int chunk);
   // From the master weights to this rank's shard.
   void sync_weights(int chunk);
@@ -40,7 +40,8 @@ class StateWriter {
   Ref port(int buffer) const { return state_.ports[buffer]; }
   int64_t port_bytes(int buffer) const { return context_.model.ports.buffers[buffer].bytes; }
   Ref port_of(TensorId tensor) const;
-  Ref add_buffer(int chunk, const char* part, int64_t bytes, Pool pool = Pool::device);
+  Ref add_weights(int chunk, const char* part, int64_t bytes, Pool pool = Pool::device);
+  Ref add_gradient(int chunk, const char* suffix, int64_t bytes, Pool pool = Pool::device);
 
   void launch(Stream stream, const Kernel& kernel) {
     unplaced.program.instructions.push_back({stream, Launch{kernel}});

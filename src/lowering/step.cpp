@@ -16,7 +16,7 @@ class StepBuilder {
       real_[Placeholders::weights(chunk)] = state.chunks[chunk].gathered;
     for (int port = 0; port < slots.ports; ++port) real_[slots.port(port)] = state.ports[port];
     for (const Buffer& buffer : std::span(symbolic.program.buffers).subspan(slots.count())) {
-      real_.push_back(unplaced_.add_buffer(buffer.name, buffer.bytes));
+      real_.push_back(unplaced_.add_buffer(buffer.name, buffer.bytes, buffer.use));
     }
     for (const auto& [buffer, point] : symbolic.held_until) holds_.emplace_back(real_[buffer], point);
     unplaced_.program.routines = symbolic.program.routines;

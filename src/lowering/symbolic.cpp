@@ -178,7 +178,7 @@ class SymbolicWriter {
     Ref& buffer = activations_[{microbatch, ref.slot}];
     if (!buffer) {
       const std::string& section = context_.model.graph.sections[value.section];
-      buffer = symbolic_.add_buffer(fmt::format("{}.{}#{}", section, value.name, microbatch), value.bytes);
+      buffer = symbolic_.add_buffer(fmt::format("{}.{}#{}", section, value.name, microbatch), value.bytes, value.use);
       if (source) append({to_device_stream, Copy{source, buffer, value.bytes}});
     }
     return buffer.advanced(ref.offset);

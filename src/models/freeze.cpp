@@ -41,10 +41,8 @@ bool is_frozen(const ModelRequest& request, const std::string& stored_name) {
 
 TensorId add_parameter(Graph& graph, const ModelRequest& request, const std::string& name, const TensorType& type,
                        std::vector<Piece> pieces) {
-  if (!is_frozen(request, pieces.front().name)) return graph.add_parameter(name, type, std::move(pieces));
-  const TensorId tensor = graph.add_tensor(name, type, Role::parameter);
-  graph.parameters.push_back({.tensor = tensor, .pieces = std::move(pieces)});
-  return tensor;
+  const bool frozen = is_frozen(request, pieces.front().name);
+  return graph.add_parameter(name, type, std::move(pieces), frozen);
 }
 
 void check_freeze(const Graph& graph, const ModelRequest& request) {

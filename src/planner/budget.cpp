@@ -29,7 +29,7 @@ int64_t persistent_bytes(const CompiledModel& model, Pool pool) {
   const auto arena = pool == Pool::device ? &StateLayout::device_bytes : &StateLayout::host_bytes;
   int64_t bytes = 0;
   for (const Buffer& buffer : std::ranges::max_element(model.states, {}, arena)->buffers) {
-    bytes += buffer.pool == pool && buffer.name.starts_with("chunk.") ? buffer.bytes : 0;
+    bytes += buffer.pool == pool && buffer.use != BufferUse::data ? buffer.bytes : 0;
   }
   return bytes;
 }

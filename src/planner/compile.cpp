@@ -31,8 +31,8 @@ bool uses_solver(const ParallelSettings& parallel) {
          (parallel.sharding == ShardingChoice::automatic && !parallel.sequence_parallel);
 }
 
-const OptimizerSettings* optimizer_of(const PlanRequest& request) {
-  return request.training ? &request.settings.optimizer : nullptr;
+std::shared_ptr<const Optimizer> optimizer_of(const PlanRequest& request) {
+  return request.training ? make_optimizer(request.settings.optimizer) : nullptr;
 }
 
 Graph graph_for(const PlanRequest& request, const Plan& plan) {
@@ -65,7 +65,7 @@ PlannedModel compile(const PlanRequest& request, Plan plan, Graph graph) {
         plan.microbatches, request.architecture.layers, most_calls);
   }
   plan.mesh.indices = order_by_node(request.resources.nodes);
-  return {plan, lower(std::move(graph), plan, optimizer_of(request))};
+  return {plan, lower(std::move(graph), plan, optimizer_of(request).get())};
 }
 
 double predict(const PlanRequest& request, const Cluster& rates, PlannedModel& model) {

@@ -17,7 +17,7 @@ DeviceDefaults device_defaults(DeviceKind kind);
 // What all of a request's plans share: the target, the precision and the cluster.
 Plan base_plan(const PlanRequest& request);
 bool uses_solver(const ParallelSettings& parallel);
-const OptimizerSettings* optimizer_of(const PlanRequest& request);
+std::shared_ptr<const Optimizer> optimizer_of(const PlanRequest& request);
 
 // A parallel config is a Plan with only its mesh and schedule chosen. Lists those that the deck and the model allow,
 // the simplest first. Refuses sizes that do not divide, and names those that would.

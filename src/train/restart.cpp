@@ -5,7 +5,7 @@
 #include "tessera/comm/ask_first_rank.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/hub/weights_fingerprint.hpp"
-#include "tessera/train/learning_rate.hpp"
+#include "tessera/optim/learning_rate.hpp"
 
 namespace tessera {
 namespace {

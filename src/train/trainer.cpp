@@ -17,9 +17,9 @@
 #include "tessera/core/progress.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/execute/engine.hpp"
+#include "tessera/optim/learning_rate.hpp"
 #include "tessera/rundir/run_claim.hpp"
 #include "tessera/rundir/run_files.hpp"
-#include "tessera/train/learning_rate.hpp"
 #include "tessera/train/watchdog.hpp"
 
 namespace tessera {
@@ -103,7 +103,7 @@ class Trainer {
     int64_t bytes = checkpoint_bytes(engine.model().compiled.graph, settings_.optimizer);
     for (const auto& [name, contents] : header_.model_files) bytes += std::ssize(contents);
     // Each tensor starts on a page of its own.
-    bytes += sysconf(_SC_PAGESIZE) * std::ssize(engine.state().tensors()) * std::ssize(engine.state().kinds());
+    bytes += sysconf(_SC_PAGESIZE) * std::ssize(engine.state().tensors()) * std::ssize(engine.state().slots());
     const bool saves = unsaved_ || header_.step < last_step_;
     const int64_t files =
         policy_.room_needed(header_, checkpoint_steps(directory(), job_), last_step_, engine.model().step_seconds);

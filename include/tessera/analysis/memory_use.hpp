@@ -6,11 +6,9 @@
 
 namespace tessera {
 
+// Bytes for each BufferUse.
 struct MemoryUse {
-  int64_t weights = 0, gradients = 0, optimizer = 0;
-  int64_t activations = 0;  // With their gradients.
-  int64_t scratch = 0;      // What one routine or kernel has to itself.
-  int64_t data = 0;         // A step's samples, and tables.
+  int64_t weights = 0, gradients = 0, optimizer = 0, activations = 0, scratch = 0, data = 0;
 
   int64_t total() const { return weights + gradients + optimizer + activations + scratch + data; }
 };

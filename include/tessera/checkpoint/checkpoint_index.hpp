@@ -38,11 +38,11 @@ struct CheckpointIndex {
   Range block(const StoredArray& array, size_t number) const;
   // The arrays whose paths start with `group`, each named by the rest.
   std::vector<StoredTensor> members(const std::string& group) const;
-  std::vector<StateKind> kinds() const;
+  std::vector<std::string> slots() const;
 };
 
 // Such as "/parameters/".
-std::string group_of(StateKind kind);
+std::string group_of(const std::string& slot);
 
 uint64_t checksum(std::span<const std::byte> bytes);
 

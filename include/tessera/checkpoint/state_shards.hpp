@@ -19,7 +19,8 @@ struct StoredTensor {
   bool operator==(const StoredTensor&) const = default;
 };
 
-enum class StateKind : uint8_t { weights, first_moment, second_moment };
+// A tensor has values in this slot, and in those that the optimizer keeps for it.
+inline const std::string weights_slot = "weights";
 
 // The model's fp32 state as files see it. Elements are counted row-major through a whole stored tensor.
 class StateShards {
@@ -27,19 +28,17 @@ class StateShards {
   virtual ~StateShards() = default;
 
   virtual const std::vector<StoredTensor>& tensors() const = 0;
-  // The weights, and whichever moments the optimizer keeps.
-  virtual std::vector<StateKind> kinds() const = 0;
-  // Then the tensor has only its weights.
-  virtual bool frozen(size_t /*tensor*/) const { return false; }
-  bool has(size_t tensor, StateKind kind) const { return kind == StateKind::weights || !frozen(tensor); }
+  // The weights, and then each slot that any tensor has.
+  virtual std::vector<std::string> slots() const = 0;
+  virtual bool has(size_t tensor, const std::string& slot) const = 0;
   // The runs of the tensor's elements in `within` that `rank` holds, ascending. Empty for most ranks.
   virtual std::vector<Range> held(size_t tensor, Range within, int rank) const = 0;
   // Whether what `rank` holds of the tensor repeats another rank's. The ranks that do not repeat cover it once.
   virtual bool repeats(size_t tensor, int rank) const = 0;
 
   // `values` are all that this rank holds in `within`, end to end. One call is one device copy.
-  virtual void read(size_t tensor, StateKind kind, Range within, std::span<float> values) const = 0;
-  virtual void write(size_t tensor, StateKind kind, Range within, std::span<const float> values) = 0;
+  virtual void read(size_t tensor, const std::string& slot, Range within, std::span<float> values) const = 0;
+  virtual void write(size_t tensor, const std::string& slot, Range within, std::span<const float> values) = 0;
 };
 
 inline int64_t total_size(std::span<const Range> runs) {

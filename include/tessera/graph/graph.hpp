@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -26,7 +27,15 @@ struct Piece {
 struct Parameter {
   TensorId tensor = no_tensor;
   TensorId gradient = no_tensor;  // None if it is frozen.
+  ParameterGroup group{};
   std::vector<Piece> pieces;
+};
+
+// It stays on the device, sharded as its ops want it. They must keep the ranks' copies equal.
+struct StateTensor {
+  TensorId tensor = no_tensor;
+  // With this it is fp32, and files hold it among the weights. Without, it starts each job as zeros.
+  std::optional<Piece> stored;
 };
 
 template <class Element>
@@ -84,6 +93,7 @@ struct Graph {
   std::vector<Tensor> tensors;
   std::vector<Node> nodes;
   std::vector<Parameter> parameters;
+  std::vector<StateTensor> states;
   std::vector<Constant> constants;
   std::vector<Feed> feeds;
   std::vector<Result> results;
@@ -99,7 +109,9 @@ struct Graph {
   // `row` is one sample's. Ops that ask for the same feed share it.
   TensorId add_feed(const std::string& name, const TensorType& row, Feed feed = {});
   void add_result(const std::string& name, Result::Kind kind, TensorId tensor);
-  TensorId add_parameter(const std::string& name, const TensorType& type, std::vector<Piece> pieces);
+  TensorId add_parameter(const std::string& name, const TensorType& type, std::vector<Piece> pieces,
+                         bool frozen = false);
+  TensorId add_state(const std::string& name, const TensorType& type, std::optional<Piece> stored = {});
   TensorId add_constant(const std::string& name, const TensorType& type,
                         std::function<std::vector<std::byte>()> compute);
   // Checks the shapes against the op's rule, and returns the first output. Outputs have the first input's leading

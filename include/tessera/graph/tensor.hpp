@@ -36,7 +36,15 @@ enum class Role : uint8_t {
   constant,
   parameter,
   parameter_gradient,  // fp32. Every use of the parameter, in every microbatch, adds to it.
+  state,               // Lasts from step to step without being trained. Ops update it in place.
   result,              // What the host gets back. A sum is fp64, and every microbatch adds to it.
+};
+
+// The optimizer treats the parameters of a group alike.
+enum class ParameterGroup : uint8_t {
+  matrices,  // Two or more dimensions.
+  vectors,
+  frozen,  // No gradient, no optimizer state and no update.
 };
 
 enum class Dimension : uint8_t { sample, sequence, feature, space };

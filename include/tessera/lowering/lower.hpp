@@ -7,19 +7,20 @@
 
 #include "tessera/lowering/plan.hpp"
 #include "tessera/memory/chunks.hpp"
+#include "tessera/optim/optimizer.hpp"
 
 namespace tessera {
 
 // Two of these are one buffer where they would hold the same in the same pool: on one rank, and in fp32.
 // All are absent on a pipeline rank that does not hold the chunk.
 struct ChunkBuffers {
-  Ref gathered;  // The whole chunk, in its compute type, if it is kept whole.
-  Ref shard;     // This rank's part of it.
-  Ref master;    // That part in fp32.
-  Ref first_moment, second_moment;
+  Ref gathered;            // The whole chunk, in its compute type, if it is kept whole.
+  Ref shard;               // This rank's part of it.
+  Ref master;              // That part in fp32.
+  std::vector<Ref> slots;  // The optimizer's, for the same part.
 };
 
-// Where a feed, a result or a constant lies.
+// Where a feed, a result, a constant or a state tensor lies.
 struct Port {
   int buffer = 0;  // Of PortLayout's.
   int64_t offset = 0;
@@ -60,9 +61,10 @@ inline constexpr const char* sync_weights = "sync_weights";
 // Programs and states are by pipeline rank.
 struct CompiledModel {
   Graph graph;
-  std::vector<Sharding> parameter_shardings;
+  std::vector<Sharding> shardings;  // By tensor: as it is written or stored.
   ChunkLayout chunk_layout;
   std::vector<std::vector<int>> chunk_pipeline_ranks;  // Those that hold each chunk, ascending.
+  std::vector<std::vector<std::string>> chunk_slots;   // The names of each chunk's.
   PortLayout ports;
   std::vector<StateLayout> states;
   std::vector<int> output_pipeline_ranks;  // By microbatch: the one that gets the results that are rows.
@@ -77,6 +79,6 @@ struct CompiledModel {
 };
 
 // `optimizer` is null for a job that only evaluates. The result may be past the placement's limit if nothing fits.
-CompiledModel lower(Graph graph, const Plan& plan, const OptimizerSettings* optimizer);
+CompiledModel lower(Graph graph, const Plan& plan, const Optimizer* optimizer);
 
 }  // namespace tessera

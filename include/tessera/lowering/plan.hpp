@@ -13,13 +13,6 @@
 
 namespace tessera {
 
-// The tensors that the optimizer, if there is one, keeps beside each weight.
-inline int moments_of(const OptimizerSettings* optimizer) {
-  if (optimizer == nullptr) return 0;
-  if (optimizer->kind == OptimizerKind::adamw) return 2;
-  return optimizer->momentum != 0 ? 1 : 0;
-}
-
 // The choices that change speed, memory and rounding, and never the mathematics.
 struct Plan {
   Target target;

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "tessera/core/dtype.hpp"
 #include "tessera/graph/layout.hpp"
+#include "tessera/graph/tensor.hpp"
 
 namespace tessera {
 
@@ -17,8 +17,9 @@ struct ChunkKind {
   Axes copied_gradient = 0;  // Along these, ranks hold copies of the gradient, not terms of it.
   int ranks = 1;             // How many `replicas` spans.
   DType compute = DType::f32;
-  bool decays = false;  // Weight decay applies to tensors of two or more dimensions.
-  bool frozen = false;  // Then there is no gradient, no moment and no update.
+  ParameterGroup group{};
+
+  bool frozen() const { return group == ParameterGroup::frozen; }
   auto operator<=>(const ChunkKind&) const = default;
 };
 

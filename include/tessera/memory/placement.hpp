@@ -13,7 +13,7 @@ namespace tessera {
 struct ChunkBytes {
   int ranks = 1;
   int64_t weights = 0, gradient = 0;  // Whole. A chunk of another pipeline rank has none of either.
-  int64_t optimizer = 0;              // This rank's master weights and moments.
+  int64_t optimizer = 0;              // This rank's master weights and optimizer slots.
   bool weights_are_master = false;    // In fp32, a shard and its master are one where they live together.
   bool must_offload = false;  // Another pipeline rank steps its copy on the host, and copies must keep the same bits.
   bool frozen = false;        // It has no gradient and no optimizer, and its master weights take nothing of the device.

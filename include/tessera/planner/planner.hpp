@@ -91,7 +91,7 @@ CompiledModel plan_rehearsal(const PlanRequest& request, const PlannedModel& mod
 // Plans again, on the same mesh, if what the rehearsal measured can make a difference.
 void allow_for_libraries(const PlanRequest& request, int64_t library_bytes, PlannedModel& model);
 
-// Of its tensors: the weights, and the moments of those that are trained.
+// Of its tensors: the weights, the stored state, and the optimizer's slots.
 int64_t checkpoint_bytes(const Graph& graph, const OptimizerSettings& optimizer);
 
 // For the log.

@@ -29,6 +29,16 @@ struct Routine {
 
 enum class Pool : uint8_t { device, host };
 
+// For reports of memory.
+enum class BufferUse : uint8_t {
+  weights,
+  gradients,
+  optimizer,
+  activations,  // With their gradients.
+  scratch,      // What one routine or kernel has to itself.
+  data,         // A step's samples and results, tables and state that is not trained.
+};
+
 // In an instruction, a Ref's slot is an index into Program::buffers.
 struct Buffer {
   std::string name;
@@ -38,6 +48,7 @@ struct Buffer {
   // their place with those that are not live at the same time.
   bool persistent = false;
   int64_t offset = 0;  // In its pool's arena.
+  BufferUse use = BufferUse::scratch;
 };
 
 // One section of the model (the embedding, a block, the head) doing one pass for one microbatch. A whole backward

@@ -25,13 +25,13 @@ void StatePrice::add(const StatePrice& other) {
     this->*part += other.*part;
 }
 
-GraphPrices::GraphPrices(Graph graph, Mesh mesh, const Target& target, const Cluster& rates,
-                         const OptimizerSettings* optimizer)
+GraphPrices::GraphPrices(Graph graph, Mesh mesh, const Target& target, const Cluster& rates, const Optimizer* optimizer)
     : graph_(std::move(graph)),
       mesh_(std::move(mesh)),
       rates_(rates),
-      moments_(moments_of(optimizer)),
       context_{graph_, mesh_, target, optimizer != nullptr ? needs_gradients(graph_) : std::vector<bool>()} {
+  for (const Parameter& parameter : graph_.parameters)
+    slots_[parameter.tensor] = static_cast<double>(slots_of(optimizer, parameter.group).size());
   find_origins();
   find_kinds();
 }
@@ -109,7 +109,7 @@ StatePrice GraphPrices::state_price(TensorId parameter, const Sharding& sharding
   }
   price.gradient_shards = bytes_of(wide) / ranks;
   price.gradient_copies = ranks > 1 ? bytes_of(wide) : 0;
-  price.optimizer += moments_ * price.gradient_shards;
+  price.optimizer += slots_.at(parameter) * price.gradient_shards;
   price.reduce_seconds = transfer(CollectiveKind::reduce_scatter, wide);
   return price;
 }
@@ -135,7 +135,7 @@ const GraphPrices::OpPrice& GraphPrices::op_price(int node, const Strategy& stra
     const TensorId tensor = own.inputs[input];
     const Sharding wanted = strategy.input(own, input);
     if (origins_[tensor].node == example) price.state.add(state_price(tensor, wanted));
-    if (origins_[tensor].node >= 0) continue;
+    if (origins_[tensor].node >= 0 || graph_.tensors[tensor].role == Role::state) continue;
     const Sharding home = graph_.find_feed(tensor) != nullptr ? rows_sharding(mesh_) : Sharding();
     price.conversions.forward += conversion_seconds(graph_.type(tensor), home, wanted);
   }

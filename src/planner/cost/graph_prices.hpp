@@ -7,6 +7,7 @@
 #include "../solver/cost_graph.hpp"
 #include "op_profile.hpp"
 #include "tessera/lowering/plan.hpp"
+#include "tessera/optim/optimizer.hpp"
 #include "tessera/sharding/shard.hpp"
 
 namespace tessera::planner {
@@ -25,7 +26,7 @@ struct PassSeconds {
 struct StatePrice {
   double weight_shards = 0, weight_copies = 0;
   double gradient_shards = 0, gradient_copies = 0;
-  double optimizer = 0;                           // Shards of master weights and moments.
+  double optimizer = 0;                           // Shards of master weights and optimizer slots.
   double gather_seconds = 0, reduce_seconds = 0;  // To do each once.
 
   double bytes() const { return weight_shards + weight_copies + gradient_shards + gradient_copies + optimizer; }
@@ -47,7 +48,7 @@ struct SectionPrice {
 class GraphPrices {
  public:
   // `optimizer` is null without training.
-  GraphPrices(Graph graph, Mesh mesh, const Target& target, const Cluster& rates, const OptimizerSettings* optimizer);
+  GraphPrices(Graph graph, Mesh mesh, const Target& target, const Cluster& rates, const Optimizer* optimizer);
   GraphPrices(const GraphPrices&) = delete;
   GraphPrices& operator=(const GraphPrices&) = delete;
 
@@ -86,7 +87,7 @@ class GraphPrices {
   Graph graph_;
   Mesh mesh_;
   Cluster rates_;
-  int moments_;
+  std::map<TensorId, double> slots_;  // By parameter: how many the optimizer keeps.
   ProfileContext context_;
   std::vector<Origin> origins_;  // By tensor.
   std::vector<int> kinds_;       // By node.

@@ -78,7 +78,7 @@ class Recorder : public Emitter {
     for (int index = 0; index < operands(); ++index) {
       if (index == 0 && node_.op->accounting().in_place) continue;
       const Role role = role_of(index);
-      const bool aside = role == Role::constant || index > inputs_;
+      const bool aside = role == Role::constant || role == Role::state || index > inputs_;
       (role == Role::parameter ? memory.parameter
        : aside                 ? memory.buffer
                                : memory.activation) += operands_[index].shard.bytes();

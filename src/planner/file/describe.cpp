@@ -28,10 +28,10 @@ planner::StateShares planner::shares_of(const CompiledModel& model) {
     for (const int pipeline_rank : model.chunk_pipeline_ranks[index]) {
       const ChunkPlacement& home = model.states[pipeline_rank].placements[index];
       weights += bytes;
-      elements += chunk.frozen ? 0 : own_elements;
+      elements += chunk.frozen() ? 0 : own_elements;
       sums.sharded_weights += home.weights != WeightPlacement::gathered ? bytes : 0;
       sums.offloaded_weights += home.weights == WeightPlacement::host_shard ? bytes : 0;
-      sums.offloaded_optimizer += home.optimizer == Pool::host && !chunk.frozen ? own_elements : 0;
+      sums.offloaded_optimizer += home.optimizer == Pool::host && !chunk.frozen() ? own_elements : 0;
     }
   }
   weights = std::max(weights, 1.0);
@@ -40,9 +40,11 @@ planner::StateShares planner::shares_of(const CompiledModel& model) {
 }
 
 int64_t checkpoint_bytes(const Graph& graph, const OptimizerSettings& optimizer) {
+  const std::shared_ptr<const Optimizer> rule = make_optimizer(optimizer);
   int64_t elements = 0;
+  for (const StateTensor& state : graph.states) elements += state.stored ? element_count(state.stored->shape) : 0;
   for (const Parameter& parameter : graph.parameters) {
-    const int copies = 1 + (parameter.gradient == no_tensor ? 0 : moments_of(&optimizer));
+    const int64_t copies = 1 + std::ssize(slots_of(rule.get(), parameter.group));
     for (const Piece& piece : parameter.pieces) elements += copies * element_count(piece.shape);
   }
   return elements * size_of(DType::f32);

@@ -76,7 +76,7 @@ std::unique_ptr<GraphPrices> Candidates::prices_for(const Plan& config, int64_t 
   Plan sized = config;
   sized.microbatch_size = microbatch_size;
   return std::make_unique<GraphPrices>(graph_for(request_, sized), config.mesh, config.target, rates_,
-                                       optimizer_of(request_));
+                                       optimizer_of(request_).get());
 }
 
 const Candidates::Models& Candidates::regular_models(const Plan& config, int64_t microbatch_size) {

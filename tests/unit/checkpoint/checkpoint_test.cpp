@@ -28,7 +28,7 @@ bool same(const CheckpointHeader& a, const CheckpointHeader& b) {
 }
 
 // Whether the file is refused, once it is checked that if it is not, it gives the state and header of `step`.
-bool is_refused(const fs::path& file, const std::vector<StateKind>& kinds, int64_t step) {
+bool is_refused(const fs::path& file, const std::vector<std::string>& slots, int64_t step) {
   try {
     verify_checkpoint(file, Job::world());
   } catch (const SharedError& error) {
@@ -36,7 +36,7 @@ bool is_refused(const fs::path& file, const std::vector<StateKind>& kinds, int64
     REQUIRE(std::string(error.what()).starts_with(file.string()));
     return true;
   }
-  FakeState loaded(tensors, kinds);
+  FakeState loaded(tensors, slots);
   load_checkpoint(file, Restore::everything, loaded, Job::world());
   REQUIRE(loaded.is_filled());
   REQUIRE(same(read_checkpoint_header(file), sample_header(step)));
@@ -60,11 +60,11 @@ TEST_CASE("a checkpoint loads into any other sharding, at any block size", "[che
   for (const int64_t block_bytes : {4, 20, 64, 1000, 1 << 22}) {
     CAPTURE(block_bytes);
     const fs::path file = directory / std::to_string(block_bytes);
-    write_checkpoint_file(file, sample_header(7), FakeState(tensors, adamw_kinds, ++seed).fill(), Job::world(),
+    write_checkpoint_file(file, sample_header(7), FakeState(tensors, adamw_slots, ++seed).fill(), Job::world(),
                           block_bytes);
     verify_checkpoint(file, Job::world());
     CHECK(same(read_checkpoint_header(file), sample_header(7)));
-    FakeState loaded(tensors, adamw_kinds, ++seed);
+    FakeState loaded(tensors, adamw_slots, ++seed);
     load_checkpoint(file, Restore::everything, loaded, Job::world());
     CHECK(loaded.is_filled());
 
@@ -106,12 +106,12 @@ TEST_CASE("moments load only where they are wanted and belong to the same optimi
   FakeState weights_only({{"w", {40}}});
   load_checkpoint(file, Restore::weights, weights_only, Job::world());
   CHECK(weights_only.values(0) == run.state.values(0));
-  CHECK(weights_only.values(0, StateKind::first_moment) == std::vector<float>(40, -1));
+  CHECK(weights_only.values(0, "first_moment") == std::vector<float>(40, -1));
 
-  FakeState momentum({{"w", {40}}}, {StateKind::weights, StateKind::first_moment});
+  FakeState momentum({{"w", {40}}}, {weights_slot, "first_moment"});
   load_checkpoint(file, Restore::everything, momentum, Job::world());
   CHECK(momentum.values(0) == run.state.values(0));
-  CHECK(momentum.values(0, StateKind::first_moment) == std::vector<float>(40, 0));
+  CHECK(momentum.values(0, "first_moment") == std::vector<float>(40, 0));
 }
 
 TEST_CASE("a checkpoint of another model is refused by the tensor's name", "[checkpoint]") {
@@ -130,15 +130,15 @@ TEST_CASE("a checkpoint of another model is refused by the tensor's name", "[che
 void flip_and_truncate(unsigned longest_stride) {
   const SharedDirectory directory;
   const fs::path file = directory / "file";
-  const std::vector kinds{StateKind::weights};
-  write_checkpoint_file(file, sample_header(3), FakeState(tensors, kinds).fill(), Job::world(), 256);
+  const std::vector slots{weights_slot};
+  write_checkpoint_file(file, sample_header(3), FakeState(tensors, slots).fill(), Job::world(), 256);
   const auto size = static_cast<int64_t>(fs::file_size(file));
   std::mt19937 random(5);
   const auto refused_with_flip = [&](int64_t offset) {
     const unsigned mask = random() % 2 == 0 ? 1U << random() % 8 : 1 + random() % 255;
     CAPTURE(offset, mask);
     flip_bits(file, offset, mask);
-    const bool refused = is_refused(file, kinds, 3);
+    const bool refused = is_refused(file, slots, 3);
     flip_bits(file, offset, mask);
     return refused;
   };
@@ -149,10 +149,10 @@ void flip_and_truncate(unsigned longest_stride) {
        offset += offset < 64 ? 1 : 1 + static_cast<int64_t>(random() % longest_stride)) {
     refused_with_flip(offset);
   }
-  CHECK(!is_refused(file, kinds, 3));
+  CHECK(!is_refused(file, slots, 3));
   for (int64_t length = size - 1; length >= 0; length = length * 3 / 4 - 1) {
     fs::resize_file(file, length);
-    CHECK(is_refused(file, kinds, 3));
+    CHECK(is_refused(file, slots, 3));
   }
 }
 

@@ -27,24 +27,26 @@ class SharedDirectory {
   std::string path_ = own_.path("");
 };
 
-inline const std::vector adamw_kinds{StateKind::weights, StateKind::first_moment, StateKind::second_moment};
+inline const std::vector<std::string> adamw_slots{weights_slot, "first_moment", "second_moment"};
 
 // Deals each tensor out as a mesh might, by a seed. Its rows are cut into one or three segments, and each segment's
 // columns into slices. A slice's elements are then cut at random places among some ranks, and a rank that is left over
 // holds a copy of another's part, or nothing. It starts as -1 everywhere, and fails on a wrong access.
 class FakeState : public StateShards {
  public:
-  explicit FakeState(std::vector<StoredTensor> tensors, std::vector<StateKind> kinds = adamw_kinds, unsigned seed = 1)
-      : tensors_(std::move(tensors)), kinds_(std::move(kinds)) {
+  explicit FakeState(std::vector<StoredTensor> tensors, std::vector<std::string> slots = adamw_slots, unsigned seed = 1)
+      : tensors_(std::move(tensors)), slots_(std::move(slots)) {
     std::mt19937 random(seed);
     for (size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
       parts.push_back(deal(tensors_[tensor].shape, random));
-      for (const StateKind kind : kinds_) values_[{tensor, kind}].assign(mine(tensor).size(), -1);
+      for (const std::string& slot : slots_) values_[{tensor, slot}].assign(mine(tensor).size(), -1);
     }
   }
 
-  static float pattern(size_t tensor, StateKind kind, int64_t position) {
-    return static_cast<float>(position * 64 + static_cast<int64_t>(tensor) * 3 + static_cast<int>(kind)) + 0.5F;
+  static float pattern(size_t tensor, const std::string& slot, int64_t position) {
+    return static_cast<float>(position * 64 + static_cast<int64_t>(tensor) * 3 +
+                              (std::ranges::find(adamw_slots, slot) - adamw_slots.begin())) +
+           0.5F;
   }
 
   FakeState& fill() {
@@ -55,12 +57,13 @@ class FakeState : public StateShards {
     return *this;
   }
   bool is_filled() const { return values_ == FakeState(*this).fill().values_; }
-  const std::vector<float>& values(size_t tensor, StateKind kind = StateKind::weights) const {
-    return values_.at({tensor, kind});
+  const std::vector<float>& values(size_t tensor, const std::string& slot = weights_slot) const {
+    return values_.at({tensor, slot});
   }
 
   const std::vector<StoredTensor>& tensors() const override { return tensors_; }
-  std::vector<StateKind> kinds() const override { return kinds_; }
+  std::vector<std::string> slots() const override { return slots_; }
+  bool has(size_t /*tensor*/, const std::string& /*slot*/) const override { return true; }
   bool repeats(size_t tensor, int rank) const override { return parts.at(tensor).at(rank).repeats; }
   std::vector<Range> held(size_t tensor, Range within, int rank) const override {
     std::vector<Range> runs;
@@ -71,12 +74,12 @@ class FakeState : public StateShards {
     return runs;
   }
 
-  void read(size_t tensor, StateKind kind, Range within, std::span<float> part) const override {
+  void read(size_t tensor, const std::string& slot, Range within, std::span<float> part) const override {
     if (repeats(tensor, Job::world().rank())) fail("a copy was read");
-    std::copy_n(values(tensor, kind).begin() + locate(tensor, within, part.size()), part.size(), part.begin());
+    std::copy_n(values(tensor, slot).begin() + locate(tensor, within, part.size()), part.size(), part.begin());
   }
-  void write(size_t tensor, StateKind kind, Range within, std::span<const float> part) override {
-    std::ranges::copy(part, values_.at({tensor, kind}).begin() + locate(tensor, within, part.size()));
+  void write(size_t tensor, const std::string& slot, Range within, std::span<const float> part) override {
+    std::ranges::copy(part, values_.at({tensor, slot}).begin() + locate(tensor, within, part.size()));
   }
 
   struct Part {
@@ -126,8 +129,8 @@ class FakeState : public StateShards {
   }
 
   std::vector<StoredTensor> tensors_;
-  std::vector<StateKind> kinds_;
-  std::map<std::pair<size_t, StateKind>, std::vector<float>> values_;
+  std::vector<std::string> slots_;
+  std::map<std::pair<size_t, std::string>, std::vector<float>> values_;
 };
 
 inline CheckpointHeader sample_header(int64_t step) {

@@ -38,7 +38,7 @@ std::string safetensors_of(const std::vector<Raw>& tensors) {
 }
 
 FakeState load(const fs::path& source, const std::vector<StoredTensor>& tensors) {
-  FakeState state(tensors, {StateKind::weights});
+  FakeState state(tensors, {weights_slot});
   load_pretrained_weights(source, state, Job::world());
   return state;
 }
@@ -76,11 +76,11 @@ TEST_CASE("a tensor larger than the staging loads in pieces, into any sharding",
   const SharedDirectory folder;
   Job::world().on_first_rank([&] {
     std::vector<float> whole(size_t{1100} * 999);
-    for (int64_t at = 0; at < std::ssize(whole); ++at) whole[at] = FakeState::pattern(0, StateKind::weights, at);
+    for (int64_t at = 0; at < std::ssize(whole); ++at) whole[at] = FakeState::pattern(0, weights_slot, at);
     write_file_atomically(folder / single_weights_file, safetensors_of({{"a", "F32", "[1100,999]", bytes_of(whole)}}));
   });
   for (const unsigned seed : {1, 2}) {
-    FakeState state({{"a", {1100, 999}}}, {StateKind::weights}, seed);
+    FakeState state({{"a", {1100, 999}}}, {weights_slot}, seed);
     load_pretrained_weights(folder.path(), state, Job::world());
     CHECK(state.is_filled());
   }
@@ -229,15 +229,14 @@ struct Exportable {
   }
 
   SharedDirectory run;
-  FakeState state = FakeState({{"b", {3, 5}}, {"a", {5}}}, {StateKind::weights}).fill();
+  FakeState state = FakeState({{"b", {3, 5}}, {"a", {5}}}, {weights_slot}).fill();
   fs::path folder = run / "new/export";
 };
 
 TEST_CASE("an export loads again, exactly in fp32 and rounded to nearest even in bf16", "[hub]") {
   Exportable model;
   // Ties go down to 1 and up to 1 + 2^-6; the others go to the nearer neighbour.
-  model.state.write(1, StateKind::weights, {0, 5},
-                    std::vector<float>{0x1.01p0, 0x1.03p0, 0x1.010002p0, -0x1.02fffep0, 0});
+  model.state.write(1, weights_slot, {0, 5}, std::vector<float>{0x1.01p0, 0x1.03p0, 0x1.010002p0, -0x1.02fffep0, 0});
   const fs::path checkpoint = model.save({});
   export_model(checkpoint, model.folder, DType::f32);
   for (const fs::path& source : {model.folder, checkpoint}) {

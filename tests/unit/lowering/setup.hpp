@@ -36,7 +36,7 @@ struct Setup {
                                      : megatron_strategies(graph, plan.mesh, sequence_parallel);
     whole.stage_starts =
         plan.stage_starts.size() > 1 ? plan.stage_starts : balanced_cuts(graph, make_schedule(plan.schedule_request()));
-    return lower(std::move(graph), whole, training ? &optimizer : nullptr);
+    return lower(std::move(graph), whole, training ? make_optimizer(optimizer).get() : nullptr);
   }
   CompiledModel compile() const {
     return compile(build_model({architecture, plan.microbatch_size * plan.mesh.data, sequence, plan.compute, 0.02,

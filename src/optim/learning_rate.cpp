@@ -1,4 +1,4 @@
-#include "tessera/train/learning_rate.hpp"
+#include "tessera/optim/learning_rate.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 
 #include "tessera/core/log.hpp"
+#include "tessera/optim/optimizer.hpp"
 
 namespace tessera {
 
@@ -40,12 +41,12 @@ void warn_of_schedule(const OptimizerSettings& optimizer, int64_t last_step, int
 
 StepValues step_values(const OptimizerSettings& optimizer, int64_t step, int64_t moments_start, double rate,
                        int64_t scored_targets) {
-  const auto steps = static_cast<double>(step - moments_start);
-  return {.step = step,
-          .learning_rate = static_cast<float>(rate),
-          .first_correction = static_cast<float>(1 / (1 - std::pow(optimizer.beta1, steps))),
-          .second_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(optimizer.beta2, steps))),
-          .target_weight = scored_targets > 0 ? static_cast<float>(1 / static_cast<double>(scored_targets)) : 0};
+  StepValues values{
+      .step = step,
+      .learning_rate = static_cast<float>(rate),
+      .target_weight = scored_targets > 0 ? static_cast<float>(1 / static_cast<double>(scored_targets)) : 0};
+  make_optimizer(optimizer)->complete(values, step - moments_start);
+  return values;
 }
 
 }  // namespace tessera

@@ -1,4 +1,4 @@
-#include "tessera/train/learning_rate.hpp"
+#include "tessera/optim/learning_rate.hpp"
 
 #include <cmath>
 
@@ -6,7 +6,7 @@
 
 using namespace tessera;
 
-TEST_CASE("The learning rate warms up, holds, decays and stays at its minimum", "[train]") {
+TEST_CASE("The learning rate warms up, holds, decays and stays at its minimum", "[optim]") {
   OptimizerSettings optimizer{.learning_rate = 5, .min_learning_rate = 1, .warmup_steps = 4, .decay_start = 10};
   const auto rate = [&](RateSchedule schedule, int64_t step) {
     optimizer.schedule = schedule;
