@@ -61,8 +61,7 @@ class InstructionUses {
   std::vector<Use> operator()(const Collective& collective) const {
     const Standing& standing = standing_in(collective.communicator);
     const bool gathers = collective.kind == CollectiveKind::all_gather;
-    const bool sums = !gathers && collective.kind != CollectiveKind::all_to_all;
-    if (sums && collective.type == DType::i32)
+    if (is_reduction(collective.kind) && collective.type == DType::i32)
       fail("only bf16, fp32 and fp64 can be summed, not {}", name_of(collective.type));
     if (collective.count < 1) fail("its count is not positive");
     checked_multiply(collective.count, standing.size * size_of(collective.type));
@@ -127,6 +126,7 @@ class InstructionUses {
     Use out = on_device({"the output", sides.out, Access::write, sides.out_bytes});
     if (overlap(in, out)) {
       if (collective.kind == CollectiveKind::all_to_all) fail("the input and the output of an all-to-all overlap");
+      if (is_shift(collective.kind)) fail("the input and the output of a shift overlap");
       const bool gathers = collective.kind == CollectiveKind::all_gather;
       Use& part = gathers ? in : out;
       const Use& whole = gathers ? out : in;

@@ -84,7 +84,7 @@ void Engine::load(const RunSetup& setup) {
 BatchLayout Engine::batch_layout() const {
   const Plan& plan = model_.plan;
   return {.batch_size = settings_.train.batch_size,
-          .ranks = plan.mesh.data,
+          .ranks = plan.mesh.data(),
           .rank = plan.mesh.position(only(data_axis), job_.rank()),
           .microbatches = plan.microbatches,
           .microbatch_size = plan.microbatch_size,
@@ -124,7 +124,7 @@ StepOutcome Engine::train(const Batch& batch, const StepValues& values, int64_t 
 int64_t Engine::sum_over_batch(int64_t count) const {
   std::array<int64_t, 1> total = {count};
   job_.sum(total);
-  return total[0] / (job_.size() / model_.plan.mesh.data);
+  return total[0] / (job_.size() / model_.plan.mesh.data());
 }
 
 Scores Engine::evaluate(const DataSource& data, const OutputHandler& take_outputs) {

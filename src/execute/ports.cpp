@@ -62,7 +62,7 @@ void Ports::stage(const Batch& batch, const StepValues& values) const {
   const Graph& graph = model_.graph;
   std::memcpy(host_address(graph.step), &values, sizeof values);
   auto* coordinates = reinterpret_cast<int32_t*>(host_address(graph.coordinates));
-  for (Axes axes = 0; axes <= both_axes; ++axes) coordinates[axes] = mesh_.position(axes, rank_);
+  for (Axes axes = 0; axes <= all_axes; ++axes) coordinates[axes] = mesh_.position(axes, rank_);
   for (const Feed& feed : graph.feeds) {
     const Tensor& tensor = graph.tensors[feed.tensor];
     const auto found = batch.feeds.find(tensor.name);

@@ -44,11 +44,11 @@ void ModelState::check_replicas(const Job& job) const {
       if (!chunks_done.insert(index).second) continue;
       const Chunk& chunk = model_.chunk_layout.chunks[index];
       const ChunkBuffers& own = layout_.chunks[index];
-      if (chunk.ranks > 1) add("weights", own.gathered, both_axes & ~chunk.replicas);
+      if (chunk.ranks > 1) add("weights", own.gathered, all_axes & ~chunk.replicas);
       if (model_.chunk_pipeline_ranks[index].size() == 1) continue;
-      add("master_weights", own.master, both_axes);
+      add("master_weights", own.master, all_axes);
       for (size_t slot = 0; slot < own.slots.size(); ++slot)
-        add(model_.chunk_slots[index][slot], own.slots[slot], both_axes);
+        add(model_.chunk_slots[index][slot], own.slots[slot], all_axes);
     }
   });
   const std::vector<std::string> all = job.gather_on_first(lines);

@@ -40,6 +40,8 @@ Activity activity_of(CollectiveKind kind) {
     case CollectiveKind::reduce_scatter: return Activity::reduce_scatter;
     case CollectiveKind::all_gather: return Activity::all_gather;
     case CollectiveKind::all_to_all: return Activity::all_to_all;
+    case CollectiveKind::shift_up:
+    case CollectiveKind::shift_down: return Activity::messages;
   }
   return Activity::other;
 }

@@ -20,7 +20,8 @@ FactorRule::Dimension parse_dimension(const std::string& text) {
 FactorRule::Operand parse_operand(const std::string& text) {
   const size_t open = text.find('[');
   if (open == std::string::npos || text.back() != ']') fail("'{}' in a factor rule is not NAME[DIMENSIONS]", text);
-  FactorRule::Operand operand{.name = text.substr(0, open)};
+  const size_t start = text.front() == FactorRule::partial ? 1 : 0;
+  FactorRule::Operand operand{.name = text.substr(start, open - start), .linear = start == 1};
   std::istringstream list(text.substr(open + 1, text.size() - open - 2));
   for (std::string item; std::getline(list, item, ',');) operand.dimensions.push_back(parse_dimension(item));
   return operand;

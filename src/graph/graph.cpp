@@ -9,7 +9,7 @@ namespace tessera {
 
 Graph::Graph(int64_t samples, const std::string& first_section) : sections{first_section} {
   step = add_tensor("step", {{sizeof(StepValues) / sizeof(int32_t)}, DType::i32}, Role::feed);
-  coordinates = add_tensor("coordinates", {{both_axes + 1}, DType::i32}, Role::feed);
+  coordinates = add_tensor("coordinates", {{all_axes + 1}, DType::i32}, Role::feed);
   feeds.push_back({add_tensor(sample_index_feed, {{samples}, DType::i32}, Role::feed)});
 }
 
@@ -100,7 +100,9 @@ TensorId Graph::add_node(const std::string& name, std::shared_ptr<const Op> op, 
         index == 0 ? name : fmt::format("{}{}{}", name, name.empty() ? "" : ".", node.rule.outputs[index].name);
     node.outputs.push_back(add_tensor(own, output_types[index], Role::activation));
     tensors.back().leading = tensors[node.inputs.front()].leading;
+    tensors.back().writer = static_cast<int>(nodes.size());
   }
+  for (const TensorId input : node.inputs) ++tensors[input].readers;
   nodes.push_back(std::move(node));
   return nodes.back().outputs.front();
 }

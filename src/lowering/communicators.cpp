@@ -2,7 +2,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 
 #include "program_passes.hpp"
@@ -10,9 +9,12 @@
 namespace tessera::lowering {
 
 int Communicators::along(Axes axes, std::vector<int> pipeline_ranks, const std::string& purpose) {
-  constexpr std::array axis_names = {"", "data", "tensor", "data+tensor"};
+  std::vector<std::string> axis_names;
+  for (int axis = 0; axis < mesh_.axis_count(); ++axis) {
+    if (has_axis(axes & mesh_.wide_axes(), axis)) axis_names.push_back(mesh_.axes[axis].name);
+  }
   if (pipeline_ranks.size() == 1) pipeline_ranks.clear();
-  std::vector<std::string> words = {axis_names.at(axes & mesh_.wide_axes()), "", purpose};
+  std::vector<std::string> words = {fmt::format("{}", fmt::join(axis_names, "+")), "", purpose};
   if (!pipeline_ranks.empty()) {
     words[1] = std::ssize(pipeline_ranks) == mesh_.pipeline
                    ? "pipeline"

@@ -24,14 +24,16 @@ class StepWriter {
              const ConversionStep& step)
       : writer_(writer),
         step_(step),
-        name_(fmt::format("{} as {}", sharded.graph.tensors[tensor].name, describe(step.result))),
+        is_gradient_(sharded.gradients.primal[tensor] != no_tensor),
+        name_(fmt::format("{} as {}", sharded.graph.tensors[tensor].name, describe(step.result, sharded.plan.mesh))),
         parts_(sharded.plan.mesh.size(step.axes)),
         position_(position_along(step.axes, sharded.graph)),
         before_(shard_type(sharded.graph.type(tensor), start, sharded.plan.mesh)),
         after_(shard_type(sharded.graph.type(tensor), step.result, sharded.plan.mesh)) {}
 
   Ref write(Ref value) {
-    if (step_.to.kind == Layout::Kind::partial) {  // Only a gradient that nothing else reads becomes partial.
+    if (step_.to.kind == Layout::Kind::partial) {
+      if (!is_gradient_) value = copied(value);  // Its writer may keep it for the backward pass.
       writer_.append(kernels::KeepFirst{after_.bytes(), position_, value});
       return value;
     }
@@ -50,6 +52,13 @@ class StepWriter {
   }
 
  private:
+  Ref copied(Ref value) {
+    const Ref copy = writer_.temporary(name_, after_.bytes());
+    writer_.append(kernels::Convert{
+        .count = after_.elements(), .in_type = after_.dtype, .out_type = after_.dtype, .in = value, .out = copy});
+    return copy;
+  }
+
   // Collectives want each member's part in one piece.
   Ref regrouped(Ref value, const TensorType& type, const Layout& layout, bool to_parts) {
     if (layout.kind != Layout::Kind::split) return value;
@@ -62,6 +71,7 @@ class StepWriter {
 
   ListWriter& writer_;
   const ConversionStep& step_;
+  bool is_gradient_;
   std::string name_;
   int parts_;
   Ref position_;

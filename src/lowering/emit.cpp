@@ -80,12 +80,8 @@ class ListEmitter : public Emitter {
   void emit(Kernel kernel) override { writer_.append(kernel); }
   void alias(const View& result, const View& source) override { held_[result.ref.slot].ref = source.ref; }
 
-  Ref gather(Ref own, int64_t count, const Split& split) override {
-    const int64_t size = count * size_of(DType::f32);
-    const Ref all = temporary("gathered", size * split.parts);
-    writer_.append(Communication{
-        {CollectiveKind::all_gather, 0, DType::f32, count, own, all}, split.axes, size, size * split.parts});
-    return all;
+  void communicate(const Collective& collective, const CollectiveSides& sides, Axes axes) override {
+    writer_.append(Communication{collective, axes, sides.in_bytes, sides.out_bytes});
   }
 
   const Node& node() const { return graph_.nodes[index_]; }

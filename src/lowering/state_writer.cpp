@@ -163,7 +163,7 @@ void StateWriter::sum_totals(bool training) {
     unplaced.program.instructions.push_back({compute_stream, Copy{squares_, total, sizeof(double)}});
   }
   if (sharded.plan.mesh.ranks() > 1) {
-    communicate({CollectiveKind::all_reduce, context_.communicators.across_pipeline(both_axes), DType::f64,
+    communicate({CollectiveKind::all_reduce, context_.communicators.across_pipeline(all_axes), DType::f64,
                  port_bytes(PortLayout::totals) / size_of(DType::f64), port(PortLayout::totals),
                  port(PortLayout::totals)});
   }

@@ -27,7 +27,7 @@ class Add : public RuledOp {
 }  // namespace
 
 TensorId add(Graph& graph, const std::string& name, TensorId x, TensorId branch) {
-  const std::string rule = fmt::format("x[{0}] branch[{0}] -> y[{0}]", Factors(graph, x).text());
+  const std::string rule = fmt::format("+x[{0}] +branch[{0}] -> y[{0}]", Factors(graph, x).text());
   return graph.add_node(name, std::make_shared<Add>(rule), {x, branch}, {graph.type(x)});
 }
 

@@ -39,7 +39,7 @@ TensorId linear(Graph& graph, const std::string& name, TensorId x, TensorId weig
   const Factors factors(graph, x);
   const std::string features = segmented('o', segments);
   const std::string rule =
-      fmt::format("x[{}] w[{}] -> y[{}]", factors.with_last("i").text(),
+      fmt::format("+x[{}] w[{}] -> y[{}]", factors.with_last("i").text(),
                   order == WeightOrder::out_in ? features + ",i" : "i," + features, factors.with_last(features).text());
   return graph.add_node(name, std::make_shared<Linear>(rule, order), {x, weight}, {graph.type(x).with_columns(out)});
 }

@@ -55,7 +55,7 @@ class OutputHead : public Op {
     at.emit(kernels::LogSumExp{loss.rows, loss.columns, loss.classes, loss.type, vocabulary.part, loss.logits, own});
     loss.parts = vocabulary.parts;
     loss.part = vocabulary.part;
-    loss.log_sums = at.gather(own, loss.rows, vocabulary);
+    loss.log_sums = at.collective(CollectiveKind::all_gather, DType::f32, loss.rows, own, vocabulary);
   }
 
   // Equal blocks of whole tiles.

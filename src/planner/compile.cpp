@@ -40,14 +40,14 @@ Graph graph_for(const PlanRequest& request, const Plan& plan) {
   const Settings& settings = request.settings;
   const Mesh& mesh = plan.mesh;
   return build_model({.architecture = request.architecture,
-                      .samples = plan.microbatch_size * mesh.data,
+                      .samples = plan.microbatch_size * mesh.data(),
                       .sequence = settings.data.sequence_length,
                       .compute = plan.compute,
                       .init_std = settings.model.init_std,
                       .dropout = settings.model.dropout,
                       .seed = settings.run.seed,
                       .logit_bytes = device_defaults(plan.target.kind).logit_bytes,
-                      .vocabulary_parts = settings.parallel.random_strategies ? mesh.size(both_axes) : mesh.tensor,
+                      .vocabulary_parts = settings.parallel.random_strategies ? mesh.size(all_axes) : mesh.tensor(),
                       .freeze = settings.model.freeze});
 }
 

@@ -165,7 +165,7 @@ void allow_for_libraries(const PlanRequest& request, int64_t library_bytes, Plan
     // The rehearsal has measured this mesh's communicators.
     std::vector<Plan> configs = list_parallel_configs(request);
     std::erase_if(configs, [&mesh = model.plan.mesh](const Plan& config) {
-      return config.mesh.data != mesh.data || config.mesh.tensor != mesh.tensor;
+      return config.mesh.data() != mesh.data() || config.mesh.tensor() != mesh.tensor();
     });
     PlannedModel revised = search_plans(request, std::move(configs), model.rates, library_bytes);
     revised.measured = model.measured;

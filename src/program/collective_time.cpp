@@ -20,6 +20,14 @@ TransferCost all_to_all_cost(double bytes, const Spread& group, const Cluster& c
   return {cluster.between_nodes.latency + std::max(within, between), within, between};
 }
 
+// It ends when the slowest link of the ring has carried one message.
+TransferCost shift_cost(double bytes, const Spread& group, const Cluster& cluster) {
+  const double within = group.members > group.nodes ? bytes / cluster.within_node.bandwidth : 0;
+  if (group.nodes == 1) return {cluster.within_node.latency + within, within};
+  const double between = bytes / cluster.between_nodes.bandwidth;
+  return {cluster.between_nodes.latency + std::max(within, between), within, between};
+}
+
 // A gather or a scatter: each rank passes on all parts but one. There is a ring for each member of a node, and each
 // ring leaves the node through another member's port.
 TransferCost ring_cost(double bytes, const Spread& group, const Cluster& cluster) {
@@ -49,6 +57,7 @@ TransferCost collective_cost(CollectiveKind kind, int64_t bytes, const Spread& g
   if (group.members <= 1) return {};
   const auto size = static_cast<double>(bytes);
   if (kind == CollectiveKind::all_to_all) return all_to_all_cost(size, group, cluster);
+  if (is_shift(kind)) return shift_cost(size, group, cluster);
   TransferCost cost = ring_cost(size, group, cluster);
   if (kind == CollectiveKind::all_gather) return cost;
   const bool both_ways = kind == CollectiveKind::all_reduce;

@@ -63,9 +63,15 @@ std::string describe_routine(const Routine& routine) {
 }  // namespace
 
 std::string_view name_of(CollectiveKind kind) {
-  if (kind == CollectiveKind::all_reduce) return "all_reduce";
-  if (kind == CollectiveKind::all_to_all) return "all_to_all";
-  return kind == CollectiveKind::reduce_scatter ? "reduce_scatter" : "all_gather";
+  switch (kind) {
+    case CollectiveKind::all_reduce: return "all_reduce";
+    case CollectiveKind::reduce_scatter: return "reduce_scatter";
+    case CollectiveKind::all_gather: return "all_gather";
+    case CollectiveKind::all_to_all: return "all_to_all";
+    case CollectiveKind::shift_up: return "shift_up";
+    case CollectiveKind::shift_down: return "shift_down";
+  }
+  return "?";
 }
 
 std::string describe(const Work& work) {

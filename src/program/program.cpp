@@ -29,9 +29,15 @@ CollectiveSides sides_of(const Collective& collective, const Membership& member)
   return sides;
 }
 
-std::vector<Message> all_to_all_messages(int64_t part_bytes, int members, const void* in, void* out) {
+std::vector<Message> messages_of(CollectiveKind kind, int64_t part_bytes, const Membership& member, const void* in,
+                                 void* out) {
+  if (is_shift(kind)) {
+    const int distance = kind == CollectiveKind::shift_up ? 1 : member.size - 1;
+    return {{true, (member.position + distance) % member.size, Ref::at(const_cast<void*>(in)), part_bytes},
+            {false, (member.position + member.size - distance) % member.size, Ref::at(out), part_bytes}};
+  }
   std::vector<Message> messages;
-  for (int peer = 0; peer < members; ++peer) {
+  for (int peer = 0; peer < member.size; ++peer) {
     const auto part = [&](void* side) { return Ref::at(static_cast<std::byte*>(side) + peer * part_bytes); };
     messages.push_back({true, peer, part(const_cast<void*>(in)), part_bytes});
     messages.push_back({false, peer, part(out), part_bytes});

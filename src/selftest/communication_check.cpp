@@ -51,15 +51,16 @@ double term_at(DType type, int rank, int size, int64_t index) {
 
 Operation lay_out_collective(Memory& memory, const CommunicationCase& test, CollectiveKind kind, int rank, int size) {
   const bool gathers = kind == CollectiveKind::all_gather, scatters = kind == CollectiveKind::reduce_scatter;
-  const bool transposes = kind == CollectiveKind::all_to_all, moves = gathers || transposes;
+  const bool transposes = kind == CollectiveKind::all_to_all, moves = !is_reduction(kind);
   const int64_t in_count = test.count * (scatters || transposes ? size : 1),
-                out_count = test.count * (moves ? size : 1);
+                out_count = test.count * (gathers || transposes ? size : 1);
   int64_t in = memory.add_region(std::max(in_count, out_count));
   int64_t out = test.in_place ? in : memory.add_region(out_count);
   if (test.in_place && (gathers || scatters)) (gathers ? in : out) += rank * test.count * size_of(test.type);
   memory.give(in, in_count, [&](int64_t i) { return moves ? value_at(rank, i) : term_at(test.type, rank, size, i); });
   const int64_t own_part = scatters || transposes ? rank * test.count : 0;
   memory.expect(out, out_count, [&](int64_t i) {
+    if (is_shift(kind)) return value_at((rank + (kind == CollectiveKind::shift_up ? size - 1 : 1)) % size, i);
     if (moves) return value_at(static_cast<int>(i / test.count), own_part + i % test.count);
     double sum = 0;
     for (int member = 0; member < size; ++member) sum += term_at(test.type, member, size, own_part + i);
@@ -93,7 +94,7 @@ Operation lay_out_exchange(Memory& memory, const CommunicationCase& test, int ra
 }
 
 bool possible(CollectiveKind kind, DType type, bool in_place) {
-  if (kind == CollectiveKind::all_to_all) return !in_place;
+  if (kind == CollectiveKind::all_to_all || is_shift(kind)) return !in_place;
   return kind == CollectiveKind::all_gather || type != DType::i32;
 }
 
@@ -124,7 +125,7 @@ std::vector<CommunicationCase> communication_cases(CaseSizes sizes) {
     for (const bool in_place : {false, true}) {
       for (const DType type : {DType::f32, DType::f64, DType::bf16, DType::i32}) {
         for (const auto kind : {CollectiveKind::all_reduce, CollectiveKind::reduce_scatter, CollectiveKind::all_gather,
-                                CollectiveKind::all_to_all}) {
+                                CollectiveKind::all_to_all, CollectiveKind::shift_up, CollectiveKind::shift_down}) {
           if (!possible(kind, type, in_place)) continue;
           cases.push_back({.kind = kind, .type = type, .count = count, .in_place = in_place});
         }

@@ -1,6 +1,7 @@
 #include "tessera/sharding/conversion.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "tessera/core/error.hpp"
 #include "tessera/program/collective_time.hpp"
@@ -17,15 +18,27 @@ std::optional<CollectiveKind> collective_between(const Layout& from, const Layou
   return to.kind == split ? CollectiveKind::all_to_all : CollectiveKind::all_gather;
 }
 
-// Dijkstra's search over shardings, of which there are a few dozen at most.
+// An earlier axis cuts a dimension first, so it cannot change one that a later axis has cut and goes on cutting.
+bool cuts_last(const Sharding& start, const ConversionStep& step) {
+  for (int axis = std::countr_zero(step.axes); axis < most_axes; ++axis) {
+    const Layout& later = start[axis];
+    if (has_axis(step.axes, axis) || later.kind != split) continue;
+    if (step.from.splits(later.dimension) || step.to.splits(later.dimension)) return false;
+  }
+  return true;
+}
+
+// Dijkstra's search over shardings, of which there are a few dozen on two axes.
 class Search {
  public:
   Search(const TensorType& whole, const Sharding& from, const Sharding& to, const Mesh& mesh, const Cluster& cluster)
       : whole_(whole), goal_(to), mesh_(mesh), cluster_(cluster), routes_{{from}} {
     for (int dimension = 0; dimension < std::ssize(whole.shape); ++dimension)
       layouts_.push_back(Layout::split(dimension));
-    for (const Layout& layout : {from[data_axis], from[tensor_axis], to[data_axis], to[tensor_axis]}) {
-      if (std::ranges::find(layouts_, layout) == layouts_.end()) layouts_.push_back(layout);
+    for (const Sharding* end : {&from, &to}) {
+      for (const Layout& layout : *end) {
+        if (std::ranges::find(layouts_, layout) == layouts_.end()) layouts_.push_back(layout);
+      }
     }
   }
 
@@ -35,13 +48,13 @@ class Search {
       std::iter_swap(open, std::ranges::min_element(open, routes_.end(), {}, &Route::seconds));
       const Route route = *open;
       if (route.end == goal_) return route.steps;
-      for (Axes axes = 1; axes <= both_axes; ++axes) {
+      for (Axes axes = 1; axes <= mesh_.wide_axes(); ++axes) {
         for (const Layout& layout : layouts_) {
           if (const auto step = step_from(route.end, axes, layout)) offer(route, *step);
         }
       }
     }
-    fail("nothing converts a tensor of {} to {}", describe(whole_.shape), describe(goal_));
+    fail("nothing converts a tensor of {} to {}", describe(whole_.shape), describe(goal_, mesh_));
   }
 
  private:
@@ -64,20 +77,17 @@ class Search {
   }
 
   std::optional<ConversionStep> step_from(const Sharding& start, Axes axes, const Layout& to) const {
-    const Layout& from = start[has_axis(axes, data_axis) ? data_axis : tensor_axis];
+    const Layout& from = start[std::countr_zero(axes)];
     if ((axes & mesh_.wide_axes()) != axes || from == to) return std::nullopt;
     ConversionStep step{axes, from, to, start, collective_between(from, to)};
-    for (int axis = 0; axis < mesh_axes; ++axis) {
+    for (int axis = 0; axis < most_axes; ++axis) {
       if (!has_axis(axes, axis)) continue;
       if (start[axis] != from || (to.kind == partial && (from.kind != replicated || goal_[axis] != to)))
         return std::nullopt;
       step.result[axis] = to;
     }
     if (to.kind == split && from.splits(to.dimension)) return std::nullopt;
-    // The data axis cuts first, so it cannot touch a dimension that the tensor axis has cut.
-    const Layout& inner = start[tensor_axis];
-    const bool under_inner = inner.kind == split && (from.splits(inner.dimension) || to.splits(inner.dimension));
-    if ((axes == only(data_axis) && under_inner) || !divides(whole_, step.result, mesh_)) return std::nullopt;
+    if (!cuts_last(start, step) || !divides(whole_, step.result, mesh_)) return std::nullopt;
     step.seconds = cluster_.device.launch_seconds + seconds_of(step, start);
     return step;
   }
@@ -107,7 +117,7 @@ class Search {
 }  // namespace
 
 double seconds_along(Axes axes, CollectiveKind kind, int64_t bytes, const Mesh& mesh, const Cluster& cluster) {
-  return collective_seconds(kind, bytes, mesh.size(axes), has_axis(axes, tensor_axis) ? 1 : mesh.tensor, cluster);
+  return collective_seconds(kind, bytes, mesh.size(axes), mesh.stride(axes), cluster);
 }
 
 std::vector<ConversionStep> cheapest_conversion(const TensorType& whole, const Sharding& from, const Sharding& to,

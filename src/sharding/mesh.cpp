@@ -3,25 +3,53 @@
 #include <algorithm>
 #include <numeric>
 
+#include "tessera/core/error.hpp"
+
 namespace tessera {
 
-int Mesh::position(Axes axes, int rank) const {
-  const int index = index_of(rank);
-  const int along_data = has_axis(axes, data_axis) ? index / tensor % data : 0;
-  return has_axis(axes, tensor_axis) ? along_data * tensor + index % tensor : along_data;
+Mesh Mesh::with(const MeshAxis& axis) const {
+  if (axis_count() == most_axes) fail("a mesh has at most {} axes", most_axes);
+  Mesh wider = *this;
+  wider.axes.insert(wider.axes.end() - 1, axis);
+  return wider;
 }
 
-std::vector<std::vector<int>> Mesh::groups(Axes axes, std::span<const int> pipeline_ranks) const {
-  const Axes others = both_axes & ~axes;
-  const size_t count = static_cast<size_t>(size(others)) * (pipeline_ranks.empty() ? pipeline : 1);
-  std::vector<std::vector<int>> found(count, std::vector<int>(size(axes) * std::max<size_t>(pipeline_ranks.size(), 1)));
+int Mesh::size(Axes along) const {
+  int ranks = 1;
+  for (int axis = 0; axis < axis_count(); ++axis) ranks *= has_axis(along, axis) ? axes[axis].size : 1;
+  return ranks;
+}
+
+Axes Mesh::wide_axes() const {
+  Axes wide = 0;
+  for (int axis = 0; axis < axis_count(); ++axis) wide |= axes[axis].size > 1 ? only(axis) : 0;
+  return wide;
+}
+
+int Mesh::stride(Axes along) const {
+  int ranks = 1;
+  for (int axis = axis_count(); axis-- > 0 && !has_axis(along, axis);) ranks *= axes[axis].size;
+  return ranks;
+}
+
+int Mesh::position(Axes along, int rank) const {
+  int found = 0;
+  for (int axis = 0; axis < axis_count(); ++axis) {
+    if (has_axis(along, axis)) found = found * axes[axis].size + index_of(rank) / stride(only(axis)) % axes[axis].size;
+  }
+  return found;
+}
+
+std::vector<std::vector<int>> Mesh::groups(Axes along, std::span<const int> pipeline_ranks) const {
+  const int members = size(along), across = size(~along);
+  const size_t count = static_cast<size_t>(across) * (pipeline_ranks.empty() ? pipeline : 1);
+  std::vector<std::vector<int>> found(count, std::vector<int>(members * std::max<size_t>(pipeline_ranks.size(), 1)));
   for (int rank = 0; rank < ranks(); ++rank) {
+    const auto listed = std::ranges::find(pipeline_ranks, pipeline_rank_of(rank));
     if (pipeline_ranks.empty()) {
-      found[pipeline_rank_of(rank) * size(others) + position(others, rank)][position(axes, rank)] = rank;
-    } else if (const auto pipeline_rank = std::ranges::find(pipeline_ranks, pipeline_rank_of(rank));
-               pipeline_rank != pipeline_ranks.end()) {
-      found[position(others, rank)][(pipeline_rank - pipeline_ranks.begin()) * size(axes) + position(axes, rank)] =
-          rank;
+      found[pipeline_rank_of(rank) * across + position(~along, rank)][position(along, rank)] = rank;
+    } else if (listed != pipeline_ranks.end()) {
+      found[position(~along, rank)][(listed - pipeline_ranks.begin()) * members + position(along, rank)] = rank;
     }
   }
   return found;

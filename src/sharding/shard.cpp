@@ -1,5 +1,7 @@
 #include "tessera/sharding/shard.hpp"
 
+#include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "tessera/core/error.hpp"
@@ -35,26 +37,29 @@ std::vector<Range> held_indices(const TensorType& whole, const Sharding& shardin
 
 Axes axes_with(const Sharding& sharding, Layout::Kind kind, const Mesh& mesh) {
   Axes axes = 0;
-  for (int axis = 0; axis < mesh_axes; ++axis) axes |= sharding[axis].kind == kind ? only(axis) : 0;
+  for (int axis = 0; axis < most_axes; ++axis) axes |= sharding[axis].kind == kind ? only(axis) : 0;
   return axes & mesh.wide_axes();
 }
 
 Axes axes_splitting(const Sharding& sharding, int dimension) {
   Axes axes = 0;
-  for (int axis = 0; axis < mesh_axes; ++axis) axes |= sharding[axis].splits(dimension) ? only(axis) : 0;
+  for (int axis = 0; axis < most_axes; ++axis) axes |= sharding[axis].splits(dimension) ? only(axis) : 0;
   return axes;
 }
 
 Sharding rows_sharding(const Mesh& mesh) {
   Sharding sharding;
-  if (mesh.data > 1) sharding[data_axis] = Layout::split(0);
+  if (mesh.data() > 1) sharding[data_axis] = Layout::split(0);
   return sharding;
 }
 
 bool divides(const TensorType& whole, const Sharding& sharding, const Mesh& mesh) {
   for (int dimension = 0; dimension < std::ssize(whole.shape); ++dimension) {
     const Axes axes = axes_splitting(sharding, dimension);
-    if (axes == both_axes && sharding[data_axis] != sharding[tensor_axis]) return false;
+    const auto other_segments = [&](const Layout& layout) {
+      return layout.splits(dimension) && layout != sharding[std::countr_zero(axes)];
+    };
+    if (std::ranges::any_of(sharding, other_segments)) return false;
     if (whole.shape[dimension] % (total(segments_along(sharding, dimension)) * mesh.size(axes)) != 0) return false;
   }
   return true;
@@ -62,7 +67,7 @@ bool divides(const TensorType& whole, const Sharding& sharding, const Mesh& mesh
 
 TensorType shard_type(const TensorType& whole, const Sharding& sharding, const Mesh& mesh) {
   TensorType shard = whole;
-  for (int axis = 0; axis < mesh_axes; ++axis) {
+  for (int axis = 0; axis < most_axes; ++axis) {
     if (sharding[axis].kind == Layout::Kind::split) shard.shape[sharding[axis].dimension] /= mesh.size(only(axis));
   }
   return shard;
@@ -110,12 +115,14 @@ std::vector<Range> ShardMap::runs(Range part) const {
   return found;
 }
 
-std::string describe(const Sharding& sharding) {
+std::string describe(const Sharding& sharding, const Mesh& mesh) {
   const auto one = [](const Layout& layout) -> std::string {
     if (layout.kind == Layout::Kind::split) return fmt::format("S{}", layout.dimension);
     return layout.kind == Layout::Kind::partial ? "P" : "R";
   };
-  return fmt::format("{} {}", one(sharding[data_axis]), one(sharding[tensor_axis]));
+  std::string text = one(sharding[0]);
+  for (int axis = 1; axis < mesh.axis_count(); ++axis) text += " " + one(sharding[axis]);
+  return text;
 }
 
 }  // namespace tessera

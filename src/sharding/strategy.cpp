@@ -16,6 +16,7 @@ auto find_factor(const FactorRule::Operand& operand, char factor) {
 
 Layout layout_of(const FactorRule::Operand& operand, char factor, const Layout& without) {
   if (factor == whole) return Layout::replicated();
+  if (operand.linear && factor == FactorRule::partial) return Layout::partial();
   const auto found = find_factor(operand, factor);
   if (found == operand.dimensions.end()) return without;
   Layout layout = Layout::split(static_cast<int>(found - operand.dimensions.begin()));
@@ -27,14 +28,61 @@ Layout layout_of(const FactorRule::Operand& operand, char factor, const Layout& 
   return layout;
 }
 
-std::map<char, int64_t> extents_of(const Graph& graph, const Node& node) {
+using Extents = std::map<char, int64_t>;
+
+Extents extents_of(const Graph& graph, const Node& node) {
   return node.rule.extents(graph.types(node.inputs), graph.types(node.outputs), node.name);
 }
 
-// `arriving` is the first input's layout on the tensor axis.
-char megatron_factor(const Graph& graph, const Node& node, const Layout& arriving, int ranks, bool sequence_parallel) {
-  std::map<char, int64_t> extents = extents_of(graph, node);
+bool takes_partial_sums(const Graph& graph, const Node& node);
+
+bool may_be_partial(const Graph& graph, const Tensor& tensor) {
+  if (tensor.writer < 0) return tensor.role == Role::activation;
+  const Node& writer = graph.nodes[tensor.writer];
+  const FactorRule::Operand& output = writer.rule.outputs.front();
+  const auto is_summed = [&](const FactorRule::Dimension& dimension) {
+    return dimension.factor != whole && find_factor(output, dimension.factor) == output.dimensions.end();
+  };
+  const auto has_sum = [&](const FactorRule::Operand& input) {
+    return std::ranges::any_of(input.dimensions, is_summed);
+  };
+  return std::ranges::any_of(writer.rule.inputs, has_sum) || takes_partial_sums(graph, writer);
+}
+
+// Not if another op reads an input too, since that one needs it reduced anyway.
+bool takes_partial_sums(const Graph& graph, const Node& node) {
+  for (size_t index = 0; index < node.inputs.size(); ++index) {
+    const Tensor& input = graph.tensors[node.inputs[index]];
+    if (node.rule.inputs[index].linear && (input.readers > 1 || !may_be_partial(graph, input))) return false;
+  }
+  return std::ranges::any_of(node.rule.inputs, &FactorRule::Operand::linear);
+}
+
+// Appends each way to fill in the axes from this one on. `extents` are what the earlier axes have left.
+void add_strategies(std::vector<Strategy>& found, Strategy strategy, const Mesh& mesh, int axis, const Extents& extents,
+                    bool partial) {
+  if (axis == mesh.axis_count()) return found.push_back(strategy);
+  const MeshAxis& own = mesh.axes[axis];
+  add_strategies(found, strategy, mesh, axis + 1, extents, partial);
+  if (own.size == 1) return;
+  for (const auto& [factor, extent] : extents) {
+    if (extent % own.size != 0 || (!own.factors.empty() && own.factors.find(factor) == std::string::npos)) continue;
+    Extents left = extents;
+    left[factor] /= own.size;
+    strategy.factors[axis] = factor;
+    add_strategies(found, strategy, mesh, axis + 1, left, partial);
+  }
+  strategy.factors[axis] = FactorRule::partial;
+  if (partial && own.factors.empty()) add_strategies(found, strategy, mesh, axis + 1, extents, partial);
+}
+
+// `layouts` are the tensors' on the tensor axis.
+char megatron_factor(const Graph& graph, const Node& node, const std::vector<Layout>& layouts, Extents extents,
+                     int ranks, bool sequence_parallel) {
+  const auto is_partial = [&](TensorId input) { return layouts[input].kind == Layout::Kind::partial; };
+  if (std::ranges::all_of(node.inputs, is_partial) && takes_partial_sums(graph, node)) return FactorRule::partial;
   const auto divides = [&](char factor) { return factor != whole && extents[factor] % ranks == 0; };
+  const Layout& arriving = layouts[node.inputs.front()];
   const FactorRule::Operand& first = node.rule.inputs.front();
   if (arriving.kind == Layout::Kind::split) {
     const char factor = first.dimensions[arriving.dimension].factor;
@@ -51,52 +99,62 @@ char megatron_factor(const Graph& graph, const Node& node, const Layout& arrivin
   return sequence_parallel && has_sequence && divides(FactorRule::sequence) ? FactorRule::sequence : whole;
 }
 
+Sharding sharding_of(const FactorRule::Operand& operand, const Strategy& strategy, const Layout& without) {
+  Sharding sharding;
+  for (int axis = 0; axis < most_axes; ++axis) sharding[axis] = layout_of(operand, strategy.factors[axis], without);
+  return sharding;
+}
+
 }  // namespace
 
 Sharding Strategy::input(const Node& node, size_t index) const {
-  const auto on = [&](int axis) { return layout_of(node.rule.inputs[index], factors[axis], Layout::replicated()); };
-  return {on(data_axis), on(tensor_axis)};
+  return sharding_of(node.rule.inputs[index], *this, Layout::replicated());
 }
 
 Sharding Strategy::output(const Node& node, size_t index) const {
-  const auto on = [&](int axis) { return layout_of(node.rule.outputs[index], factors[axis], Layout::partial()); };
-  return {on(data_axis), on(tensor_axis)};
+  return sharding_of(node.rule.outputs[index], *this, Layout::partial());
 }
 
 Sharding Strategy::gradient(const Sharding& operand) const {
-  const auto on = [&](int axis) { return factors[axis] == whole ? Layout::replicated() : operand[axis].of_gradient(); };
-  return {on(data_axis), on(tensor_axis)};
+  Sharding sharding;
+  for (int axis = 0; axis < most_axes; ++axis) {
+    if (factors[axis] != whole) sharding[axis] = operand[axis].of_gradient();
+  }
+  return sharding;
+}
+
+std::string Strategy::name(const Mesh& mesh) const {
+  std::string text = {factors[0]};
+  for (int axis = 1; axis < mesh.axis_count(); ++axis) text += {' ', factors[axis]};
+  return text;
 }
 
 std::vector<Strategy> strategies_of(const Graph& graph, const Node& node, const Mesh& mesh) {
-  std::map<char, int64_t> extents = extents_of(graph, node);
-  const auto choices = [&](int ranks) {
-    std::vector<char> factors = {whole};
-    for (const auto& [factor, extent] : extents) {
-      if (ranks > 1 && extent % ranks == 0) factors.push_back(factor);
-    }
-    return factors;
-  };
   std::vector<Strategy> strategies;
-  for (const char on_data : choices(mesh.data)) {
-    for (const char on_tensor : choices(mesh.tensor)) {
-      if (on_data != on_tensor || on_data == whole || extents[on_data] % mesh.size(both_axes) == 0) {
-        strategies.push_back({{on_data, on_tensor}});
-      }
-    }
-  }
+  add_strategies(strategies, {}, mesh, 0, extents_of(graph, node), takes_partial_sums(graph, node));
   return strategies;
 }
 
 std::vector<Strategy> megatron_strategies(const Graph& graph, const Mesh& mesh, bool sequence_parallel) {
+  const int tensor_axis = mesh.tensor_axis();
   std::vector<Strategy> strategies;
-  std::vector<Layout> layouts(graph.tensors.size());  // On the tensor axis.
+  std::vector<Layout> layouts(graph.tensors.size());
   for (const Node& node : graph.nodes) {
     Strategy& strategy = strategies.emplace_back();
-    if (mesh.data > 1) strategy.factors[data_axis] = FactorRule::sample;
-    if (mesh.tensor == 1) continue;
+    if (mesh.data() > 1) strategy.factors[data_axis] = FactorRule::sample;
+    if (mesh.size(~only(data_axis)) == 1) continue;
+    Extents extents = extents_of(graph, node);
+    for (int axis = data_axis + 1; axis < tensor_axis; ++axis) {
+      const MeshAxis& own = mesh.axes[axis];
+      const auto factor = std::ranges::find_if(
+          own.factors, [&](char letter) { return extents.contains(letter) && extents[letter] % own.size == 0; });
+      if (own.size == 1 || factor == own.factors.end()) continue;
+      strategy.factors[axis] = *factor;
+      extents[*factor] /= own.size;
+    }
+    if (mesh.tensor() == 1) continue;
     strategy.factors[tensor_axis] =
-        megatron_factor(graph, node, layouts[node.inputs.front()], mesh.tensor, sequence_parallel);
+        megatron_factor(graph, node, layouts, std::move(extents), mesh.tensor(), sequence_parallel);
     layouts[node.outputs.front()] = strategy.output(node, 0)[tensor_axis];
   }
   return strategies;

@@ -132,7 +132,7 @@ class Trainer {
   void open_report(const Engine& engine) {
     const PlannedModel& model = engine.model();
     const Cost cost = model.compiled.graph.cost();
-    const auto graph_samples = static_cast<double>(model.plan.microbatch_size * model.plan.mesh.data);
+    const auto graph_samples = static_cast<double>(model.plan.microbatch_size * model.plan.mesh.data());
     const RunReport::Facts facts{.first_step = header_.step,
                                  .keeps_metrics = start_ == Start::continued,
                                  .branch = !header_.branched_from.empty(),

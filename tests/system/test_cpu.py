@@ -25,6 +25,10 @@ def test_the_unit_tests_of_communication_on_three_ranks() -> None:
     assert run(*MPIRUN, "-n", 3, unit_tests, "[ranks]").stdout.count("All tests passed") == 3
 
 
+def test_steps_on_a_mesh_of_three_axes() -> None:
+    assert run(*MPIRUN, "-n", 8, TESSERA.with_name("unit-tests"), "[mesh]").stdout.count("All tests passed") == 8
+
+
 def test_a_narrow_binding_is_reported() -> None:
     unbound = tessera(*QUICK)
     if "CPU, 1 thread" in unbound.stdout:

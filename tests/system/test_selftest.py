@@ -23,7 +23,7 @@ def test_one_rank_passes_and_skips_the_exchanges() -> None:
 def test_three_ranks_skip_nothing() -> None:
     output = tessera("selftest", "--device", "cpu", "--sizes", "awkward", ranks=3).stdout
     rows = table(output)
-    assert {"matmul", "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "exchange"} <= rows.keys()
+    assert {"matmul", "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "shift_up", "exchange"} <= rows.keys()
     assert output.splitlines()[-1] == f"{sum(row[0] for row in rows.values())} passed, 0 failed"
 
 

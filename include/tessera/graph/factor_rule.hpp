@@ -12,9 +12,10 @@ namespace tessera {
 
 // An op's independent index ranges, from which all its sharding strategies follow: "x[b,s,i] w[o,i] -> y[b,s,o]".
 // A dimension is a letter, or `_` if it is never split. "k*6+1+1" is three tensors side by side, with 6, 1 and 1
-// elements for each k. A factor that an output lacks is summed over.
+// elements for each k. A factor that an output lacks is summed over. The op is linear in its inputs that start
+// with `+`, taken together: given partial sums of those, it gives partial sums of its outputs.
 struct FactorRule {
-  static constexpr char whole = '_';
+  static constexpr char whole = '_', partial = '+';
   static constexpr char sample = 'b', sequence = 's';  // Every op has these letters for these dimensions.
 
   struct Dimension {
@@ -24,6 +25,7 @@ struct FactorRule {
   struct Operand {
     std::string name;
     std::vector<Dimension> dimensions;
+    bool linear = false;
   };
 
   std::vector<Operand> inputs, outputs;

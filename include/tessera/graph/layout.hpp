@@ -32,15 +32,17 @@ struct Layout {
   bool operator==(const Layout&) const = default;
 };
 
-inline constexpr int data_axis = 0, tensor_axis = 1, mesh_axes = 2;
+// A mesh's axes are numbered from 0. The first shares out the batch.
+inline constexpr int data_axis = 0, most_axes = 4;
 
 // A set of mesh axes, a bit each.
 using Axes = unsigned;
-inline constexpr Axes both_axes = 3;
+inline constexpr Axes all_axes = (1U << most_axes) - 1;
 constexpr Axes only(int axis) { return 1U << axis; }
 constexpr bool has_axis(Axes axes, int axis) { return (axes & only(axis)) != 0; }
 
-// A layout on each axis. Where both split one dimension, the data axis cuts it first. An axis of one rank replicates.
-using Sharding = std::array<Layout, mesh_axes>;
+// A layout on each axis. Where several split one dimension, the earlier cuts it first. An axis of one rank replicates,
+// and so does one that the mesh lacks.
+using Sharding = std::array<Layout, most_axes>;
 
 }  // namespace tessera

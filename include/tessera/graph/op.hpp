@@ -7,7 +7,7 @@
 
 #include "tessera/graph/layout.hpp"
 #include "tessera/graph/tensor.hpp"
-#include "tessera/kernels/kernel.hpp"
+#include "tessera/program/program.hpp"
 
 namespace tessera {
 
@@ -43,10 +43,14 @@ class Emitter {
 
   virtual Ref temporary(const std::string& name, int64_t bytes) = 0;
   virtual void emit(Kernel kernel) = 0;
-  // A temporary of `count` f32 from each of the split's parts, end to end.
-  virtual Ref gather(Ref temporary, int64_t count, const Split& split) = 0;
+  // Among the ranks that hold the split's parts. `count` is Collective's. The result is a temporary, or `in` itself
+  // where there is only one part.
+  Ref collective(CollectiveKind kind, DType type, int64_t count, Ref in, const Split& among);
   // `result` is `source` under another name, at no cost.
   virtual void alias(const View& result, const View& source) = 0;
+
+ private:
+  virtual void communicate(const Collective& collective, const CollectiveSides& sides, Axes axes) = 0;
 };
 
 // Floating-point operations, with a multiply-add as two.

@@ -57,6 +57,8 @@ struct Tensor {
   Role role = Role::activation;
   // Of a feed or an activation: its dimensions before the features. Any after the features are spatial.
   std::vector<Dimension> leading = {Dimension::sample};
+  int writer = -1;  // The node, if there is one.
+  int readers = 0;
 
   Dimension dimension(size_t index) const {
     if (index < leading.size()) return leading[index];

@@ -75,12 +75,19 @@ struct Copy {
   int64_t bytes = 0;
 };
 
-enum class CollectiveKind : uint8_t { all_reduce, reduce_scatter, all_gather, all_to_all };
+enum class CollectiveKind : uint8_t { all_reduce, reduce_scatter, all_gather, all_to_all, shift_up, shift_down };
+constexpr bool is_shift(CollectiveKind kind) {
+  return kind == CollectiveKind::shift_up || kind == CollectiveKind::shift_down;
+}
+constexpr bool is_reduction(CollectiveKind kind) {
+  return kind == CollectiveKind::all_reduce || kind == CollectiveKind::reduce_scatter;
+}
 
 // Reductions are sums of bf16, f32 or f64. `count` is the elements of the smaller side; the larger side holds the
 // members' parts in order. In place, the smaller side is this member's part of the larger one; otherwise they are
 // disjoint. An all-to-all is never in place: both sides hold `count` elements for each member, and part j of member
-// i's input becomes part i of member j's output.
+// i's input becomes part i of member j's output. Nor is a shift, which gives each member's input to the next member
+// (up) or the previous one (down), in a ring.
 struct Collective {
   CollectiveKind kind = CollectiveKind::all_reduce;
   int communicator = 0;
@@ -165,7 +172,8 @@ struct CollectiveSides {
 };
 CollectiveSides sides_of(const Collective& collective, const Membership& member);
 
-// An all-to-all between these addresses, as bound messages.
-std::vector<Message> all_to_all_messages(int64_t part_bytes, int members, const void* in, void* out);
+// An all-to-all or a shift between these addresses, as bound messages.
+std::vector<Message> messages_of(CollectiveKind kind, int64_t part_bytes, const Membership& member, const void* in,
+                                 void* out);
 
 }  // namespace tessera

@@ -9,7 +9,7 @@
 
 namespace tessera {
 
-// A change of layout along one axis, or the same change along both at once.
+// A change of layout along one axis, or the same change along several at once.
 struct ConversionStep {
   Axes axes = 0;
   Layout from, to;

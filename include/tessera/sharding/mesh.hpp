@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include "tessera/graph/layout.hpp"
@@ -8,26 +9,45 @@
 
 namespace tessera {
 
-// Ranks as a grid of seats. The tensor coordinate varies fastest, so that its groups lie within a node.
-// The ranks with one pipeline coordinate are a device of the schedule, and share a program.
+struct MeshAxis {
+  std::string name;
+  int size = 1;
+  // The letters of factor rules that it may split, the preferred one first. Empty: any. Without such a list, each axis
+  // would multiply the solver's options by the number of an op's factors.
+  std::string factors;
+};
+
+// Ranks as a grid. The pipeline rank varies slowest, and the ranks that have the same one share a program. The last
+// axis varies fastest, so that its groups lie within a node.
 struct Mesh {
-  int pipeline = 1, data = 1, tensor = 1;
-  std::vector<int> indices;  // By rank. Empty: each has its own number.
+  int pipeline;
+  std::vector<MeshAxis> axes;  // That shard tensors: "data" first and "tensor" last.
+  std::vector<int> indices;    // By rank: its place in the grid. Empty: its own number.
 
-  int ranks() const { return pipeline * data * tensor; }
-  int size(Axes axes) const {
-    return (has_axis(axes, data_axis) ? data : 1) * (has_axis(axes, tensor_axis) ? tensor : 1);
-  }
+  // NOLINTNEXTLINE(google-explicit-constructor): {2} and {2, 4, 8} are both meshes.
+  Mesh(int pipeline_ranks = 1, int data = 1, int tensor = 1)
+      : pipeline(pipeline_ranks), axes{{"data", data}, {"tensor", tensor}} {}
+  // With another axis before the tensor axis.
+  Mesh with(const MeshAxis& axis) const;
+
+  int data() const { return axes.front().size; }
+  int tensor() const { return axes.back().size; }
+  int tensor_axis() const { return axis_count() - 1; }
+  int axis_count() const { return static_cast<int>(axes.size()); }
+  int ranks() const { return pipeline * size(all_axes); }
+  int size(Axes along) const;
   // Those with more than one rank.
-  Axes wide_axes() const { return (data > 1 ? only(data_axis) : 0) | (tensor > 1 ? only(tensor_axis) : 0); }
+  Axes wide_axes() const;
+  // From a rank to its neighbour along the last of these axes.
+  int stride(Axes along) const;
 
-  int pipeline_rank_of(int rank) const { return index_of(rank) / (data * tensor); }
+  int pipeline_rank_of(int rank) const { return index_of(rank) / size(all_axes); }
   // Among the ranks that differ from it only along these axes.
-  int position(Axes axes, int rank) const;
+  int position(Axes along, int rank) const;
 
-  // Groups of ranks that differ only along `axes`, and in which of `devices` they are on. Without any devices, each
-  // has groups of its own. Members are in order of device, then of position.
-  std::vector<std::vector<int>> groups(Axes axes, std::span<const int> pipeline_ranks = {}) const;
+  // Groups of ranks that differ only along these axes, and in which of `pipeline_ranks` they have. Without any, each
+  // pipeline rank has groups of its own. Members are in order of pipeline rank, then of position.
+  std::vector<std::vector<int>> groups(Axes along, std::span<const int> pipeline_ranks = {}) const;
 
  private:
   int index_of(int rank) const { return indices.empty() ? rank : indices[rank]; }

@@ -43,7 +43,7 @@ class ShardMap {
   std::vector<Dimension> dimensions_;  // Up to the last that is split.
 };
 
-// "S0 R", "P S2": data axis first.
-std::string describe(const Sharding& sharding);
+// "S0 R", "P S2": in the order of the axes.
+std::string describe(const Sharding& sharding, const Mesh& mesh);
 
 }  // namespace tessera

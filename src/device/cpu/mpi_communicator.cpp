@@ -71,7 +71,9 @@ class MpiCommunicator final : public Communicator {
       case CollectiveKind::all_reduce: return all_reduce(type, count, from, to);
       case CollectiveKind::reduce_scatter: return reduce_scatter(type, count, from, to);
       case CollectiveKind::all_gather: return all_gather(count * size_of(type), from, to);
-      case CollectiveKind::all_to_all: return all_to_all(count * size_of(type), from, to, stream);
+      case CollectiveKind::all_to_all:
+      case CollectiveKind::shift_up:
+      case CollectiveKind::shift_down: return permute(kind, count * size_of(type), from, to, stream);
     }
   }
 
@@ -130,8 +132,8 @@ class MpiCommunicator final : public Communicator {
     });
   }
 
-  void all_to_all(int64_t part_bytes, const std::byte* in, std::byte* out, Stream stream) {
-    exchange(all_to_all_messages(part_bytes, group_.size(), in, out), stream);
+  void permute(CollectiveKind kind, int64_t part_bytes, const std::byte* in, std::byte* out, Stream stream) {
+    exchange(messages_of(kind, part_bytes, {.position = group_.rank(), .size = group_.size()}, in, out), stream);
     pending_->complete(pending_->end_of(stream));
   }
 

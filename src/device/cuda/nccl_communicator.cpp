@@ -67,7 +67,8 @@ ncclUniqueId share_id(const Job& group) {
 
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(const Job& group, std::shared_ptr<Queues> queues) : queues_(std::move(queues)), size_(group.size()) {
+  NcclCommunicator(const Job& group, std::shared_ptr<Queues> queues)
+      : queues_(std::move(queues)), member_{.position = group.rank(), .size = group.size()} {
     const ncclUniqueId id = share_id(group);
     note_communicator();
     check(api().ncclCommInitRank(&communicator_, group.size(), id, group.rank()), "connecting the ranks");
@@ -92,7 +93,9 @@ class NcclCommunicator final : public Communicator {
       case CollectiveKind::all_gather:
         return check(api().ncclAllGather(in, out, count, element, communicator_, queue), "gathering");
       case CollectiveKind::all_to_all:
-        return exchange(all_to_all_messages(count * size_of(type), size_, in, out), stream);
+      case CollectiveKind::shift_up:
+      case CollectiveKind::shift_down:
+        return exchange(messages_of(kind, count * size_of(type), member_, in, out), stream);
     }
   }
 
@@ -109,7 +112,7 @@ class NcclCommunicator final : public Communicator {
 
  private:
   std::shared_ptr<Queues> queues_;
-  int size_;
+  Membership member_;
   ncclComm_t communicator_ = nullptr;
 };
 

@@ -56,7 +56,7 @@ class RankEstimator {
 
  private:
   const Link& pipeline_link(int pipeline_rank, int other) const {
-    const int ranks = candidate_.config->mesh.size(both_axes);
+    const int ranks = candidate_.config->mesh.size(all_axes);
     return rates_.link_between(pipeline_rank * ranks, other * ranks + ranks - 1);
   }
 

@@ -124,8 +124,8 @@ const GraphPrices::OpPrice& GraphPrices::op_price(int node, const Strategy& stra
   for (const auto& [pass, part] :
        {std::pair(&profile.forward, &PassSeconds::forward), std::pair(&profile.backward, &PassSeconds::backward)}) {
     for (const Kernel& kernel : pass->kernels) price.kernels.*part += kernel_seconds(kernel, rates_.device);
-    for (const auto& [bytes, axes] : pass->gathers)
-      price.conversions.*part += seconds_along(axes, CollectiveKind::all_gather, bytes, mesh_, rates_);
+    for (const auto& [kind, bytes, axes] : pass->collectives)
+      price.conversions.*part += seconds_along(axes, kind, bytes, mesh_, rates_);
     price.transient = std::max(price.transient, static_cast<double>(pass->memory.temp));
   }
   price.transient += static_cast<double>(profile.forward.memory.activation);

@@ -71,7 +71,7 @@ class GraphPrices {
   struct Origin {
     int node = -1, operand = 0;
   };
-  using Factors = std::array<char, mesh_axes>;
+  using Factors = std::array<char, most_axes>;
 
   void find_origins();
   void find_kinds();

@@ -56,10 +56,8 @@ class Recorder : public Emitter {
     return elsewhere();
   }
 
-  Ref gather(Ref /*temporary*/, int64_t count, const Split& split) override {
-    const int64_t bytes = count * size_of(DType::f32) * split.parts;
-    pass_->gathers.emplace_back(bytes, split.axes);
-    return temporary("", bytes);
+  void communicate(const Collective& collective, const CollectiveSides& sides, Axes axes) override {
+    pass_->collectives.push_back({collective.kind, std::max(sides.in_bytes, sides.out_bytes), axes});
   }
 
   void emit(Kernel kernel) override {
@@ -125,8 +123,10 @@ class Recorder : public Emitter {
 OpProfile profile_op(const ProfileContext& context, const Node& node, const Strategy& strategy) {
   OpProfile profile = Recorder(context, node, strategy).run();
   double ranks = 1;
-  for (int axis = 0; axis < mesh_axes; ++axis)
-    ranks *= strategy.factors[axis] == FactorRule::whole ? 1 : context.mesh.size(only(axis));
+  for (int axis = 0; axis < context.mesh.axis_count(); ++axis) {
+    const char factor = strategy.factors[axis];
+    if (factor != FactorRule::whole && factor != FactorRule::partial) ranks *= context.mesh.size(only(axis));
+  }
   const Cost cost = node.op->cost(context.graph.types(node.inputs));
   profile.forward.operations = cost.forward / ranks;
   profile.backward.operations = cost.backward / ranks;

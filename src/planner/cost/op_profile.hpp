@@ -19,11 +19,17 @@ struct SavedTensor {
   bool gradient = false;  // A loss forms its input's gradient in the forward pass, and keeps that.
 };
 
+struct OpCollective {
+  CollectiveKind kind{};
+  int64_t bytes = 0;  // Of its larger side.
+  Axes axes = 0;
+};
+
 struct PassProfile {
   double operations = 0;
   MemoryCost memory;
   std::vector<Kernel> kernels;
-  std::vector<std::pair<int64_t, Axes>> gathers;  // The bytes of each result.
+  std::vector<OpCollective> collectives;
 };
 
 // One op under one strategy, for one microbatch on one rank, before fusion. All but the operation counts follows from

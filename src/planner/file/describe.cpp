@@ -14,8 +14,9 @@ const char* planner::recompute_word(const Plan& plan, const Graph& graph) {
 }
 
 bool planner::splits_sequence(const Plan& plan) {
-  return std::ranges::any_of(plan.strategies,
-                             [](const Strategy& strategy) { return strategy.factors[tensor_axis] == 's'; });
+  return std::ranges::any_of(plan.strategies, [&](const Strategy& strategy) {
+    return strategy.factors[plan.mesh.tensor_axis()] == FactorRule::sequence;
+  });
 }
 
 planner::StateShares planner::shares_of(const CompiledModel& model) {
@@ -54,9 +55,9 @@ std::vector<std::string> describe_plan(const PlannedModel& model) {
   const Plan& plan = model.plan;
   const CompiledModel& compiled = model.compiled;
   std::vector<std::string> lines = {fmt::format("{} data rank(s) x {} microbatch(es) x {} sample(s), {} a rank",
-                                                plan.mesh.data, plan.microbatches, plan.microbatch_size,
+                                                plan.mesh.data(), plan.microbatches, plan.microbatch_size,
                                                 format_bytes(compiled.device_bytes))};
-  if (plan.mesh.tensor > 1) lines.push_back(fmt::format("each layer split over {} ranks", plan.mesh.tensor));
+  if (plan.mesh.tensor() > 1) lines.push_back(fmt::format("each layer split over {} ranks", plan.mesh.tensor()));
   if (model.sharding == "solver") lines.emplace_back("each op's strategy is the solver's");
   if (plan.stage_starts.size() > 1) {
     std::vector<std::string> starts;

@@ -21,10 +21,10 @@ void check_pins(const PlanRequest& request, const PlannedModel& model, const std
     layers.push_back(end - std::max(plan.stage_starts[stage], 1));
   }
   require("parallel.pipeline", parallel.pipeline == plan.mesh.pipeline);
-  require("parallel.data", parallel.data == plan.mesh.data);
-  require("parallel.tensor", parallel.tensor == plan.mesh.tensor);
+  require("parallel.data", parallel.data == plan.mesh.data());
+  require("parallel.tensor", parallel.tensor == plan.mesh.tensor());
   require("parallel.sharding", parallel.sharding != ShardingChoice::megatron || model.sharding == "megatron");
-  if (parallel.sequence_parallel && plan.mesh.tensor > 1)
+  if (parallel.sequence_parallel && plan.mesh.tensor() > 1)
     require("parallel.sequence_parallel", parallel.sequence_parallel == splits_sequence(plan));
   require("parallel.random_strategies", model.sharding == "random");
   require("parallel.schedule", parallel.schedule == plan.schedule);

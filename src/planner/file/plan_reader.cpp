@@ -69,7 +69,9 @@ class PlanReader {
 
   static Mesh mesh_in(const json& object) {
     const auto size = [&](const char* axis) { return static_cast<int>(whole(object.at("mesh"), axis, 1, 1 << 20)); };
-    return {size("pipeline"), size("data"), size("tensor")};
+    Mesh mesh(size("pipeline"));
+    for (MeshAxis& axis : mesh.axes) axis.size = size(axis.name.c_str());
+    return mesh;
   }
 
   // A key that only one side has comes from another version, and is skipped. read_strategies compares the ops.
@@ -85,7 +87,7 @@ class PlanReader {
 
   void read_parallel_config() {
     const Mesh& mesh = plan_.mesh = mesh_in(document_);
-    if (const int64_t ranks = int64_t{mesh.pipeline} * mesh.data * mesh.tensor; ranks != request_.resources.ranks())
+    if (const int64_t ranks = int64_t{mesh.pipeline} * mesh.data() * mesh.tensor(); ranks != request_.resources.ranks())
       refuse("it was made for {} rank(s), and this job has {}", ranks, request_.resources.ranks());
     plan_.schedule = document_.at("schedule");
     const auto stages = static_cast<int>(document_.at("stages").size());
@@ -95,13 +97,13 @@ class PlanReader {
     if (document_.contains("virtual_stages") && document_.at("virtual_stages") != stages / mesh.pipeline)
       refuse("its virtual_stages disagrees with its {} stages", stages);
     plan_.microbatch_size = whole(document_, "microbatch_size", 1, 1 << 24);
-    const int64_t samples = ceil_divide(request_.settings.train.batch_size, mesh.data);
+    const int64_t samples = ceil_divide(request_.settings.train.batch_size, mesh.data());
     plan_.microbatch_size = std::min(plan_.microbatch_size, std::max(samples, stored_samples()));
     plan_ = with_microbatches(plan_, ceil_divide(samples, plan_.microbatch_size));
   }
 
   int64_t stored_samples() const {
-    return ceil_divide(whole(document_.at("made_for"), "batch_size", 1, 1 << 24), plan_.mesh.data);
+    return ceil_divide(whole(document_.at("made_for"), "batch_size", 1, 1 << 24), plan_.mesh.data());
   }
 
   void read_placement(const json& options) {
@@ -131,7 +133,8 @@ class PlanReader {
                show(op.at("type")), show(op.at("name")), node.op->type(), name);
       }
       const std::vector<Strategy> legal = strategies_of(graph, node, plan_.mesh);
-      const auto found = std::ranges::find(legal, op.at("strategy").get<std::string>(), &Strategy::name);
+      const auto found = std::ranges::find(legal, op.at("strategy").get<std::string>(),
+                                           [&](const Strategy& strategy) { return strategy.name(plan_.mesh); });
       if (found == legal.end())
         refuse("its strategy {} does not divide the sizes of {}", show(op.at("strategy")), name);
       plan_.strategies.push_back(*found);

@@ -26,7 +26,11 @@ Json json_of(const Cluster& cluster) {
   return figures;
 }
 
-Json json_of(const Mesh& mesh) { return {{"pipeline", mesh.pipeline}, {"data", mesh.data}, {"tensor", mesh.tensor}}; }
+Json json_of(const Mesh& mesh) {
+  Json sizes = {{"pipeline", mesh.pipeline}};
+  for (const MeshAxis& axis : mesh.axes) sizes[axis.name] = axis.size;
+  return sizes;
+}
 
 Json json_of(const MemoryCost& a, const MemoryCost& b = {}) {
   return {{"activation", a.activation + b.activation},
@@ -65,7 +69,7 @@ Json ops_of(const PlannedModel& model) {
     ops.push_back({{"name", graph.full_name(node.outputs.front())},
                    {"type", node.op->type()},
                    {"rule", node.op->rule()},
-                   {"strategy", strategy.name()},
+                   {"strategy", strategy.name(model.plan.mesh)},
                    {"saved", std::move(saved)},
                    {"compute", both(forward.operations, backward.operations)},
                    {"memory",

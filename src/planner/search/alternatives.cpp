@@ -88,7 +88,7 @@ std::vector<Alternative> list_alternatives(const PlanRequest& request, const Bud
     return std::tuple(candidate.config, candidate.model.get(), memory_of(candidate));
   };
   const auto mesh_of = [](const Candidate& candidate) {
-    return std::pair(candidate.config->mesh.data, candidate.config->mesh.tensor);
+    return std::pair(candidate.config->mesh.data(), candidate.config->mesh.tensor());
   };
   std::set kinds = {kind_of(best)};
   std::set meshes = {mesh_of(best)};

@@ -23,7 +23,7 @@ PlacementOptions preset(PlacementOptions options, double shard, double optimizer
   return options;
 }
 
-auto sizes_of(const Mesh& mesh) { return std::tuple(mesh.pipeline, mesh.data, mesh.tensor); }
+auto sizes_of(const Mesh& mesh) { return std::tuple(mesh.pipeline, mesh.data(), mesh.tensor()); }
 
 std::shared_ptr<PricedModel> priced(GraphPrices& prices, std::vector<Strategy> strategies, int data) {
   PricedModel model{.sections = prices.sections(strategies)};
@@ -59,7 +59,7 @@ Candidates::Candidates(const PlanRequest& request, std::vector<Plan> configs, co
 
 // From the largest down. Microbatches are as equal as they can be, so that little is padding.
 std::vector<int64_t> Candidates::microbatch_sizes(const Plan& config) const {
-  const int64_t samples = ceil_divide(request_.settings.train.batch_size, config.mesh.data);
+  const int64_t samples = ceil_divide(request_.settings.train.batch_size, config.mesh.data());
   const int64_t useful = device_defaults(config.target.kind).microbatch_tokens / tokens_of_sample(request_);
   const std::optional<int64_t>& pinned = request_.settings.parallel.microbatch_size;
   const int64_t most_microbatches = std::max<int64_t>(most_calls / request_.architecture.layers, 1);
@@ -81,17 +81,17 @@ std::unique_ptr<GraphPrices> Candidates::prices_for(const Plan& config, int64_t 
 
 const Candidates::Models& Candidates::regular_models(const Plan& config, int64_t microbatch_size) {
   const Mesh& mesh = config.mesh;
-  Models& models = regular_[{mesh.data, mesh.tensor, microbatch_size}];
+  Models& models = regular_[{mesh.data(), mesh.tensor(), microbatch_size}];
   if (!models.empty()) return models;
   const ParallelSettings& parallel = request_.settings.parallel;
   const auto prices = prices_for(config, microbatch_size);
   const Graph& graph = prices->graph();
   if (const auto& seed = parallel.random_strategies)
-    return models = {priced(*prices, random_strategies(graph, mesh, *seed), mesh.data)};
-  models = {priced(*prices, megatron_strategies(graph, mesh, parallel.sequence_parallel.value_or(true)), mesh.data)};
-  if (parallel.sequence_parallel || mesh.tensor == 1) return models;
+    return models = {priced(*prices, random_strategies(graph, mesh, *seed), mesh.data())};
+  models = {priced(*prices, megatron_strategies(graph, mesh, parallel.sequence_parallel.value_or(true)), mesh.data())};
+  if (parallel.sequence_parallel || mesh.tensor() == 1) return models;
   if (std::vector<Strategy> whole = megatron_strategies(graph, mesh, false); whole != models.front()->strategies) {
-    const auto model = priced(*prices, std::move(whole), mesh.data);
+    const auto model = priced(*prices, std::move(whole), mesh.data());
     model->whole_sequence = true;
     models.push_back(model);
   }
@@ -123,7 +123,7 @@ std::shared_ptr<const Cuts> Candidates::cuts_for(const Plan& config, const Price
 }
 
 Candidate Candidates::make(const Plan& config, int64_t microbatch_size, std::shared_ptr<const PricedModel> model) {
-  const int64_t samples = ceil_divide(request_.settings.train.batch_size, config.mesh.data);
+  const int64_t samples = ceil_divide(request_.settings.train.batch_size, config.mesh.data());
   std::shared_ptr<const Cuts> cuts = cuts_for(config, *model);
   return {.config = &config,
           .model = std::move(model),
@@ -152,7 +152,7 @@ void Candidates::add_placements(Candidate candidate, std::vector<Candidate>& lis
   for (const PlacementOptions& placement : {placement_, whole_copies, no_prefetch, preset(placement_, 0, 0, 0),
                                             preset(placement_, 1, 1, 0), preset(placement_, 1, 1, 1)})
     add(placement);
-  if (candidate.config->mesh.size(both_axes) > 1) add(preset(placement_, 1, 0, 0));
+  if (candidate.config->mesh.size(all_axes) > 1) add(preset(placement_, 1, 0, 0));
   if (candidate.recompute != Recompute::automatic || !request_.training) return;
   // The automatic policy fits almost anything by offloading, so it never needs recomputation, which may be faster.
   candidate.recompute = Recompute::full;
@@ -218,7 +218,7 @@ void Candidates::add_solutions(const Candidate& best, std::vector<Candidate>& li
     if (!choice) continue;
     std::vector<Strategy> strategies = prices->strategies_for(*choice);
     if (std::ranges::count(known, strategies) > 0) continue;
-    const auto model = priced(*prices, known.emplace_back(std::move(strategies)), mesh.data);
+    const auto model = priced(*prices, known.emplace_back(std::move(strategies)), mesh.data());
     model->solved = true;
     for (const Plan& config : configs_) {
       if (sizes_of(config.mesh) == sizes_of(mesh) &&

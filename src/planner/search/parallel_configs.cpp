@@ -32,7 +32,7 @@ std::vector<Mesh> meshes_allowed(const PlanRequest& request) {
     for (int pipeline = 1; ranks % data == 0 && pipeline <= ranks / data; ++pipeline) {
       const Mesh mesh{pipeline, data, ranks / data / pipeline};
       if (mesh.ranks() == ranks && parallel.pipeline.value_or(pipeline) == pipeline &&
-          parallel.data.value_or(data) == data && parallel.tensor.value_or(mesh.tensor) == mesh.tensor) {
+          parallel.data.value_or(data) == data && parallel.tensor.value_or(mesh.tensor()) == mesh.tensor()) {
         meshes.push_back(mesh);
       }
     }
@@ -156,7 +156,7 @@ std::vector<Plan> list_parallel_configs(const PlanRequest& request) {
       std::tie(plan.schedule, plan.virtual_stages) = schedule;
       bool splits = false;
       try {
-        if (!parallel.random_strategies && !uses_solver(parallel)) check_tensor_axis(request, mesh.tensor);
+        if (!parallel.random_strategies && !uses_solver(parallel)) check_tensor_axis(request, mesh.tensor());
         splits = true;
         check_stages(request, plan);
         configs.push_back(plan);
@@ -170,7 +170,7 @@ std::vector<Plan> list_parallel_configs(const PlanRequest& request) {
   // A tensor axis that neither lies within a node nor divides the heads is not worth pricing.
   const int node_size = common_node_size(request.resources.nodes);
   const auto impractical = [&](const Plan& config) {
-    return !splits_evenly(request, config.mesh.tensor) && node_size % config.mesh.tensor != 0;
+    return !splits_evenly(request, config.mesh.tensor()) && node_size % config.mesh.tensor() != 0;
   };
   if (!std::ranges::all_of(configs, impractical)) std::erase_if(configs, impractical);
   if (!configs.empty()) return configs;
@@ -190,21 +190,21 @@ std::vector<std::string> mesh_warnings(const PlanRequest& request, const Plan& p
   };
   idle(plan.mesh.pipeline == 1 && !parallel.pipeline && parallel.schedule, "parallel.schedule", "pipeline");
   idle(plan.mesh.pipeline == 1 && !parallel.pipeline && parallel.virtual_stages, "parallel.virtual_stages", "pipeline");
-  idle(plan.mesh.tensor == 1 && !parallel.tensor && parallel.sequence_parallel.value_or(false),
+  idle(plan.mesh.tensor() == 1 && !parallel.tensor && parallel.sequence_parallel.value_or(false),
        "parallel.sequence_parallel", "tensor");
   if (const double share = request.settings.memory.shard_param_frac; plan.mesh.ranks() == 1 && share > 0 && share < 1) {
     warnings.push_back(fmt::format("{}: memory.shard_param_frac has no effect on one rank",
                                    request.deck.origin("memory.shard_param_frac")));
   }
-  if (parallel.tensor && !parallel.random_strategies && !splits_evenly(request, plan.mesh.tensor)) {
+  if (parallel.tensor && !parallel.random_strategies && !splits_evenly(request, plan.mesh.tensor())) {
     warnings.push_back(
         fmt::format("{}: parallel.tensor = {} does not divide the model's heads and features, so ranks may repeat work",
-                    request.deck.origin("parallel.tensor"), plan.mesh.tensor));
+                    request.deck.origin("parallel.tensor"), plan.mesh.tensor()));
   }
-  if (parallel.tensor && common_node_size(request.resources.nodes) % plan.mesh.tensor != 0) {
+  if (parallel.tensor && common_node_size(request.resources.nodes) % plan.mesh.tensor() != 0) {
     warnings.push_back(fmt::format(
         "groups of parallel.tensor = {} ranks reach across nodes, which is slow; let it divide a node's {} ranks",
-        plan.mesh.tensor, plan.cluster.node_devices));
+        plan.mesh.tensor(), plan.cluster.node_devices));
   }
   return warnings;
 }

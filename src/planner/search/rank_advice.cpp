@@ -16,15 +16,15 @@ constexpr int64_t most_ranks = 4096;
 // within a node.
 std::vector<Plan> least_memory_configs(const PlanRequest& request, int node_ranks) {
   std::vector<Plan> configs = list_parallel_configs(request);
-  const auto axes = [](const Plan& config) { return std::pair(config.mesh.data, config.mesh.tensor); };
+  const auto axes = [](const Plan& config) { return std::pair(config.mesh.data(), config.mesh.tensor()); };
   configs.erase(std::ranges::unique(configs, {}, axes).begin(), configs.end());
   const int narrowest =
-      std::ranges::min(configs, {}, [](const Plan& config) { return config.mesh.tensor; }).mesh.tensor;
+      std::ranges::min(configs, {}, [](const Plan& config) { return config.mesh.tensor(); }).mesh.tensor();
   int widest = narrowest;
   for (const Plan& config : configs)
-    widest = config.mesh.tensor <= node_ranks ? std::max(widest, config.mesh.tensor) : widest;
-  std::erase_if(configs,
-                [&](const Plan& config) { return config.mesh.tensor != narrowest && config.mesh.tensor != widest; });
+    widest = config.mesh.tensor() <= node_ranks ? std::max(widest, config.mesh.tensor()) : widest;
+  std::erase_if(
+      configs, [&](const Plan& config) { return config.mesh.tensor() != narrowest && config.mesh.tensor() != widest; });
   return configs;
 }
 

@@ -90,7 +90,7 @@ class Search {
     std::map<const Plan*, int> on_config;
     for (auto& [seconds, candidate] : ranked) {
       const Plan* config = candidate->config;
-      seconds *= 1 + 0.01 * on_mesh[{config->mesh.data, config->mesh.tensor}]++ + 0.01 * on_config[config]++;
+      seconds *= 1 + 0.01 * on_mesh[{config->mesh.data(), config->mesh.tensor()}]++ + 0.01 * on_config[config]++;
     }
     std::ranges::sort(ranked);
     std::vector<const Candidate*> order(ranked.size());
@@ -132,7 +132,7 @@ class Search {
   }
 
   static auto kind_of(const Candidate& candidate) {
-    return std::tuple(candidate.config->mesh.data, candidate.config->mesh.tensor, candidate.placement_index);
+    return std::tuple(candidate.config->mesh.data(), candidate.config->mesh.tensor(), candidate.placement_index);
   }
 
   // Assumes that the estimate is too high, until a candidate with this mesh and placement has failed to fit.

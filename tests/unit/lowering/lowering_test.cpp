@@ -57,7 +57,7 @@ TEST_CASE("Random small configurations lower to programs that verify", "[lowerin
     setup.optimizer = {.kind = up_to(2) == 1 ? OptimizerKind::adamw : OptimizerKind::sgd, .momentum = up_to(2) - 1.0};
     Plan& plan = setup.plan;
     plan.mesh.pipeline = up_to(3);
-    plan.mesh.tensor = up_to(3);
+    plan.mesh.axes.back().size = up_to(3);
     plan.schedule = schedule_names()[up_to(6) - 1];
     if (plan.schedule == "chimera") plan.mesh.pipeline = 2;
     plan.microbatches = usable_microbatches(plan.schedule_request());
@@ -84,7 +84,7 @@ TEST_CASE("Random small configurations lower to programs that verify", "[lowerin
 
 TEST_CASE("A step of Llama-3 8B on 1,024 GPUs is built and verified in one process", "[lowering]") {
   Setup setup{llama3_8b, 2048};
-  setup.plan.mesh.data = 1024;
+  setup.plan.mesh.axes.front().size = 1024;
   const CompiledModel model = setup.compile();
   CHECK(model.step().programs.size() == 1);
   CHECK_NOTHROW(verify(model.step()));
@@ -137,7 +137,7 @@ TEST_CASE("Data ranks reduce each gradient once, beside the backward pass, and h
   const CompiledModel alone = setup.compile();
   CHECK(indices_of<Collective>(alone.step().programs[0]).empty());
 
-  setup.plan.mesh.data = 4;
+  setup.plan.mesh.axes.front().size = 4;
   const CompiledModel model = setup.compile();
   const Program& step = model.step().programs[0];
   std::map<CollectiveKind, int64_t> elements;
@@ -169,7 +169,7 @@ TEST_CASE("Data ranks reduce each gradient once, beside the backward pass, and h
 
 TEST_CASE("Random legal orders differ, and keep each stream's order and each wait after its record", "[lowering]") {
   Setup setup;
-  setup.plan.mesh.data = 2;
+  setup.plan.mesh.axes.front().size = 2;
   setup.plan.placement = {"static", 1, 1, 1};
   const CompiledModel model = setup.compile();
   const Program& step = model.step().programs[0];

@@ -31,7 +31,7 @@ Graph chain(std::vector<Layer> layers, LossKind loss, const Plan& plan, const st
   const Shape target = loss == LossKind::mse ? output : Shape(output.begin() + 1, output.end());
   return build_model(
       {.architecture = {.family = Family::network, .norm_epsilon = 1e-5, .network = {layers, loss, image, target}},
-       .samples = plan.microbatch_size * plan.mesh.data,
+       .samples = plan.microbatch_size * plan.mesh.data(),
        .compute = plan.compute,
        .freeze = freeze});
 }

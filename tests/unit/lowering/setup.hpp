@@ -39,8 +39,8 @@ struct Setup {
     return lower(std::move(graph), whole, training ? make_optimizer(optimizer).get() : nullptr);
   }
   CompiledModel compile() const {
-    return compile(build_model({architecture, plan.microbatch_size * plan.mesh.data, sequence, plan.compute, 0.02,
-                                dropout, 1, 64 * MiB, plan.mesh.tensor, freeze}));
+    return compile(build_model({architecture, plan.microbatch_size * plan.mesh.data(), sequence, plan.compute, 0.02,
+                                dropout, 1, 64 * MiB, plan.mesh.tensor(), freeze}));
   }
 };
 

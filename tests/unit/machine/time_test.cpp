@@ -53,6 +53,7 @@ TEST_CASE("A collective moves all parts but a rank's own", "[simulator]") {
   CHECK(collective_seconds(CollectiveKind::reduce_scatter, 1000, 5, link) == 3 + 400);
   CHECK(collective_seconds(CollectiveKind::all_reduce, 1024, 4, link) == 2 * (2 + 384));
   CHECK(collective_seconds(CollectiveKind::all_to_all, 1024, 4, link) == 1 + 384);
+  CHECK(collective_seconds(CollectiveKind::shift_up, 1024, 4, link) == 1 + 512);
   CHECK(collective_seconds(CollectiveKind::all_reduce, 1024, 1, link) == 0);
 }
 
@@ -69,6 +70,7 @@ TEST_CASE("A group uses the port of each member that it has on a node", "[simula
   CHECK(gather(5, 1) == 2 + 10 + 1280.0 / 5);
   // Half of each rank's parts leave its node.
   CHECK(collective_seconds(CollectiveKind::all_to_all, 1600, 8, 1, cluster) == 10 + 800.0 / 5);
+  CHECK(collective_seconds(CollectiveKind::shift_down, 1600, 8, 1, cluster) == 10 + 1600.0 / 5);
 }
 
 TEST_CASE("MPI's sums add to a reduction's time", "[simulator]") {

@@ -83,7 +83,7 @@ TEST_CASE("Prefetches keep to the budget and to their number", "[placement]") {
 TEST_CASE("Each fraction yields its share of bytes to within one chunk", "[placement]") {
   Setup setup;
   setup.architecture.vocab_size = 1000;
-  setup.plan.mesh.data = 2;
+  setup.plan.mesh.axes.front().size = 2;
   setup.plan.microbatches = 1;
   setup.plan.chunk_bytes = 8 * MiB;
   // Counted on the buffers, whose names end in their part.
@@ -118,7 +118,7 @@ TEST_CASE("Each fraction yields its share of bytes to within one chunk", "[place
 TEST_CASE("Gradients are reduced once a step or once a microbatch, and clean weights never go back", "[placement]") {
   Setup setup{llama3_8b};
   setup.architecture.layers = 8;
-  setup.plan.mesh.data = 4;
+  setup.plan.mesh.axes.front().size = 4;
   setup.plan.microbatches = 3;
   const auto traffic = [&] {
     const CompiledModel model = setup.compile();

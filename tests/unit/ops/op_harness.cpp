@@ -17,8 +17,8 @@
 namespace tessera::test {
 namespace {
 
-// What each rank gave to each gather. Ranks run one after another, so an op that gathers is run twice.
-using Gathered = std::map<std::pair<size_t, int>, std::vector<std::byte>>;
+// What each rank gave to each collective. Ranks run one after another, so an op runs again for each of its collectives.
+using Gathered = std::map<size_t, std::map<int, Values>>;
 
 struct Seat {
   Device& device;
@@ -68,17 +68,32 @@ class ImmediateEmitter : public Emitter {
   }
   bool needs_gradient(int index) const override { return (seat_.wanted >> index & 1) != 0; }
 
-  Ref gather(Ref own, int64_t count, const Split& split) override {
+  void communicate(const Collective& collective, const CollectiveSides& sides, Axes axes) override {
+    const auto values_in = [&](int64_t bytes) { return bytes / size_of(collective.type); };
+    std::map<int, Values>& given = seat_.gathered[collectives_++];
+    given[seat_.rank] =
+        decode(memory_[sides.in.slot].data() + sides.in.offset, {{values_in(sides.in_bytes)}, collective.type});
     const Mesh& mesh = seat_.mesh;
-    const Ref all = temporary("", count * split.parts * size_of(DType::f32));
-    seat_.gathered[{gathers_, seat_.rank}] = memory_[own.slot];
-    for (int rank = 0; rank < mesh.ranks(); ++rank) {
-      if (mesh.position(~split.axes, rank) != mesh.position(~split.axes, seat_.rank)) continue;
-      std::ranges::copy(seat_.gathered[{gathers_, rank}],
-                        memory_.back().data() + mesh.position(split.axes, rank) * count * size_of(DType::f32));
-    }
-    ++gathers_;
-    return all;
+    const std::vector<int> group = mesh.groups(axes)[mesh.position(~axes, seat_.rank)];
+    const int64_t members = std::ssize(group), own = mesh.position(axes, seat_.rank), count = collective.count;
+    const auto from = [&](int64_t member, int64_t index) {
+      const auto found = given.find(group[(member + members) % members]);
+      return found == given.end() ? 0 : found->second[index];
+    };
+    const auto element = [&](int64_t i) {
+      switch (collective.kind) {
+        case CollectiveKind::all_reduce: return sum(members, [&](int64_t member) { return from(member, i); });
+        case CollectiveKind::reduce_scatter:
+          return sum(members, [&](int64_t member) { return from(member, own * count + i); });
+        case CollectiveKind::all_gather: return from(i / count, i % count);
+        case CollectiveKind::all_to_all: return from(i / count, own * count + i % count);
+        case CollectiveKind::shift_up: return from(own - 1, i);
+        case CollectiveKind::shift_down: break;
+      }
+      return from(own + 1, i);
+    };
+    const HostArray out(memory_[sides.out.slot].data(), collective.type);
+    for (int64_t i = 0; i < values_in(sides.out_bytes); ++i) out.set(i, element(i));
   }
 
   Ref temporary(const std::string& /*name*/, int64_t bytes) override {
@@ -100,7 +115,7 @@ class ImmediateEmitter : public Emitter {
 
  private:
   Seat seat_;
-  size_t inputs_, outputs_, gathers_ = 0;
+  size_t inputs_, outputs_, collectives_ = 0;
   std::vector<View> views_;
   std::deque<std::vector<std::byte>> memory_;
 };
@@ -133,10 +148,10 @@ class OpCheck {
     for (unsigned wanted = 0; wanted < all_gradients_; ++wanted) {
       if ((wanted & ~all_gradients_) == 0) check_agreement({}, {}, wanted, whole);
     }
-    const size_t choices = 1 + node_.rule.extents(graph_.types(node_.inputs), graph_.types(node_.outputs), "").size();
-    for (const Mesh& mesh : {Mesh{1, 1, 2}, Mesh{1, 2, 1}, Mesh{1, 2, 2}, Mesh{1, 1, 3}}) {
+    const Mesh cube = Mesh(1, 2, 2).with({"third", 2});
+    for (const Mesh& mesh : {Mesh{1, 1, 2}, Mesh{1, 2, 1}, Mesh{1, 2, 2}, Mesh{1, 1, 3}, cube}) {
       const std::vector<Strategy> strategies = strategies_of(graph_, node_, mesh);
-      REQUIRE(strategies.size() == (mesh.ranks() == 4 ? choices * choices : choices));
+      REQUIRE(std::ssize(strategies) == strategy_count(mesh));
       for (const Strategy& strategy : strategies) check_agreement(strategy, mesh, all_gradients_, whole);
     }
   }
@@ -147,8 +162,18 @@ class OpCheck {
     std::vector<Values> gradients;
   };
 
+  // Each axis has a free choice, except that eight ranks cannot split every factor.
+  int64_t strategy_count(const Mesh& mesh) const {
+    const auto extents = node_.rule.extents(graph_.types(node_.inputs), graph_.types(node_.outputs), "");
+    const bool linear = std::ranges::any_of(node_.rule.inputs, &FactorRule::Operand::linear);
+    const int64_t choices = std::ssize(extents) + (linear ? 2 : 1);
+    if (mesh.ranks() < 8) return mesh.ranks() == 4 ? choices * choices : choices;
+    return choices * choices * choices -
+           std::ranges::count_if(extents, [](const auto& one) { return one.second % 8 != 0; });
+  }
+
   void check_agreement(const Strategy& strategy, const Mesh& mesh, unsigned wanted, const Result& whole) const {
-    CAPTURE(mesh.data, mesh.tensor, strategy.name(), wanted);
+    CAPTURE(mesh.data(), mesh.tensor(), strategy.name(mesh), wanted);
     const Result split = run_split(strategy, mesh, wanted);
     CHECK(relative_error(split.output, whole.output) < tolerance_);
     for (size_t input = 0; input < inputs_.size(); ++input) {
@@ -201,8 +226,9 @@ class OpCheck {
 
   Result run_split(const Strategy& strategy, const Mesh& mesh, unsigned wanted) const {
     Gathered gathered;
-    const Result result = run_ranks(strategy, mesh, gathered, wanted);
-    return gathered.empty() ? result : run_ranks(strategy, mesh, gathered, wanted);
+    Result result = run_ranks(strategy, mesh, gathered, wanted);
+    for (size_t round = 0; round < gathered.size(); ++round) result = run_ranks(strategy, mesh, gathered, wanted);
+    return result;
   }
 
   // Split parts are put in their places, partial ones are summed and copies averaged: one addition does all three.
@@ -242,6 +268,10 @@ class OpCheck {
       for (const int64_t element : held_elements(graph_.type(tensor), sharding, seat.mesh, seat.rank)) {
         part.push_back(whole == nullptr ? 1 : (*whole)[element]);
       }
+      // The terms of a partial sum add up to the value.
+      const Axes summed = whole == nullptr ? 0 : axes_with(sharding, Layout::Kind::partial, seat.mesh);
+      const int term = seat.mesh.position(summed, seat.rank);
+      for (double& value : part) value *= term > 0 ? -0.25 : 0.75 + 0.25 * seat.mesh.size(summed);
       const auto length =
           graph_.tensors[tensor].name == "order" ? static_cast<size_t>(graph_.type(tensor).columns()) : 0;
       for (size_t first = 0; length > 0 && first < part.size(); first += length) {
@@ -258,7 +288,7 @@ class OpCheck {
       add(node_.outputs[output], strategy.output(node_, output), nullptr);
     for (size_t input = 0; input < inputs_.size(); ++input)
       add(node_.inputs[input], strategy.input(node_, input), nullptr, role(input) == Role::parameter);
-    add(node_.outputs[0], strategy.output(node_, 0), &output_gradient_);
+    add(node_.outputs[0], strategy.gradient(strategy.output(node_, 0)), &output_gradient_);
     return at;
   }
 
@@ -278,7 +308,7 @@ std::vector<int64_t> held_elements(const TensorType& type, const Sharding& shard
   std::vector<int64_t> elements(type.elements());
   std::iota(elements.begin(), elements.end(), 0);
   Shape shape = type.shape;
-  for (int axis = 0; axis < mesh_axes; ++axis) {
+  for (int axis = 0; axis < most_axes; ++axis) {
     const Layout& layout = sharding[axis];
     if (layout.kind != Layout::Kind::split) continue;
     const int ranks = mesh.size(only(axis)), own = mesh.position(only(axis), rank);

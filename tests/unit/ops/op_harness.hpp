@@ -33,7 +33,7 @@ double sum(int64_t count, const std::function<double(int64_t)>& term);
 // - its first output, followed by any further sums, against the plain loop;
 // - each input's gradient against finite differences of that loop;
 // - that any subset of those gradients comes out the same, and that the op asks for no other;
-// - that every strategy on meshes of 1x2, 2x1, 2x2 and 1x3 gives the same output and gradients.
+// - that every strategy on meshes of 1x2, 2x1, 2x2, 1x3 and 2x2x2 gives the same output and gradients.
 void check_op(const Graph& graph, const PlainLoop& plain_loop);
 
 // The whole tensor's elements that a rank holds, in the order of its shard.

@@ -120,7 +120,7 @@ TEST_CASE("The plan keeps what the deck pins", "[planner]") {
                                     "parallel.tensor=2 parallel.pipeline=3 parallel.schedule=fill_drain "
                                     "parallel.virtual_stages=2 parallel.microbatch_size=2 memory.recompute=full")
                         .plan;
-  CHECK(std::tuple(plan.mesh.data, plan.schedule, plan.stage_starts.size(), plan.microbatch_size,
+  CHECK(std::tuple(plan.mesh.data(), plan.schedule, plan.stage_starts.size(), plan.microbatch_size,
                    plan.recomputed.size()) == std::tuple(2, "fill_drain", 6, 2, 14));
   CHECK(mesh_of(planned(6, medium + megatron + "parallel.data=1")) != std::tuple(2, 1, 3));
   CHECK(planned(6, medium + "parallel.stage_layers=4,5,3").plan.stage_starts == std::vector{0, 5, 10});
@@ -163,7 +163,7 @@ TEST_CASE("With an open mesh, a refusal is about a real pipeline, and idle keys 
               "parallel.pipeline can be 1, 2, 4");
   CHECK(planned(2, medium + "parallel.data=2 parallel.schedule=zb_v parallel.sequence_parallel=true").warnings.size() ==
         2);
-  CHECK(planned(16, medium + "model.kv_heads=16 parallel.data=1").plan.mesh.tensor <= 8);
+  CHECK(planned(16, medium + "model.kv_heads=16 parallel.data=1").plan.mesh.tensor() <= 8);
   CHECK(planned(16, medium + "model.kv_heads=16 parallel.tensor=16").warnings.size() == 1);
 }
 

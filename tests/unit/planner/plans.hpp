@@ -55,7 +55,7 @@ inline PlannedModel planned(int ranks, const std::string& overrides, const std::
 }
 
 inline auto mesh_of(const PlannedModel& model) {
-  return std::tuple(model.plan.mesh.pipeline, model.plan.mesh.data, model.plan.mesh.tensor);
+  return std::tuple(model.plan.mesh.pipeline, model.plan.mesh.data(), model.plan.mesh.tensor());
 }
 
 // Linear layers of one width, with a ReLU after each.

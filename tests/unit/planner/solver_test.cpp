@@ -70,9 +70,9 @@ CostGraph random_graph(std::mt19937& random) {
 std::unique_ptr<GraphPrices> prices_on(const Mesh& mesh, const Asked& asked) {
   Plan plan = base_plan(asked.request);
   plan.mesh = mesh;
-  plan.microbatch_size = asked.settings.train.batch_size / mesh.data;
+  plan.microbatch_size = asked.settings.train.batch_size / mesh.data();
   return std::make_unique<GraphPrices>(graph_for(asked.request, plan), mesh, plan.target, plan.cluster,
-                                       &asked.settings.optimizer);
+                                       make_optimizer(asked.settings.optimizer).get());
 }
 
 // The factors on which the linear ops are split, along whichever axis is wide.
@@ -80,7 +80,8 @@ std::string linear_splits(const PlannedModel& model) {
   std::string factors;
   for (size_t node = 0; node < model.plan.strategies.size(); ++node) {
     if (model.compiled.graph.nodes[node].op->type() == "linear")
-      factors += model.plan.strategies[node].factors[model.plan.mesh.tensor > 1 ? tensor_axis : data_axis];
+      factors +=
+          model.plan.strategies[node].factors[model.plan.mesh.tensor() > 1 ? model.plan.mesh.tensor_axis() : data_axis];
   }
   return factors;
 }
@@ -113,7 +114,7 @@ TEST_CASE("The ILP equals exhaustive search on small models", "[solver]") {
   for (const auto& [mesh, layers] :
        {std::pair(Mesh{1, 4, 1}, 3), std::pair(Mesh{1, 1, 2}, 3), std::pair(Mesh{1, 2, 2}, 1)}) {
     for (const int batch : {8, 8192}) {
-      CAPTURE(mesh.data, mesh.tensor, batch);
+      CAPTURE(mesh.data(), mesh.tensor(), batch);
       binding += check_against_exhaustive_search(
           prices_on(mesh, Asked(mesh.ranks(), "", mlp_deck(layers, 1024, batch)))->cost_graph(1, 1));
     }

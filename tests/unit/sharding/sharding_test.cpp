@@ -23,7 +23,7 @@ std::string route(const Sharding& from, const Sharding& to,
   std::string text;
   for (const ConversionStep& step : cheapest_conversion(a_matrix, from, to, {1, 2, 4}, cluster)) {
     text += fmt::format("{}{} -> {}", text.empty() ? "" : ", ", step.collective ? name_of(*step.collective) : "local",
-                        describe(step.result));
+                        describe(step.result, {}));
   }
   return text;
 }
@@ -45,12 +45,13 @@ int64_t sent_bytes(const CompiledModel& model, int64_t ranks) {
 
 TEST_CASE("Tensor groups lie within a node, however the launcher dealt the ranks out", "[sharding]") {
   const std::vector<int> round_robin = {0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1};
-  const Mesh mesh{2, 2, 3, order_by_node(round_robin)};
+  Mesh mesh{2, 2, 3};
+  mesh.indices = order_by_node(round_robin);
   using Groups = std::vector<std::vector<int>>;
-  CHECK(mesh.groups(only(tensor_axis)) == Groups{{0, 2, 4}, {6, 8, 10}, {1, 3, 5}, {7, 9, 11}});
+  CHECK(mesh.groups(only(mesh.tensor_axis())) == Groups{{0, 2, 4}, {6, 8, 10}, {1, 3, 5}, {7, 9, 11}});
   CHECK(mesh.groups(only(data_axis)) == Groups{{0, 6}, {2, 8}, {4, 10}, {1, 7}, {3, 9}, {5, 11}});
   CHECK(mesh.groups(0, std::vector{0, 1}) == Groups{{0, 1}, {2, 3}, {4, 5}, {6, 7}, {8, 9}, {10, 11}});
-  CHECK(mesh.groups(both_axes, std::vector{1}) == Groups{{1, 3, 5, 7, 9, 11}});
+  CHECK(mesh.groups(all_axes, std::vector{1}) == Groups{{1, 3, 5, 7, 9, 11}});
 }
 
 TEST_CASE("A shard's map agrees with dealing the elements out one by one", "[sharding]") {
@@ -60,7 +61,7 @@ TEST_CASE("A shard's map agrees with dealing the elements out one by one", "[sha
     for (const Layout& on_tensor : {whole, rows, columns, segmented}) {
       const Sharding sharding = {on_data, on_tensor};
       for (int rank = 0; divides(type, sharding, mesh) && rank < mesh.ranks(); ++rank) {
-        CAPTURE(describe(sharding), rank);
+        CAPTURE(describe(sharding, {}), rank);
         const std::vector<int64_t> expected = held_elements(type, sharding, mesh, rank);
         const ShardMap map(type, sharding, mesh, rank);
         std::vector<int64_t> found, before, expected_before;
@@ -86,8 +87,8 @@ TEST_CASE("A linear layer has the fourteen classic strategies among its own", "[
   const Node& node = graph.nodes.back();
   std::set<std::string> found;
   for (const Strategy& strategy : strategies_of(graph, node, {1, 2, 2})) {
-    found.insert(fmt::format("{} x {} = {}", describe(strategy.input(node, 0)), describe(strategy.input(node, 1)),
-                             describe(strategy.output(node, 0))));
+    found.insert(fmt::format("{} x {} = {}", describe(strategy.input(node, 0), {}),
+                             describe(strategy.input(node, 1), {}), describe(strategy.output(node, 0), {})));
   }
   for (const char* classic : {"S0 S0 x R R = S0 S0", "S2 S2 x S0 S0 = P P", "R R x S1 S1 = S2 S2",
                               "S2 R x S0 S1 = P S2", "R S2 x S1 S0 = S2 P", "S2 R x S0 R = P R", "R S2 x R S0 = R P",
@@ -170,7 +171,7 @@ TEST_CASE("A Megatron block moves four all-reduces of its activations, with or w
 TEST_CASE("A weight's gradient is computed while its input's is summed over the tensor axis", "[sharding]") {
   Setup setup{llama3_8b};
   setup.architecture.layers = 1;
-  setup.plan.mesh.tensor = 2;
+  setup.plan.mesh.axes.back().size = 2;
   setup.plan.microbatches = 1;
   const Program step = setup.compile().step().programs[0];
   int hidden = 0;
