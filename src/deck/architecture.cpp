@@ -5,8 +5,8 @@
 #include "names.hpp"
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
-#include "unused_keys.hpp"
 #include "values.hpp"
+#include "warnings.hpp"
 
 namespace tessera {
 namespace {
