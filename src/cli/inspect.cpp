@@ -42,10 +42,10 @@ Inspection describe_file(const fs::path& file, DataFormat format, const std::vec
 DataFormat chosen_format(const Arguments& arguments) {
   const auto given = arguments.options.find("format");
   if (given == arguments.options.end()) return DataFormat::automatic;
-  const auto& names = find_key("data.format")->type.keywords;
-  const auto found = std::ranges::find(names, keyword(given->second));
-  if (found == names.end()) refuse("--format is '{}'; it must be one of {}", given->second, fmt::join(names, ", "));
-  return static_cast<DataFormat>(found - names.begin());
+  const ValueType& formats = find_key("data.format")->type;
+  if (std::ranges::count(formats.keywords, keyword(given->second)) == 0)
+    refuse("--format is '{}'; it must be one of {}", given->second, fmt::join(formats.keywords, ", "));
+  return formats.enumerator<DataFormat>(keyword(given->second));
 }
 
 ExitStatus inspect(const Arguments& arguments) {

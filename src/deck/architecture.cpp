@@ -36,9 +36,7 @@ DeckValues without_unused(DeckValues values, const Architecture& model) {
 DeckValues spell_out(const Architecture& model) {
   DeckValues values = deck::spell_layers(model.network.layers);
   const auto put = [&](const char* key, auto value) { values[key] = fmt::format("{}", value); };
-  const auto put_keyword = [&](const char* key, auto value) {
-    put(key, find_key(key)->type.keywords.at(static_cast<size_t>(value)));
-  };
+  const auto put_keyword = [&](const char* key, auto value) { put(key, find_key(key)->type.keyword_for(value)); };
   put_keyword("model.family", model.family);
   for (const auto& [key, field] : sizes) put(key, model.*field);
   put("model.qkv_bias", model.qkv_bias);

@@ -1,7 +1,5 @@
 #include <fmt/core.h>
 
-#include <array>
-
 #include "tessera/core/units.hpp"
 #include "tessera/deck/keys.hpp"
 #include "text.hpp"
@@ -62,14 +60,30 @@ std::string describe_keys(const LayerKind& kind) {
 }  // namespace
 
 std::string_view name_of(ValueKind kind) {
-  constexpr std::array names{"boolean", "count", "seed",   "number", "size",  "duration", "keyword", "path",
-                             "paths",   "keys",  "counts", "ranges", "names", "integer",  "pair",    "shape"};
-  return names.at(static_cast<size_t>(kind));
+  switch (kind) {
+    case ValueKind::boolean: return "boolean";
+    case ValueKind::count: return "count";
+    case ValueKind::seed: return "seed";
+    case ValueKind::real: return "number";
+    case ValueKind::size: return "size";
+    case ValueKind::duration: return "duration";
+    case ValueKind::keyword: return "keyword";
+    case ValueKind::path: return "path";
+    case ValueKind::paths: return "paths";
+    case ValueKind::keys: return "keys";
+    case ValueKind::counts: return "counts";
+    case ValueKind::ranges: return "ranges";
+    case ValueKind::names: return "names";
+    case ValueKind::integer: return "integer";
+    case ValueKind::pair: return "pair";
+    case ValueKind::shape: return "shape";
+  }
+  return {};
 }
 
 std::string_view name_of(KeyRole role) {
-  constexpr std::array names{"architecture", "mathematics", "free"};
-  return names.at(static_cast<size_t>(role));
+  if (role == KeyRole::architecture) return "architecture";
+  return role == KeyRole::mathematics ? "mathematics" : "free";
 }
 
 std::string describe_values(const Key& key) {

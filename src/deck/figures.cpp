@@ -81,20 +81,19 @@ std::string_view unquoted(std::string_view text) {
   return quoted ? trim(text.substr(1, text.size() - 2)) : text;
 }
 
-double figure_value(const FigureKey& key, std::string_view text, const std::string& origin) {
+Figure read_figure(const FigureKey& key, std::string_view text, const std::string& origin) {
   const std::string found = fmt::format("{}: {} is {}", origin, key.name, ascii_excerpt(text));
   const std::string word = lower_case(unquoted(text));
   if (key.dimension == Dimension::keyword) {
-    const auto keyword = std::ranges::find(key.keywords, word);
-    if (keyword == key.keywords.end()) refuse("{}: expected {}", found, join(key.keywords, ", ", " or "));
-    return static_cast<double>(keyword - key.keywords.begin());
+    if (std::ranges::count(key.keywords, word) == 0) refuse("{}: expected {}", found, join(key.keywords, ", ", " or "));
+    return {.origin = origin, .keyword = word};
   }
   if (key.dimension == Dimension::bandwidth && may_mean_bits(unquoted(text))) {
     refuse("{}: that may mean bits or bytes; write bits as in 400 Gbit/s, and bytes as in 50 GB/s", found);
   }
   const Notation notation = notation_of(key.dimension);
   const std::optional<double> number = parse_number(word, key.dimension, notation);
-  if (number && *number >= notation.minimum && *number <= notation.maximum) return *number;
+  if (number && *number >= notation.minimum && *number <= notation.maximum) return {*number, origin};
   refuse("{}: expected {}{}", found, notation.expected,
          word.find(',') == std::string::npos ? "" : ". Write a decimal point, not a comma, and do not group digits");
 }
@@ -131,8 +130,7 @@ Figures parse_figures(std::string_view text, const std::string& file, std::strin
   scan_ini(text, file, {noun, keys.front().section()}, [&](const IniLine& line) {
     if (line.key.empty()) return check_section(line, noun, keys);
     const FigureKey& key = key_of(line, keys);
-    const auto [first, fresh] =
-        figures.emplace(key.name, Figure{figure_value(key, line.value, line.origin), line.origin});
+    const auto [first, fresh] = figures.emplace(key.name, read_figure(key, line.value, line.origin));
     if (!fresh) refuse("{}: {} is repeated; it is first set at {}", line.origin, key.name, first->second.origin);
   });
   std::vector<std::string_view> missing;

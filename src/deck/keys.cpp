@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "tessera/deck/settings.hpp"
+
 namespace tessera {
 namespace {
 
@@ -16,6 +18,15 @@ ValueType count(double minimum, double maximum) { return {ValueKind::count, mini
 ValueType real(double minimum) { return {ValueKind::real, minimum, largest_real}; }
 ValueType one_of(std::vector<std::string_view> words) {
   return {.kind = ValueKind::keyword, .keywords = std::move(words)};
+}
+template <class Enum>
+ValueType one_of(std::initializer_list<std::pair<std::string_view, Enum>> choices) {
+  ValueType type{ValueKind::keyword};
+  for (const auto& [keyword, value] : choices) {
+    type.keywords.push_back(keyword);
+    type.enumerators.push_back(static_cast<int>(value));
+  }
+  return type;
 }
 
 std::vector<Key> make_keys() {
@@ -33,17 +44,53 @@ std::vector<Key> make_keys() {
   const ValueType duration{ValueKind::duration, 0, 1e9};
   const ValueType step = count(0, most_steps);
   const ValueType features = count(1, most_features);
+  const auto devices = one_of<DeviceChoice>(
+      {{"auto", DeviceChoice::automatic}, {"cpu", DeviceChoice::cpu}, {"cuda", DeviceChoice::cuda}});
+  const auto precisions =
+      one_of<Precision>({{"auto", Precision::automatic}, {"fp32", Precision::fp32}, {"bf16", Precision::bf16}});
+  const auto families =
+      one_of<Family>({{"gpt2", Family::gpt2}, {"llama", Family::llama}, {"network", Family::network}});
+  const auto rope_scalings = one_of<RopeScaling::Kind>({{"none", RopeScaling::Kind::none},
+                                                        {"linear", RopeScaling::Kind::linear},
+                                                        {"llama3", RopeScaling::Kind::llama3}});
+  const auto losses = one_of<LossKind>({{"cross_entropy", LossKind::cross_entropy}, {"mse", LossKind::mse}});
+  const auto formats = one_of<DataFormat>({{"auto", DataFormat::automatic},
+                                           {"text", DataFormat::text},
+                                           {"uint16", DataFormat::uint16},
+                                           {"uint32", DataFormat::uint32},
+                                           {"hdf5", DataFormat::hdf5},
+                                           {"llmc", DataFormat::llmc},
+                                           {"megatron", DataFormat::megatron}});
+  const auto packings =
+      one_of<Packing>({{"auto", Packing::automatic}, {"stream", Packing::stream}, {"documents", Packing::documents}});
+  const auto channel_axes =
+      one_of<ChannelAxis>({{"first", ChannelAxis::first}, {"last", ChannelAxis::last}, {"none", ChannelAxis::none}});
+  const auto normalized = one_of<Normalize>({{"none", Normalize::none},
+                                             {"inputs", Normalize::inputs},
+                                             {"targets", Normalize::targets},
+                                             {"both", Normalize::both}});
+  const auto optimizers = one_of<OptimizerKind>({{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}});
+  const auto rate_schedules = one_of<RateSchedule>(
+      {{"cosine", RateSchedule::cosine}, {"linear", RateSchedule::linear}, {"constant", RateSchedule::constant}});
+  const auto shardings = one_of<ShardingChoice>({{"auto", ShardingChoice::automatic},
+                                                 {"megatron", ShardingChoice::megatron},
+                                                 {"solver", ShardingChoice::solver}});
+  const auto reductions = one_of<ReduceGradients>({{"auto", ReduceGradients::automatic},
+                                                   {"step", ReduceGradients::step},
+                                                   {"microbatch", ReduceGradients::microbatch}});
+  const auto recomputations =
+      one_of<Recompute>({{"auto", Recompute::automatic}, {"none", Recompute::none}, {"full", Recompute::full}});
   // clang-format off
   return {
       {"run.directory", path, "auto", free, "Where everything is written", "runs/<deck name>"},
       {"run.seed", seed, "1", mathematics,
        "Initial weights, sample order and dropout are functions of it and of global positions"},
       {"run.allow_change", {ValueKind::keys}, "none", free, "Keys that may differ from the checkpoint's"},
-      {"run.device", one_of({"auto", "cpu", "cuda"}), "auto", free,
+      {"run.device", devices, "auto", free,
        "The choice is logged. auto fails where the job was given GPUs that do not work"},
       {"run.deterministic", boolean, "true", free, "False allows faster GPU algorithms whose bits vary"},
       {"run.share_gpu", boolean, "false", free, "Let several ranks use one GPU on purpose: slow, for tests"},
-      {"run.precision", one_of({"auto", "fp32", "bf16"}), "auto", free,
+      {"run.precision", precisions, "auto", free,
        "bf16 keeps master weights, gradient sums and optimizer state in fp32. auto is bf16 for language models on "
        "CUDA, else fp32"},
       {"run.threads", count(1, 4096), "auto", free,
@@ -56,7 +103,7 @@ std::vector<Key> make_keys() {
       {"run.scramble", seed, "none", free,
        "A CPU test mode: run the streams in a random legal order from this seed, and fill dead memory with NaN"},
 
-      {"model.family", one_of({"gpt2", "llama", "network"}), "", architecture,
+      {"model.family", families, "", architecture,
        "llama also covers Qwen2 and Qwen3. A network is the deck's [layer.NAME] sections"},
       {"model.init_from", path, "none", mathematics,
        "A Hugging Face folder or a Tessera checkpoint: weights only. It supplies the whole architecture, and a value "
@@ -80,7 +127,7 @@ std::vector<Key> make_keys() {
       {"model.tie_embeddings", boolean, "auto", architecture, "The output head shares the token embedding's weights",
        "GPT-2: true. Llama: false"},
       {"model.rope_theta", real(smallest_real), "10000", architecture, "Llama: the base of the rotary positions"},
-      {"model.rope_scaling", one_of({"none", "linear", "llama3"}), "none", architecture,
+      {"model.rope_scaling", rope_scalings, "none", architecture,
        "Llama: linear divides every rotary frequency by rope_factor, and llama3 only the low ones"},
       {"model.rope_factor", factor, "none", architecture, "Required with rope_scaling"},
       {"model.rope_original_context", features, "8192", architecture, "llama3 scaling: the context before it was stretched"},
@@ -95,18 +142,18 @@ std::vector<Key> make_keys() {
       {"model.dropout", fraction, "0", mathematics, "On embeddings and residual branches. Never taken from init_from"},
       {"model.freeze", names, "none", mathematics,
        "Glob patterns of parameter names, such as model.layers.0.*. These get no gradient and no optimizer state"},
-      {"model.loss", one_of({"cross_entropy", "mse"}), "none", architecture,
+      {"model.loss", losses, "none", architecture,
        "Required for a network: logits against class numbers, or the mean square error over all elements, after normalisation"},
 
       {"data.train", paths, "", free,
        "Each pattern's matches are sorted bytewise, and none is an error. A pattern leaves out validation files. A restart "
        "compares the data, not its names"},
       {"data.validation", paths, "none", free, "Files on which the validation loss is measured"},
-      {"data.format", one_of({"auto", "text", "uint16", "uint32", "hdf5", "llmc", "megatron"}), "auto", free,
+      {"data.format", formats, "auto", free,
        "In text each byte is a token; uint16 and uint32 have no header. For megatron, name the .bin, the .idx or "
        "their prefix. auto goes by a file's signature or a text extension"},
       {"data.sequence_length", features, "", mathematics, "Language models: tokens in one sample"},
-      {"data.packing", one_of({"auto", "stream", "documents"}), "auto", mathematics,
+      {"data.packing", packings, "auto", mathematics,
        "stream cuts samples from all tokens end to end. documents makes one padded sample of each document, and longer "
        "ones lose their end. auto makes one of each conversation, and cuts all text into as many as it needs"},
       {"data.shuffle", boolean, "true", mathematics, "A new permutation of the samples in each epoch"},
@@ -116,14 +163,14 @@ std::vector<Key> make_keys() {
        "Networks: HDF5 datasets whose axis 0 is the sample. Several are joined as channels, in order, and one scalar a "
        "sample is broadcast"},
       {"data.targets", names, "/targets", mathematics, "Networks: like inputs"},
-      {"data.channel_axis", one_of({"first", "last", "none"}), "first", mathematics,
+      {"data.channel_axis", channel_axes, "first", mathematics,
        "Networks: where the files have a sample's channels. With none, each dataset is one channel"},
       {"data.input_shape", shape, "auto", architecture,
        "Networks: one sample's shape with channels first, such as 1,28,28, so that `tessera plan` needs no file",
        "from the files"},
       {"data.target_shape", shape, "auto", architecture, "Networks: like input_shape. One class number is scalar",
        "from the files"},
-      {"data.normalize", one_of({"none", "inputs", "targets", "both"}), "none", mathematics,
+      {"data.normalize", normalized, "none", mathematics,
        "Networks: standardise each channel with the training files' mean and deviation, which checkpoints keep. A "
        "constant channel becomes 0"},
 
@@ -135,10 +182,10 @@ std::vector<Key> make_keys() {
       {"train.evaluate_every", step, "0", free,
        "Steps between validations; one always follows the last step if there is validation data"},
 
-      {"optimizer.type", one_of({"adamw", "sgd"}), "adamw", mathematics, "The updates of torch.optim"},
+      {"optimizer.type", optimizers, "adamw", mathematics, "The updates of torch.optim"},
       {"optimizer.learning_rate", real(0), "3e-4", mathematics, "The peak rate"},
       {"optimizer.min_learning_rate", real(0), "0", mathematics, "The rate from decay_end on"},
-      {"optimizer.schedule", one_of({"cosine", "linear", "constant"}), "cosine", mathematics,
+      {"optimizer.schedule", rate_schedules, "cosine", mathematics,
        "How the rate falls between decay_start and decay_end"},
       {"optimizer.warmup_steps", step, "0", mathematics, "Up to here, step k uses learning_rate*k/warmup_steps"},
       {"optimizer.decay_start", step, "auto", mathematics, "The last step at the peak rate", "warmup_steps"},
@@ -156,7 +203,7 @@ std::vector<Key> make_keys() {
       {"parallel.data", count(1, 1 << 24), "auto", free,
        "Ranks that share out the batch. The product of pipeline, data and tensor is the rank count"},
       {"parallel.tensor", count(1, 1 << 14), "auto", free, "Ranks that share each layer"},
-      {"parallel.sharding", one_of({"auto", "megatron", "solver"}), "auto", free,
+      {"parallel.sharding", shardings, "auto", free,
        "megatron splits samples on the data axis, and heads, features and vocabulary on the tensor axis. solver, like "
        "auto, chooses each op's strategy freely"},
       {"parallel.sequence_parallel", boolean, "auto", free,
@@ -191,11 +238,11 @@ std::vector<Key> make_keys() {
        "Auto: the share of the budget that the rehearsal keeps free of model state, as far as it can"},
       {"memory.steady_cuda_cap_ratio", {.kind = ValueKind::real, .maximum = 1, .above_minimum = true}, "0.9", free,
        "Auto: the share of the budget that a step may fill"},
-      {"memory.reduce_gradients", one_of({"auto", "step", "microbatch"}), "auto", free,
+      {"memory.reduce_gradients", reductions, "auto", free,
        "step holds whole gradients and reduces them once. microbatch reduces them each time and holds shards"},
       {"memory.max_prefetch", count(0, 1 << 16), "auto", free, "Chunks that may be fetched ahead of their use"},
       {"memory.chunk_size", size, "auto", free, "The most bytes of weights in one chunk of model state"},
-      {"memory.recompute", one_of({"auto", "none", "full"}), "auto", free,
+      {"memory.recompute", recomputations, "auto", free,
        "full keeps only each block's input, and runs its forward pass again. auto decides for each block"},
 
       {"checkpoint.every_steps", step, "0", free,

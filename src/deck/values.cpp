@@ -271,11 +271,6 @@ std::string Values::path(const std::string& key) const {
   return has(key) ? split_items({require_key(key, key), text(key), key}, false).front() : "";
 }
 
-size_t Values::keyword_index(const std::string& key) const {
-  const Key& entry = require_key(key, key);
-  return match_word({entry, text(key), key}, text(key), entry.type.keywords);
-}
-
 void require_values(const Values& values, const std::vector<std::string>& keys, const std::string& origin,
                     std::string_view advice) {
   std::vector<std::string_view> missing;

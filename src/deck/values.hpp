@@ -42,12 +42,10 @@ class Values {
 
   template <class Enumeration>
   Enumeration choice(const std::string& key) const {
-    return static_cast<Enumeration>(keyword_index(key));
+    return find_key(key)->type.enumerator<Enumeration>(text(key));
   }
 
  private:
-  size_t keyword_index(const std::string& key) const;
-
   DeckValues values_;
 };
 

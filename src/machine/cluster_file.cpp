@@ -13,38 +13,37 @@ constexpr std::string_view host_bandwidth = "node.host_memory_bandwidth";
 
 const std::vector<FigureKey>& cluster_keys() {
   using enum Dimension;
-  static const std::vector<FigureKey> keys = {
-      {"device.kind", keyword, required, {"cpu", "cuda"}},  // In the order of DeviceKind.
-      {"device.threads", count},
-      {"device.memory", size, required},
-      {"device.fp32_rate", rate, required},
-      {"device.fp32_efficiency", share},
-      {"device.bf16_rate", rate, required},
-      {"device.bf16_efficiency", share},
-      {"device.memory_bandwidth", bandwidth, required},
-      {"device.memory_efficiency", share},
-      {"device.attention_efficiency", share},
-      {"device.attention_backward_efficiency", share},
-      {"device.launch_latency", time},
-      {"device.operand_bandwidth", bandwidth},
-      {"device.vector_rate", rate},
-      {"device.cache", size},
-      {"device.cache_bandwidth", bandwidth},
-      {"device.all_reduce_bandwidth", bandwidth},
-      {"device.reduce_scatter_bandwidth", bandwidth},
-      {"node.devices", count, required},
-      {"node.host_memory", size, required},
-      {host_bandwidth, bandwidth},
-      {"node.host_memory_efficiency", share},
-      {"node.host_link_bandwidth", bandwidth, required},
-      {"node.host_link_efficiency", share},
-      {"node.host_link_latency", time},
-      {"within_node.bandwidth", bandwidth, required},
-      {"within_node.efficiency", share},
-      {"within_node.latency", time},
-      {"between_nodes.bandwidth", bandwidth, required},
-      {"between_nodes.efficiency", share},
-      {"between_nodes.latency", time}};
+  static const std::vector<FigureKey> keys = {{"device.kind", keyword, required, {"cpu", "cuda"}},
+                                              {"device.threads", count},
+                                              {"device.memory", size, required},
+                                              {"device.fp32_rate", rate, required},
+                                              {"device.fp32_efficiency", share},
+                                              {"device.bf16_rate", rate, required},
+                                              {"device.bf16_efficiency", share},
+                                              {"device.memory_bandwidth", bandwidth, required},
+                                              {"device.memory_efficiency", share},
+                                              {"device.attention_efficiency", share},
+                                              {"device.attention_backward_efficiency", share},
+                                              {"device.launch_latency", time},
+                                              {"device.operand_bandwidth", bandwidth},
+                                              {"device.vector_rate", rate},
+                                              {"device.cache", size},
+                                              {"device.cache_bandwidth", bandwidth},
+                                              {"device.all_reduce_bandwidth", bandwidth},
+                                              {"device.reduce_scatter_bandwidth", bandwidth},
+                                              {"node.devices", count, required},
+                                              {"node.host_memory", size, required},
+                                              {host_bandwidth, bandwidth},
+                                              {"node.host_memory_efficiency", share},
+                                              {"node.host_link_bandwidth", bandwidth, required},
+                                              {"node.host_link_efficiency", share},
+                                              {"node.host_link_latency", time},
+                                              {"within_node.bandwidth", bandwidth, required},
+                                              {"within_node.efficiency", share},
+                                              {"within_node.latency", time},
+                                              {"between_nodes.bandwidth", bandwidth, required},
+                                              {"between_nodes.efficiency", share},
+                                              {"between_nodes.latency", time}};
   return keys;
 }
 
@@ -93,7 +92,7 @@ int sharers_of(const Field& field, const Cluster& cluster) {
 ClusterFile parse_cluster_file(std::string_view text, const std::string& file) {
   const Figures figures = parse_figures(text, file, "cluster file", cluster_keys());
   const auto whole = [&](std::string_view key) { return static_cast<int64_t>(figures.at(key).value); };
-  const auto kind = static_cast<DeviceKind>(whole("device.kind"));
+  const auto kind = figures.at("device.kind").keyword == "cpu" ? DeviceKind::cpu : DeviceKind::cuda;
   Cluster cluster = typical_cluster(kind);
   cluster.node_devices = static_cast<int>(whole("node.devices"));
   for (const Field& field : fields_of(cluster)) {

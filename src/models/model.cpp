@@ -1,15 +1,17 @@
 #include "tessera/models/model.hpp"
 
-#include <array>
-
 #include "families.hpp"
 #include "freeze.hpp"
 
 namespace tessera {
 
 Graph build_model(const ModelRequest& request) {
-  constexpr std::array builders{build_gpt2, build_llama, build_network};  // In the order of Family.
-  Graph graph = builders.at(static_cast<size_t>(request.architecture.family))(request);
+  Graph graph;
+  switch (request.architecture.family) {
+    case Family::gpt2: graph = build_gpt2(request); break;
+    case Family::llama: graph = build_llama(request); break;
+    case Family::network: graph = build_network(request); break;
+  }
   check_freeze(graph, request);
   return graph;
 }

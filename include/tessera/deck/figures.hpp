@@ -10,7 +10,7 @@
 // Figures with units, as data sheets give them, in a file with the deck's syntax.
 namespace tessera {
 
-// In bytes, operations and seconds. A keyword's value is its position in its key's list.
+// In bytes, operations and seconds.
 enum class Dimension : uint8_t { keyword, count, share, size, bandwidth, rate, time };
 
 struct FigureKey {
@@ -25,7 +25,8 @@ struct FigureKey {
 
 struct Figure {
   double value = 0;
-  std::string origin;  // File and line.
+  std::string origin;   // File and line.
+  std::string keyword;  // In place of a value, for Dimension::keyword.
 };
 
 using Figures = std::map<std::string_view, Figure>;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -34,7 +35,16 @@ struct ValueType {
   ValueKind kind{};
   double minimum = 0, maximum = 0;
   bool above_minimum = false, below_maximum = false;  // The bound itself is excluded.
-  std::vector<std::string_view> keywords;             // In the order of the enumeration in Settings.
+  std::vector<std::string_view> keywords;
+  std::vector<int> enumerators;  // What each keyword stands for, if Settings has an enumeration for it.
+
+  template <class Enum>
+  Enum enumerator(std::string_view keyword) const {
+    return static_cast<Enum>(enumerators.at(std::ranges::find(keywords, keyword) - keywords.begin()));
+  }
+  std::string_view keyword_for(auto value) const {
+    return keywords.at(std::ranges::find(enumerators, static_cast<int>(value)) - enumerators.begin());
+  }
 };
 
 // What a restart may do with a key: never change it, change it if run.allow_change names it, or change it at will.

@@ -151,9 +151,7 @@ bool may_be_megatron(DataFormat format) { return format == DataFormat::automatic
 
 bool has_text_extension(const fs::path& file) { return std::ranges::count(text_extensions, lower_extension(file)) > 0; }
 
-std::string_view name_of(DataFormat format) {
-  return find_key("data.format")->type.keywords.at(static_cast<size_t>(format));
-}
+std::string_view name_of(DataFormat format) { return find_key("data.format")->type.keyword_for(format); }
 
 DataFormat identify_token_format(const fs::path& file, DataFormat format) {
   const std::string signature = signature_of(File(file, File::Mode::read));
