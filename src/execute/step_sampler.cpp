@@ -30,7 +30,7 @@ Activity activity_of(const Kernel& kernel) {
     return Activity::norms;
   }
   if (is_one_of<Embed, EmbedBackward>(kernel)) return Activity::embedding;
-  if (is_one_of<LogSumExp, CrossEntropy, Classify, Compare>(kernel)) return Activity::loss;
+  if (is_one_of<LogSumExp, CrossEntropy, SoftmaxCrossEntropy, MeanSquaredError>(kernel)) return Activity::loss;
   return is_one_of<OptimizerStep>(kernel) ? Activity::optimizer : Activity::elementwise;
 }
 

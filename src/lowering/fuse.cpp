@@ -22,12 +22,12 @@ class Fuser {
   }
 
   bool bias(Item& kept, const Item& next) const {
-    auto* product = std::get_if<kernels::Matmul>(kept.kernel());
+    auto* matmul = std::get_if<kernels::Matmul>(kept.kernel());
     const auto* add = std::get_if<kernels::AddRow>(next.kernel());
-    if (product == nullptr || add == nullptr || product->bias || product->accumulate) return false;
-    if (!only_passed_on(product->c, add->in) || add->columns != product->n) return false;
-    product->bias = add->row;
-    product->c = add->out;
+    if (matmul == nullptr || add == nullptr || matmul->bias || matmul->accumulate) return false;
+    if (!only_passed_on(matmul->c, add->in) || add->columns != matmul->n) return false;
+    matmul->bias = add->row;
+    matmul->c = add->out;
     return true;
   }
 
@@ -94,7 +94,8 @@ class Fuser {
       return true;
     }
     const auto* relu = std::get_if<kernels::Activate>(next.kernel());
-    if (relu == nullptr || relu->curve != kernels::Curve::relu || !only_passed_on(convolution->y, relu->x))
+    if (relu == nullptr || relu->function != kernels::ActivationFunction::relu ||
+        !only_passed_on(convolution->y, relu->x))
       return false;
     convolution->rectified = true;
     convolution->y = relu->y;
@@ -116,7 +117,7 @@ class Fuser {
   bool rectified_pooling(Item& kept, const Item& next) const {
     auto* pooling = std::get_if<kernels::PoolingBackward>(kept.kernel());
     const auto* relu = std::get_if<kernels::ActivateBackward>(next.kernel());
-    if (pooling == nullptr || relu == nullptr || relu->curve != kernels::Curve::relu) return false;
+    if (pooling == nullptr || relu == nullptr || relu->function != kernels::ActivationFunction::relu) return false;
     if (relu->saved != pooling->x || !only_passed_on(pooling->dx, relu->dy)) return false;
     pooling->rectified = true;
     pooling->dx = relu->dx;

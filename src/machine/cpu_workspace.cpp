@@ -18,7 +18,7 @@ constexpr int64_t largest_block_depth = 256;
 // Enough that copying a block of b costs a few percent of multiplying it.
 constexpr int64_t largest_block_height = 1024;
 // Fewer multiplications than this take less time than waking the other threads.
-constexpr double smallest_shared_product = 1 << 18;
+constexpr double smallest_shared_matmul = 1 << 18;
 
 // For each thread: half of a second-level cache.
 constexpr int64_t slice_floats = 1 << 17;
@@ -34,21 +34,21 @@ int64_t even_block(int64_t total, int64_t largest, int64_t multiple = 16) {
 }
 
 // Room for the buffers of oneDNN's bf16 product, which has blocks of its own.
-int64_t native_product_floats(int64_t rows, int64_t columns, const kernels::Matmul& product) {
+int64_t onednn_matmul_floats(int64_t rows, int64_t columns, const kernels::Matmul& matmul) {
   const int64_t m = spread_stride(even_block(rows, 1024)), n = spread_stride(even_block(columns, 1024));
-  return (m + n) * spread_stride(even_block(product.k, 384)) + (product.out_type == DType::bf16 ? m * n : 0);
+  return (m + n) * spread_stride(even_block(matmul.k, 384)) + (matmul.out_type == DType::bf16 ? m * n : 0);
 }
 
 int64_t append(int64_t& end, int64_t floats) { return std::exchange(end, checked_add(end, whole_lines(floats))); }
 
 // A thread copies its columns of b. Its rows of a cost as much if it copies those too, and a quarter of that if not.
-int64_t best_row_parts(const kernels::Matmul& product, int64_t parts) {
-  const int64_t column_cost = product.a_transposed ? 1 : 4;
+int64_t best_row_parts(const kernels::Matmul& matmul, int64_t parts) {
+  const int64_t column_cost = matmul.a_transposed ? 1 : 4;
   int64_t best = 1;
   int64_t least = std::numeric_limits<int64_t>::max();
   for (int64_t rows = 1; rows <= parts; ++rows) {
     const int64_t read =
-        whole_lines(ceil_divide(product.m, rows)) + column_cost * whole_lines(ceil_divide(product.n, parts / rows));
+        whole_lines(ceil_divide(matmul.m, rows)) + column_cost * whole_lines(ceil_divide(matmul.n, parts / rows));
     if (parts % rows != 0 || read > least) continue;
     best = rows;
     least = read;
@@ -58,26 +58,26 @@ int64_t best_row_parts(const kernels::Matmul& product, int64_t parts) {
 
 }  // namespace
 
-ProductLayout::ProductLayout(const kernels::Matmul& product, int threads) {
-  if (static_cast<double>(product.m) * static_cast<double>(product.n * product.k) >= smallest_shared_product) {
-    row_parts = best_row_parts(product, threads);
+MatmulLayout::MatmulLayout(const kernels::Matmul& matmul, int threads) {
+  if (static_cast<double>(matmul.m) * static_cast<double>(matmul.n * matmul.k) >= smallest_shared_matmul) {
+    row_parts = best_row_parts(matmul, threads);
     column_parts = threads / row_parts;
   }
-  const int64_t rows = whole_lines(ceil_divide(product.m, row_parts));
-  const int64_t columns = whole_lines(ceil_divide(product.n, column_parts));
-  const bool narrow = product.out_type == DType::bf16;
+  const int64_t rows = whole_lines(ceil_divide(matmul.m, row_parts));
+  const int64_t columns = whole_lines(ceil_divide(matmul.n, column_parts));
+  const bool narrow = matmul.out_type == DType::bf16;
   block_m = narrow ? even_block(rows, largest_block_height) : rows;
   block_n = even_block(columns, largest_block_width, widest_panel);
   narrow_block_n = even_block(columns, largest_block_width / 2, widest_panel);
-  block_k = even_block(product.k, largest_block_depth);
+  block_k = even_block(matmul.k, largest_block_depth);
   // Deeper blocks spare a bf16 result's sums their trips through the workspace.
-  paired_block_k = 2 * even_block(ceil_divide(product.k, 2), largest_block_depth * (narrow ? 2 : 1));
+  paired_block_k = 2 * even_block(ceil_divide(matmul.k, 2), largest_block_depth * (narrow ? 2 : 1));
   paired_block_n = narrow ? narrow_block_n : block_n;
-  const int64_t paired_depth = product.in_type == DType::bf16 ? paired_block_k / 2 : 0;
+  const int64_t paired_depth = matmul.in_type == DType::bf16 ? paired_block_k / 2 : 0;
   const int64_t depth = std::max(block_k, paired_depth);
   const int64_t panels = std::max(block_k * block_n, paired_depth * paired_block_n);
   // Whole tiles of six rows, which a transposed band takes from three cache lines of each stored row.
-  band_rows = product.a_transposed ? 3 * 64 / size_of(product.in_type) : 12;
+  band_rows = matmul.a_transposed ? 3 * 64 / size_of(matmul.in_type) : 12;
   a = append(thread_floats, band_rows * spread_stride(depth));
   b = append(thread_floats, panels);
   bias = append(thread_floats, block_n);
@@ -86,8 +86,8 @@ ProductLayout::ProductLayout(const kernels::Matmul& product, int threads) {
   const int64_t next_band = band_rows * (depth + block_n + (narrow ? block_n / 2 : 0));
   const int64_t next_b = panels * band_rows / fetching_rows + std::max(depth, block_n);
   lines = append(thread_floats, 2 * ((next_band + next_b) / 16 + 8));
-  if (product.in_type == DType::bf16)
-    thread_floats = std::max(thread_floats, native_product_floats(rows, columns, product));
+  if (matmul.in_type == DType::bf16)
+    thread_floats = std::max(thread_floats, onednn_matmul_floats(rows, columns, matmul));
 }
 
 AttentionLayout::AttentionLayout(const kernels::AttentionShape& shape, bool backward)
@@ -115,23 +115,23 @@ ConvolutionLayout::ConvolutionLayout(const kernels::WindowShape& shape, Kind kin
     int64_t reach(int64_t count) const { return (count - 1) * advance + taps; }
   };
   const bool reversed = kind == Kind::input_gradient;
-  const auto side = [&](const kernels::Sweep& sweep) {
-    return reversed ? Side{ceil_divide(sweep.size, sweep.stride), ceil_divide(sweep.kernel, sweep.stride), 1}
-                    : Side{sweep.out(), sweep.kernel, sweep.stride};
+  const auto side = [&](const kernels::WindowAxis& axis) {
+    return reversed ? Side{ceil_divide(axis.size, axis.stride), ceil_divide(axis.kernel, axis.stride), 1}
+                    : Side{axis.out(), axis.kernel, axis.stride};
   };
   const Side rows = side(shape.rows), columns = side(shape.columns);
   const int64_t sources = reversed ? shape.out_channels : shape.channels;
-  const int64_t results = round_up(reversed ? shape.channels : shape.out_channels, ProductLayout::widest_panel);
+  const int64_t results = round_up(reversed ? shape.channels : shape.out_channels, MatmulLayout::widest_panel);
   const int64_t terms = sources * rows.taps * columns.taps;
 
   const int64_t all_pixels = shape.samples * rows.outs * columns.outs;
   pixel_parts = threads;
   if (kind == Kind::weight_gradient && all_pixels < threads * largest_piece_pixels) {
-    channel_parts = std::gcd(pixel_parts, results / ProductLayout::widest_panel);
+    channel_parts = std::gcd(pixel_parts, results / MatmulLayout::widest_panel);
     pixel_parts = std::clamp<int64_t>(all_pixels / fewest_summed_pixels, 1, threads / channel_parts);
   }
   pixel_parts = std::min(pixel_parts, shape.samples * rows.outs);
-  if (shape.operations() < 2 * smallest_shared_product) pixel_parts = channel_parts = 1;
+  if (shape.operations() < 2 * smallest_shared_matmul) pixel_parts = channel_parts = 1;
   part_channels = results / channel_parts;
 
   padded_row = columns.reach(columns.outs);
@@ -146,7 +146,7 @@ ConvolutionLayout::ConvolutionLayout(const kernels::WindowShape& shape, Kind kin
   padded = append(thread_floats, checked_multiply(piece_samples * sources, padded_plane));
   pixel_offsets = append(thread_floats, 2 * piece_pixels);
   term_offsets = append(thread_floats, 2 * terms);
-  by_pixel = append(thread_floats, piece_pixels * ProductLayout::widest_panel);
+  by_pixel = append(thread_floats, piece_pixels * MatmulLayout::widest_panel);
   bias = append(thread_floats, part_channels);
   if (kind == Kind::weight_gradient) {
     weight_sums = append(thread_floats, weights);
@@ -196,7 +196,7 @@ int64_t cpu_workspace_grant(const Kernel& kernel, const Target& target) {
   using Kind = cpu::ConvolutionLayout::Kind;
   const auto each_thread = [&](int64_t floats) { return checked_multiply(floats, target.threads); };
   const Overloaded floats{
-      [&](const kernels::Matmul& k) { return each_thread(cpu::ProductLayout(k, target.threads).thread_floats); },
+      [&](const kernels::Matmul& k) { return each_thread(cpu::MatmulLayout(k, target.threads).thread_floats); },
       [&](const kernels::Attention& k) { return each_thread(cpu::AttentionLayout(k.shape, false).thread_floats); },
       [&](const kernels::AttentionBackward& k) {
         return each_thread(cpu::AttentionLayout(k.shape, true).thread_floats);

@@ -15,7 +15,7 @@ constexpr int64_t float_bytes = size_of(DType::f32);
 constexpr int64_t most_partials = 1024;
 
 // cuBLAS asks for 32 MiB on Hopper. It splits long sums there, so small products have no use for it.
-int64_t product_grant(const Matmul& k) {
+int64_t matmul_grant(const Matmul& k) {
   const double flops = 2 * static_cast<double>(k.m) * static_cast<double>(k.n) * static_cast<double>(k.k);
   return flops < 1e8 ? 0 : 32 * MiB;
 }
@@ -79,7 +79,7 @@ int64_t weight_gradient_grant(WindowShape shape) {
 int64_t cuda_workspace_grant(const Kernel& kernel, const Target& target) {
   return std::visit(
       Overloaded{
-          [](const Matmul& k) { return product_grant(k); },
+          [](const Matmul& k) { return matmul_grant(k); },
           [](const NormBackward& k) { return partial_rows_grant(k.rows, k.column_sums() * k.width * float_bytes); },
           [](const GeluBackward& k) { return k.dx_sums ? column_sum_grant(k.count / k.columns, k.columns) : 0; },
           [](const ColumnSum& k) { return column_sum_grant(k.rows, k.columns); },

@@ -14,11 +14,11 @@ using namespace kernels;
 double real(int64_t count) { return static_cast<double>(count); }
 
 // One product over the causal half of the scores. The forward pass has two, and the backward pass five.
-double causal_product(const AttentionShape& shape) {
+double causal_matmul(const AttentionShape& shape) {
   return real(shape.tokens() * shape.out_width()) * real(shape.sequence + 1);
 }
 
-double product_rate(DType type, const Processor& processor) {
+double matmul_rate(DType type, const Processor& processor) {
   return type == DType::bf16 ? processor.bf16_rate : processor.fp32_rate;
 }
 
@@ -52,7 +52,7 @@ Footprint footprint_of(Kernel kernel) {
 double attention_seconds(double operations, const AttentionShape& shape, double efficiency,
                          const Processor& processor) {
   const DType type = processor.kind == DeviceKind::cpu ? DType::f32 : shape.type;
-  const double rate = product_rate(type, processor);
+  const double rate = matmul_rate(type, processor);
   if (processor.operand_bandwidth == 0) return operations / rate / efficiency;
   const double half_rate_side = rate * real(size_of(type)) / (2 * processor.operand_bandwidth);
   const auto slowness = [&](int64_t sequence, int64_t width) {
@@ -62,7 +62,7 @@ double attention_seconds(double operations, const AttentionShape& shape, double 
 }
 
 double dense_seconds(double operations, double bytes, DType type, const Processor& processor) {
-  return operations / product_rate(type, processor) +
+  return operations / matmul_rate(type, processor) +
          (processor.operand_bandwidth > 0 ? bytes / processor.operand_bandwidth : 0);
 }
 
@@ -75,8 +75,8 @@ double convolution_seconds(WindowShape shape, const Processor& processor) {
   return dense_seconds(shape.operations(), real(bytes), shape.type, processor);
 }
 
-double product_seconds(const Kernel& kernel, const Processor& processor) {
-  const double operations = product_operations(kernel);
+double matmul_seconds(const Kernel& kernel, const Processor& processor) {
+  const double operations = matmul_operations(kernel);
   return std::visit(
       Overloaded{
           [&](const Matmul& k) { return dense_seconds(operations, operand_bytes(kernel), k.in_type, processor); },
@@ -113,10 +113,10 @@ double elements_of(const LineShape& shape) { return real(shape.outer * shape.len
 
 }  // namespace
 
-double product_operations(const Kernel& kernel) {
+double matmul_operations(const Kernel& kernel) {
   return std::visit(Overloaded{[](const Matmul& k) { return 2 * real(k.m * k.n) * real(k.k); },
-                               [](const Attention& k) { return 2 * causal_product(k.shape); },
-                               [](const AttentionBackward& k) { return 5 * causal_product(k.shape); },
+                               [](const Attention& k) { return 2 * causal_matmul(k.shape); },
+                               [](const AttentionBackward& k) { return 5 * causal_matmul(k.shape); },
                                [](const auto& k) {
                                  if constexpr (requires { k.operations(); }) return k.operations();
                                  return 0.0;
@@ -133,20 +133,20 @@ double traffic_bytes(const Kernel& kernel) { return operand_bytes(kernel) + foot
 
 // The weights for an element follow the CPU kernels' times, with GELU's set at 30.
 double vector_operations(const Kernel& kernel) {
-  const auto curve = [](const auto& k) { return (k.curve == Curve::relu ? 2 : 30) * real(k.count); };
+  const auto function = [](const auto& k) { return (k.function == ActivationFunction::relu ? 2 : 30) * real(k.count); };
   return std::visit(
       Overloaded{
           [](const Gelu& k) { return 30 * real(k.count); }, [](const GeluBackward& k) { return 35 * real(k.count); },
           [](const SwiGlu& k) { return 35 * real(k.rows * k.width); },
           [](const SwiGluBackward& k) { return 35 * real(k.rows * k.width); },
-          [&](const Activate& k) { return curve(k); }, [&](const ActivateBackward& k) { return curve(k); },
+          [&](const Activate& k) { return function(k); }, [&](const ActivateBackward& k) { return function(k); },
           [](const Dropout& k) { return 80 * real(k.samples * k.rows * k.columns); },
           [](const Norm& k) { return 30 * real(k.rows * k.width); },
           [](const NormBackward& k) { return 35 * real(k.rows * k.width); },
           [](const GroupNorm& k) { return 30 * elements_of(k.shape); },
           [](const GroupNormBackward& k) { return 35 * elements_of(k.shape); },
           [](const Softmax& k) { return 45 * elements_of(k.shape); },
-          [](const Classify& k) { return 45 * elements_of(k.shape); },
+          [](const SoftmaxCrossEntropy& k) { return 45 * elements_of(k.shape); },
           [](const LogSumExp& k) { return 25 * real(k.rows * k.columns); },
           [](const CrossEntropy& k) { return ((k.log_sums ? 0 : 25) + (k.step ? 20 : 0)) * real(k.rows * k.columns); },
           [](const ColumnSum& k) { return 12 * real(k.rows * k.columns); },
@@ -160,7 +160,7 @@ double kernel_seconds(const Kernel& kernel, const Processor& processor) {
   const double streaming =
       std::hypot(traffic_seconds(kernel, processor),
                  processor.vector_rate > 0 ? vector_operations(kernel) / processor.vector_rate : 0);
-  return processor.launch_seconds + std::max(product_seconds(kernel, processor), streaming);
+  return processor.launch_seconds + std::max(matmul_seconds(kernel, processor), streaming);
 }
 
 }  // namespace tessera

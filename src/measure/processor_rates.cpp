@@ -57,9 +57,9 @@ class ProbeList {
     while (std::max({tokens * inputs, tokens * outputs, inputs * outputs}) * size_of(DType::f32) > block_bytes_) {
       for (int64_t* side : {&tokens, &inputs, &outputs}) *side /= 2;
     }
-    return {{check::forward_product(tokens, inputs, outputs, type, false),
-             check::input_gradient_product(tokens, inputs, outputs, type),
-             check::weight_gradient_product(tokens, inputs, outputs, type)}};
+    return {{check::forward_matmul(tokens, inputs, outputs, type, false),
+             check::input_gradient_matmul(tokens, inputs, outputs, type),
+             check::weight_gradient_matmul(tokens, inputs, outputs, type)}};
   }
 
   void add_attention() {
@@ -89,15 +89,15 @@ struct Reading {
 
 // The large layer and the thin one make two equations. 0 if thinness costs nothing.
 double operand_bandwidth_of(const Reading& large, const Reading& thin) {
-  const double per_byte = (1 / thin.rate(product_operations) - 1 / large.rate(product_operations)) /
-                          (thin.total(operand_bytes) / thin.total(product_operations) -
-                           large.total(operand_bytes) / large.total(product_operations));
+  const double per_byte = (1 / thin.rate(matmul_operations) - 1 / large.rate(matmul_operations)) /
+                          (thin.total(operand_bytes) / thin.total(matmul_operations) -
+                           large.total(operand_bytes) / large.total(matmul_operations));
   return per_byte > 0 ? std::max(1 / per_byte, 2 * large.rate(operand_bytes)) : 0;
 }
 
-double product_rate_of(const Reading& large, double operand_bandwidth) {
+double matmul_rate_of(const Reading& large, double operand_bandwidth) {
   const double moving = operand_bandwidth > 0 ? large.total(operand_bytes) / operand_bandwidth : 0;
-  return large.total(product_operations) / less(large.seconds, moving);
+  return large.total(matmul_operations) / less(large.seconds, moving);
 }
 
 double efficiency_of(const Reading& reading, Processor ideal) {
@@ -124,8 +124,8 @@ Processor measure_device(RateMeter& meter, DType precision, const Processor& typ
   }
   found.memory_bandwidth = readings[memory].rate(traffic_bytes);
   found.operand_bandwidth = operand_bandwidth_of(readings[large_layer(precision)], readings[thin_layer]);
-  if (readings.contains(fp32_layer)) found.fp32_rate = product_rate_of(readings[fp32_layer], found.operand_bandwidth);
-  if (readings.contains(bf16_layer)) found.bf16_rate = product_rate_of(readings[bf16_layer], found.operand_bandwidth);
+  if (readings.contains(fp32_layer)) found.fp32_rate = matmul_rate_of(readings[fp32_layer], found.operand_bandwidth);
+  if (readings.contains(bf16_layer)) found.bf16_rate = matmul_rate_of(readings[bf16_layer], found.operand_bandwidth);
   if (readings.contains(attention)) {
     found.attention_efficiency = efficiency_of(readings[attention], found);
     found.attention_backward_efficiency = efficiency_of(readings[its_gradient], found);

@@ -4,54 +4,60 @@
 namespace tessera::ops {
 namespace {
 
-using kernels::Curve;
+using kernels::ActivationFunction;
 
 // Lowering lets the result overwrite the input whenever nothing else reads that, so `in_place` only changes the report.
 class Activation : public RuledOp {
  public:
-  Activation(const std::string& rule, Curve curve, bool in_place) : RuledOp(rule), curve_(curve), in_place_(in_place) {}
+  Activation(const std::string& rule, ActivationFunction function, bool in_place)
+      : RuledOp(rule), function_(function), in_place_(in_place) {}
 
  private:
-  std::string_view type() const override { return curve_name(curve_); }
+  std::string_view type() const override { return function_name(function_); }
   Cost cost(std::span<const TensorType> inputs) const override {
-    if (slope_follows_from_output(curve_)) return per_element(inputs[0], 1, 1);
-    return curve_ == Curve::silu ? per_element(inputs[0], 4, 8) : per_element(inputs[0], 8, 14);
+    if (slope_follows_from_output(function_)) return per_element(inputs[0], 1, 1);
+    return function_ == ActivationFunction::silu ? per_element(inputs[0], 4, 8) : per_element(inputs[0], 8, 14);
   }
   Accounting accounting() const override { return {.in_place = in_place_}; }
 
   void forward(Emitter& at) const override {
     const View x = at.input(0);
-    at.emit(kernels::Activate{curve_, x.type.elements(), x.type.dtype, x.ref, at.output(0).ref});
+    at.emit(kernels::Activate{function_, x.type.elements(), x.type.dtype, x.ref, at.output(0).ref});
   }
 
   void input_gradient(Emitter& at) const override {
     if (!at.needs_gradient(0)) return;
-    const View saved = slope_follows_from_output(curve_) ? at.output(0) : at.input(0);
-    at.emit(kernels::ActivateBackward{curve_, saved.type.elements(), saved.type.dtype, saved.ref,
+    const View saved = slope_follows_from_output(function_) ? at.output(0) : at.input(0);
+    at.emit(kernels::ActivateBackward{function_, saved.type.elements(), saved.type.dtype, saved.ref,
                                       at.output_gradient(0).ref, at.input_gradient(0).ref});
   }
 
-  Curve curve_;
+  ActivationFunction function_;
   bool in_place_;
 };
 
-TensorId activation(Graph& graph, const std::string& name, TensorId x, Curve curve, bool in_place = false) {
-  return graph.add_node(name, std::make_shared<Activation>(elementwise_rule(Factors(graph, x)), curve, in_place), {x},
-                        {graph.type(x)});
+TensorId activation(Graph& graph, const std::string& name, TensorId x, ActivationFunction function,
+                    bool in_place = false) {
+  return graph.add_node(name, std::make_shared<Activation>(elementwise_rule(Factors(graph, x)), function, in_place),
+                        {x}, {graph.type(x)});
 }
 
 }  // namespace
 
 TensorId relu(Graph& graph, const std::string& name, TensorId x, bool in_place) {
-  return activation(graph, name, x, Curve::relu, in_place);
+  return activation(graph, name, x, ActivationFunction::relu, in_place);
 }
 
 TensorId exact_gelu(Graph& graph, const std::string& name, TensorId x) {
-  return activation(graph, name, x, Curve::exact_gelu);
+  return activation(graph, name, x, ActivationFunction::exact_gelu);
 }
 
-TensorId silu(Graph& graph, const std::string& name, TensorId x) { return activation(graph, name, x, Curve::silu); }
+TensorId silu(Graph& graph, const std::string& name, TensorId x) {
+  return activation(graph, name, x, ActivationFunction::silu);
+}
 
-TensorId tanh(Graph& graph, const std::string& name, TensorId x) { return activation(graph, name, x, Curve::tanh); }
+TensorId tanh(Graph& graph, const std::string& name, TensorId x) {
+  return activation(graph, name, x, ActivationFunction::tanh);
+}
 
 }  // namespace tessera::ops

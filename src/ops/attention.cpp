@@ -16,9 +16,9 @@ class Attention : public Op {
   // Two products over the causal half of the scores. Recomputing them in the backward pass is not the model's work.
   Cost cost(std::span<const TensorType> inputs) const override {
     const kernels::AttentionShape shape = attention_shape(inputs[0], heads_);
-    const double products =
+    const double matmuls =
         2 * static_cast<double>(shape.tokens()) * static_cast<double>(shape.out_width() * (shape.sequence + 1));
-    return {products, 2 * products};
+    return {matmuls, 2 * matmuls};
   }
 
   void forward(Emitter& at) const override {

@@ -1,5 +1,5 @@
 #include "common.hpp"
-#include "products.hpp"
+#include "matmuls.hpp"
 
 namespace tessera::ops {
 namespace {
@@ -11,22 +11,22 @@ class Linear : public RuledOp {
  private:
   std::string_view type() const override { return "linear"; }
   Cost cost(std::span<const TensorType> inputs) const override {
-    return products_of(inputs[0], inputs[1], order_).cost();
+    return matmuls_of(inputs[0], inputs[1], order_).cost();
   }
 
   void forward(Emitter& at) const override {
-    at.emit(products(at).forward(at.input(0).ref, at.input(1).ref, at.output(0).ref));
+    at.emit(matmuls(at).forward(at.input(0).ref, at.input(1).ref, at.output(0).ref));
   }
   void input_gradient(Emitter& at) const override {
     if (!at.needs_gradient(0)) return;
-    at.emit(products(at).input_gradient(at.output_gradient(0).ref, at.input(1).ref, at.input_gradient(0).ref));
+    at.emit(matmuls(at).input_gradient(at.output_gradient(0).ref, at.input(1).ref, at.input_gradient(0).ref));
   }
   void weight_gradient(Emitter& at) const override {
     if (!at.needs_gradient(1)) return;
-    at.emit(products(at).weight_gradient(at.input(0).ref, at.output_gradient(0).ref, at.input_gradient(1).ref));
+    at.emit(matmuls(at).weight_gradient(at.input(0).ref, at.output_gradient(0).ref, at.input_gradient(1).ref));
   }
 
-  LinearProducts products(const Emitter& at) const { return products_of(at.input(0).type, at.input(1).type, order_); }
+  LinearMatmuls matmuls(const Emitter& at) const { return matmuls_of(at.input(0).type, at.input(1).type, order_); }
 
   WeightOrder order_;
 };
@@ -35,7 +35,7 @@ class Linear : public RuledOp {
 
 TensorId linear(Graph& graph, const std::string& name, TensorId x, TensorId weight, WeightOrder order,
                 const Segments& segments) {
-  const int64_t out = products_of(graph.type(x), graph.type(weight), order).out;
+  const int64_t out = matmuls_of(graph.type(x), graph.type(weight), order).out;
   const Factors factors(graph, x);
   const std::string features = segmented('o', segments);
   const std::string rule =

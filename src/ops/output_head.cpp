@@ -1,5 +1,5 @@
 #include "common.hpp"
-#include "products.hpp"
+#include "matmuls.hpp"
 
 namespace tessera::ops {
 namespace {
@@ -17,11 +17,11 @@ class OutputHead : public Op {
   std::string_view type() const override { return "output_head"; }
   std::string rule() const override { return "x[b,s,_] w[v,_] targets[b,s] step[_] -> loss[]"; }
   Cost cost(std::span<const TensorType> inputs) const override {
-    return LinearProducts{inputs[x].rows(), inputs[x].columns(), classes_}.cost();
+    return LinearMatmuls{inputs[x].rows(), inputs[x].columns(), classes_}.cost();
   }
 
   void forward(Emitter& at) const override {
-    const LinearProducts whole = products_of(at.input(x).type, at.input(weight).type, WeightOrder::out_in);
+    const LinearMatmuls whole = matmuls_of(at.input(x).type, at.input(weight).type, WeightOrder::out_in);
     const int64_t block = block_tokens(whole);
     const Ref logits = at.temporary("logits", block * whole.out * size_of(whole.type));
     const Ref losses = at.temporary("losses", whole.tokens * size_of(DType::f32));
@@ -29,7 +29,7 @@ class OutputHead : public Op {
     const Split vocabulary = at.input(weight).splits[0];
     const Ref dx = gradient_if_needed(at, x), dw = gradient_if_needed(at, weight);
     for (int64_t first = 0; first < whole.tokens; first += block) {
-      LinearProducts part = whole;
+      LinearMatmuls part = whole;
       part.tokens = std::min(block, whole.tokens - first);
       const int64_t offset = first * whole.in * size_of(whole.type);
       const Ref rows = at.input(x).ref.advanced(offset);
@@ -59,7 +59,7 @@ class OutputHead : public Op {
   }
 
   // Equal blocks of whole tiles.
-  int64_t block_tokens(const LinearProducts& whole) const {
+  int64_t block_tokens(const LinearMatmuls& whole) const {
     constexpr int64_t tile = 128;
     const int64_t most = std::max(logit_bytes_ / (whole.out * size_of(whole.type)) / tile, int64_t{1}) * tile;
     const int64_t blocks = ceil_divide(whole.tokens, most);

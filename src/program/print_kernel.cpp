@@ -95,15 +95,15 @@ std::string details(const Regroup& k) { return sizes(k.shape) + (k.to_parts ? " 
 std::string details(const Slice& k) { return sizes(k.shape); }
 std::string details(const KeepFirst& k) { return fmt::format("{} bytes", k.bytes); }
 std::string details(const Activate& k) {
-  return fmt::format("{} {} {}", curve_name(k.curve), k.count, name_of(k.type));
+  return fmt::format("{} {} {}", function_name(k.function), k.count, name_of(k.type));
 }
-std::string details(const ActivateBackward& k) { return details(Activate{k.curve, k.count, k.type}); }
+std::string details(const ActivateBackward& k) { return details(Activate{k.function, k.count, k.type}); }
 std::string details(const AddChannels& k) { return sizes(k.shape); }
 std::string details(const ChannelSum& k) { return sizes(k.shape); }
 std::string details(const Softmax& k) { return sizes(k.shape); }
 std::string details(const SoftmaxBackward& k) { return sizes(k.shape); }
-std::string details(const Classify& k) { return sizes(k.shape) + flag(k.step, " gradient"); }
-std::string details(const Compare& k) { return sizes(k.samples, k.width, k.type) + flag(k.step, " gradient"); }
+std::string details(const SoftmaxCrossEntropy& k) { return sizes(k.shape) + flag(k.step, " gradient"); }
+std::string details(const MeanSquaredError& k) { return sizes(k.samples, k.width, k.type) + flag(k.step, " gradient"); }
 std::string details(const GroupNorm& k) { return fmt::format("{} groups={}", sizes(k.shape), k.groups); }
 std::string details(const GroupNormBackward& k) {
   return fmt::format("{} groups={}{}{}{}", sizes(k.shape), k.groups, flag(k.dx, " input"), flag(k.dgain, " gain"),

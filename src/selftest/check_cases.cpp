@@ -39,15 +39,15 @@ void add_unaligned(Cases& cases, const Kernel& kernel, int32_t part) {
     cases.push_back({.kernel = kernel, .shifted = operand.name, .part = part});
 }
 
-Matmul forward_product(int64_t tokens, int64_t inputs, int64_t outputs, DType type, bool bias) {
+Matmul forward_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type, bool bias) {
   return {tokens, outputs, inputs, false, true, false, type, type, present, present, present_if(bias), present};
 }
 
-Matmul input_gradient_product(int64_t tokens, int64_t inputs, int64_t outputs, DType type) {
+Matmul input_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type) {
   return {tokens, inputs, outputs, false, false, false, type, type, present, present, {}, present};
 }
 
-Matmul weight_gradient_product(int64_t tokens, int64_t inputs, int64_t outputs, DType type) {
+Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type) {
   return {outputs, inputs, tokens, true, false, true, type, DType::f32, present, present, {}, present};
 }
 

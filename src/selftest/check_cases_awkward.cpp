@@ -36,7 +36,7 @@ void add_dropout_shards(Cases& cases, DType type) {
   cases.push_back({.kernel = shard_of(dropout(2, 3, 8, 0.5F, type), 1 << 20), .part = 9, .row_part = 1 << 14});
 }
 
-void add_products(Cases& cases, DType in, DType out) {
+void add_matmuls(Cases& cases, DType in, DType out) {
   using Dimensions = std::array<int64_t, 3>;
   for (const auto& [m, n, k] :
        {Dimensions{1, 9, 1}, {5, 1, 11}, {7, 13, 5}, {20, 12, 36}, {32, 48, 64}, {67, 131, 259}}) {
@@ -246,7 +246,7 @@ std::vector<KernelCase> awkward_cases() {
   Cases cases;
   for (const DType type : {DType::f32, DType::bf16}) {
     add_elementwise(cases, type);
-    add_products(cases, type, type);
+    add_matmuls(cases, type, type);
     add_norms(cases, type);
     add_head_norms(cases, type);
     add_attention(cases, type);
@@ -255,7 +255,7 @@ std::vector<KernelCase> awkward_cases() {
     add_logit_shards(cases, type);
     add_network_cases(cases, type);
   }
-  add_products(cases, DType::bf16, DType::f32);
+  add_matmuls(cases, DType::bf16, DType::f32);
   add_sliced_attention(cases);
   add_embeddings(cases);
   add_pieces(cases);

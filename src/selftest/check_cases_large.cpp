@@ -23,12 +23,12 @@ constexpr Model gpt2{768, 12, 12, 3072, 50257, 1024, false};
 constexpr Model qwen{1536, 12, 2, 8960, 151936, 2048, true};
 
 void add_linear(Cases& cases, int64_t tokens, int64_t inputs, int64_t outputs, DType type, bool bias) {
-  cases.push_back({forward_product(tokens, inputs, outputs, type, bias)});
-  cases.push_back({input_gradient_product(tokens, inputs, outputs, type)});
-  cases.push_back({weight_gradient_product(tokens, inputs, outputs, type)});
+  cases.push_back({forward_matmul(tokens, inputs, outputs, type, bias)});
+  cases.push_back({input_gradient_matmul(tokens, inputs, outputs, type)});
+  cases.push_back({weight_gradient_matmul(tokens, inputs, outputs, type)});
 }
 
-void add_block_products(Cases& cases, const Model& model, int64_t tokens, DType type) {
+void add_block_matmuls(Cases& cases, const Model& model, int64_t tokens, DType type) {
   add_linear(cases, tokens, model.width, model.attention_shape(tokens, type).qkv_width(), type, true);
   add_linear(cases, tokens, model.width, model.width, type, !model.llama);
   add_linear(cases, tokens, model.width, (model.llama ? 2 : 1) * model.hidden, type, !model.llama);
@@ -100,8 +100,8 @@ std::vector<Kernel> kernels_of_blocks(int64_t blocks) {
   list.insert(
       list.end(),
       {Zero{2 * rows * columns, present}, dropout(rows, 2, columns / 2, 0.1F, type),
-       shard_of(dropout(rows, 2, columns / 2, 0.1F, type), columns), forward_product(rows, 64, columns, type, true),
-       input_gradient_product(rows, 64, columns, type), embed(rows, columns, 1000, type),
+       shard_of(dropout(rows, 2, columns / 2, 0.1F, type), columns), forward_matmul(rows, 64, columns, type, true),
+       input_gradient_matmul(rows, 64, columns, type), embed(rows, columns, 1000, type),
        norm(rows, columns, type, options), norm_backward(rows, columns, type, options), rope(shape, false),
        attention(shape), attention_backward(shape), ColumnSum{rows, columns, type, present, present},
        Sum{rows * columns, true, present, present}, cross_entropy(41 * blocks, 50304, 50257, type, true),
@@ -117,13 +117,13 @@ std::vector<Kernel> kernels_of_blocks(int64_t blocks) {
 std::vector<KernelCase> full_cases() {
   Cases cases;
   for (const DType type : {DType::bf16, DType::f32}) {
-    add_block_products(cases, gpt2, 2048, type);
+    add_block_matmuls(cases, gpt2, 2048, type);
     add_head(cases, gpt2, 256, type);
     add_shard_kernels(cases, gpt2, 2048, 256, type);
     for (const Model& model : {gpt2, qwen}) add_other_kernels(cases, model, 2048, type);
     add_full_network_cases(cases, 16, type);
   }
-  add_block_products(cases, qwen, 1024, DType::bf16);
+  add_block_matmuls(cases, qwen, 1024, DType::bf16);
   add_head(cases, qwen, 64, DType::bf16);
   return cases;
 }
@@ -143,7 +143,7 @@ std::vector<KernelCase> timing_cases(int64_t tokens) {
   using namespace check;
   Cases cases;
   const auto add_model = [&](const Model& model, DType type) {
-    add_block_products(cases, model, tokens, type);
+    add_block_matmuls(cases, model, tokens, type);
     add_head(cases, model, tokens / 4, type);
     add_other_kernels(cases, model, tokens, type);
   };

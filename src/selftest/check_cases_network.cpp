@@ -5,7 +5,7 @@ namespace {
 
 using namespace kernels;
 
-WindowShape square(int64_t samples, int64_t channels, int64_t out_channels, const Sweep& side, DType type) {
+WindowShape square(int64_t samples, int64_t channels, int64_t out_channels, const WindowAxis& side, DType type) {
   return {samples, channels, out_channels, side, side, type};
 }
 
@@ -21,9 +21,9 @@ std::vector<Kernel> poolings(const WindowShape& shape, bool maximum, bool rectif
           PoolingBackward{shape, maximum, present_if(maximum), present_if(maximum), present, present, rectified}};
 }
 
-std::vector<Kernel> activations(Curve curve, int64_t count, DType type) {
-  return {Activate{curve, count, type, present, present},
-          ActivateBackward{curve, count, type, present, present, present}};
+std::vector<Kernel> activations(ActivationFunction function, int64_t count, DType type) {
+  return {Activate{function, count, type, present, present},
+          ActivateBackward{function, count, type, present, present, present}};
 }
 
 std::vector<Kernel> line_kernels(const LineShape& shape) {
@@ -31,8 +31,8 @@ std::vector<Kernel> line_kernels(const LineShape& shape) {
           ChannelSum{shape, present, present},
           Softmax{shape, present, present},
           SoftmaxBackward{shape, present, present, present},
-          Classify{shape, present, present, present, present},
-          Classify{shape, present, present, present, present, present, present}};
+          SoftmaxCrossEntropy{shape, present, present, present, present},
+          SoftmaxCrossEntropy{shape, present, present, present, present, present, present}};
 }
 
 std::vector<Kernel> group_norms(const LineShape& shape, int64_t groups) {
@@ -45,7 +45,7 @@ std::vector<Kernel> resizings(int64_t rows, int64_t columns, int64_t scale, DTyp
           Upsample{rows, columns, scale, true, type, present, present}};
 }
 
-Compare comparison(int64_t samples, int64_t width, DType type, bool gradient) {
+MeanSquaredError comparison(int64_t samples, int64_t width, DType type, bool gradient) {
   return {samples, width, type, present, present, present, present, present_if(gradient), present_if(gradient)};
 }
 
@@ -115,11 +115,12 @@ void add_group_norms(Cases& cases, DType type) {
 }  // namespace
 
 void add_network_cases(Cases& cases, DType type) {
-  for (const Curve curve : {Curve::relu, Curve::exact_gelu, Curve::silu, Curve::tanh}) {
-    for (const int64_t count : {7, 17003}) add_all(cases, activations(curve, count, type));
-    for (const double deviation : {1e-3, 50.0}) add_all(cases, activations(curve, 144, type), deviation);
+  for (const ActivationFunction function :
+       {ActivationFunction::relu, ActivationFunction::exact_gelu, ActivationFunction::silu, ActivationFunction::tanh}) {
+    for (const int64_t count : {7, 17003}) add_all(cases, activations(function, count, type));
+    for (const double deviation : {1e-3, 50.0}) add_all(cases, activations(function, 144, type), deviation);
   }
-  add_all_unaligned(cases, activations(Curve::silu, 48, type));
+  add_all_unaligned(cases, activations(ActivationFunction::silu, 48, type));
   for (const LineShape& shape : {LineShape{1, 1, 1, type},
                                  {23, 10, 1, type},
                                  {3, 5, 7, type},
@@ -155,8 +156,8 @@ void add_full_network_cases(Cases& cases, int64_t samples, DType type) {
                                              convolutions(square(fields, 32, 1, {64, 1, 1, 0}, type), false),
                                              poolings(square(fields, 32, 32, {64, 2, 2, 0}, type), false, false),
                                              poolings(square(fields, 32, 32, {64, 3, 2, 1}, type), true, false),
-                                             activations(Curve::relu, field.elements(), type),
-                                             activations(Curve::exact_gelu, field.elements(), type),
+                                             activations(ActivationFunction::relu, field.elements(), type),
+                                             activations(ActivationFunction::exact_gelu, field.elements(), type),
                                              group_norms(field, 8),
                                              resizings(fields * 32 * 32, 32, 2, type),
                                              line_kernels(field),

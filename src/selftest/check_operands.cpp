@@ -68,10 +68,11 @@ std::vector<int32_t> integer_input(const KernelCase& test, const Operand& operan
   if (among(operand.name, {"row_part"})) return {test.row_part};
   if (const auto* k = std::get_if<Embed>(&kernel)) return random_ids(key, *k, test.part);
   if (const auto* k = std::get_if<CrossEntropy>(&kernel)) return random_targets(key, *k, test.part);
-  if (const auto* k = std::get_if<Classify>(&kernel)) {
+  if (const auto* k = std::get_if<SoftmaxCrossEntropy>(&kernel)) {
     return random_targets(key, {.rows = k->shape.lines(), .classes = k->shape.length}, 0);
   }
-  if (const auto* k = std::get_if<Compare>(&kernel)) return random_targets(key, {.rows = k->samples, .classes = 1}, 0);
+  if (const auto* k = std::get_if<MeanSquaredError>(&kernel))
+    return random_targets(key, {.rows = k->samples, .classes = 1}, 0);
   if (const auto* k = std::get_if<EmbedBackward>(&kernel)) {
     const std::vector<int32_t> ids = random_ids(key, *k, test.part);
     return among(operand.name, {"ids"}) ? ids : sorted_order(ids);
@@ -127,10 +128,11 @@ void round_to_halves(const Ref& values, const LineShape& shape) {
 }
 
 void fill_network_values(const Kernel& bound) {
-  if (const auto* k = std::get_if<Classify>(&bound)) round_to_halves(k->logits, k->shape);
+  if (const auto* k = std::get_if<SoftmaxCrossEntropy>(&bound)) round_to_halves(k->logits, k->shape);
   if (const auto* k = std::get_if<PoolingBackward>(&bound); k != nullptr && k->maximum) {
     round_to_halves(k->x, k->shape.x());
-    if (k->rectified) run_reference(Activate{Curve::relu, k->shape.x().elements(), k->shape.type, k->x, k->x});
+    if (k->rectified)
+      run_reference(Activate{ActivationFunction::relu, k->shape.x().elements(), k->shape.type, k->x, k->x});
     run_reference(Pooling{k->shape, true, k->x, k->y});
   }
   if (const auto* k = std::get_if<GroupNormBackward>(&bound)) {

@@ -8,30 +8,33 @@
 
 namespace tessera::kernels {
 
-enum class Curve : uint8_t { relu, exact_gelu, silu, tanh };
+enum class ActivationFunction : uint8_t { relu, exact_gelu, silu, tanh };
 
-constexpr const char* curve_name(Curve curve) {
+constexpr const char* function_name(ActivationFunction function) {
   constexpr const char* names[] = {"relu", "gelu", "silu", "tanh"};
-  return names[static_cast<int>(curve)];
+  return names[static_cast<int>(function)];
 }
 
 // Then the backward pass needs the output, and not the input.
-constexpr bool slope_follows_from_output(Curve curve) { return curve == Curve::relu || curve == Curve::tanh; }
+constexpr bool slope_follows_from_output(ActivationFunction function) {
+  return function == ActivationFunction::relu || function == ActivationFunction::tanh;
+}
 
 // Calls `body` with the curve as a compile-time constant.
 template <class Body>
-void with_curve(Curve curve, Body&& body) {
-  switch (curve) {
-    case Curve::relu: return body(std::integral_constant<Curve, Curve::relu>{});
-    case Curve::exact_gelu: return body(std::integral_constant<Curve, Curve::exact_gelu>{});
-    case Curve::silu: return body(std::integral_constant<Curve, Curve::silu>{});
-    case Curve::tanh: return body(std::integral_constant<Curve, Curve::tanh>{});
+void with_function(ActivationFunction function, Body&& body) {
+  switch (function) {
+    case ActivationFunction::relu: return body(std::integral_constant<ActivationFunction, ActivationFunction::relu>{});
+    case ActivationFunction::exact_gelu:
+      return body(std::integral_constant<ActivationFunction, ActivationFunction::exact_gelu>{});
+    case ActivationFunction::silu: return body(std::integral_constant<ActivationFunction, ActivationFunction::silu>{});
+    case ActivationFunction::tanh: return body(std::integral_constant<ActivationFunction, ActivationFunction::tanh>{});
   }
 }
 
 struct Activate {
   static constexpr const char* name = "activate";
-  Curve curve{};
+  ActivationFunction function{};
   int64_t count = 0;
   DType type{};
   Ref x, y;
@@ -46,7 +49,7 @@ struct Activate {
 
 struct ActivateBackward {
   static constexpr const char* name = "activate_backward";
-  Curve curve{};
+  ActivationFunction function{};
   int64_t count = 0;
   DType type{};
   Ref saved;  // y if the slope follows from the output, otherwise x

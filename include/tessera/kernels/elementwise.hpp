@@ -162,7 +162,7 @@ struct Dropout {
 };
 
 // errors = predictions - values, or 0 in a sample whose target is `unscored`.
-struct Compare {
+struct MeanSquaredError {
   static constexpr const char* name = "compare";
   int64_t samples = 0, width = 0;
   DType type{};
@@ -180,7 +180,7 @@ struct Compare {
     visit("step", k.step, Access::read, int64_t{sizeof(StepValues)});
     visit("dpredictions", k.dpredictions, Access::write, k.samples * k.width * size_of(k.type));
   }
-  bool operator==(const Compare&) const = default;
+  bool operator==(const MeanSquaredError&) const = default;
 };
 
 }  // namespace tessera::kernels

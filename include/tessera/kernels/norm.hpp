@@ -4,8 +4,8 @@
 
 #include "tessera/core/dtype.hpp"
 #include "tessera/kernels/attention.hpp"
-#include "tessera/kernels/lines.hpp"
 #include "tessera/kernels/operand.hpp"
+#include "tessera/kernels/softmax.hpp"
 
 // The residual stream, gains, biases and statistics are f32. `type` is that of the branches on either side.
 namespace tessera::kernels {

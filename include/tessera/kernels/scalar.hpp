@@ -72,13 +72,13 @@ TESSERA_SHARED float tanh(float x) {
   return square < 0.0625F ? x + x * square * series : difference;
 }
 
-template <kernels::Curve curve>
+template <kernels::ActivationFunction function>
 TESSERA_SHARED float activate(float x) {
-  if constexpr (curve == kernels::Curve::relu) {
+  if constexpr (function == kernels::ActivationFunction::relu) {
     return x <= 0 ? 0.0F : x;
-  } else if constexpr (curve == kernels::Curve::exact_gelu) {
+  } else if constexpr (function == kernels::ActivationFunction::exact_gelu) {
     return x * normal_below(x);
-  } else if constexpr (curve == kernels::Curve::silu) {
+  } else if constexpr (function == kernels::ActivationFunction::silu) {
     return x * sigmoid(x);
   } else {
     return tanh(x);
@@ -86,13 +86,13 @@ TESSERA_SHARED float activate(float x) {
 }
 
 // See ActivateBackward.
-template <kernels::Curve curve>
+template <kernels::ActivationFunction function>
 TESSERA_SHARED float activate_backward(float saved, float dy) {
-  if constexpr (curve == kernels::Curve::relu) {
+  if constexpr (function == kernels::ActivationFunction::relu) {
     return saved <= 0 ? 0.0F : dy;
-  } else if constexpr (curve == kernels::Curve::exact_gelu) {
+  } else if constexpr (function == kernels::ActivationFunction::exact_gelu) {
     return dy * (normal_below(saved) + saved * normal_density(saved));
-  } else if constexpr (curve == kernels::Curve::silu) {
+  } else if constexpr (function == kernels::ActivationFunction::silu) {
     const float open = sigmoid(saved);
     return dy * open * (1 + saved * (1 - open));
   } else {

@@ -4,7 +4,7 @@
 
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/kernels/attention.hpp"
-#include "tessera/kernels/image.hpp"
+#include "tessera/kernels/convolution.hpp"
 #include "tessera/kernels/matmul.hpp"
 
 // How the CPU's kernels divide their workspace. Each thread has a part of its own. Sizes and offsets count floats.
@@ -17,11 +17,11 @@ constexpr int64_t whole_lines(int64_t floats) { return round_up(floats, 16); }
 constexpr int64_t spread_stride(int64_t columns) { return whole_lines(columns) | 16; }
 
 // Each thread computes one rectangle of a product, through copies of a block of b and a band of a's rows.
-struct ProductLayout {
+struct MatmulLayout {
   static constexpr int64_t widest_panel = 64;
   static constexpr int64_t fetching_rows = 192;  // The last rows of a block, which fetch the next block of b.
 
-  ProductLayout(const kernels::Matmul& product, int threads);
+  MatmulLayout(const kernels::Matmul& matmul, int threads);
 
   int64_t row_parts = 1, column_parts = 1;
   int64_t block_m = 0, block_n = 0, block_k = 0, band_rows = 0;

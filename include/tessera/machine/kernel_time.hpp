@@ -6,7 +6,7 @@
 namespace tessera {
 
 // Of products, convolutions and the causal half of attention; 0 for other kernels. A multiply-add is two.
-double product_operations(const Kernel& kernel);
+double matmul_operations(const Kernel& kernel);
 
 // Both leave out the workspace. The second counts twice what is both read and written.
 double operand_bytes(const Kernel& kernel);

@@ -18,9 +18,9 @@ void add(Cases& cases, const Kernel& kernel, double deviation = 1);
 void add_unaligned(Cases& cases, const Kernel& kernel, int32_t part = 0);
 
 // The three products of a linear layer y = x W^T, with W stored as [outputs, inputs].
-kernels::Matmul forward_product(int64_t tokens, int64_t inputs, int64_t outputs, DType type, bool bias);
-kernels::Matmul input_gradient_product(int64_t tokens, int64_t inputs, int64_t outputs, DType type);
-kernels::Matmul weight_gradient_product(int64_t tokens, int64_t inputs, int64_t outputs, DType type);
+kernels::Matmul forward_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type, bool bias);
+kernels::Matmul input_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type);
+kernels::Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type);
 
 // The kernels that treat every element alone, but for Zero and Dropout.
 std::vector<Kernel> elementwise_kernels(int64_t rows, int64_t columns, DType type);

@@ -6,19 +6,19 @@
 
 #include "../back_ends.hpp"
 #include "../host_memory.hpp"
-#include "kernels.hpp"
+#include "kernels/run.hpp"
 #include "mpi_communicator.hpp"
-#include "native_products.hpp"
+#include "onednn/matmul.hpp"
+#include "onednn/windows.hpp"
 #include "parallel.hpp"
-#include "windows.hpp"
 
 namespace tessera {
 namespace cpu {
 namespace {
 
-const kernels::Matmul* as_bf16_product(const Kernel& kernel) {
-  const auto* product = std::get_if<kernels::Matmul>(&kernel);
-  return product != nullptr && product->in_type == DType::bf16 ? product : nullptr;
+const kernels::Matmul* as_bf16_matmul(const Kernel& kernel) {
+  const auto* matmul = std::get_if<kernels::Matmul>(&kernel);
+  return matmul != nullptr && matmul->in_type == DType::bf16 ? matmul : nullptr;
 }
 
 class CpuMarks final : public Marks {
@@ -73,10 +73,9 @@ class CpuDevice final : public Device {
 
   std::optional<std::string> prepare(const Kernel& kernel) override {
     omp_set_num_threads(target_.threads);
-    const kernels::Matmul* product = as_bf16_product(kernel);
-    if (product == nullptr) return windows_.prepare(kernel);
-    if (goes_to_library(*product) || takes_pairs(*product))
-      return "bf16 products use the processor's bf16 instructions";
+    const kernels::Matmul* matmul = as_bf16_matmul(kernel);
+    if (matmul == nullptr) return windows_.prepare(kernel);
+    if (goes_to_library(*matmul) || takes_pairs(*matmul)) return "bf16 products use the processor's bf16 instructions";
     if (!native_bf16_) return "bf16 products run at fp32 speed: this processor has no bf16 instructions";
     return "some bf16 products run at fp32 speed: oneDNN has no bf16 code that fits their workspace";
   }
@@ -90,8 +89,8 @@ class CpuDevice final : public Device {
 
   void launch(const Kernel& kernel, Stream stream) override {
     begin_work(stream);
-    const kernels::Matmul* product = as_bf16_product(kernel);
-    if (product != nullptr && goes_to_library(*product)) return native_.run(*product);
+    const kernels::Matmul* matmul = as_bf16_matmul(kernel);
+    if (matmul != nullptr && goes_to_library(*matmul)) return onednn_.run(*matmul);
     std::visit(
         [&]<class K>(const K& k) {
           if constexpr (kernels::Windowed<K>) {
@@ -117,8 +116,8 @@ class CpuDevice final : public Device {
   void synchronize() override { pending_->complete_all(); }
 
  private:
-  bool goes_to_library(const kernels::Matmul& product) {
-    return native_bf16_ && (amx_ || !takes_pairs(product)) && native_.prepare(product);
+  bool goes_to_library(const kernels::Matmul& matmul) {
+    return native_bf16_ && (amx_ || !takes_pairs(matmul)) && onednn_.prepare(matmul);
   }
 
   void begin_work(Stream stream) {
@@ -134,7 +133,7 @@ class CpuDevice final : public Device {
   std::vector<PendingMessages::Point> events_;
   bool native_bf16_ = vector_level() == VectorLevel::avx512 && processor_multiplies_bf16();
   bool amx_ = processor_has_amx();
-  NativeProducts native_;
+  OneDnnMatmuls onednn_;
   Windows windows_{amx_};
 };
 

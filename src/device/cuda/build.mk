@@ -16,7 +16,8 @@ cuda_obstacle := $(addprefix missing ,$(foreach header,cublas_api.h cudnn_versio
 endif
 
 # These call none of NVIDIA's libraries, so every build tests them.
-LIBRARY_SOURCES += $(addprefix $(cuda_folder)/,attention_blocks.cpp attention_slices.cpp gpu_choice.cpp product.cpp product_admission.cpp shared_library.cpp window_call.cpp)
+LIBRARY_SOURCES += $(addprefix $(cuda_folder)/,gpu_choice.cpp shared_library.cpp attention/attention_blocks.cpp \
+  attention/attention_slices.cpp cublas/gemm.cpp cublas/gemm_admission.cpp cudnn/window_call.cpp)
 cuda_graph_test := tests/unit/cuda/attention_graph_test.cpp
 # Unoptimised, the emulated kernels would take minutes.
 $(addprefix $(BUILD)/obj/tests/unit/cuda/,emulator.cpp.o emulated_device.cpp.o): OWN_FLAGS += -O1
@@ -26,19 +27,20 @@ cuda_notice := Building for the CPU only ($(cuda_obstacle))
 LIBRARY_SOURCES += $(cuda_folder)/without_cuda.cpp
 UNIT_SOURCES := $(filter-out $(cuda_graph_test),$(UNIT_SOURCES))
 else
-LIBRARY_SOURCES += $(addprefix $(cuda_folder)/,blas.cpp cuda_device.cpp cudnn_library.cpp cudnn_windows.cpp fused_attention.cpp nccl_communicator.cpp open_cuda_device.cpp product_tuner.cpp runtime.cpp)
+LIBRARY_SOURCES += $(addprefix $(cuda_folder)/,cuda_device.cpp nccl_communicator.cpp open_cuda_device.cpp runtime.cpp \
+  attention/fused_attention.cpp cublas/blas.cpp cublas/gemm_tuner.cpp cudnn/cudnn_library.cpp cudnn/cudnn_windows.cpp)
 EXTRA_OBJECTS += $(BUILD)/obj/$(cuda_folder)/launcher.cu.o
 # The runtime is static and the other libraries are loaded on first use, so the executable starts without any of them.
 LIBRARIES += $(addprefix -L,$(dir $(firstword $(wildcard $(addsuffix /libcudart_static.a,$(addprefix $(cuda_root)/,lib64 lib targets/*/lib)))))) -lcudart_static -lrt
 $(BUILD)/obj/$(cuda_folder)/% $(BUILD)/obj/$(cuda_graph_test).o: INCLUDES += $(cuda_includes)
 
 ifneq ($(wildcard $(CUDNN_FRONTEND)/cudnn_frontend.h),)
-LIBRARY_SOURCES += $(cuda_folder)/attention_graph.cpp
-$(BUILD)/obj/$(cuda_folder)/attention_graph.cpp.o: OWN_FLAGS += -O1 -isystem $(CUDNN_FRONTEND) \
+LIBRARY_SOURCES += $(cuda_folder)/attention/attention_graph.cpp
+$(BUILD)/obj/$(cuda_folder)/attention/attention_graph.cpp.o: OWN_FLAGS += -O1 -isystem $(CUDNN_FRONTEND) \
   -DNV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING -DCUDNN_FRONTEND_SKIP_JSON_LIB
 else
 cuda_notice := Building without fused attention (no cudnn_frontend.h in CUDNN_FRONTEND=$(CUDNN_FRONTEND))
-LIBRARY_SOURCES += $(cuda_folder)/without_cudnn_frontend.cpp
+LIBRARY_SOURCES += $(cuda_folder)/attention/without_cudnn_frontend.cpp
 UNIT_SOURCES := $(filter-out $(cuda_graph_test),$(UNIT_SOURCES))
 endif
 

@@ -6,11 +6,11 @@
 #include <atomic>
 #include <thread>
 
-#include "../cpu/kernels.hpp"
-#include "fused_attention.hpp"
+#include "../cpu/kernels/run.hpp"
+#include "attention/fused_attention.hpp"
+#include "cublas/gemm_tuner.hpp"
 #include "launcher.hpp"
 #include "nccl_communicator.hpp"
-#include "product_tuner.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/program/print.hpp"
@@ -127,8 +127,8 @@ class CudaDevice final : public Device {
 
   // A kernel's code is loaded at its first launch, which can deadlock while a collective is pending.
   std::optional<std::string> prepare(const Kernel& kernel) override {
-    const auto* product = std::get_if<kernels::Matmul>(&kernel);
-    auto choice = product != nullptr ? prepare_product(*product) : attention_.describe_path(kernel);
+    const auto* gemm = std::get_if<kernels::Matmul>(&kernel);
+    auto choice = gemm != nullptr ? prepare_matmul(*gemm) : attention_.describe_path(kernel);
     const int64_t refusals = cudnn_.refusals();
     launch(kernel, compute_stream);
     synchronize();
@@ -179,10 +179,10 @@ class CudaDevice final : public Device {
     ++host_launches_;
   }
 
-  std::optional<std::string> prepare_product(const kernels::Matmul& kernel) {
-    const Product product = product_of(kernel);
+  std::optional<std::string> prepare_matmul(const kernels::Matmul& kernel) {
+    const Gemm gemm = gemm_of(kernel);
     tuner_.tune(kernel, queues_->stream(compute_stream));
-    if (blas_.algorithms(product) > 0) return std::nullopt;
+    if (blas_.algorithms(gemm) > 0) return std::nullopt;
     return fmt::format("cuBLASLt has no algorithm for a {} product with m, n, k = {}, {}, {}, so a slow kernel runs it",
                        name_of(kernel.in_type), kernel.m, kernel.n, kernel.k);
   }
@@ -197,7 +197,7 @@ class CudaDevice final : public Device {
   int64_t host_launches_ = 0;
   std::shared_ptr<std::atomic<int64_t>> host_launches_finished_ = std::make_shared<std::atomic<int64_t>>(0);
   Blas blas_;
-  ProductTuner tuner_{blas_, target_.deterministic};
+  GemmTuner tuner_{blas_, target_.deterministic};
   CudnnWindows cudnn_{target_.deterministic};
   FusedAttention attention_;
 };

@@ -56,7 +56,7 @@ struct GpuLauncher {
 
   int64_t shared_bytes_limit() const { return limits.shared_bytes; }
   void zero(void* address, int64_t bytes) { check(cudaMemsetAsync(address, 0, bytes, stream), "zeroing memory"); }
-  bool multiply(const Product& product) { return blas.multiply(product, stream); }
+  bool multiply(const Gemm& gemm) { return blas.multiply(gemm, stream); }
   bool windows(const WindowCall& call) { return cudnn.run(call, stream); }
 };
 

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "blas.hpp"
-#include "cudnn_windows.hpp"
+#include "cublas/blas.hpp"
+#include "cudnn/cudnn_windows.hpp"
 #include "runtime.hpp"
 #include "tessera/kernels/kernel.hpp"
 

@@ -2,7 +2,7 @@
 #include <numeric>
 #include <vector>
 
-#include "kernels.hpp"
+#include "run.hpp"
 
 namespace tessera::reference {
 namespace {
@@ -113,10 +113,10 @@ void run(const kernels::AttentionBackward& k) {
         const double mean_dweight = dot(dout[i], out[i]);
         for (int64_t j = 0; j <= i; ++j) {
           const double weight = std::exp(dot(queries[i], keys[j]) * score_scale(s) - normaliser);
-          const double dproduct = weight * (dot(dout[i], values[j]) - mean_dweight) * score_scale(s);
+          const double dscore = weight * (dot(dout[i], values[j]) - mean_dweight) * score_scale(s);
           add_scaled(dvalues[j], weight, dout[i]);
-          add_scaled(dkeys[j], dproduct, queries[i]);
-          add_scaled(dqueries[i], dproduct, keys[j]);
+          add_scaled(dkeys[j], dscore, queries[i]);
+          add_scaled(dqueries[i], dscore, keys[j]);
         }
       }
       dqkv.store(head, dqueries);

@@ -3,7 +3,7 @@
 #include <numbers>
 #include <vector>
 
-#include "kernels.hpp"
+#include "run.hpp"
 #include "tessera/core/random.hpp"
 
 namespace tessera::reference {
@@ -16,16 +16,16 @@ double gelu_tanh(double x) { return std::tanh(gelu_scale * (x + gelu_cubic * x *
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 double normal_below(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
 
-double height(kernels::Curve curve, double x) {
-  if (curve == kernels::Curve::relu) return x <= 0 ? 0 : x;
-  if (curve == kernels::Curve::tanh) return std::tanh(x);
-  return x * (curve == kernels::Curve::silu ? sigmoid(x) : normal_below(x));
+double height(kernels::ActivationFunction function, double x) {
+  if (function == kernels::ActivationFunction::relu) return x <= 0 ? 0 : x;
+  if (function == kernels::ActivationFunction::tanh) return std::tanh(x);
+  return x * (function == kernels::ActivationFunction::silu ? sigmoid(x) : normal_below(x));
 }
 
-double slope(kernels::Curve curve, double saved) {
-  if (curve == kernels::Curve::relu) return saved <= 0 ? 0 : 1;
-  if (curve == kernels::Curve::tanh) return 1 - saved * saved;
-  if (curve == kernels::Curve::silu) return sigmoid(saved) * (1 + saved * sigmoid(-saved));
+double slope(kernels::ActivationFunction function, double saved) {
+  if (function == kernels::ActivationFunction::relu) return saved <= 0 ? 0 : 1;
+  if (function == kernels::ActivationFunction::tanh) return 1 - saved * saved;
+  if (function == kernels::ActivationFunction::silu) return sigmoid(saved) * (1 + saved * sigmoid(-saved));
   return normal_below(saved) + saved * std::exp(-saved * saved / 2) / std::sqrt(2 * std::numbers::pi);
 }
 
@@ -116,16 +116,16 @@ void run(const kernels::Dropout& k) {
 void run(const kernels::Activate& k) {
   const HostArray x(k.x, k.type), y(k.y, k.type);
 #pragma omp parallel for
-  for (int64_t i = 0; i < k.count; ++i) y.set(i, height(k.curve, x[i]));
+  for (int64_t i = 0; i < k.count; ++i) y.set(i, height(k.function, x[i]));
 }
 
 void run(const kernels::ActivateBackward& k) {
   const HostArray saved(k.saved, k.type), dy(k.dy, k.type), dx(k.dx, k.type);
 #pragma omp parallel for
-  for (int64_t i = 0; i < k.count; ++i) dx.set(i, dy[i] * slope(k.curve, saved[i]));
+  for (int64_t i = 0; i < k.count; ++i) dx.set(i, dy[i] * slope(k.function, saved[i]));
 }
 
-void run(const kernels::Compare& k) {
+void run(const kernels::MeanSquaredError& k) {
   const HostArray predictions(k.predictions, k.type), values(k.values, DType::f32), errors(k.errors, DType::f32);
   const HostArray dpredictions(k.dpredictions, k.type);
 #pragma omp parallel for

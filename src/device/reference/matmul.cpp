@@ -2,7 +2,7 @@
 #include <array>
 #include <vector>
 
-#include "kernels.hpp"
+#include "run.hpp"
 
 namespace tessera::reference {
 namespace {

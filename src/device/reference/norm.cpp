@@ -1,7 +1,7 @@
 #include <cmath>
 #include <vector>
 
-#include "kernels.hpp"
+#include "run.hpp"
 
 namespace tessera::reference {
 namespace {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels.hpp"
+#include "run.hpp"
 
 namespace tessera::reference {
 namespace {

@@ -1,4 +1,4 @@
-#include "kernels.hpp"
+#include "run.hpp"
 
 namespace tessera {
 

@@ -1,5 +1,5 @@
 // Built only with cudnn-frontend. It loads cuDNN, but needs no GPU.
-#include "device/cuda/attention_graph.hpp"
+#include "device/cuda/attention/attention_graph.hpp"
 
 #include "catch.hpp"
 

@@ -48,24 +48,24 @@ class StoredMatrix {
   cuda::MatrixLayout layout_;
 };
 
-void multiply_column_major(const cuda::Product& product, int64_t batch) {
-  const cuda::ProductLayout layout = cuda::layout_of(product);
-  const StoredMatrix a(product.a.data, layout.a, batch);
-  const StoredMatrix b(product.b.data, layout.b, batch);
-  const StoredMatrix c(product.c.data, layout.c, batch);
+void multiply_column_major(const cuda::Gemm& gemm, int64_t batch) {
+  const cuda::GemmLayout layout = cuda::layout_of(gemm);
+  const StoredMatrix a(gemm.a.data, layout.a, batch);
+  const StoredMatrix b(gemm.b.data, layout.b, batch);
+  const StoredMatrix c(gemm.c.data, layout.c, batch);
   if (a.rows() != c.rows() || a.columns() != b.rows() || b.columns() != c.columns()) fail("the layouts do not match");
   const std::vector<float> rows = a.lines(true);
   const std::vector<float> columns = b.lines(false);
   const int64_t depth = a.columns();
   for (int64_t i = 0; i < c.rows(); ++i) {
     const float bias = with_real_type(layout.c.type, [&]<class T>(T) {
-      return layout.bias_alignment == 0 ? 0 : static_cast<float>(static_cast<const T*>(product.bias)[i]);
+      return layout.bias_alignment == 0 ? 0 : static_cast<float>(static_cast<const T*>(gemm.bias)[i]);
     });
     for (int64_t j = 0; j < c.columns(); ++j) {
       float sum = 0;
 #pragma omp simd reduction(+ : sum)
       for (int64_t l = 0; l < depth; ++l) sum += rows[i * depth + l] * columns[j * depth + l];
-      c.set(i, j, product.scale * sum + bias + (layout.accumulate ? c.get(i, j) : 0));
+      c.set(i, j, gemm.scale * sum + bias + (layout.accumulate ? c.get(i, j) : 0));
     }
   }
 }
@@ -86,10 +86,11 @@ void convolve(const kernels::WindowShape& shape, float beta, const cuda::WindowC
 void run_described(const cuda::WindowDescriptors& d, const cuda::WindowCall& at) {
   using cuda::WindowWork;
   const bool pools = d.work == WindowWork::pooling || d.work == WindowWork::pooling_gradient;
-  const auto sweep = [&](int side) {
-    return kernels::Sweep{d.x[2 + side], pools ? d.window[side] : d.filter[2 + side], d.stride[side], d.padding[side]};
+  const auto axis = [&](int side) {
+    return kernels::WindowAxis{d.x[2 + side], pools ? d.window[side] : d.filter[2 + side], d.stride[side],
+                               d.padding[side]};
   };
-  const kernels::WindowShape s{d.x[0], d.x[1], d.filter[0], sweep(0), sweep(1), d.type};
+  const kernels::WindowShape s{d.x[0], d.x[1], d.filter[0], axis(0), axis(1), d.type};
   const bool sizes_agree = d.filter[1] == s.channels && d.y[0] == s.samples && d.y[1] == s.out_channels &&
                            d.y[2] == s.rows.out() && d.y[3] == s.columns.out();
   if (!sizes_agree) fail("the descriptors do not match");
@@ -123,13 +124,13 @@ struct EmulatingLauncher {
   int64_t shared_bytes_limit() const { return gpu.shared_bytes; }
   static void zero(void* address, int64_t bytes) { std::memset(address, 0, bytes); }
 
-  bool multiply(const cuda::Product& product) const {
-    for (int64_t batch = 0; gpu.has_products && batch < product.batch; ++batch) multiply_column_major(product, batch);
-    return gpu.has_products;
+  bool multiply(const cuda::Gemm& gemm) const {
+    for (int64_t batch = 0; gpu.has_algorithms && batch < gemm.batch; ++batch) multiply_column_major(gemm, batch);
+    return gpu.has_algorithms;
   }
   bool windows(const cuda::WindowCall& call) const {
-    if (gpu.has_products) run_described(descriptors_of(call), call);
-    return gpu.has_products;
+    if (gpu.has_algorithms) run_described(descriptors_of(call), call);
+    return gpu.has_algorithms;
   }
 };
 

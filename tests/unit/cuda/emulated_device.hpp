@@ -7,7 +7,7 @@ namespace tessera::test {
 struct EmulatedGpu {
   int64_t resident_blocks = 0;
   int64_t shared_bytes = 0;
-  bool has_products = true;       // Otherwise its cuBLASLt and cuDNN have no algorithm for anything.
+  bool has_algorithms = true;     // Otherwise its cuBLASLt and cuDNN have no algorithm for anything.
   int64_t workspace_divisor = 1;  // Attention gets only this part of its grant.
 };
 

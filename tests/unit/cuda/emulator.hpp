@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "device/cuda/kernels/thread.hpp"
+#include "device/cuda/launch/thread.hpp"
 
 // Runs CUDA kernels on the host, with a fiber for each thread.
 namespace tessera::test {

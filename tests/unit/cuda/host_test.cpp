@@ -2,10 +2,10 @@
 #include <numeric>
 
 #include "catch.hpp"
-#include "device/cuda/attention_blocks.hpp"
-#include "device/cuda/attention_slices.hpp"
+#include "device/cuda/attention/attention_blocks.hpp"
+#include "device/cuda/attention/attention_slices.hpp"
+#include "device/cuda/cublas/gemm_admission.hpp"
 #include "device/cuda/gpu_choice.hpp"
-#include "device/cuda/product_admission.hpp"
 #include "device/cuda/shared_library.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/selftest/kernel_check.hpp"
@@ -200,9 +200,9 @@ TEST_CASE("The self-test grants some attention so little that it is sliced by ke
 
 TEST_CASE("A product with few results is tuned only where bits need not repeat", "[cuda]") {
   const auto tuned = [](int64_t m, int64_t n, int64_t k, bool deterministic) {
-    kernels::Matmul product{m, n, k};
-    product.workspace.bytes = cuda_workspace_grant(product, {DeviceKind::cuda, 1, deterministic});
-    return may_tune(product, deterministic);
+    kernels::Matmul gemm{m, n, k};
+    gemm.workspace.bytes = cuda_workspace_grant(gemm, {DeviceKind::cuda, 1, deterministic});
+    return may_tune(gemm, deterministic);
   };
   CHECK(tuned(1024, 512, 4096, true));
   CHECK_FALSE(tuned(1023, 512, 4096, true));
@@ -224,7 +224,7 @@ TEST_CASE("A deterministic job admits the algorithms that give the bits of the f
 TEST_CASE("Algorithm 66 never runs with a split that does not divide the sum", "[cuda]") {
   const std::vector<Suggestion> unsplit = {{66, 1}, {21, 1}};
   for (const bool transposed : {false, true}) {
-    const ProductLayout layout = layout_of({.m = 35, .n = 70, .k = 48, .a = {.transposed = transposed}});
+    const GemmLayout layout = layout_of({.m = 35, .n = 70, .k = 48, .a = {.transposed = transposed}});
     const auto sound = [&](const std::vector<Suggestion>& first) {
       return sound_algorithms(layout, [&](bool may_split) { return may_split ? first : unsplit; });
     };

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "catch.hpp"
-#include "device/cuda/kernels/map.hpp"
+#include "device/cuda/launch/map.hpp"
 #include "emulated_device.hpp"
 #include "emulator.hpp"
 #include "tessera/core/units.hpp"
@@ -74,17 +74,17 @@ TEST_CASE("Blocked attention splits samples and queries to fit a smaller workspa
 
 TEST_CASE("Products run where cuBLASLt has no algorithm", "[cuda]") {
   EmulatedGpu gpu = tiny_gpu;
-  gpu.has_products = false;
+  gpu.has_algorithms = false;
   CHECK(check_cases(gpu, [](const Kernel& kernel) {
-          const auto* product = std::get_if<Matmul>(&kernel);
+          const auto* gemm = std::get_if<Matmul>(&kernel);
           const auto* batched = std::get_if<AttentionBackward>(&kernel);
-          return (product != nullptr && product->m <= 20) || (batched != nullptr && batched->shape.head_width == 6);
+          return (gemm != nullptr && gemm->m <= 20) || (batched != nullptr && batched->shape.head_width == 6);
         }) == 2);
 }
 
 TEST_CASE("Convolution and pooling run where cuDNN has no algorithm", "[cuda]") {
   EmulatedGpu gpu = tiny_gpu;
-  gpu.has_products = false;
+  gpu.has_algorithms = false;
   CHECK(
       check_cases(
           gpu, is_one_of<Convolution, ConvolutionInputGradient, ConvolutionWeightGradient, Pooling, PoolingBackward>) ==

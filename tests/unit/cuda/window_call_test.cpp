@@ -1,4 +1,4 @@
-#include "device/cuda/window_call.hpp"
+#include "device/cuda/cudnn/window_call.hpp"
 
 #include <set>
 
@@ -42,7 +42,7 @@ TEST_CASE("Algorithms with atomics are admitted only where bits need not repeat"
 }
 
 TEST_CASE("Images beyond 2^31 elements go to cuDNN in slices of samples", "[cuda]") {
-  const kernels::Sweep side{1024, 3, 1, 1};
+  const kernels::WindowAxis side{1024, 3, 1, 1};
   std::byte start{};
   const WindowCall call{.shape = {70, 3, 64, side, side, DType::bf16}, .x = Ref::at(&start), .y = Ref::at(&start)};
   const auto offset = [&](const Ref& ref) {

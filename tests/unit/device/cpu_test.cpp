@@ -6,7 +6,7 @@
 
 #include "catch.hpp"
 #include "device/back_ends.hpp"
-#include "device/cpu/native_products.hpp"
+#include "device/cpu/onednn/matmul.hpp"
 #include "device/cpu/parallel.hpp"
 #include "tessera/device/reference.hpp"
 #include "tessera/selftest/check_cases.hpp"
@@ -51,9 +51,9 @@ TEST_CASE("products of several blocks, on a grid of threads", "[device]") {
     for (const DType type : {DType::f32, DType::bf16}) {
       for (const auto& [tokens, inputs, outputs] :
            {std::tuple{1030, 3, 1041}, {70, 800, 50}, {800, 40, 30}, {2, 70001, 2}}) {
-        check_passes(*device, {check::forward_product(tokens, inputs, outputs, type, true)});
-        check_passes(*device, {check::input_gradient_product(tokens, inputs, outputs, type)});
-        check_passes(*device, {check::weight_gradient_product(tokens, inputs, outputs, type)});
+        check_passes(*device, {check::forward_matmul(tokens, inputs, outputs, type, true)});
+        check_passes(*device, {check::input_gradient_matmul(tokens, inputs, outputs, type)});
+        check_passes(*device, {check::weight_gradient_matmul(tokens, inputs, outputs, type)});
       }
     }
   }
@@ -66,16 +66,16 @@ TEST_CASE("bf16 products of every form are right where pairs of terms, bands and
   for (const auto& [threads, level] : {std::pair{2, cpu::VectorLevel::baseline}, {1, best}, {3, best}}) {
     cpu::vector_level() = level;
     const auto device = open_cpu(threads);
-    check_passes(*device, {check::forward_product(14, 2048, 512, DType::bf16, true)});
+    check_passes(*device, {check::forward_matmul(14, 2048, 512, DType::bf16, true)});
     for (int form = 0; form < 24; ++form) {
       const int64_t terms = form % 3 == 0 ? one_of({514, 1026, 2050}) : one_of({2, 6, 7, 30, 34, 512});
       const int64_t m = one_of({1, 13, 97, 200}), n = terms < 512 ? one_of({1, 17, 257, 520}) : one_of({3, 65});
-      Matmul product = check::weight_gradient_product(terms, n, m, DType::bf16);
-      product.a_transposed = form % 2 == 1;
-      product.b_transposed = form / 2 % 2 == 1;
-      product.accumulate = form / 4 % 2 == 1;
-      product.out_type = product.accumulate ? DType::f32 : DType::bf16;
-      check_passes(*device, {product});
+      Matmul matmul = check::weight_gradient_matmul(terms, n, m, DType::bf16);
+      matmul.a_transposed = form % 2 == 1;
+      matmul.b_transposed = form / 2 % 2 == 1;
+      matmul.accumulate = form / 4 % 2 == 1;
+      matmul.out_type = matmul.accumulate ? DType::f32 : DType::bf16;
+      check_passes(*device, {matmul});
     }
   }
 }
@@ -118,27 +118,27 @@ TEST_CASE("oneDNN's primitives are given each form of a product rightly", "[devi
   std::vector<float> a = whole_numbers(m * k), b = whole_numbers(k * n), bias = whole_numbers(n);
   const auto device = open_cpu(1);
   const Allocation space = device->allocate(Pool::device, MiB);
-  cpu::NativeProducts products;
+  cpu::OneDnnMatmuls matmuls;
   for (int form = 0; form < 12; ++form) {
     CAPTURE(form);
     std::vector<float> found = whole_numbers(m * n), expected = found;
-    Matmul product{m,
-                   n,
-                   k,
-                   form % 2 == 1,
-                   form / 2 % 2 == 1,
-                   form / 4 == 1,
-                   DType::f32,
-                   DType::f32,
-                   Ref::at(a.data()),
-                   Ref::at(b.data())};
-    if (form / 4 == 2) product.bias = Ref::at(bias.data());
-    product.workspace = {Ref::at(space.get()), MiB};
-    product.c = Ref::at(expected.data());
-    run_reference(product);
-    product.c = Ref::at(found.data());
-    REQUIRE(products.prepare(product));
-    products.run(product);
+    Matmul matmul{m,
+                  n,
+                  k,
+                  form % 2 == 1,
+                  form / 2 % 2 == 1,
+                  form / 4 == 1,
+                  DType::f32,
+                  DType::f32,
+                  Ref::at(a.data()),
+                  Ref::at(b.data())};
+    if (form / 4 == 2) matmul.bias = Ref::at(bias.data());
+    matmul.workspace = {Ref::at(space.get()), MiB};
+    matmul.c = Ref::at(expected.data());
+    run_reference(matmul);
+    matmul.c = Ref::at(found.data());
+    REQUIRE(matmuls.prepare(matmul));
+    matmuls.run(matmul);
     CHECK(found == expected);
   }
 }

@@ -1,4 +1,4 @@
-#include "device/cpu/windows.hpp"
+#include "device/cpu/onednn/windows.hpp"
 
 #include <omp.h>
 
@@ -29,14 +29,14 @@ std::vector<Kernel> convolutions(const WindowShape& shape) {
 TEST_CASE("convolutions and poolings of random shapes fit their workspace on any team", "[device]") {
   std::mt19937 random(3);
   const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
-  const auto sweep = [&] {
+  const auto axis = [&] {
     const int64_t kernel = up_to(5);
-    return Sweep{kernel + up_to(12) - 1, kernel, up_to(3), up_to(kernel / 2 + 1) - 1};
+    return WindowAxis{kernel + up_to(12) - 1, kernel, up_to(3), up_to(kernel / 2 + 1) - 1};
   };
   for (const int threads : {1, 3, 8}) {
     const auto device = open_cpu_device({.threads = threads}, Job::world());
     for (int trial = 0; trial < 8; ++trial) {
-      WindowShape shape{up_to(5), up_to(35), up_to(35), sweep(), sweep(), trial % 2 == 0 ? DType::f32 : DType::bf16};
+      WindowShape shape{up_to(5), up_to(35), up_to(35), axis(), axis(), trial % 2 == 0 ? DType::f32 : DType::bf16};
       std::vector<Kernel> list = convolutions(shape);
       shape.out_channels = shape.channels;
       list.insert(list.end(), {Pooling{shape, true, present, present},
@@ -89,7 +89,7 @@ TEST_CASE("the usual layers get oneDNN's fast bf16 code within their grants", "[
   for (const int threads : {2, 48}) {
     omp_set_num_threads(threads);
     cpu::Windows windows(true);
-    for (const auto& [channels, out_channels, side] : {std::tuple{3, 64, Sweep{224, 7, 2, 3}},
+    for (const auto& [channels, out_channels, side] : {std::tuple{3, 64, WindowAxis{224, 7, 2, 3}},
                                                        {1, 32, {28, 3, 1, 1}},
                                                        {64, 128, {56, 1, 2, 0}},
                                                        {128, 256, {28, 3, 2, 1}},

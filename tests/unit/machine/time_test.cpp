@@ -12,7 +12,7 @@ namespace {
 constexpr Ref some = {.slot = 0};
 constexpr DType f32 = DType::f32, bf16 = DType::bf16;
 
-Matmul product(int64_t m, int64_t n, int64_t k, DType type) {
+Matmul matmul(int64_t m, int64_t n, int64_t k, DType type) {
   return {.m = m, .n = n, .k = k, .in_type = type, .out_type = type, .a = some, .b = some, .c = some};
 }
 
@@ -20,10 +20,10 @@ Matmul product(int64_t m, int64_t n, int64_t k, DType type) {
 
 TEST_CASE("A kernel takes its launch, and the slower of its products and its traffic", "[simulator]") {
   const Processor processor = {.fp32_rate = 2, .bf16_rate = 8, .memory_bandwidth = 4, .launch_seconds = 0.5};
-  CHECK(kernel_seconds(product(10, 20, 30, f32), processor) == 6000.5);
-  CHECK(kernel_seconds(product(10, 20, 30, bf16), processor) == 1500.5);
+  CHECK(kernel_seconds(matmul(10, 20, 30, f32), processor) == 6000.5);
+  CHECK(kernel_seconds(matmul(10, 20, 30, bf16), processor) == 1500.5);
 
-  Matmul outer = product(10, 20, 1, f32);
+  Matmul outer = matmul(10, 20, 1, f32);
   outer.workspace = {some, 1000};
   CHECK(kernel_seconds(outer, processor) == 0.5 + 10 + 20 + 200);
   outer.accumulate = true;
@@ -43,7 +43,7 @@ TEST_CASE("The typical GPU matches kernels timed on an H100", "[simulator]") {
   CHECK(error(Attention{shape, some, some, some}, 154e-6) < 0.02);
   CHECK(error(AttentionBackward{shape, some, some, some, some, some}, 638e-6) < 0.02);
   CHECK(error(Gelu{1 << 27, bf16, some, some}, 4.0 * (1 << 27) / 2.7e12) < 0.02);
-  const double rate = 2.0 * 32768 * 3072 * 768 / kernel_seconds(product(32768, 3072, 768, bf16), h100);
+  const double rate = 2.0 * 32768 * 3072 * 768 / kernel_seconds(matmul(32768, 3072, 768, bf16), h100);
   CHECK((rate > 535e12 && rate < 790e12));
 }
 
@@ -81,10 +81,10 @@ TEST_CASE("MPI's sums add to a reduction's time", "[simulator]") {
 
 TEST_CASE("Thin products, narrow heads and short sequences fall short of the product rate", "[simulator]") {
   const Processor processor = {.fp32_rate = 64, .bf16_rate = 256, .memory_bandwidth = 1e30, .operand_bandwidth = 2};
-  CHECK(kernel_seconds(product(10, 20, 32, f32), processor) == 200 + 2 * (320 + 640 + 200));
+  CHECK(kernel_seconds(matmul(10, 20, 32, f32), processor) == 200 + 2 * (320 + 640 + 200));
   const auto rate = [](const Processor& any, int64_t sequence, int64_t width, DType type) {
     const Kernel kernel = Attention{{1, sequence, 1, 1, width, type}, some, some, some};
-    return product_operations(kernel) / kernel_seconds(kernel, any);
+    return matmul_operations(kernel) / kernel_seconds(kernel, any);
   };
   CHECK(std::abs(rate(processor, 1024, 64, f32) / 64 - 1) < 1e-9);
   CHECK(std::abs(rate(processor, 1024, 32, f32) / (64 * 2.0 / 3) - 1) < 1e-9);

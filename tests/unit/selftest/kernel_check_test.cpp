@@ -95,7 +95,7 @@ TEST_CASE("the kernel check catches a faulty device", "[selftest]") {
 }
 
 TEST_CASE("the kernel check catches a product in TF32", "[selftest]") {
-  check_caught({check::forward_product(8, 768, 8, DType::f32, false)}, "by norm", [](const Kernel& kernel) {
+  check_caught({check::forward_matmul(8, 768, 8, DType::f32, false)}, "by norm", [](const Kernel& kernel) {
     Matmul k = std::get<Matmul>(kernel);
     std::vector<uint32_t> a(k.a.as<uint32_t>(), k.a.as<uint32_t>() + k.m * k.k);
     for (uint32_t& bits : a) bits = (bits + 0x1000) & ~0x1fffU;

@@ -1,16 +1,16 @@
 #pragma once
 
-#include "blocked_attention.hpp"
-#include "cross_entropy.hpp"
+#include "../launch/sums.hpp"
+#include "attention.hpp"
+#include "convolution.hpp"
 #include "elementwise.hpp"
 #include "embedding.hpp"
 #include "grouped_norms.hpp"
-#include "image.hpp"
+#include "loss.hpp"
 #include "matmul.hpp"
 #include "norm.hpp"
 #include "optimizer.hpp"
 #include "shards.hpp"
-#include "sums.hpp"
 #include "tessera/kernels/kernel.hpp"
 
 namespace tessera::cuda {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "map.hpp"
-#include "sums.hpp"
+#include "../launch/map.hpp"
+#include "../launch/sums.hpp"
 #include "tessera/kernels/attention.hpp"
 #include "tessera/kernels/elementwise.hpp"
 #include "tessera/kernels/scalar.hpp"

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "sums.hpp"
-#include "team.hpp"
+#include "../launch/sums.hpp"
+#include "../launch/team.hpp"
 #include "tessera/kernels/norm.hpp"
 
 namespace tessera::cuda {

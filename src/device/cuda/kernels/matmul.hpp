@@ -1,14 +1,14 @@
 #pragma once
 
-#include "../product.hpp"
-#include "map.hpp"
+#include "../cublas/gemm.hpp"
+#include "../launch/map.hpp"
 
 namespace tessera::cuda {
 
 // A thread for each element. It is slow, and serves only where cuBLASLt offers no algorithm.
 template <class In, class Out>
-struct ProductBody {
-  Product p;
+struct GemmBody {
+  Gemm p;
 
   template <int N>
   TESSERA_DEVICE void at(int64_t index) const {
@@ -33,18 +33,18 @@ struct ProductBody {
 };
 
 template <class Launcher>
-void multiply(Launcher& launcher, const Product& product) {
-  if (launcher.multiply(product)) return;
-  with_real_type(product.a.type, [&]<class In>(In) {
-    with_real_type(product.c.type, [&]<class Out>(Out) {
-      map_range<1>(launcher, ProductBody<In, Out>{product}, {0, product.batch * product.m * product.n});
+void multiply(Launcher& launcher, const Gemm& gemm) {
+  if (launcher.multiply(gemm)) return;
+  with_real_type(gemm.a.type, [&]<class In>(In) {
+    with_real_type(gemm.c.type, [&]<class Out>(Out) {
+      map_range<1>(launcher, GemmBody<In, Out>{gemm}, {0, gemm.batch * gemm.m * gemm.n});
     });
   });
 }
 
 template <class Launcher>
 void run(const kernels::Matmul& k, Launcher& launcher) {
-  multiply(launcher, product_of(k));
+  multiply(launcher, gemm_of(k));
 }
 
 }  // namespace tessera::cuda

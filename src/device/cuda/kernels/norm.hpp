@@ -1,7 +1,7 @@
 #pragma once
 
-#include "row.hpp"
-#include "sums.hpp"
+#include "../launch/row.hpp"
+#include "../launch/sums.hpp"
 #include "tessera/kernels/norm.hpp"
 
 namespace tessera::cuda {
@@ -18,7 +18,7 @@ struct NormKernel {
     Floats<N> values[RowShare<N>::slots];
     share.held([&](int slot, int64_t column) { values[slot] = input(start + column); });
     if (k.branch) {
-      share.sweep(
+      share.axis(
           values, [&](int64_t column) { return input(start + column); },
           [&](const Floats<N>& sum, int64_t column) { store(k.sum.as<float>() + start + column, sum); });
     }
@@ -26,7 +26,7 @@ struct NormKernel {
     const auto read = [&](int64_t column) { return load<N>(row + column); };
     const auto average = [&](auto term) {
       float total = 0;
-      share.sweep(values, read, [&](const Floats<N>& x, int64_t) {
+      share.axis(values, read, [&](const Floats<N>& x, int64_t) {
         for (int i = 0; i < N; ++i) total += term(x[i]);
       });
       return sum_block(total) / static_cast<float>(k.width);
@@ -34,7 +34,7 @@ struct NormKernel {
     const float mean = k.centred ? average([](float x) { return x; }) : 0.0F;
     const float rstd = 1 / sqrtf(average([&](float x) { return (x - mean) * (x - mean); }) + k.epsilon);
 
-    share.sweep(values, read, [&](const Floats<N>& x, int64_t column) {
+    share.axis(values, read, [&](const Floats<N>& x, int64_t column) {
       const Floats<N> gain = load<N>(k.gain.as<float>() + column);
       const Floats<N> bias = k.bias ? load<N>(k.bias.as<float>() + column) : Floats<N>{};
       store(k.y.as<T>() + start + column, generate<N>([&](int i) { return (x[i] - mean) * rstd * gain[i] + bias[i]; }));
@@ -104,7 +104,7 @@ struct NormBackwardKernel {
 
     // The sums of dy * gain, and of that times the normalised input.
     Floats<2> totals{};
-    share.sweep(inputs, read, [&](const Inputs& in, int64_t column) {
+    share.axis(inputs, read, [&](const Inputs& in, int64_t column) {
       const Floats<N> gain = load<N>(k.gain.as<float>() + column);
       const Floats<N> dy = widen(in.dy);
       for (int i = 0; i < N; ++i) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "map.hpp"
+#include "../launch/map.hpp"
 #include "tessera/kernels/optimizer.hpp"
 #include "tessera/kernels/scalar.hpp"
 

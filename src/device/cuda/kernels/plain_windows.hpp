@@ -1,7 +1,7 @@
 #pragma once
 
-#include "../window_call.hpp"
-#include "team.hpp"
+#include "../cudnn/window_call.hpp"
+#include "../launch/team.hpp"
 
 // Convolution and pooling with a thread for each result, or a block for each weight. They are slow, and serve only
 // where cuDNN offers no algorithm.
@@ -19,13 +19,13 @@ TESSERA_DEVICE Pixel pixel_of(int64_t index, int64_t channels, int64_t rows, int
 }
 
 // Where a window's tap lies along one side, or -1 in the padding.
-TESSERA_DEVICE int64_t covered(const kernels::Sweep& side, int64_t window, int64_t tap) {
+TESSERA_DEVICE int64_t covered(const kernels::WindowAxis& side, int64_t window, int64_t tap) {
   const int64_t place = window * side.stride - side.padding + tap;
   return place < side.size && place >= 0 ? place : -1;
 }
 
 // The window whose tap lies on this place, or -1.
-TESSERA_DEVICE int64_t covering(const kernels::Sweep& side, int64_t place, int64_t tap) {
+TESSERA_DEVICE int64_t covering(const kernels::WindowAxis& side, int64_t place, int64_t tap) {
   const int64_t start = place + side.padding - tap;
   if (start < 0) return -1;
   const Place window = place_of(start, side.stride);
@@ -82,13 +82,13 @@ struct PlainWindowBody {
   TESSERA_DEVICE void for_covered(const Pixel& out, Visit visit) const {
     for_taps(
         call.shape, out.row, out.column,
-        [](const kernels::Sweep& side, int64_t at, int64_t tap) { return covered(side, at, tap); }, visit);
+        [](const kernels::WindowAxis& side, int64_t at, int64_t tap) { return covered(side, at, tap); }, visit);
   }
   template <class Visit>
   TESSERA_DEVICE void for_covering(const Pixel& in, Visit visit) const {
     for_taps(
         call.shape, in.row, in.column,
-        [](const kernels::Sweep& side, int64_t at, int64_t tap) { return covering(side, at, tap); }, visit);
+        [](const kernels::WindowAxis& side, int64_t at, int64_t tap) { return covering(side, at, tap); }, visit);
   }
 
   TESSERA_DEVICE float convolution(const Pixel& out) const {

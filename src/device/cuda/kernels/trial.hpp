@@ -1,6 +1,6 @@
 #pragma once
 
-#include "map.hpp"
+#include "../launch/map.hpp"
 #include "tessera/core/random.hpp"
 
 // For trying a product's algorithms against each other.

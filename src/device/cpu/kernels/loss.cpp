@@ -1,0 +1,126 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "../column_sums.hpp"
+#include "run.hpp"
+#include "tessera/kernels/scalar.hpp"
+
+namespace tessera::cpu {
+namespace {
+
+// Passes over a NaN, which the exponentials then meet.
+template <class T>
+float largest_of(int64_t count, const T* values) {
+  constexpr int64_t lanes = 32;
+  float largest[lanes];
+  std::fill_n(largest, lanes, -std::numeric_limits<float>::infinity());
+  for (int64_t first = 0; first < count; first += lanes) {
+    for_lanes(std::min(lanes, count - first), [&largest, part = values + first](int64_t i) {
+      const auto value = float(part[i]);
+      largest[i] = value > largest[i] ? value : largest[i];
+    });
+  }
+  return *std::max_element(largest, largest + lanes);
+}
+
+// The denominator of a softmax: the sum of exp(x - largest).
+struct Normaliser {
+  float largest = -std::numeric_limits<float>::infinity();
+  double total = 0;
+};
+
+template <class T>
+Normaliser measure(int64_t count, const T* logits) {
+  const float largest = largest_of(count, logits);
+  return {largest, long_sum(count, [=](int64_t c) { return scalar::exp(float(logits[c]) - largest); })};
+}
+
+// The same, and leaves each exponential in its logit's place.
+Normaliser exponentiate(int64_t count, float* logits) {
+  const float largest = largest_of(count, logits);
+  return {largest, long_sum(count, [=](int64_t c) { return logits[c] = scalar::exp(logits[c] - largest); })};
+}
+
+Normaliser merge_shards(const kernels::CrossEntropy& k, int64_t row) {
+  const auto log_sum = [&](int64_t part) { return k.log_sums.as<float>()[part * k.rows + row]; };
+  Normaliser merged;
+  for (int64_t part = 0; part < k.parts; ++part) merged.largest = std::max(merged.largest, log_sum(part));
+  for (int64_t part = 0; part < k.parts; ++part) merged.total += std::exp(double{log_sum(part)} - merged.largest);
+  return merged;
+}
+
+template <class T>
+float score_row(const kernels::CrossEntropy& k, int64_t row) {
+  T* logits = k.logits.as<T>() + row * k.columns;
+  if (k.targets.as<int32_t>()[row] == unscored) {
+    if (k.step) std::fill_n(logits, k.columns, T(0.0F));
+    return 0;
+  }
+  const int64_t classes = scalar::classes_held(k);
+  const int64_t target = k.targets.as<int32_t>()[row] - part_number(k.part) * k.columns;
+  const bool holds_target = target >= 0 && target < classes;
+  const float target_logit = holds_target ? float(logits[target]) : 0;
+  // In bf16 the exponentials would be rounded twice.
+  const bool reuses = std::is_same_v<T, float> && k.step && !k.log_sums;
+  const Normaliser normaliser = [&] {
+    if (reuses) return exponentiate(classes, k.logits.as<float>() + row * k.columns);
+    return k.log_sums ? merge_shards(k, row) : measure(classes, logits);
+  }();
+  const float chosen = target_logit - normaliser.largest;
+  const float loss = holds_target ? static_cast<float>(std::log(normaliser.total) - chosen) : 0;
+  if (!k.step) return loss;
+
+  const float weight = k.step.as<StepValues>()->target_weight;
+  const auto scale = static_cast<float>(weight / normaliser.total);
+  if (reuses) {
+    for_lanes(classes, [=](int64_t c) { logits[c] = T(float(logits[c]) * scale); });
+  } else {
+    for_lanes(classes, [=, largest = normaliser.largest](int64_t c) {
+      logits[c] = T(scalar::exp(float(logits[c]) - largest) * scale);
+    });
+  }
+  if (holds_target) logits[target] = T(static_cast<float>((scalar::exp(chosen) / normaliser.total - 1) * weight));
+  std::fill(logits + classes, logits + k.columns, T(0.0F));
+  return loss;
+}
+
+}  // namespace
+
+void run(const kernels::ColumnSum& k) {
+  const ColumnSums sums(k.workspace, k.rows, k.columns);
+  with_real_type(k.type, [&]<class T>(T) {
+    sums.collect([&](int64_t row, float* partial) { add_to(k.columns, k.in.as<T>() + row * k.columns, partial); });
+  });
+  sums.add_into({0, k.columns}, k.sums.as<float>());
+}
+
+void run(const kernels::Sum& k) {
+  auto* partial = k.workspace.memory.as<double>();
+  const int64_t parts = parts_for(k.count);
+  for_parts(parts, [&](int64_t part) {
+    const Range range = share(k.count, parts, part);
+    const auto value = [in = k.in.as<float>() + range.begin](int64_t i) { return double{in[i]}; };
+    partial[part] = k.squares ? sum_lanes(range.size(), [=](int64_t i) { return value(i) * value(i); })
+                              : sum_lanes(range.size(), value);
+  });
+  *k.total.as<double>() += std::accumulate(partial, partial + parts, 0.0);
+}
+
+void run(const kernels::LogSumExp& k) {
+  with_real_type(k.type, [&]<class T>(T) {
+    for_rows(k.rows, k.columns, [&](int64_t row) {
+      const Normaliser normaliser = measure(scalar::classes_held(k), k.logits.as<T>() + row * k.columns);
+      k.log_sums.as<float>()[row] = static_cast<float>(normaliser.largest + std::log(normaliser.total));
+    });
+  });
+}
+
+void run(const kernels::CrossEntropy& k) {
+  with_real_type(k.type, [&]<class T>(T) {
+    for_rows(k.rows, k.columns, [&](int64_t row) { k.losses.as<float>()[row] = score_row<T>(k, row); });
+  });
+}
+
+}  // namespace tessera::cpu

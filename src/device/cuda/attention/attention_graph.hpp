@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "../runtime.hpp"
+#include "attention_slices.hpp"
+
+// cuDNN's fused attention. A build without cudnn-frontend links a file in which every graph has an obstacle.
+namespace tessera::cuda {
+
+struct GraphRequest {
+  AttentionSlice slice;
+  bool backward = false;
+  bool deterministic = true;
+  int capability = 0;  // 90 is sm_90.
+};
+
+class AttentionGraph {
+ public:
+  virtual ~AttentionGraph() = default;
+  virtual int64_t workspace_bytes() const = 0;
+  virtual void run(const PortAddresses& addresses, void* workspace, cudaStream_t stream) const = 0;
+};
+
+struct BuiltGraph {
+  std::unique_ptr<AttentionGraph> graph;
+  std::string obstacle;  // Why there is none.
+};
+
+// Slow: cuDNN compiles a kernel.
+BuiltGraph build_attention_graph(const GraphRequest& request);
+
+// What cuDNN finds wrong with the graph's description, if anything. It needs no GPU.
+std::string validate_attention_graph(const GraphRequest& request);
+
+}  // namespace tessera::cuda

@@ -1,0 +1,185 @@
+#include "blas.hpp"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "../shared_library.hpp"
+#include "gemm_admission.hpp"
+#include "tessera/core/error.hpp"
+
+namespace tessera::cuda {
+namespace {
+
+struct Api {
+  SharedLibrary library{fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR)};
+  TESSERA_IMPORT(cublasLtCreate);
+  TESSERA_IMPORT(cublasLtDestroy);
+  TESSERA_IMPORT(cublasLtGetStatusString);
+  TESSERA_IMPORT(cublasLtMatmul);
+  TESSERA_IMPORT(cublasLtMatmulAlgoConfigGetAttribute);
+  TESSERA_IMPORT(cublasLtMatmulAlgoGetHeuristic);
+  TESSERA_IMPORT(cublasLtMatmulDescInit_internal);
+  TESSERA_IMPORT(cublasLtMatmulDescSetAttribute);
+  TESSERA_IMPORT(cublasLtMatmulPreferenceInit_internal);
+  TESSERA_IMPORT(cublasLtMatmulPreferenceSetAttribute);
+  TESSERA_IMPORT(cublasLtMatrixLayoutInit_internal);
+  TESSERA_IMPORT(cublasLtMatrixLayoutSetAttribute);
+};
+
+const Api& api() {
+  static const Api loaded;
+  return loaded;
+}
+
+void check(cublasStatus_t status, const char* doing) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  fail("cuBLASLt failed while {}: {}", doing, api().cublasLtGetStatusString(status));
+}
+
+// The library takes each attribute by address, and insists on its exact size.
+template <class Setter, class Descriptor, class Attribute, class Value>
+void set(Setter setter, Descriptor& descriptor, Attribute attribute, Value value) {
+  check(setter(&descriptor, attribute, &value, sizeof value), "describing a product");
+}
+
+void describe(cublasLtMatrixLayoutOpaque_t& descriptor, const MatrixLayout& matrix, int64_t batch) {
+  const cudaDataType type = matrix.type == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F;
+  check(api().cublasLtMatrixLayoutInit_internal(&descriptor, sizeof descriptor, type, matrix.rows, matrix.columns,
+                                                matrix.leading),
+        "describing a matrix");
+  if (batch == 1) return;
+  const auto setter = api().cublasLtMatrixLayoutSetAttribute;
+  set(setter, descriptor, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
+  set(setter, descriptor, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.batch_stride);
+}
+
+// Those of all products with one layout.
+struct Descriptors {
+  cublasLtMatmulDescOpaque_t operation{};
+  cublasLtMatrixLayoutOpaque_t a{}, b{}, c{};
+  std::vector<cublasLtMatmulAlgo_t> algorithms;
+  int chosen = 0;
+
+  explicit Descriptors(const GemmLayout& layout) {
+    check(api().cublasLtMatmulDescInit_internal(&operation, sizeof operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+          "describing a product");
+    const auto use = [](const MatrixLayout& matrix) { return int32_t{matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N}; };
+    const auto setter = api().cublasLtMatmulDescSetAttribute;
+    set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSA, use(layout.a));
+    set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSB, use(layout.b));
+    if (layout.bias_alignment != 0)
+      set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+    describe(a, layout.a, layout.batch);
+    describe(b, layout.b, layout.batch);
+    describe(c, layout.c, layout.batch);
+  }
+
+  void point_at(const void* bias) {
+    if (bias != nullptr) set(api().cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  }
+};
+
+void describe(cublasLtMatmulPreferenceOpaque_t& limits, const GemmLayout& layout, bool may_split) {
+  check(api().cublasLtMatmulPreferenceInit_internal(&limits, sizeof limits), "describing a product");
+  const auto setter = api().cublasLtMatmulPreferenceSetAttribute;
+  set(setter, limits, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, static_cast<uint64_t>(layout.workspace_bytes));
+  // The other schemes keep a split sum's parts in the result's type.
+  const uint32_t schemes = may_split ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE;
+  set(setter, limits, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, schemes);
+  set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, layout.a.alignment);
+  set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, layout.b.alignment);
+  set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, layout.c.alignment);
+  set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, layout.c.alignment);
+}
+
+Suggestion configuration_of(const cublasLtMatmulAlgo_t& algorithm) {
+  const auto get = [&](cublasLtMatmulAlgoConfigAttributes_t attribute) {
+    int32_t value = 0;
+    size_t written = 0;
+    check(api().cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value, sizeof value, &written),
+          "examining an algorithm");
+    return value;
+  };
+  return {get(CUBLASLT_ALGO_CONFIG_ID), get(CUBLASLT_ALGO_CONFIG_SPLITK_NUM)};
+}
+
+}  // namespace
+
+struct Blas::State {
+  cublasLtHandle_t handle = nullptr;
+  std::map<GemmLayout, Descriptors> known;
+
+  Descriptors& descriptors_of(const Gemm& gemm) {
+    const GemmLayout layout = layout_of(gemm);
+    const auto [entry, fresh] = known.try_emplace(layout, layout);
+    Descriptors& descriptors = entry->second;
+    descriptors.point_at(gemm.bias);
+    if (fresh) descriptors.algorithms = candidates(descriptors, layout);
+    return descriptors;
+  }
+
+  std::vector<cublasLtMatmulAlgo_t> candidates(Descriptors& d, const GemmLayout& layout) const {
+    std::vector<cublasLtMatmulAlgo_t> all, sound;
+    const auto suggest = [&](bool may_split) {
+      all = suggested(d, layout, may_split);
+      std::vector<Suggestion> configurations(all.size());
+      std::ranges::transform(all, configurations.begin(), configuration_of);
+      return configurations;
+    };
+    for (const int position : sound_algorithms(layout, suggest)) sound.push_back(all[position]);
+    return sound;
+  }
+
+  std::vector<cublasLtMatmulAlgo_t> suggested(Descriptors& d, const GemmLayout& layout, bool may_split) const {
+    constexpr int most = 8;
+    cublasLtMatmulPreferenceOpaque_t limits{};
+    describe(limits, layout, may_split);
+    std::vector<cublasLtMatmulHeuristicResult_t> results(most);
+    int count = 0;
+    const cublasStatus_t status = api().cublasLtMatmulAlgoGetHeuristic(handle, &d.operation, &d.a, &d.b, &d.c, &d.c,
+                                                                       &limits, most, results.data(), &count);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
+    check(status, "choosing an algorithm");
+    std::vector<cublasLtMatmulAlgo_t> algorithms;
+    for (int i = 0; i < count; ++i) {
+      if (results[i].state == CUBLAS_STATUS_SUCCESS) algorithms.push_back(results[i].algo);
+    }
+    return algorithms;
+  }
+
+  cublasStatus_t multiply(Descriptors& d, int algorithm, const Gemm& p, cudaStream_t stream) const {
+    const float beta = p.accumulate ? 1 : 0;
+    return api().cublasLtMatmul(handle, &d.operation, &p.scale, p.a.data, &d.a, p.b.data, &d.b, &beta, p.c.data, &d.c,
+                                p.c.data, &d.c, &d.algorithms[algorithm], p.workspace, p.workspace_bytes, stream);
+  }
+};
+
+Blas::Blas() : state_(std::make_unique<State>()) { check(api().cublasLtCreate(&state_->handle), "starting"); }
+
+Blas::~Blas() {
+  if (may_wait_for_gpu()) api().cublasLtDestroy(state_->handle);
+}
+
+bool Blas::multiply(const Gemm& p, cudaStream_t stream) {
+  Descriptors& d = state_->descriptors_of(p);
+  if (d.algorithms.empty()) return false;
+  check(state_->multiply(d, d.chosen, p, stream), "multiplying");
+  return true;
+}
+
+bool Blas::try_algorithm(const Gemm& gemm, int algorithm, cudaStream_t stream) {
+  const cublasStatus_t status = state_->multiply(state_->descriptors_of(gemm), algorithm, gemm, stream);
+  const bool refused = status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE ||
+                       status == CUBLAS_STATUS_ARCH_MISMATCH;
+  if (!refused) check(status, "trying an algorithm");
+  return !refused;
+}
+
+int Blas::algorithms(const Gemm& gemm) { return static_cast<int>(state_->descriptors_of(gemm).algorithms.size()); }
+
+void Blas::choose(const Gemm& gemm, int algorithm) { state_->descriptors_of(gemm).chosen = algorithm; }
+
+}  // namespace tessera::cuda

@@ -1,0 +1,139 @@
+#pragma once
+
+#include "../attention/attention_blocks.hpp"
+#include "../launch/row.hpp"
+#include "matmul.hpp"
+
+// Attention from products and row kernels, one block of queries of one head at a time.
+namespace tessera::cuda {
+
+// The query that a block of threads works on.
+struct QueryRow {
+  int64_t sample, position;
+  int64_t start;      // In the block's score matrices.
+  int64_t statistic;  // Its index among the statistics.
+
+  TESSERA_DEVICE QueryRow(const AttentionBlock& block, const kernels::AttentionShape& shape)
+      : sample(block.samples.begin + place_of(block_index(), block.queries.size()).row),
+        position(block.queries.begin + place_of(block_index(), block.queries.size()).column),
+        start(block_index() * block.pitch()),
+        statistic((sample * shape.heads + block.head) * shape.sequence + position) {}
+};
+
+inline Grid query_grid(const AttentionBlock& block, int most_threads) {
+  return {block.samples.size() * block.queries.size(), threads_for_row(block.keys(), 8, most_threads), reduction_bytes};
+}
+
+template <class T>
+struct CausalSoftmaxKernel {
+  static constexpr int most_threads = 256;
+  kernels::Attention k;
+  AttentionBlock block;
+  BlockMemory memory;
+
+  TESSERA_DEVICE void operator()() const {
+    const QueryRow query(block, k.shape);
+    const float* scores = memory.scores + query.start;
+    Normaliser mine;
+    for (int64_t key = thread_index(); key <= query.position; key += block_size()) mine.include(load<1>(scores + key));
+    const Normaliser row = mine.of_block();
+    if (thread_index() == 0) k.statistics.as<float>()[query.statistic] = row.largest + logf(row.sum);
+    const float scale = 1 / row.sum;
+    for (int64_t key = thread_index(); key < block.keys(); key += block_size()) {
+      const float probability = key <= query.position ? scalar::exp(scores[key] - row.largest) * scale : 0.0F;
+      static_cast<T*>(memory.probabilities)[query.start + key] = T(probability);
+    }
+  }
+};
+
+template <class Launcher>
+void run(const kernels::Attention& k, Launcher& launcher) {
+  const AttentionBlocks blocks(k.shape, k.workspace, false);
+  blocks.for_each_group([&](Range samples, int64_t kv_head) {
+    for (const AttentionBlock& block : blocks.of_group(samples, kv_head)) {
+      multiply(launcher, blocks.scores(block, k.qkv));
+      with_real_type(k.shape.type, [&]<class T>(T) {
+        using Softmax = CausalSoftmaxKernel<T>;
+        launcher.launch(Softmax{k, block, blocks.memory()}, query_grid(block, Softmax::most_threads));
+      });
+      multiply(launcher, blocks.output(block, k));
+    }
+  });
+}
+
+// Gives the probabilities again, and the gradient of the unscaled scores.
+template <class T>
+struct CausalSoftmaxBackwardKernel {
+  static constexpr int most_threads = 256;
+  kernels::AttentionBackward k;
+  AttentionBlock block;
+  BlockMemory memory;
+  float scale;
+
+  TESSERA_DEVICE void operator()() const {
+    const QueryRow query(block, k.shape);
+    const float expected = expected_gradient(query);
+    const float log_sum = k.statistics.as<float>()[query.statistic];
+    for (int64_t key = thread_index(); key < block.keys(); key += block_size()) {
+      const int64_t at = query.start + key;
+      const bool seen = key <= query.position;
+      const float probability = seen ? scalar::exp(memory.scores[at] - log_sum) : 0.0F;
+      static_cast<T*>(memory.probabilities)[at] = T(probability);
+      static_cast<T*>(memory.dscores)[at] = T(seen ? probability * (memory.dprobabilities[at] - expected) * scale : 0);
+    }
+  }
+
+  // The mean of the probabilities' gradients under the probabilities, which equals out . dout.
+  TESSERA_DEVICE float expected_gradient(const QueryRow& query) const {
+    const int64_t token = query.sample * k.shape.sequence + query.position;
+    const int64_t first = token * k.shape.out_width() + block.head * k.shape.head_width;
+    float sum = 0;
+    for (int64_t i = first + thread_index(); i < first + k.shape.head_width; i += block_size()) {
+      sum += static_cast<float>(k.out.as<T>()[i]) * static_cast<float>(k.dout.as<T>()[i]);
+    }
+    return sum_block(sum);
+  }
+};
+
+// Moves one key head's and one value head's gradients from their f32 sums into dqkv.
+template <class T>
+struct KeyValueGradientBody {
+  kernels::AttentionBackward k;
+  const float* sums;
+  int64_t first_token, kv_head;
+
+  template <int N>
+  TESSERA_DEVICE void at(int64_t index) const {
+    const Place element = place_of(index, k.shape.head_width);
+    const int64_t head = k.shape.heads + element.row % 2 * k.shape.kv_heads + kv_head;
+    T* token = k.dqkv.as<T>() + (first_token + element.row / 2) * k.shape.qkv_width();
+    store(token + head * k.shape.head_width + element.column, load<N>(sums + index));
+  }
+};
+
+template <class T, class Launcher>
+void attention_backward_group(const kernels::AttentionBackward& k, const AttentionBlocks& blocks, Range samples,
+                              int64_t kv_head, Launcher& launcher) {
+  using Softmax = CausalSoftmaxBackwardKernel<T>;
+  const int64_t sums = samples.size() * k.shape.sequence * 2 * k.shape.head_width;
+  launcher.zero(blocks.memory().sums, sums * size_of(DType::f32));
+  for (const AttentionBlock& block : blocks.of_group(samples, kv_head)) {
+    multiply(launcher, blocks.scores(block, k.qkv));
+    multiply(launcher, blocks.probability_gradient(block, k));
+    launcher.launch(Softmax{k, block, blocks.memory(), score_scale(k.shape)}, query_grid(block, Softmax::most_threads));
+    for (const Gemm& gemm : blocks.input_gradients(block, k)) multiply(launcher, gemm);
+  }
+  map_range<1>(launcher, KeyValueGradientBody<T>{k, blocks.memory().sums, samples.begin * k.shape.sequence, kv_head},
+               {0, sums});
+}
+
+template <class Launcher>
+void run(const kernels::AttentionBackward& k, Launcher& launcher) {
+  const AttentionBlocks blocks(k.shape, k.workspace, true);
+  blocks.for_each_group([&](Range samples, int64_t kv_head) {
+    with_real_type(k.shape.type,
+                   [&]<class T>(T) { attention_backward_group<T>(k, blocks, samples, kv_head, launcher); });
+  });
+}
+
+}  // namespace tessera::cuda

@@ -1,0 +1,169 @@
+#pragma once
+
+#include "../launch/row.hpp"
+#include "tessera/kernels/reduction.hpp"
+
+namespace tessera::cuda {
+
+inline constexpr int most_logit_threads = 1024;
+inline constexpr int logit_batch = 4;  // Packs that a thread reads before it uses any.
+
+// The row of logits that belongs to this block. Its first `kept_columns` stay in shared memory between the two passes.
+// The second pass runs backwards, so that it finds the rest still in the L2 cache, and the logits come from memory
+// once.
+template <class T, int N>
+struct LogitRow {
+  T* logits;
+  int64_t columns, classes, kept_columns;
+
+  template <class Logits>
+  TESSERA_DEVICE LogitRow(const Logits& k, int64_t kept)
+      : logits(k.logits.template as<T>() + block_index() * k.columns),
+        columns(k.columns),
+        classes(scalar::classes_held(k)),
+        kept_columns(kept) {}
+
+  TESSERA_DEVICE void clear() const {
+    for (int64_t column = first_column(); column < columns; column += stride()) store(logits + column, Floats<N>{});
+  }
+
+  TESSERA_DEVICE Normaliser measure() const {
+    Normaliser normaliser;
+    for (int64_t first = first_column(); first < columns; first += logit_batch * stride()) {
+      do_batch(
+          first, [&](int64_t column) { return fetch<N>(logits + column); },
+          [&](const Pack<T, N>& pack, int64_t column) {
+            if (column < kept_columns) write_aligned(kept() + column, pack);
+            normaliser.include(without_padding(pack, column));
+          });
+    }
+    return normaliser.of_block();
+  }
+
+  TESSERA_DEVICE void replace_by_gradient(int32_t target, float weight, const Normaliser& normaliser) const {
+    const float scale = weight / normaliser.sum;
+    const auto read = [&](int64_t column) {
+      return column < kept_columns ? fetch<N>(kept() + column) : fetch<N>(logits + column);
+    };
+    const auto write = [&](const Pack<T, N>& pack, int64_t column) {
+      const Floats<N> x = without_padding(pack, column);
+      Floats<N> gradient = generate<N>([&](int i) { return scalar::exp(x[i] - normaliser.largest) * scale; });
+      if (target >= column && target < column + N) {
+        gradient = generate<N>([&](int i) { return column + i == target ? gradient[i] - weight : gradient[i]; });
+      }
+      store(logits + column, gradient);
+    };
+    const int64_t span = logit_batch * stride();
+    for (int64_t first = (columns - 1) / span * span + first_column(); first >= 0; first -= span) {
+      do_batch(first, read, write);
+    }
+  }
+
+ private:
+  template <class Read, class Use>
+  TESSERA_DEVICE void do_batch(int64_t first, Read read, Use use) const {
+    Pack<T, N> packs[logit_batch] = {};
+    TESSERA_UNROLL
+    for (int i = 0; i < logit_batch; ++i) {
+      if (first + i * stride() < columns) packs[i] = read(first + i * stride());
+    }
+    TESSERA_UNROLL
+    for (int i = 0; i < logit_batch; ++i) {
+      if (first + i * stride() < columns) use(packs[i], first + i * stride());
+    }
+  }
+
+  TESSERA_DEVICE Floats<N> without_padding(const Pack<T, N>& pack, int64_t column) const {
+    const Floats<N> x = widen(pack);
+    if (column + N <= classes) return x;
+    return generate<N>([&](int i) { return column + i < classes ? x[i] : -INFINITY; });
+  }
+
+  // A thread reads back only what it kept itself, so this memory needs no barrier.
+  TESSERA_DEVICE static T* kept() { return reinterpret_cast<T*>(shared_memory() + reduction_bytes); }
+  TESSERA_DEVICE static int64_t first_column() { return int64_t{thread_index()} * N; }
+  TESSERA_DEVICE static int64_t stride() { return int64_t{block_size()} * N; }
+};
+
+template <class T, int N>
+struct LogSumExpKernel {
+  static constexpr int most_threads = most_logit_threads / 2;
+  kernels::LogSumExp k;
+
+  TESSERA_DEVICE void operator()() const {
+    const Normaliser normaliser = LogitRow<T, N>(k, 0).measure();
+    if (thread_index() == 0) k.log_sums.as<float>()[block_index()] = normaliser.largest + logf(normaliser.sum);
+  }
+};
+
+template <class Launcher>
+void run(const kernels::LogSumExp& k, Launcher& launcher) {
+  with_real_type(k.type, [&]<class T>(T) {
+    with_pack_size<pack_size<T>>(k.columns % pack_size<T> == 0 && aligned(k.logits), [&](auto n) {
+      using RowKernel = LogSumExpKernel<T, n()>;
+      const int threads = threads_for_row(k.columns / n(), logit_batch, RowKernel::most_threads);
+      launcher.launch(RowKernel{k}, {k.rows, threads, reduction_bytes});
+    });
+  });
+}
+
+template <class T, int N>
+struct CrossEntropyKernel {
+  static constexpr int most_threads = most_logit_threads;
+  kernels::CrossEntropy k;
+  int64_t kept_columns;
+
+  TESSERA_DEVICE void operator()() const {
+    const LogitRow<T, N> row(k, kept_columns);
+    const int32_t target_class = k.targets.as<int32_t>()[block_index()];
+    if (target_class == unscored) {
+      report(0);
+      if (k.step) row.clear();
+      return;
+    }
+
+    const auto target = static_cast<int32_t>(target_class - part_number(k.part) * k.columns);
+    const bool holds_target = target >= 0 && target < row.classes;
+    // Read ahead of the normaliser's barriers, after which another thread may replace it.
+    const float chosen = holds_target ? static_cast<float>(row.logits[target]) : 0;
+    const Normaliser normaliser = k.log_sums ? merge_shards() : row.measure();
+    report(holds_target ? normaliser.largest - chosen + logf(normaliser.sum) : 0);
+    if (k.step) row.replace_by_gradient(target, k.step.as<StepValues>()->target_weight, normaliser);
+  }
+
+  TESSERA_DEVICE void report(float loss) const {
+    if (thread_index() == 0) k.losses.as<float>()[block_index()] = loss;
+  }
+
+  TESSERA_DEVICE Normaliser merge_shards() const {
+    Normaliser normaliser;
+    for (int64_t part = thread_index(); part < k.parts; part += block_size()) {
+      normaliser.include(load<1>(k.log_sums.as<float>() + part * k.rows + block_index()));
+    }
+    return normaliser.of_block();
+  }
+};
+
+template <class T, int N, class Launcher>
+void launch_cross_entropy(const kernels::CrossEntropy& k, Launcher& launcher) {
+  // Two blocks on a multiprocessor overlap their passes, so they share it unless most of a row would then not be kept.
+  // What is left of the memory serves as the L1 cache, through which all reads pass.
+  const int64_t room = launcher.shared_bytes_limit() * 17 / 20;
+  const int64_t row_bytes = k.columns * int64_t{sizeof(T)};
+  const int blocks = k.log_sums || row_bytes <= room * 2 / 3 ? 2 : 1;
+  const bool two_passes = k.step && !k.log_sums;
+  const int64_t kept_bytes = two_passes ? std::min(row_bytes, room / blocks / access_bytes * access_bytes) : 0;
+  launcher.launch(CrossEntropyKernel<T, N>{k, kept_bytes / int64_t{sizeof(T)}},
+                  {k.rows, threads_for_row(k.columns / N, logit_batch, most_logit_threads / blocks),
+                   reduction_bytes + static_cast<int>(kept_bytes)});
+}
+
+template <class Launcher>
+void run(const kernels::CrossEntropy& k, Launcher& launcher) {
+  with_real_type(k.type, [&]<class T>(T) {
+    with_pack_size<pack_size<T>>(k.columns % pack_size<T> == 0 && aligned(k.logits),
+                                 [&](auto n) { launch_cross_entropy<T, n()>(k, launcher); });
+  });
+}
+
+}  // namespace tessera::cuda

@@ -1,0 +1,76 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "run.hpp"
+
+namespace tessera::reference {
+namespace {
+
+// A row of a shard, without its padding.
+template <class Logits>
+std::vector<double> row_of(const Logits& k, int64_t r) {
+  const HostArray logits(k.logits, k.type);
+  std::vector<double> row;
+  for (int64_t c = 0; c < k.columns && part_number(k.part) * k.columns + c < k.classes; ++c) {
+    row.push_back(logits[r * k.columns + c]);
+  }
+  return row;
+}
+
+}  // namespace
+
+double log_sum_exp(std::span<const double> values) {
+  if (values.empty()) return -std::numeric_limits<double>::infinity();
+  const double largest = *std::ranges::max_element(values);
+  double sum = 0;
+  for (const double value : values) sum += std::exp(value - largest);
+  return largest + std::log(sum);
+}
+
+void run(const kernels::ColumnSum& k) {
+  const HostArray in(k.in, k.type), sums(k.sums, DType::f32);
+#pragma omp parallel for
+  for (int64_t c = 0; c < k.columns; ++c) {
+    double sum = sums[c];
+    for (int64_t r = 0; r < k.rows; ++r) sum += in[r * k.columns + c];
+    sums.set(c, sum);
+  }
+}
+
+void run(const kernels::Sum& k) {
+  const HostArray in(k.in, DType::f32);
+  double sum = 0;
+  for (int64_t i = 0; i < k.count; ++i) sum += k.squares ? in[i] * in[i] : in[i];
+  *k.total.as<double>() += sum;
+}
+
+void run(const kernels::LogSumExp& k) {
+  const HostArray log_sums(k.log_sums, DType::f32);
+#pragma omp parallel for
+  for (int64_t r = 0; r < k.rows; ++r) log_sums.set(r, log_sum_exp(row_of(k, r)));
+}
+
+void run(const kernels::CrossEntropy& k) {
+  const HostArray logits(k.logits, k.type), losses(k.losses, DType::f32), log_sums(k.log_sums, DType::f32);
+  const int64_t first_class = part_number(k.part) * k.columns;
+#pragma omp parallel for
+  for (int64_t r = 0; r < k.rows; ++r) {
+    const int32_t target = k.targets.as<int32_t>()[r];
+    const std::vector<double> row = row_of(k, r);
+    std::vector<double> of_shards;
+    for (int64_t part = 0; k.log_sums && part < k.parts; ++part) of_shards.push_back(log_sums[part * k.rows + r]);
+    const double normaliser = log_sum_exp(k.log_sums ? of_shards : row);
+    const bool ours = target >= first_class && target < first_class + k.columns;
+    losses.set(r, ours ? normaliser - row[target - first_class] : 0);
+    if (!k.step) continue;
+    for (int64_t c = 0; c < k.columns; ++c) {
+      const bool counts = target != unscored && first_class + c < k.classes;
+      const double gradient = counts ? std::exp(row[c] - normaliser) - (first_class + c == target ? 1 : 0) : 0;
+      logits.set(r * k.columns + c, gradient * k.step.as<StepValues>()->target_weight);
+    }
+  }
+}
+
+}  // namespace tessera::reference
