@@ -4,6 +4,7 @@
 #include "tessera/checkpoint/checkpoint_reader.hpp"
 #include "tessera/core/json.hpp"
 #include "tessera/data/normalization.hpp"
+#include "tessera/models/layers.hpp"
 
 namespace tessera::cli {
 namespace {
@@ -62,7 +63,7 @@ Inspection describe_checkpoint(const fs::path& file) {
     return names.empty() ? "none" : fmt::format("{}", fmt::join(names, ", "));
   };
   std::string text = fmt::format("{}: a checkpoint of step {}; every checksum holds\n", file.string(), header.step);
-  text += row("model", describe_model(header.deck.at("model.family"), architecture_of(header.deck)));
+  text += row("model", describe_model(header.deck.at("model.family"), architecture_of(header.deck, layer_kinds())));
   text += row("parameters", fmt::format("{} in {} tensors", parameters, tensors.size()));
   text += row("optimizer state", list(moments)) + row("model files", list(model_files));
   text += row("data fingerprint", header.data_fingerprint);

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "command.hpp"
+#include "tessera/models/layers.hpp"
 
 namespace tessera::cli {
 namespace {
@@ -12,7 +13,7 @@ using Json = nlohmann::ordered_json;
 std::string keys_as_json() {
   const auto or_null = [](std::string_view text) { return text.empty() ? Json() : Json(text); };
   Json keys = Json::array();
-  for (const Key& key : all_keys()) {
+  for (const Key& key : all_keys(layer_kinds())) {
     keys.push_back({{"name", key.name},
                     {"type", name_of(key.type.kind)},
                     {"values", describe_values(key)},
@@ -24,7 +25,7 @@ std::string keys_as_json() {
   Json types = Json::array();
   for (const LayerKind& kind : layer_kinds()) {
     Json defaults = Json::object();
-    for (const auto& [leaf, fallback] : kind.keys) defaults[std::string(leaf)] = or_null(fallback);
+    for (const Key& key : kind.keys) defaults[std::string(key.leaf())] = or_null(key.fallback);
     types.push_back({{"name", kind.name}, {"keys", defaults}, {"meaning", kind.meaning}});
   }
   return Json{{"keys", keys}, {"layer_types", types}}.dump(2) + "\n";
@@ -37,7 +38,7 @@ ExitStatus keys(const Arguments& arguments) {
   if (json) {
     fmt::print("{}", keys_as_json());
   } else {
-    fmt::print("{}", markdown ? keys_as_markdown() : keys_as_text());
+    fmt::print("{}", markdown ? keys_as_markdown(layer_kinds()) : keys_as_text(layer_kinds()));
   }
   return ExitStatus::finished;
 }

@@ -60,10 +60,10 @@ DeckValues validated(const DeckValues& values, const std::string& origin) {
   DeckValues valid;
   for (const auto& [name, value] : values) {
     const Key* key = find_key(name);
-    if (name == deck::layer_order) valid[name] = value;
+    if (name.starts_with(deck::layer_prefix)) valid[name] = value;  // read_layers checks it.
     const bool missing = key != nullptr && key->fallback.empty() && value == "none";
     if (key != nullptr && key->role == KeyRole::architecture && !missing)
-      valid[name] = deck::canonical_value(name, value, origin);
+      valid[name] = deck::canonical_value(*key, value, origin);
   }
   return valid;
 }
@@ -104,12 +104,12 @@ RopeScaling read_rope_scaling(const Values& values, const Origin& origin) {
   return scaling;
 }
 
-Architecture complete_network(const DeckValues& given, const Origin& origin) {
+Architecture complete_network(const DeckValues& given, LayerKinds kinds, const Origin& origin) {
   const Values values(given);
   deck::require_values(values, {"model.family"}, origin(""), "[layer.NAME] sections need family = network");
   Architecture model{.family = Family::network, .norm_epsilon = values.real("model.norm_epsilon")};
   Network& network = model.network;
-  network.layers = deck::read_layers(given, origin);
+  network.layers = deck::read_layers(given, kinds, origin);
   if (network.layers.empty()) {
     refuse("{}: model.family is network, but there is no [layer.NAME] section; add one for each layer",
            origin("model.family"));
@@ -159,26 +159,27 @@ Architecture complete_transformer(const DeckValues& given, const Origin& origin)
 }
 
 // Fills in the defaults that follow from other keys, and checks the keys against each other.
-Architecture complete(const DeckValues& given, const Origin& origin) {
+Architecture complete(const DeckValues& given, LayerKinds kinds, const Origin& origin) {
   const std::string family = Values(given).text("model.family");
   const bool network = family == "network" || (family == "none" && given.contains(deck::layer_order));
-  return network ? complete_network(given, origin) : complete_transformer(given, origin);
+  return network ? complete_network(given, kinds, origin) : complete_transformer(given, origin);
 }
 
-Architecture complete_foreign(const DeckValues& values, const std::string& source) {
-  return complete(validated(values, source), [&](const std::string&) { return source; });
+Architecture complete_foreign(const DeckValues& values, LayerKinds kinds, const std::string& source) {
+  return complete(validated(values, source), kinds, [&](const std::string&) { return source; });
 }
 
 // A deck may leave the layers to their source. If it lists them, they must be the same, defaults included.
-void require_same_layers(const DeckValues& given, const Architecture& model, const Origin& origin,
+void require_same_layers(const DeckValues& given, const Architecture& model, LayerKinds kinds, const Origin& origin,
                          const std::string& source) {
   if (!given.contains(deck::layer_order)) return;
   if (model.family != Family::network) {
     refuse("{}: [layer.NAME] sections need model.family = network, but it is {} ({})", origin(deck::layer_order),
            spell_out(model).at("model.family"), source);
   }
-  const auto differences = deck::layer_differences(deck::spell_layers(model.network.layers),
-                                                   deck::spell_layers(deck::read_layers(given, origin)));
+  const auto differences =
+      deck::layer_differences(deck::spell_layers(model.network.layers),
+                              deck::spell_layers(deck::read_layers(given, kinds, origin)), layer_keys(kinds));
   if (differences.empty()) return;
   const auto& [key, theirs, ours] = differences.front();
   refuse(
@@ -192,8 +193,9 @@ void require_same_layers(const DeckValues& given, const Architecture& model, con
 Architecture Deck::architecture(const std::optional<Architecture>& supplied, const std::string& source) const {
   const Values values(written());
   const Origin origin_of = [&](const std::string& key) { return origin(key); };
-  Architecture model = supplied ? complete_foreign(spell_out(*supplied), source) : complete(written(), origin_of);
-  require_same_layers(written(), model, origin_of, supplied ? source : origin("model.family"));
+  Architecture model = supplied ? complete_foreign(spell_out(*supplied), layer_kinds_, source)
+                                : complete(written(), layer_kinds_, origin_of);
+  require_same_layers(written(), model, layer_kinds_, origin_of, supplied ? source : origin("model.family"));
   for (const auto& [key, value] : supplied ? spell_out(model) : DeckValues{}) {
     if (!key.starts_with(deck::layer_prefix) && entries_.contains(key) &&
         (values.has(key) || key == "model.rope_scaling") && values.text(key) != value) {
@@ -223,6 +225,8 @@ DeckValues Deck::resolved(const Architecture& architecture) const {
   return Values(values).all();
 }
 
-Architecture architecture_of(const DeckValues& resolved) { return complete_foreign(resolved, "the checkpoint's deck"); }
+Architecture architecture_of(const DeckValues& resolved, LayerKinds kinds) {
+  return complete_foreign(resolved, kinds, "the checkpoint's deck");
+}
 
 }  // namespace tessera

@@ -15,7 +15,7 @@
 namespace tessera {
 namespace {
 
-// As in `my file #2.txt`.
+// Whether the comment may be the rest of a path, as in `my file #2.txt`.
 bool may_be_cut_short(const deck::Assignment& line) {
   const ValueKind kind = find_key(line.key)->type.kind;
   if ((kind != ValueKind::path && kind != ValueKind::paths) || deck::is_quote(line.value.back())) return false;
@@ -27,7 +27,7 @@ bool may_be_cut_short(const deck::Assignment& line) {
 
 }  // namespace
 
-Deck Deck::read(const std::filesystem::path& file, std::span<const std::string> overrides) {
+Deck Deck::read(const std::filesystem::path& file, std::span<const std::string> overrides, LayerKinds kinds) {
   std::ifstream stream(file, std::ios::binary);
   std::string text(deck::largest_deck + 1, '\0');
   stream.read(text.data(), std::ssize(text));
@@ -35,23 +35,28 @@ Deck Deck::read(const std::filesystem::path& file, std::span<const std::string> 
     refuse("{}: cannot read the deck: {}", file.string(), std::generic_category().message(errno));
   }
   text.resize(stream.gcount());
-  return parse(text, file, overrides);
+  return parse(text, file, overrides, kinds);
 }
 
-Deck Deck::parse(const std::string& text, const std::filesystem::path& file, std::span<const std::string> overrides) {
+Deck Deck::parse(const std::string& text, const std::filesystem::path& file, std::span<const std::string> overrides,
+                 LayerKinds kinds) {
   Deck result;
   result.file_ = file;
+  result.layer_kinds_ = kinds;
   auto& entries = result.entries_;
-  const auto entry_of = [](const deck::Assignment& line) {
-    return Entry{deck::canonical_value(line.key, line.value, line.origin), line.origin};
+  const std::vector<Key> of_layers = layer_keys(kinds);
+  const auto entry_of = [&](const deck::Assignment& line) {
+    const Key& key = deck::require_key(line.key, line.origin, of_layers);
+    if (line.key.starts_with(deck::layer_prefix)) return Entry{line.value, line.origin};  // read_layers checks it.
+    return Entry{deck::canonical_value(key, line.value, line.origin, of_layers), line.origin};
   };
-  const deck::ScannedDeck scanned = deck::scan_deck(text, file.string());
+  const deck::ScannedDeck scanned = deck::scan_deck(text, file.string(), of_layers);
   const std::vector<std::string> layers = deck::layer_names(scanned.layers);
   if (!layers.empty()) entries[deck::layer_order] = {deck::order_value(layers), scanned.layers.front().origin};
   for (const deck::Assignment& line : scanned.assignments) {
     const auto [first, fresh] = entries.emplace(line.key, entry_of(line));
     if (!fresh) refuse("{}: {} is repeated; it is first set at {}", line.origin, first->first, first->second.origin);
-    if (!may_be_cut_short(line)) continue;
+    if (line.key.starts_with(deck::layer_prefix) || !may_be_cut_short(line)) continue;
     first->second.doubtful_comment = line.comment;
     const std::string last_path(deck::trim(std::string_view(line.value).substr(line.value.rfind(',') + 1)));
     first->second.path_with_comment = last_path + " " + line.comment;
@@ -66,8 +71,8 @@ Deck Deck::parse(const std::string& text, const std::filesystem::path& file, std
       if (result.origin(other) != deck::command_line) entries.erase(other);
     }
   }
-  // Here, so that a fault is told before any data file is opened, and with the line of the layer's heading.
-  deck::read_layers(result.written(), [&](const std::string& key) {
+  // Checked now, so that an error comes before any data file is opened, and can name the line of the layer's heading.
+  deck::read_layers(result.written(), kinds, [&](const std::string& key) {
     const auto heading = std::ranges::find(scanned.layers, key.substr(0, key.rfind('.')), &deck::IniLine::section);
     return entries.contains(key) || heading == scanned.layers.end() ? result.origin(key) : heading->origin;
   });
@@ -76,19 +81,19 @@ Deck Deck::parse(const std::string& text, const std::filesystem::path& file, std
 }
 
 void Deck::supply(const std::string& key, const std::string& value, const std::string& origin) {
-  if (!has(key)) entries_[key] = {deck::canonical_value(key, value, origin), origin};
+  if (!has(key)) entries_[key] = {deck::canonical_value(deck::require_key(key, origin), value, origin), origin};
 }
 
 void Deck::replace_default(const std::string& key, const std::string& value, const std::string& origin) {
-  entries_.try_emplace(key, Entry{deck::canonical_value(key, value, origin), origin});
+  entries_.try_emplace(key, Entry{deck::canonical_value(deck::require_key(key, origin), value, origin), origin});
 }
 
 void Deck::inherit(const DeckValues& stored, const std::string& origin) {
-  const Architecture model = architecture_of(stored);
+  const Architecture model = architecture_of(stored, layer_kinds_);
   if (model.family == Family::network) return;
   // Its default follows data.sequence_length, which may change where the architecture may not.
   supply("model.context_length", std::to_string(model.context_length), origin);
-  // A version without this key made a stream of every file.
+  // Versions before this key existed always packed as a stream.
   const auto packing = stored.find("data.packing");
   if (packing == stored.end() || packing->second == "stream") supply("data.packing", "stream", origin);
 }

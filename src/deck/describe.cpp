@@ -51,8 +51,9 @@ std::string escape_markdown(std::string_view text) {
 
 std::string describe_keys(const LayerKind& kind) {
   std::string text;
-  for (const auto& [leaf, fallback] : kind.keys) {
-    text += fmt::format("{}{}{}{}", text.empty() ? "" : ", ", leaf, fallback.empty() ? "" : " = ", fallback);
+  for (const Key& key : kind.keys) {
+    text +=
+        fmt::format("{}{}{}{}", text.empty() ? "" : ", ", key.leaf(), key.fallback.empty() ? "" : " = ", key.fallback);
   }
   return text.empty() ? "none" : text;
 }
@@ -92,25 +93,25 @@ std::string describe_values(const Key& key) {
                      describe_type(key.type));
 }
 
-std::string keys_as_text() {
+std::string keys_as_text(LayerKinds kinds) {
   std::string text =
       "The last word says what a restart may do with a key. architecture: never change it. mathematics:\n"
       "change it if run.allow_change names it. free: change it at will.\n";
-  for (const Key& key : all_keys()) {
+  for (const Key& key : all_keys(kinds)) {
     text += fmt::format("\n{}\n    {}.\n    Takes {}. Default: {}. ({})\n", key.name, key.meaning, describe_values(key),
                         shown_default(key), name_of(key.role));
   }
   text += "\nThe types of layer, and their keys with any default:\n";
-  for (const LayerKind& kind : layer_kinds()) {
+  for (const LayerKind& kind : kinds) {
     text += fmt::format("\ntype = {}\n    {}.\n    Keys: {}.\n", kind.name, kind.meaning, describe_keys(kind));
   }
   return text;
 }
 
-std::string keys_as_markdown() {
+std::string keys_as_markdown(LayerKinds kinds) {
   std::string text;
   std::string_view section;
-  for (const Key& key : all_keys()) {
+  for (const Key& key : all_keys(kinds)) {
     if (key.section() != section) {
       section = key.section();
       text += fmt::format("{}### [{}]\n\n| Key | Values | Default | Restart | Meaning |\n|---|---|---|---|---|\n",
@@ -120,7 +121,7 @@ std::string keys_as_markdown() {
                                         shown_default(key), name_of(key.role), key.meaning));
   }
   text += "\n| Type | Keys, with any default | Meaning |\n|---|---|---|\n";
-  for (const LayerKind& kind : layer_kinds()) {
+  for (const LayerKind& kind : kinds) {
     text += escape_markdown(fmt::format("| `{}` | {} | {} |\n", kind.name, describe_keys(kind), kind.meaning));
   }
   return text;

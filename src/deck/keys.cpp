@@ -1,6 +1,7 @@
 #include "tessera/deck/keys.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "tessera/deck/settings.hpp"
@@ -265,16 +266,38 @@ std::span<const Key> deck_keys() {
   return keys;
 }
 
-std::vector<Key> all_keys() {
-  std::vector<Key> keys(deck_keys().begin(), deck_keys().end());
-  keys.insert(keys.end(), layer_keys().begin(), layer_keys().end());
+std::vector<Key> layer_keys(LayerKinds kinds) {
+  constexpr KeyRole role = KeyRole::architecture;
+  std::vector<Key> keys{
+      {"layer.NAME.type", {ValueKind::keyword}, "", role, "What the layer computes. Each type takes only its own keys"},
+      {"layer.NAME.inputs",
+       {ValueKind::names},
+       "auto",
+       role,
+       "Earlier layers, or input for the data",
+       "the previous layer"}};
+  for (const LayerKind& kind : kinds) {
+    keys.front().type.keywords.push_back(kind.name);
+    // Backwards, so that a new key goes in before the one that follows it in its own type.
+    auto next = keys.end();
+    for (const Key& key : std::views::reverse(kind.keys)) {
+      const auto listed = std::ranges::find(keys, key.name, &Key::name);
+      next = listed != keys.end() ? listed : keys.insert(next, {key.name, key.type, "", role, key.meaning, "by type"});
+    }
+  }
   return keys;
 }
 
-const Key* find_key(std::string_view name) {
+std::vector<Key> all_keys(LayerKinds kinds) {
+  std::vector<Key> keys = layer_keys(kinds);
+  keys.insert(keys.begin(), deck_keys().begin(), deck_keys().end());
+  return keys;
+}
+
+const Key* find_key(std::string_view name, std::span<const Key> of_layers) {
   if (const size_t dot = name.rfind('.'); name.starts_with("layer.") && dot > name.find('.')) {
-    const auto found = std::ranges::find(layer_keys(), name.substr(dot + 1), &Key::leaf);
-    return found == layer_keys().end() ? nullptr : &*found;
+    const auto found = std::ranges::find(of_layers, name.substr(dot + 1), &Key::leaf);
+    return found == of_layers.end() ? nullptr : &*found;
   }
   const auto keys = deck_keys();
   const auto found = std::ranges::find(keys, name, &Key::name);

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "names.hpp"
+#include "quantities.hpp"
 #include "tessera/core/error.hpp"
 #include "text.hpp"
 
@@ -19,38 +20,22 @@ std::string key_of(const std::string& layer, std::string_view leaf) {
   return fmt::format("{}{}.{}", layer_prefix, layer, leaf);
 }
 
-// Calls `visit` with each key's leaf and its field.
-void visit_fields(auto& layer, const auto& visit) {
-  visit("features", layer.features);
-  visit("channels", layer.channels);
-  visit("kernel", layer.kernel);
-  visit("stride", layer.stride);
-  visit("padding", layer.padding);
-  visit("bias", layer.bias);
-  visit("scale", layer.scale);
-  visit("inplace", layer.inplace);
-  visit("dim", layer.dim);
-  visit("groups", layer.groups);
-  visit("rate", layer.rate);
+// `text` is canonical.
+Attribute attribute_of(const Key& key, const std::string& text) {
+  using enum ValueKind;
+  const ValueKind kind = key.type.kind;
+  if (key.may_be_unset() && text == key.fallback) return text;
+  if (kind == boolean) return text == "true";
+  if (kind == count || kind == integer) return int64_t{std::stoll(text)};
+  if (kind == real) return parse_real(text).value_or(0);
+  if (kind != pair && kind != counts) return text;
+  std::vector<int64_t> numbers;
+  for (const std::string& item : list_items(key, text)) numbers.push_back(std::stoll(item));
+  return numbers;
 }
 
-using Pair = std::array<int64_t, 2>;
-
-void read_field(const Values& values, const std::string& key, bool& field) { field = values.flag(key); }
-void read_field(const Values& values, const std::string& key, double& field) { field = values.real(key); }
-void read_field(const Values& values, const std::string& key, int64_t& field) { field = values.counts(key).at(0); }
-void read_field(const Values& values, const std::string& key, Pair& field) {
-  field = {values.counts(key).at(0), values.counts(key).at(1)};
-}
-
-std::string spell_field(const auto& field) { return fmt::format("{}", field); }
-std::string spell_field(const Pair& field) { return fmt::format("{}, {}", field[0], field[1]); }
-
-const LayerKind& kind_of(const Layer& layer) { return layer_kinds()[static_cast<size_t>(layer.type)]; }
-
-bool takes(const LayerKind& kind, std::string_view leaf) {
-  return std::ranges::count(kind.keys, leaf, &LayerKey::leaf) > 0;
-}
+std::string spell(const auto& attribute) { return fmt::format("{}", attribute); }
+std::string spell(const std::vector<int64_t>& list) { return fmt::format("{}", fmt::join(list, ", ")); }
 
 std::string advice_on_name(const std::string& name, const std::vector<std::string>& names) {
   const std::string_view guess = nearest(name, {names.begin(), names.end()});
@@ -68,71 +53,84 @@ std::vector<std::string> ordered_names(const DeckValues& values) {
   return split_names(values.contains(layer_order) ? values.at(layer_order) : "");
 }
 
-DeckValues values_of_layer(const std::string& name, const DeckValues& values) {
-  DeckValues own;
-  for (const Key& key : layer_keys()) {
-    if (const auto found = values.find(key_of(name, key.leaf())); found != values.end()) own.insert(*found);
-  }
-  return own;
-}
+// Reads one [layer.NAME] section. Its type decides which keys it has, and what values they take.
+class LayerReader {
+ public:
+  LayerReader(const std::string& name, const DeckValues& values, std::span<const Key> of_layers, const Origin& origin)
+      : name_(name), values_(values), of_layers_(of_layers), origin_(origin) {}
 
-void fill_defaults(DeckValues& own, const Layer& layer, const Origin& origin) {
-  const LayerKind& kind = kind_of(layer);
-  std::vector<std::string_view> leaves{"type", "inputs"};
-  for (const LayerKey& key : kind.keys) leaves.push_back(key.leaf);
-  for (const auto& [key, value] : own) {
-    if (std::ranges::count(leaves, find_key(key)->leaf()) > 0) continue;
-    refuse("{}: unknown key {} for a layer of type {}, which has {}", origin(key), key, kind.name,
-           join(leaves, ", ", " and "));
+  // `earlier` starts with `input`.
+  Layer read(LayerKinds kinds, const std::vector<std::string>& earlier) const {
+    const Key type = own(*find_key("layer.NAME.type", of_layers_));
+    if (!values_.contains(type.name))
+      refuse("{}: {} is missing; it is {}", origin_(type.name), type.name, describe_values(type));
+    const LayerKind& kind = *std::ranges::find(kinds, value(type), &LayerKind::name);
+    refuse_other_keys(kind);
+    Layer layer{.name = name_, .type = std::string(kind.name), .origin = origin_(type.name)};
+    for (const Key& key : kind.keys) layer.attributes[std::string(key.leaf())] = read_attribute(own(key), layer);
+    layer.inputs = read_inputs(kind, earlier);
+    return layer;
   }
-  for (const auto& [leaf, fallback] : kind.keys) {
-    const std::string key = key_of(layer.name, leaf);
-    if (own.contains(key)) continue;
-    if (fallback.empty()) {
-      refuse("{}: {} is missing; a layer of type {} needs {}", origin(key), key, kind.name,
-             describe_values(*find_key(key)));
+
+ private:
+  // The key under this layer's name.
+  Key own(Key key) const {
+    key.name = key_of(name_, key.leaf());
+    return key;
+  }
+
+  std::string value(const Key& key) const {
+    return canonical_value(key, values_.contains(key.name) ? values_.at(key.name) : key.fallback, origin_(key.name));
+  }
+
+  void refuse_other_keys(const LayerKind& kind) const {
+    std::vector<std::string_view> leaves{"type", "inputs"};
+    for (const Key& key : kind.keys) leaves.push_back(key.leaf());
+    for (const Key& other : of_layers_) {
+      const std::string key = key_of(name_, other.leaf());
+      if (!values_.contains(key) || std::ranges::count(leaves, other.leaf()) > 0) continue;
+      refuse("{}: unknown key {} for a layer of type {}, which has {}", origin_(key), key, kind.name,
+             join(leaves, ", ", " and "));
     }
-    own[key] = takes(kind, fallback) ? own.at(key_of(layer.name, fallback)) : canonical_value(key, fallback, key);
   }
-  own.emplace(key_of(layer.name, "inputs"), "auto");
-}
 
-// `earlier` starts with `input`.
-std::vector<std::string> read_inputs(const Values& values, const Layer& layer, const std::vector<std::string>& earlier,
-                                     const Origin& origin) {
-  const std::string key = key_of(layer.name, "inputs");
-  std::vector<std::string> inputs;
-  for (const std::string& item : values.list(key)) {
-    // No name holds a comma, so here one separates inside quotes too.
-    for (const std::string& name : split_names(lower_case(item))) inputs.push_back(name);
+  Attribute read_attribute(const Key& key, const Layer& layer) const {
+    if (!values_.contains(key.name)) {
+      if (key.fallback.empty()) {
+        refuse("{}: {} is missing; a layer of type {} needs {}", origin_(key.name), key.name, layer.type,
+               describe_values(key));
+      }
+      if (const auto earlier = layer.attributes.find(std::string(key.fallback)); earlier != layer.attributes.end())
+        return earlier->second;
+    }
+    return attribute_of(key, value(key));
   }
-  for (const std::string& name : inputs) {
-    if (std::ranges::count(earlier, name) > 0) continue;
-    refuse("{}: {} names {}, which is neither `input` nor a layer before this one{}", origin(key), key,
-           ascii_excerpt(name), advice_on_name(name, earlier));
-  }
-  if (inputs.empty()) inputs.push_back(earlier.back());
-  const LayerKind& kind = kind_of(layer);
-  if (kind.joins != (inputs.size() > 1)) {
-    refuse("{}: {} is {}, but a layer of type {} takes {}", origin(key), key, order_value(inputs), kind.name,
-           kind.joins ? "two inputs or more" : "one input; join several with add or concat first");
-  }
-  return inputs;
-}
 
-Layer read_layer(const std::string& name, DeckValues own, const std::vector<std::string>& earlier,
-                 const Origin& origin) {
-  const std::string type = key_of(name, "type");
-  if (!own.contains(type)) refuse("{}: {} is missing; it is {}", origin(type), type, describe_values(*find_key(type)));
-  Layer layer{.name = name, .type = Values(own).choice<LayerType>(type)};
-  fill_defaults(own, layer, origin);
-  const Values values(own);
-  layer.inputs = read_inputs(values, layer, earlier, origin);
-  visit_fields(layer, [&](std::string_view leaf, auto& field) {
-    if (takes(kind_of(layer), leaf)) read_field(values, key_of(name, leaf), field);
-  });
-  return layer;
-}
+  std::vector<std::string> read_inputs(const LayerKind& kind, const std::vector<std::string>& earlier) const {
+    const Key key = own(*find_key("layer.NAME.inputs", of_layers_));
+    const std::string text = value(key);
+    std::vector<std::string> inputs;
+    for (const std::string& item : list_items(key, text == key.fallback ? earlier.back() : text)) {
+      // No name holds a comma, so here one separates inside quotes too.
+      for (const std::string& name : split_names(lower_case(item))) inputs.push_back(name);
+    }
+    for (const std::string& name : inputs) {
+      if (std::ranges::count(earlier, name) > 0) continue;
+      refuse("{}: {} names {}, which is neither `input` nor a layer before this one{}", origin_(key.name), key.name,
+             ascii_excerpt(name), advice_on_name(name, earlier));
+    }
+    if (kind.joins != (inputs.size() > 1)) {
+      refuse("{}: {} is {}, but a layer of type {} takes {}", origin_(key.name), key.name, order_value(inputs),
+             kind.name, kind.joins ? "two inputs or more" : "one input; join several with add or concat first");
+    }
+    return inputs;
+  }
+
+  const std::string& name_;
+  const DeckValues& values_;
+  std::span<const Key> of_layers_;
+  const Origin& origin_;
+};
 
 // Dots nest names as modules do in PyTorch.
 bool is_valid_name(const std::string& name) {
@@ -173,11 +171,12 @@ void require_layer(const std::string& key, const std::vector<std::string>& names
          advice_on_name(name, names));
 }
 
-std::vector<Layer> read_layers(const DeckValues& values, const Origin& origin) {
+std::vector<Layer> read_layers(const DeckValues& values, LayerKinds kinds, const Origin& origin) {
+  const std::vector<Key> keys = layer_keys(kinds);
   std::vector<Layer> layers;
   std::vector<std::string> earlier{"input"};
   for (const std::string& name : ordered_names(values)) {
-    layers.push_back(read_layer(name, values_of_layer(name, values), earlier, origin));
+    layers.push_back(LayerReader(name, values, keys, origin).read(kinds, earlier));
     earlier.push_back(name);
   }
   return layers;
@@ -188,17 +187,17 @@ DeckValues spell_layers(std::span<const Layer> layers) {
   std::vector<std::string> names;
   for (const Layer& layer : layers) {
     names.push_back(layer.name);
-    values[key_of(layer.name, "type")] = kind_of(layer).name;
+    values[key_of(layer.name, "type")] = layer.type;
     values[key_of(layer.name, "inputs")] = order_value(layer.inputs);
-    visit_fields(layer, [&](std::string_view leaf, const auto& field) {
-      if (takes(kind_of(layer), leaf)) values[key_of(layer.name, leaf)] = spell_field(field);
-    });
+    for (const auto& [leaf, attribute] : layer.attributes)
+      values[key_of(layer.name, leaf)] = std::visit([](const auto& value) { return spell(value); }, attribute);
   }
   if (!names.empty()) values[layer_order] = order_value(names);
   return values;
 }
 
-std::vector<Difference> layer_differences(const DeckValues& before, const DeckValues& after) {
+std::vector<Difference> layer_differences(const DeckValues& before, const DeckValues& after,
+                                          std::span<const Key> of_layers) {
   const auto listed = [](const DeckValues& values) {
     return values.contains(layer_order) ? values.at(layer_order) : "none";
   };
@@ -206,8 +205,10 @@ std::vector<Difference> layer_differences(const DeckValues& before, const DeckVa
   std::vector<Difference> differences;
   for (const std::string& name : ordered_names(before)) {
     // A key that only one side has comes with a change of type.
-    for (const auto& [key, value] : values_of_layer(name, before)) {
-      if (after.contains(key) && after.at(key) != value) differences.push_back({key, value, after.at(key)});
+    for (const Key& known : of_layers) {
+      const std::string key = key_of(name, known.leaf());
+      if (before.contains(key) && after.contains(key) && before.at(key) != after.at(key))
+        differences.push_back({key, before.at(key), after.at(key)});
     }
   }
   return differences;

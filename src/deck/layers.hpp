@@ -19,8 +19,9 @@ std::vector<std::string> layer_names(std::span<const IniLine> headings);
 // Refuses a key of any other layer.
 void require_layer(const std::string& key, const std::vector<std::string>& names, const std::string& origin);
 
-// Fills in the defaults. Refuses keys that are missing or of another type, and inputs that are not earlier layers.
-std::vector<Layer> read_layers(const DeckValues& values, const Origin& origin);
+// Takes values as they were written, and fills in the defaults. Refuses a bad value, a key that is missing or belongs
+// to another type, and inputs that are not earlier layers.
+std::vector<Layer> read_layers(const DeckValues& values, LayerKinds kinds, const Origin& origin);
 // The reverse, with every default written.
 DeckValues spell_layers(std::span<const Layer> layers);
 
@@ -28,7 +29,8 @@ struct Difference {
   std::string key, before, after;
 };
 
-// Between two spelt networks. Other layers or another order are one difference, which implies the rest.
-std::vector<Difference> layer_differences(const DeckValues& before, const DeckValues& after);
+// Between two results of spell_layers. If the lists of layers differ, that is the only difference returned.
+std::vector<Difference> layer_differences(const DeckValues& before, const DeckValues& after,
+                                          std::span<const Key> of_layers);
 
 }  // namespace tessera::deck

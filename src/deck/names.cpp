@@ -31,9 +31,9 @@ const Key* key_with_leaf(std::string_view leaf) {
   return found == keys.end() ? nullptr : &*found;
 }
 
-std::string layer_key_advice(std::string_view leaf) {
+std::string layer_key_advice(std::string_view leaf, std::span<const Key> of_layers) {
   std::vector<std::string_view> names;
-  for (const Key& key : layer_keys()) names.push_back(key.leaf());
+  for (const Key& key : of_layers) names.push_back(key.leaf());
   const std::string_view guess = nearest(leaf, names);
   if (guess == leaf)
     return fmt::format("the key is layer.NAME.{0}, written in a deck as '{0}' under [layer.NAME]", leaf);
@@ -44,11 +44,11 @@ std::string layer_key_advice(std::string_view leaf) {
 
 bool is_section(std::string_view name) { return !name.empty() && !leaves(name).empty(); }
 
-std::string key_advice(std::string_view name) {
+std::string key_advice(std::string_view name, std::span<const Key> of_layers) {
   const size_t first_dot = name.find('.');
   const std::string_view section = first_dot == std::string::npos ? "" : nearest(name.substr(0, first_dot), sections());
   const std::string_view leaf = name.substr(name.rfind('.') + 1);
-  if (name.starts_with(layer_prefix)) return layer_key_advice(leaf);
+  if (name.starts_with(layer_prefix)) return layer_key_advice(leaf, of_layers);
   if (const Key* key = key_with_leaf(leaf)) {
     return fmt::format("the key is {}, written in a deck as '{}' under [{}]", key->name, leaf, key->section());
   }
@@ -71,9 +71,9 @@ void require_section(std::string_view name, const std::string& origin) {
       guess.empty() ? "the sections are " + join(sections(), ", ", " and ") : fmt::format("did you mean [{}]?", guess));
 }
 
-const Key& require_key(std::string_view name, const std::string& origin) {
-  const Key* key = find_key(name);
-  if (key == nullptr) refuse("{}: unknown key {}; {}", origin, ascii_excerpt(name), key_advice(name));
+const Key& require_key(std::string_view name, const std::string& origin, std::span<const Key> of_layers) {
+  const Key* key = find_key(name, of_layers);
+  if (key == nullptr) refuse("{}: unknown key {}; {}", origin, ascii_excerpt(name), key_advice(name, of_layers));
   return *key;
 }
 

@@ -12,9 +12,9 @@ inline constexpr std::string_view layer_prefix = "layer.";
 
 bool is_section(std::string_view name);
 void require_section(std::string_view name, const std::string& origin);
-const Key& require_key(std::string_view name, const std::string& origin);
+const Key& require_key(std::string_view name, const std::string& origin, std::span<const Key> of_layers = {});
 
 // Where a key belongs that was written without a section, or in an unknown one: the second half of a message.
-std::string key_advice(std::string_view name);
+std::string key_advice(std::string_view name, std::span<const Key> of_layers);
 
 }  // namespace tessera::deck

@@ -9,12 +9,12 @@ namespace tessera {
 namespace {
 
 // A newer version's key may define mathematics that this one would silently drop.
-void refuse_unknown_mathematics(const DeckValues& stored) {
+void refuse_unknown_mathematics(const DeckValues& stored, std::span<const Key> of_layers) {
   for (const auto& [name, value] : stored) {
     const std::string section = name.substr(0, name.find('.'));
     const bool mathematics = section == "model" || section == "data" || section == "train" || section == "optimizer" ||
                              (section == "layer" && name != deck::layer_order);
-    if (mathematics && find_key(name) == nullptr) {
+    if (mathematics && find_key(name, of_layers) == nullptr) {
       refuse(
           "the checkpoint has {} = {}, a key that this version does not know; continue it with the newer version "
           "of Tessera that wrote it",
@@ -23,7 +23,7 @@ void refuse_unknown_mathematics(const DeckValues& stored) {
   }
 }
 
-// Of every spelling of a path, `ex`, `./ex` and `ex/` among them, this makes one.
+// Normalises a path, so that `ex`, `./ex` and `ex/` compare equal.
 std::string comparable(const deck::Values& values, const std::string& key) {
   if (find_key(key)->type.kind != ValueKind::path || !values.has(key)) return values.text(key);
   return (std::filesystem::path(values.path(key)) / "").lexically_normal().string();
@@ -36,8 +36,9 @@ bool same_value(const DeckValues& stored, const DeckValues& current, const std::
 }
 
 std::vector<std::string> check_restart(const DeckValues& stored, const DeckValues& current,
-                                       std::span<const std::string> allow_change) {
-  refuse_unknown_mathematics(stored);
+                                       std::span<const std::string> allow_change, LayerKinds kinds) {
+  const std::vector<Key> of_layers = layer_keys(kinds);
+  refuse_unknown_mathematics(stored, of_layers);
   const deck::Values now(current);
   DeckValues completed = stored;
   if (now.text("data.packing") == "stream") completed.emplace("data.packing", "stream");  // See Deck::inherit.
@@ -47,7 +48,7 @@ std::vector<std::string> check_restart(const DeckValues& stored, const DeckValue
   std::string refused;
   bool architecture = false;
   for (const Key& key : deck_keys()) {
-    const std::string name(key.name);
+    const std::string& name = key.name;
     if (comparable(before, name) == comparable(now, name) || name == "run.allow_change") continue;
     const std::string change = fmt::format("{} changes from {} to {}", name, before.text(name), now.text(name));
     const bool named = std::ranges::find(allow_change, name) != allow_change.end();
@@ -59,7 +60,7 @@ std::vector<std::string> check_restart(const DeckValues& stored, const DeckValue
       architecture = architecture || key.role == KeyRole::architecture;
     }
   }
-  for (const auto& [name, was, is] : deck::layer_differences(stored, current)) {
+  for (const auto& [name, was, is] : deck::layer_differences(stored, current, of_layers)) {
     refused += fmt::format("\n  {} changes from {} to {}", name, was, is);
     architecture = true;
   }

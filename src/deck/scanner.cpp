@@ -88,13 +88,14 @@ void scan_ini(std::string_view text, const std::string& file, const IniKind& kin
   }
 }
 
-ScannedDeck scan_deck(std::string_view text, const std::string& file) {
+ScannedDeck scan_deck(std::string_view text, const std::string& file, std::span<const Key> of_layers) {
   ScannedDeck scanned;
   scan_ini(text, file, {"deck", "model"}, [&](const IniLine& line) {
     if (line.key.empty() && line.section.starts_with(layer_prefix)) return scanned.layers.push_back(line);
     if (line.key.empty()) return require_section(line.section, line.origin);
     if (line.section.empty()) {
-      refuse("{}: {} comes before any [section]; {}", line.origin, ascii_excerpt(line.key), key_advice(line.key));
+      refuse("{}: {} comes before any [section]; {}", line.origin, ascii_excerpt(line.key),
+             key_advice(line.key, of_layers));
     }
     if (line.section.starts_with(layer_prefix) && line.key.find('.') != nowhere) {
       refuse("{}: unknown key {} in [{}]; a key in a section has no dot", line.origin, ascii_excerpt(line.key),

@@ -38,7 +38,7 @@ struct ScannedDeck {
 };
 
 // Splits INI text into assignments. `file` names the text in messages.
-ScannedDeck scan_deck(std::string_view text, const std::string& file);
+ScannedDeck scan_deck(std::string_view text, const std::string& file, std::span<const Key> of_layers);
 
 // KEY=VALUE, where no comment can follow.
 Assignment scan_override(std::string_view text);

@@ -115,12 +115,13 @@ std::string canonical_paths(const Written& value, const std::vector<std::string>
 }
 
 // No key holds a comma, so here one separates inside quotes too.
-std::string canonical_keys(const Written& value, const std::vector<std::string>& items) {
+std::string canonical_keys(const Written& value, const std::vector<std::string>& items,
+                           std::span<const Key> of_layers) {
   const std::string origin = fmt::format("{}: {}", value.origin, value.key.name);
   std::set<std::string_view> names;
   for (const std::string& item : items) {
     for (const std::string& name : split_items({value.key, item, value.origin}, true)) {
-      names.insert(require_key(lower_case(name), origin).name);
+      names.insert(require_key(lower_case(name), origin, of_layers).name);
     }
   }
   return join({names.begin(), names.end()});
@@ -196,9 +197,8 @@ bool is_list(ValueKind kind) {
 
 }  // namespace
 
-std::string canonical_value(std::string_view name, std::string_view text, const std::string& origin) {
-  Key key = require_key(name, origin);
-  key.name = name;  // Messages name the user's own layer.
+std::string canonical_value(const Key& key, std::string_view text, const std::string& origin,
+                            std::span<const Key> of_layers) {
   const Written value{key, text, origin};
   const ValueKind kind = key.type.kind;
   const std::vector<std::string> items = split_items(value, is_list(kind));
@@ -217,7 +217,7 @@ std::string canonical_value(std::string_view name, std::string_view text, const 
     case ValueKind::names:
     case ValueKind::path:
     case ValueKind::paths: return canonical_paths(value, items);
-    case ValueKind::keys: return canonical_keys(value, items);
+    case ValueKind::keys: return canonical_keys(value, items, of_layers);
     case ValueKind::counts: return canonical_counts(value, items);
     case ValueKind::ranges: return canonical_ranges(value, items);
     case ValueKind::integer: return fmt::format("{}", within_range(value, parse_integer(word)));
@@ -227,8 +227,12 @@ std::string canonical_value(std::string_view name, std::string_view text, const 
   return {};
 }
 
+std::vector<std::string> list_items(const Key& key, std::string_view text) {
+  return split_items({key, text, key.name}, true);
+}
+
 std::string default_value(const Key& key) {
-  return key.fallback.empty() ? "none" : canonical_value(key.name, key.fallback, "the table of keys");
+  return key.fallback.empty() ? "none" : canonical_value(key, key.fallback, "the table of keys");
 }
 
 Values::Values(DeckValues values) : values_(std::move(values)) {
@@ -251,7 +255,7 @@ double Values::seconds(const std::string& key) const { return parse_seconds(text
 
 std::vector<std::string> Values::list(const std::string& key) const {
   if (!has(key)) return {};
-  return split_items({require_key(key, key), text(key), key}, true);
+  return list_items(require_key(key, key), text(key));
 }
 
 std::vector<int64_t> Values::counts(const std::string& key) const {

@@ -14,7 +14,11 @@ namespace tessera::deck {
 using Origin = std::function<std::string(const std::string&)>;
 
 // The one spelling of a value, which reads back as itself. An invalid value is refused, starting with `origin`.
-std::string canonical_value(std::string_view name, std::string_view text, const std::string& origin);
+// A list of keys may name those in `of_layers` too.
+std::string canonical_value(const Key& key, std::string_view text, const std::string& origin,
+                            std::span<const Key> of_layers = {});
+// The items of a canonical list, without their quotes.
+std::vector<std::string> list_items(const Key& key, std::string_view text);
 
 // A required key gives `none`.
 std::string default_value(const Key& key);

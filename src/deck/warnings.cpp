@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "names.hpp"
 #include "values.hpp"
 
 namespace tessera {
@@ -20,14 +21,14 @@ class Warnings {
            "with parallel.random_strategies");
     unused(is("parallel.sharding", "solver"), {"parallel.sequence_parallel"}, "when parallel.sharding is solver");
     for (const std::string& name : values_.list("run.allow_change")) {
-      unused(find_key(name)->role == KeyRole::architecture, {"run.allow_change"},
-             fmt::format("on {}, as the architecture can never change", name));
+      unused(name.starts_with(deck::layer_prefix) || find_key(name)->role == KeyRole::architecture,
+             {"run.allow_change"}, fmt::format("on {}, as the architecture can never change", name));
     }
   }
 
-  void of_model(const Architecture& model) {
+  void of_model(const Architecture& model, LayerKinds kinds) {
     for (const auto& [keys, reason] : deck::unused_keys(model)) unused(true, keys, reason);
-    if (model.family == Family::network) return of_network(model.network);
+    if (model.family == Family::network) return of_network(model.network, kinds);
     unused(values_.has("model.init_from"), {"model.init_std"}, "when the weights come from model.init_from");
     if (model.family == Family::gpt2 && spells_default("model.qkv_bias")) {
       add("model.qkv_bias", "= false has no effect on GPT-2, which has every bias");
@@ -81,9 +82,9 @@ class Warnings {
   std::vector<std::string> sentences;
 
  private:
-  void of_network(const Network& network) {
-    const auto is_norm = [](const Layer& layer) {
-      return layer.type == LayerType::layer_norm || layer.type == LayerType::group_norm;
+  void of_network(const Network& network, LayerKinds kinds) {
+    const auto is_norm = [&](const Layer& layer) {
+      return std::ranges::find(kinds, layer.type, &LayerKind::name)->uses_norm_epsilon;
     };
     unused(std::ranges::none_of(network.layers, is_norm), {"model.norm_epsilon"}, "on a network without a norm");
     unused(!is("data.format", "hdf5"), {"data.format"}, "on a network, whose samples are in HDF5");
@@ -99,7 +100,7 @@ class Warnings {
     sentences.push_back(fmt::format("{}: {} {}", deck_.origin(key), key, rest));
   }
 
-  // A deck that only spells out a default has asked for nothing.
+  // A key that is set to its default gets no warning.
   void unused(bool condition, const std::vector<const char*>& keys, std::string_view reason) {
     for (const char* key : keys) {
       if (condition && !has_default(key)) add(key, fmt::format("has no effect {}", reason));
@@ -145,7 +146,7 @@ std::vector<deck::UnusedKeys> deck::unused_keys(const Architecture& model) {
 std::vector<std::string> Deck::warnings(const Architecture& architecture) const {
   Warnings found(*this, written());
   found.of_run();
-  found.of_model(architecture);
+  found.of_model(architecture, layer_kinds_);
   found.of_data();
   found.of_later_steps();
   found.of_optimizer();

@@ -15,6 +15,7 @@
 #include "tessera/hub/pretrained.hpp"
 #include "tessera/hub/trained_values.hpp"
 #include "tessera/models/huggingface_config.hpp"
+#include "tessera/models/layers.hpp"
 #include "tokenizer_settings.hpp"
 
 namespace tessera {
@@ -167,7 +168,7 @@ void export_model(const fs::path& checkpoint, const fs::path& folder, DType dtyp
     CheckpointHeader later = read_checkpoint_header(newest);
     if (!same_value(header.deck, later.deck, "model.tokenizer")) header.model_files = std::move(later.model_files);
   }
-  const Architecture model = architecture_of(header.deck);
+  const Architecture model = architecture_of(header.deck, layer_kinds());
   const ModelFiles files =
       model.family == Family::network ? network_files(header, checkpoint) : language_model_files(header, model, dtype);
   make_directories(folder);

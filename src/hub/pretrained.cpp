@@ -12,6 +12,7 @@
 #include "tessera/data/normalization_file.hpp"
 #include "tessera/data/token_file.hpp"
 #include "tessera/models/huggingface_config.hpp"
+#include "tessera/models/layers.hpp"
 #include "tessera/storage/files.hpp"
 #include "tokenizer_settings.hpp"
 
@@ -100,7 +101,7 @@ ModelFiles with_tokenizer(const ModelFiles& before, const fs::path& tokenizer) {
 }  // namespace
 
 Architecture read_pretrained_architecture(const fs::path& source) {
-  if (!is_folder(source, "model.init_from")) return architecture_of(read_checkpoint_header(source).deck);
+  if (!is_folder(source, "model.init_from")) return architecture_of(read_checkpoint_header(source).deck, layer_kinds());
   refuse_adapter(source);
   const fs::path file = source / config_file;
   if (is_bare_weights(source)) {

@@ -5,6 +5,7 @@
 
 #include "safetensors.hpp"
 #include "tessera/core/error.hpp"
+#include "tessera/models/layers.hpp"
 #include "tessera/models/model.hpp"
 
 namespace tessera {
@@ -16,7 +17,7 @@ DataSettings data_settings_of(const DeckValues& stored, const std::string& origi
        {"run.directory", "model.family", "data.train", "data.inputs", "data.targets", "data.channel_axis"}) {
     keys.push_back(fmt::format("{}={}", key, stored.at(key)));
   }
-  return Deck::parse("", origin, keys).settings(false).data;
+  return Deck::parse("", origin, keys, layer_kinds()).settings(false).data;
 }
 
 // A list of one says how many channels it has, and so does one with a dataset for each channel.
@@ -72,7 +73,7 @@ void convert_statistics(Normalization& normalization, std::span<const FieldSumma
 class TrainingFiles {
  public:
   TrainingFiles(const CheckpointHeader& saved, const std::string& file)
-      : architecture_(architecture_of(saved.deck)),
+      : architecture_(architecture_of(saved.deck, layer_kinds())),
         samples_(samples_of(architecture_)),
         data_(data_settings_of(saved.deck, file)) {}
 

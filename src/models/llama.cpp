@@ -5,7 +5,7 @@
 #include "families.hpp"
 #include "freeze.hpp"
 #include "rotary.hpp"
-#include "tessera/ops/network_ops.hpp"
+#include "tessera/ops/ops.hpp"
 #include "transformer.hpp"
 
 namespace tessera {

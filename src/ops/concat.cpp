@@ -1,7 +1,8 @@
 #include <numeric>
+#include <utility>
 
 #include "common.hpp"
-#include "tessera/ops/network_ops.hpp"
+#include "shape_checks.hpp"
 
 namespace tessera::ops {
 namespace {
@@ -49,10 +50,17 @@ class Concat : public RuledOp {
 
 }  // namespace
 
-TensorId concat(Graph& graph, const std::string& name, std::span<const TensorId> parts, int dimension) {
-  Segments sizes;
-  for (const TensorId part : parts) sizes.push_back(graph.type(part).shape.at(dimension));
+TensorId concat(Graph& graph, const std::string& name, std::span<const TensorId> parts, int64_t dim) {
+  const int dimension = checked_dimension(graph, parts.front(), dim);
   TensorType y = graph.type(parts.front());
+  Segments sizes;
+  for (const TensorId part : parts) {
+    Shape shape = graph.type(part).shape;
+    if (shape.size() == y.shape.size()) sizes.push_back(std::exchange(shape[dimension], y.shape[dimension]));
+    if (shape == y.shape) continue;
+    refuse_shape("takes inputs that differ only along dim = {} (the batch is axis 0), but {} and {}", dim,
+                 describe_input(graph, parts.front()), describe_input(graph, part));
+  }
   y.shape[dimension] = std::accumulate(sizes.begin(), sizes.end(), int64_t{0}, checked_add);
 
   // Along the joined dimension, each part is split on its own, if conversions can handle that many.

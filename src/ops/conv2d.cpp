@@ -1,4 +1,5 @@
 #include "common.hpp"
+#include "shape_checks.hpp"
 #include "windows.hpp"
 
 namespace tessera::ops {
@@ -42,6 +43,7 @@ class Conv2d : public Op {
 }  // namespace
 
 TensorId conv2d(Graph& graph, const std::string& name, TensorId x, TensorId weight, const Window& window) {
+  require_window_fits(graph, x, window);
   const TensorType y = result_of(window_shape(graph.type(x), graph.type(weight).shape.at(0), window));
   return graph.add_node(name, std::make_shared<Conv2d>(window), {x, weight}, {y});
 }

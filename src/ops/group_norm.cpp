@@ -1,5 +1,5 @@
 #include "common.hpp"
-#include "tessera/ops/network_ops.hpp"
+#include "shape_checks.hpp"
 
 namespace tessera::ops {
 namespace {
@@ -37,6 +37,10 @@ class GroupNorm : public RuledOp {
 TensorId group_norm(Graph& graph, const std::string& name, TensorId x, TensorId gain, TensorId bias, int64_t groups,
                     double epsilon) {
   const TensorType in = graph.type(x);
+  if (in.shape.at(1) % groups != 0) {
+    refuse_shape("has groups = {}, but {}, and the groups must divide its {} channels", groups,
+                 describe_input(graph, x), in.shape[1]);
+  }
   const std::string channels = segmented('g', {in.shape.at(1) / groups});
   const std::string rule = fmt::format("x[{0}] gain[{1}] bias[{1}] -> y[{0}] statistics[b,g,_]",
                                        Factors(graph, x).whole_from(2).with(1, channels).text(), channels);

@@ -1,4 +1,5 @@
 #include "common.hpp"
+#include "shape_checks.hpp"
 #include "windows.hpp"
 
 namespace tessera::ops {
@@ -39,6 +40,7 @@ class Pool2d : public Op {
 };
 
 TensorId pool(Graph& graph, const std::string& name, TensorId x, const Window& window, bool maximum) {
+  require_window_fits(graph, x, window);
   const TensorType in = graph.type(x);
   return graph.add_node(name, std::make_shared<Pool2d>(window, maximum), {x},
                         {result_of(window_shape(in, in.shape.at(1), window))});

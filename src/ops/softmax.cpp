@@ -1,5 +1,5 @@
 #include "common.hpp"
-#include "tessera/ops/network_ops.hpp"
+#include "shape_checks.hpp"
 
 namespace tessera::ops {
 namespace {
@@ -31,7 +31,8 @@ class Softmax : public RuledOp {
 
 }  // namespace
 
-TensorId softmax(Graph& graph, const std::string& name, TensorId x, int dimension) {
+TensorId softmax(Graph& graph, const std::string& name, TensorId x, int64_t dim) {
+  const int dimension = checked_dimension(graph, x, dim);
   const std::string rule = elementwise_rule(Factors(graph, x).with(dimension, "_"));
   return graph.add_node(name, std::make_shared<Softmax>(rule, dimension), {x}, {graph.type(x)});
 }

@@ -1,5 +1,5 @@
 #include "common.hpp"
-#include "tessera/ops/network_ops.hpp"
+#include "shape_checks.hpp"
 
 namespace tessera::ops {
 namespace {
@@ -32,6 +32,7 @@ class Upsample : public Op {
 }  // namespace
 
 TensorId upsample(Graph& graph, const std::string& name, TensorId x, int64_t scale) {
+  require_image(graph, x);
   TensorType y = graph.type(x);
   for (const size_t side : {2, 3}) y.shape.at(side) = checked_multiply(y.shape.at(side), scale);
   return graph.add_node(name, std::make_shared<Upsample>(scale), {x}, {y});

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tessera/ops/network_ops.hpp"
+#include "tessera/ops/ops.hpp"
 
 namespace tessera::ops {
 

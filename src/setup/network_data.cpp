@@ -8,6 +8,7 @@
 #include "tessera/core/progress.hpp"
 #include "tessera/hub/pretrained.hpp"
 #include "tessera/hub/trained_values.hpp"
+#include "tessera/models/layers.hpp"
 #include "tessera/setup/dataset_order.hpp"
 
 namespace tessera {
@@ -30,7 +31,7 @@ void complete_together(CheckpointHeader& header, const std::filesystem::path& fi
                        const RunSetup& setup, const Job& job) {
   const DataSettings& data = setup.settings.data;
   job.on_first_rank([&] {
-    if (architecture_of(header.deck).family != Family::network) return;
+    if (architecture_of(header.deck, layer_kinds()).family != Family::network) return;
     complete_network_header(header, file, {data.train, setup.training ? data.normalize : Normalize::both, continues});
   });
   job.broadcast(header.normalization);

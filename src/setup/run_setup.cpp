@@ -5,6 +5,7 @@
 #include "tessera/core/log.hpp"
 #include "tessera/deck/keys.hpp"
 #include "tessera/hub/pretrained.hpp"
+#include "tessera/models/layers.hpp"
 #include "tessera/setup/run_data.hpp"
 
 namespace tessera {
@@ -25,7 +26,7 @@ void complete_shapes(RunSetup& setup) {
   Deck& deck = setup.deck;
   if (deck.has("data.input_shape") && deck.has("data.target_shape")) return;
   if (setup.checkpoint) {
-    const Architecture stored = architecture_of(setup.header.deck);
+    const Architecture stored = architecture_of(setup.header.deck, layer_kinds());
     if (stored.family == Family::network) {
       supply_shapes(deck, {stored.network.input_shape, stored.network.target_shape}, setup.checkpoint->string());
       return;
@@ -43,7 +44,7 @@ void complete_shapes(RunSetup& setup) {
 Architecture settle_architecture(RunSetup& setup) {
   const std::optional<std::filesystem::path>& source = setup.settings.model.init_from;
   if (setup.checkpoint && (source || !setup.training)) {  // A run outlives the folder from which it started.
-    return setup.deck.architecture(architecture_of(setup.header.deck), setup.checkpoint->string());
+    return setup.deck.architecture(architecture_of(setup.header.deck, layer_kinds()), setup.checkpoint->string());
   }
   if (const auto supplied = source ? supplied_architecture(*source, setup.deck.is_network()) : std::nullopt) {
     return setup.deck.architecture(supplied, source->string());
@@ -72,7 +73,7 @@ RunSetup read_deck(const std::filesystem::path& file, std::span<const std::strin
                    const Job& job) {
   RunSetup setup{.training = training};
   job.agree([&] {
-    setup.deck = Deck::read(file, overrides);
+    setup.deck = Deck::read(file, overrides, layer_kinds());
     setup.settings = setup.deck.settings(training);
     for (const std::string& doubt : setup.deck.doubts()) warn(doubt);
   });

@@ -5,6 +5,7 @@
 #include "tessera/comm/ask_first_rank.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/hub/weights_fingerprint.hpp"
+#include "tessera/models/layers.hpp"
 #include "tessera/train/learning_rate.hpp"
 
 namespace tessera {
@@ -69,7 +70,7 @@ std::vector<std::string> check_changes(const RunSetup& setup, const CheckpointHe
   std::vector<std::string> allowed = setup.settings.run.allow_change;
   const DeckValues stored = respelt(setup.header, header);
   if (!data || std::ranges::count(allowed, "data.train") > 0) {
-    std::vector<std::string> changes = check_restart(stored, header.deck, allowed);
+    std::vector<std::string> changes = check_restart(stored, header.deck, allowed, layer_kinds());
     if (data) changes.push_back(*data);
     return changes;
   }
@@ -77,7 +78,7 @@ std::vector<std::string> check_changes(const RunSetup& setup, const CheckpointHe
                                         setup.checkpoint.value_or("").string());
   allowed.emplace_back("data.train");
   try {
-    check_restart(stored, header.deck, allowed);
+    check_restart(stored, header.deck, allowed, layer_kinds());
   } catch (const Error& error) {
     refuse("{}. Also, {}", fault, error.what());
   }

@@ -4,6 +4,7 @@
 #include "fuzz.hpp"
 #include "tessera/deck/keys.hpp"
 #include "tessera/machine/cluster_file.hpp"
+#include "tessera/models/layers.hpp"
 #include "tessera/models/model.hpp"
 
 namespace tessera::test {
@@ -11,14 +12,16 @@ namespace {
 
 // What a checkpoint stores must give the same model, and read back as itself.
 void require_round_trip(const std::string& text, const DeckValues& stored, const Architecture& model) {
-  if (architecture_of(stored) != model) fail("the stored deck gives another architecture");
+  if (architecture_of(stored, layer_kinds()) != model) fail("the stored deck gives another architecture");
+  const std::vector<Key> of_layers = layer_keys(layer_kinds());
   std::vector<std::string> overrides;
   for (const auto& [name, value] : stored) {
-    const Key* key = find_key(name);
+    const Key* key = find_key(name, of_layers);
     if (key != nullptr && (value != "none" || key->may_be_unset()))
       overrides.push_back(fmt::format("{}={}", name, value));
   }
-  if (Deck::parse(text, "fuzz.ini", overrides).resolved(model) != stored) fail("the stored deck reads back otherwise");
+  if (Deck::parse(text, "fuzz.ini", overrides, layer_kinds()).resolved(model) != stored)
+    fail("the stored deck reads back otherwise");
 }
 
 }  // namespace
@@ -34,7 +37,7 @@ void fuzz(std::string_view input) {
   Settings settings;
   Architecture model;
   const auto read = [&] {
-    deck = Deck::parse(text, "fuzz.ini", overrides);
+    deck = Deck::parse(text, "fuzz.ini", overrides, layer_kinds());
     settings = deck.settings(false);
     model = deck.architecture(std::nullopt, "");
   };

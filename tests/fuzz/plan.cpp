@@ -5,6 +5,7 @@
 #include "fuzz.hpp"
 #include "planner/file/plan_file.hpp"
 #include "tessera/analysis/verifier.hpp"
+#include "tessera/models/layers.hpp"
 
 namespace tessera::test {
 namespace {
@@ -33,7 +34,7 @@ void damage(json& parent, std::minstd_rand& random) {
 }  // namespace
 
 void fuzz(std::string_view input) {
-  static const Deck deck = Deck::read("tests/fuzz/plan.ini", {});
+  static const Deck deck = Deck::read("tests/fuzz/plan.ini", {}, layer_kinds());
   static const Settings settings = deck.settings(false);
   static const PlanRequest request{deck, settings, deck.architecture(std::nullopt, ""), {.nodes = {0, 0, 0, 0}}};
   PlannedModel model;

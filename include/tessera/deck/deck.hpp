@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "tessera/deck/keys.hpp"
 #include "tessera/deck/settings.hpp"
 
 namespace tessera {
@@ -17,9 +18,11 @@ using DeckValues = std::map<std::string, std::string>;
 // A deck and its overrides, with every key known and every value valid.
 class Deck {
  public:
-  static Deck read(const std::filesystem::path& file, std::span<const std::string> overrides);
+  // `kinds` must outlive the deck.
+  static Deck read(const std::filesystem::path& file, std::span<const std::string> overrides, LayerKinds kinds);
   // `file` only names the text in messages.
-  static Deck parse(const std::string& text, const std::filesystem::path& file, std::span<const std::string> overrides);
+  static Deck parse(const std::string& text, const std::filesystem::path& file, std::span<const std::string> overrides,
+                    LayerKinds kinds);
 
   // Sets the key, unless the deck gives it a value.
   void supply(const std::string& key, const std::string& value, const std::string& origin);
@@ -32,7 +35,7 @@ class Deck {
   bool has(const std::string& key) const;
   // Whether the command line gives the key.
   bool overrides(const std::string& key) const;
-  // By the deck's own word. Its init_from may be a network too.
+  // Whether the deck itself says so. One that does not may still get a network from init_from.
   bool is_network() const;
 
   // Checks the keys against each other too. Without `training`, keys that only training needs may be missing:
@@ -55,7 +58,7 @@ class Deck {
 
  private:
   struct Entry {
-    std::string value;
+    std::string value;  // Canonical, except for a layer's key, whose spelling depends on the layer's type.
     std::string origin;
     std::string doubtful_comment, path_with_comment;
   };
@@ -63,10 +66,11 @@ class Deck {
   DeckValues written() const;
 
   std::filesystem::path file_;
+  LayerKinds layer_kinds_;
   std::map<std::string, Entry> entries_;
 };
 
-Architecture architecture_of(const DeckValues& resolved);
+Architecture architecture_of(const DeckValues& resolved, LayerKinds kinds);
 
 // Whether two resolved decks agree on a key. Paths are compared in their lexically normal form.
 bool same_value(const DeckValues& stored, const DeckValues& current, const std::string& key);
@@ -74,6 +78,6 @@ bool same_value(const DeckValues& stored, const DeckValues& current, const std::
 // Compares a checkpoint's resolved deck with this job's. Refuses a change to the mathematics that `allow_change`
 // does not name, and any change to the architecture. Returns the changes that are allowed, one line each.
 std::vector<std::string> check_restart(const DeckValues& stored, const DeckValues& current,
-                                       std::span<const std::string> allow_change);
+                                       std::span<const std::string> allow_change, LayerKinds kinds);
 
 }  // namespace tessera

@@ -51,40 +51,37 @@ struct ValueType {
 enum class KeyRole : uint8_t { architecture, mathematics, free };
 
 struct Key {
-  std::string_view name;  // With its section.
+  std::string name;  // With its section.
   ValueType type;
   std::string_view fallback;  // As a deck would write it; empty if required. `auto` or `none` here is also a value.
   KeyRole role{};
   std::string_view meaning;
   std::string_view derived;  // How the default follows from other keys, where it does.
 
-  std::string_view section() const { return name.substr(0, name.rfind('.')); }
-  std::string_view leaf() const { return name.substr(name.rfind('.') + 1); }
+  std::string_view section() const { return std::string_view(name).substr(0, name.rfind('.')); }
+  std::string_view leaf() const { return std::string_view(name).substr(name.rfind('.') + 1); }
   bool may_be_unset() const { return fallback == "auto" || fallback == "none"; }
 };
 
 // Keys of one section are adjacent.
 std::span<const Key> deck_keys();
-// The keys of [layer.NAME] sections, under that name.
-std::span<const Key> layer_keys();
-// Both of these.
-std::vector<Key> all_keys();
-// Null for an unknown name. `layer.head.bias` finds `layer.NAME.bias`.
-const Key* find_key(std::string_view name);
 
-struct LayerKey {
-  std::string_view leaf;
-  std::string_view fallback;  // Empty if required; it may also name an earlier key of the layer.
-};
-
+// What a deck may say of one type of layer. The table is in models/, beside the code that builds each type, so whoever
+// reads a deck passes it in.
 struct LayerKind {
   std::string_view name, meaning;
-  std::vector<LayerKey> keys;  // Beside `type` and `inputs`.
-  bool joins = false;          // Takes two inputs or more, and not one.
+  std::vector<Key> keys;  // Beside `type` and `inputs`. A default may name an earlier one of them.
+  bool joins = false;     // Takes two inputs or more, and not one.
+  bool uses_norm_epsilon = false;
 };
+using LayerKinds = std::span<const LayerKind>;
 
-// In the order of LayerType.
-std::span<const LayerKind> layer_kinds();
+// The keys that any [layer.NAME] section may have, under that name. One that types share is listed as the first has it.
+std::vector<Key> layer_keys(LayerKinds kinds);
+// deck_keys, and then those.
+std::vector<Key> all_keys(LayerKinds kinds);
+// Null for an unknown name. `layer.head.bias` finds `layer.NAME.bias` among `of_layers`.
+const Key* find_key(std::string_view name, std::span<const Key> of_layers = {});
 
 // As data.input_shape takes it.
 std::string shape_value(const Shape& shape);
@@ -95,7 +92,7 @@ std::string_view name_of(KeyRole role);
 std::string describe_values(const Key& key);
 
 // The table for a terminal, and as the reference page shows it.
-std::string keys_as_text();
-std::string keys_as_markdown();
+std::string keys_as_text(LayerKinds kinds);
+std::string keys_as_markdown(LayerKinds kinds);
 
 }  // namespace tessera

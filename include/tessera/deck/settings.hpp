@@ -1,10 +1,11 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "tessera/core/arithmetic.hpp"
@@ -42,36 +43,20 @@ struct RopeScaling {
   bool operator==(const RopeScaling&) const = default;
 };
 
-enum class LayerType : uint8_t {
-  linear,
-  conv2d,
-  max_pool,
-  avg_pool,
-  upsample,
-  relu,
-  gelu,
-  gelu_tanh,
-  silu,
-  tanh,
-  softmax,
-  layer_norm,
-  group_norm,
-  dropout,
-  flatten,
-  add,
-  concat
-};
+// The value of one of a layer's keys. A list has a number for each axis, and a string is a keyword.
+using Attribute = std::variant<bool, int64_t, double, std::vector<int64_t>, std::string>;
 
-// A [layer.NAME] section with its defaults filled in. Pairs are height and width.
+// A [layer.NAME] section with its defaults filled in.
 struct Layer {
   std::string name;
-  LayerType type{};
-  std::vector<std::string> inputs;  // Earlier layers' names, or `input`.
-  int64_t features = 0, channels = 0, scale = 0, groups = 0, dim = 0;
-  std::array<int64_t, 2> kernel{}, stride{}, padding{};
-  bool bias = false, inplace = false;
-  double rate = 0;
-  bool operator==(const Layer&) const = default;
+  std::string type;                             // The name of a LayerKind.
+  std::vector<std::string> inputs;              // Earlier layers' names, or `input`.
+  std::map<std::string, Attribute> attributes;  // One for each key of its type.
+  std::string origin;                           // For messages. It takes no part in comparisons.
+
+  bool operator==(const Layer& other) const {
+    return name == other.name && type == other.type && inputs == other.inputs && attributes == other.attributes;
+  }
 };
 
 enum class LossKind : uint8_t { cross_entropy, mse };

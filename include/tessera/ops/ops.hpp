@@ -1,15 +1,22 @@
 #pragma once
 
+#include <array>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "tessera/core/error.hpp"
 #include "tessera/graph/graph.hpp"
 
-// Each function adds one node and returns its result. A language model's activations are
-// [samples, sequence, features].
-// The residual stream is fp32 in either precision; branches have the type that their norm gives them.
+// Each function adds one node and returns its result, with the meaning that torch.nn gives it. Dimension 0 is the
+// sample. A language model's activations are [samples, sequence, features], and images [samples, channels, height,
+// width]. The residual stream is fp32 in either precision; branches have the type that their norm gives them.
 namespace tessera::ops {
+
+// An op cannot take these inputs. The message lacks its subject, which the caller supplies: "takes samples of ...".
+struct ShapeError : Error {
+  explicit ShapeError(const std::string& message) : Error(ExitStatus::bad_input, message) {}
+};
 
 // Rows of `table` for the token feed, in fp32.
 TensorId embedding(Graph& graph, const std::string& name, TensorId table);
@@ -24,6 +31,8 @@ TensorId linear(Graph& graph, const std::string& name, TensorId x, TensorId weig
 TensorId bias(Graph& graph, const std::string& name, TensorId x, TensorId bias, const Segments& segments = {1});
 // The result has the type of `x`.
 TensorId add(Graph& graph, const std::string& name, TensorId x, TensorId branch);
+// A chain of `add` nodes.
+TensorId sum(Graph& graph, const std::string& name, std::span<const TensorId> terms);
 
 TensorId layer_norm(Graph& graph, const std::string& name, TensorId x, TensorId gain, TensorId bias, double epsilon,
                     DType result);
@@ -52,5 +61,37 @@ TensorId attention(Graph& graph, const std::string& name, TensorId qkv, Heads he
 // It works through the tokens in blocks with about `logit_bytes` of logits.
 TensorId output_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, int64_t classes,
                      int64_t logit_bytes);
+
+// Pairs are height and width.
+struct Window {
+  std::array<int64_t, 2> kernel{}, stride{}, padding{};
+};
+
+// `weight` is [out channels, in channels, height, width].
+TensorId conv2d(Graph& graph, const std::string& name, TensorId x, TensorId weight, const Window& window);
+TensorId channel_bias(Graph& graph, const std::string& name, TensorId x, TensorId bias);
+TensorId max_pool(Graph& graph, const std::string& name, TensorId x, const Window& window);
+TensorId avg_pool(Graph& graph, const std::string& name, TensorId x, const Window& window);
+TensorId upsample(Graph& graph, const std::string& name, TensorId x, int64_t scale);
+
+TensorId relu(Graph& graph, const std::string& name, TensorId x, bool in_place);
+TensorId exact_gelu(Graph& graph, const std::string& name, TensorId x);
+TensorId silu(Graph& graph, const std::string& name, TensorId x);
+TensorId tanh(Graph& graph, const std::string& name, TensorId x);
+// A negative `dim` counts from the end, here and in concat.
+TensorId softmax(Graph& graph, const std::string& name, TensorId x, int64_t dim);
+// The gain and the bias are fp32.
+TensorId group_norm(Graph& graph, const std::string& name, TensorId x, TensorId gain, TensorId bias, int64_t groups,
+                    double epsilon);
+
+TensorId flatten(Graph& graph, const std::string& name, TensorId x);
+TensorId concat(Graph& graph, const std::string& name, std::span<const TensorId> parts, int64_t dim);
+TensorId cast(Graph& graph, const std::string& name, TensorId x, DType type);
+
+// Summed losses. Like the output head, they form their input's gradient from StepValues::target_weight.
+// Logits are [samples, classes, ...] against the target feed's [samples, ...]. It also counts StepTotals::correct.
+TensorId cross_entropy(Graph& graph, const std::string& name, TensorId logits);
+// Against the feed of target values, which has the same shape, for the samples whose target is not `unscored`.
+TensorId squared_error(Graph& graph, const std::string& name, TensorId predictions);
 
 }  // namespace tessera::ops

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "tessera/deck/deck.hpp"
+#include "tessera/models/layers.hpp"
 
 namespace tessera::test {
 
@@ -24,7 +25,7 @@ batch_size = 8
 )";
 
 inline Deck deck_of(const std::string& text, const Words& overrides = {}) {
-  return Deck::parse(text, "decks/my.ini", overrides);
+  return Deck::parse(text, "decks/my.ini", overrides, layer_kinds());
 }
 inline Deck deck_with(const Words& overrides) { return deck_of(small_deck, overrides); }
 inline Settings settings_with(const Words& overrides) { return deck_with(overrides).settings(true); }

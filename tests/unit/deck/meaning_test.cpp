@@ -7,7 +7,7 @@ namespace {
 Architecture architecture_with(const Words& overrides) { return own_architecture(deck_with(overrides)); }
 
 Words restart_with(const Words& overrides, const DeckValues& stored = resolve(deck_with({}))) {
-  return check_restart(stored, resolve(deck_with(overrides)), settings_with(overrides).run.allow_change);
+  return check_restart(stored, resolve(deck_with(overrides)), settings_with(overrides).run.allow_change, layer_kinds());
 }
 
 }  // namespace
@@ -159,7 +159,7 @@ TEST_CASE("each family has its own default architecture", "[deck]") {
                                "model.rope_theta=5e5", "model.norm_epsilon=1e-6"});
   const Architecture expected{Family::llama, 2, 98, 4, 2, 6, 7, 256, 40, true, true, 5e5, 1e-6};
   CHECK(own_architecture(deck) == expected);
-  CHECK(architecture_of(resolve(deck)) == expected);
+  CHECK(architecture_of(resolve(deck), layer_kinds()) == expected);
 }
 
 TEST_CASE("RoPE scaling and qk_norm are part of the architecture", "[deck]") {
@@ -167,7 +167,7 @@ TEST_CASE("RoPE scaling and qk_norm are part of the architecture", "[deck]") {
       {"model.qk_norm=yes", "model.rope_scaling=llama3", "model.rope_factor=32", "model.rope_high_frequency_factor=5"});
   const Architecture model = own_architecture(deck);
   CHECK((model.qk_norm && model.rope_scaling == RopeScaling{RopeScaling::Kind::llama3, 32, 1, 5, 8192}));
-  CHECK(architecture_of(resolve(deck)) == model);
+  CHECK(architecture_of(resolve(deck), layer_kinds()) == model);
   CHECK(deck_with({}).architecture(model, "hf") == model);
   CHECK_ERROR(bad_input, deck_with({"model.rope_scaling=none"}).architecture(model, "hf"), "hf has llama3");
   CHECK_ERROR(bad_input, restart_with({}, resolve(deck)), "model.rope_factor changes from 32", "never");
@@ -185,7 +185,7 @@ TEST_CASE("a run from before data.packing stays a stream, job after job", "[deck
     Deck deck = deck_with({});
     deck.inherit(stored, "old.h5");
     CHECK(deck.settings(true).data.packing == Packing::stream);
-    CHECK(check_restart(stored, resolve(deck), {}).empty());
+    CHECK(check_restart(stored, resolve(deck), {}, layer_kinds()).empty());
     CHECK_ERROR(bad_input, restart_with({"data.packing=documents"}, stored), "data.packing changes");
     stored = resolve(deck);
   }
@@ -241,7 +241,7 @@ TEST_CASE("a key without effect gets a warning", "[deck]") {
 
 TEST_CASE("a comment that may be the rest of a path is pointed out", "[deck]") {
   const auto doubts = [](const std::string& line, const Words& overrides = {}) {
-    return Deck::parse("[data]\n" + line, "a.ini", overrides).doubts();
+    return Deck::parse("[data]\n" + line, "a.ini", overrides, layer_kinds()).doubts();
   };
   for (const char* line : {"train = my file #2.txt", "train = a.txt, my ;2/b c.txt"}) {
     REQUIRE(doubts(line).size() == 1);
@@ -279,7 +279,7 @@ TEST_CASE("a restart copes with decks stored by other versions", "[deck]") {
   CHECK_ERROR(bad_input, restart_with({"optimizer.clip_norm=2"}, stored), "from 1 to 2");
   stored["model.later"] = "true";
   CHECK_ERROR(bad_input, restart_with({}, stored), "model.later", "newer version");
-  CHECK_ERROR(bad_input, architecture_of({}), "checkpoint", "missing");
+  CHECK_ERROR(bad_input, architecture_of({}, layer_kinds()), "checkpoint", "missing");
 }
 
 }  // namespace tessera::test

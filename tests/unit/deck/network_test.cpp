@@ -34,27 +34,48 @@ std::vector<Layer> layers_with(const Words& overrides) {
 }
 
 TEST_CASE("layers keep the file's order and get the defaults of torch.nn", "[deck]") {
-  using enum LayerType;
   const Architecture model = own_architecture(network_with({}));
   CHECK((model.family == Family::network && model.layers == 5 && model.norm_epsilon == 1e-5));
-  CHECK(model.network ==
-        Network{{{.name = "stem",
-                  .type = conv2d,
-                  .inputs = {"input"},
-                  .channels = 4,
-                  .kernel = {3, 5},
-                  .stride = {1, 1},
-                  .bias = true},
-                 {.name = "pool", .type = max_pool, .inputs = {"stem"}, .kernel = {2, 2}, .stride = {2, 2}},
-                 {.name = "block.drop", .type = dropout, .inputs = {"pool"}, .rate = 0.5},
-                 {.name = "join", .type = concat, .inputs = {"pool", "block.drop"}, .dim = 1},
-                 {.name = "head", .type = linear, .inputs = {"join"}, .features = 10, .bias = true}},
-                LossKind::cross_entropy,
-                {1, 28, 28},
-                {}});
-  CHECK(layers_with({"layer.block.drop.type=softmax"})[2].dim == -1);
-  CHECK(layers_with({"layer.STEM.padding=1,2"})[0].padding == std::array<int64_t, 2>{1, 2});
+  CHECK(model.network == Network{{{"stem",
+                                   "conv2d",
+                                   {"input"},
+                                   {{"channels", 4},
+                                    {"kernel", Shape{3, 5}},
+                                    {"stride", Shape{1, 1}},
+                                    {"padding", Shape{0, 0}},
+                                    {"bias", true}}},
+                                  {"pool", "max_pool", {"stem"}, {{"kernel", Shape{2, 2}}, {"stride", Shape{2, 2}}}},
+                                  {"block.drop", "dropout", {"pool"}, {{"rate", 0.5}}},
+                                  {"join", "concat", {"pool", "block.drop"}, {{"dim", 1}}},
+                                  {"head", "linear", {"join"}, {{"features", 10}, {"bias", true}}}},
+                                 LossKind::cross_entropy,
+                                 {1, 28, 28},
+                                 {}});
+  CHECK(layers_with({"layer.block.drop.type=softmax"})[2].attributes.at("dim") == Attribute{-1});
+  CHECK(layers_with({"layer.STEM.padding=1,2"})[0].attributes.at("padding") == Attribute{Shape{1, 2}});
   CHECK(layers_with({"layer.join.inputs=\"stem, input\""})[3].inputs == Words{"stem", "input"});
+}
+
+TEST_CASE("a type of layer that the caller defines is parsed, checked and stored by its own keys", "[deck]") {
+  std::vector<LayerKind> kinds(layer_kinds().begin(), layer_kinds().end());
+  kinds.push_back(
+      {"novel",
+       "",
+       {{"layer.NAME.slope", {ValueKind::real, -1, 1}, "0.01"}, {"layer.NAME.kernel", {ValueKind::counts, 1, 9}}}});
+  const auto with = [&](const Words& overrides) {
+    return Deck::parse(network_deck + "[layer.last]\ntype = novel\nkernel = 1,2,3", "my.ini", overrides, kinds);
+  };
+  const Architecture model = own_architecture(with({}));
+  CHECK(model.network.layers.back() == Layer{"last", "novel", {"head"}, {{"slope", 0.01}, {"kernel", Shape{1, 2, 3}}}});
+  CHECK(own_architecture(with({"layer.last.kernel=3"})).network.layers.back().attributes.at("kernel") ==
+        Attribute{Shape{3}});
+  CHECK_ERROR(bad_input, with({"layer.last.slope=2"}), "layer.last.slope", "from -1 to 1");
+
+  const DeckValues stored = resolve(with({}));
+  CHECK(architecture_of(stored, kinds) == model);
+  CHECK_ERROR(bad_input, check_restart(stored, resolve(with({"layer.last.slope=-.5"})), {}, kinds),
+              "from 0.01 to -0.5");
+  CHECK_ERROR(bad_input, check_restart(stored, stored, {}, layer_kinds()), "layer.last.slope", "newer version");
 }
 
 TEST_CASE("a network's data keys reach their fields", "[deck]") {
@@ -107,16 +128,18 @@ TEST_CASE("a fault in a layer is refused with its line", "[deck]") {
 
 TEST_CASE("a stored deck gives the whole network back, and a restart refuses any change to it", "[deck]") {
   const DeckValues stored = resolve(network_with({}));
-  CHECK(architecture_of(stored) == own_architecture(network_with({})));
-  CHECK(check_restart(stored, resolve(network_with({"layer.pool.stride=2,2", "model.width=3"})), {}).empty());
+  CHECK(architecture_of(stored, layer_kinds()) == own_architecture(network_with({})));
+  CHECK(check_restart(stored, resolve(network_with({"layer.pool.stride=2,2", "model.width=3"})), {}, layer_kinds())
+            .empty());
   for (const std::string word :
        {"layer.stem.channels=5", "layer.stem.bias=no", "layer.pool.type=avg_pool", "layer.join.inputs=block.drop,pool",
         "layer.block.drop.rate=0.1", "data.input_shape=1,28,29"}) {
     const Words key{word.substr(0, word.find('='))};
-    CHECK_ERROR(bad_input, check_restart(stored, resolve(network_with({word})), key), key[0] + " changes from",
-                "never");
+    CHECK_ERROR(bad_input, check_restart(stored, resolve(network_with({word})), key, layer_kinds()),
+                key[0] + " changes from", "never");
   }
-  CHECK_ERROR(bad_input, check_restart(stored, resolve(deck_of(network_deck + "[layer.a]\ntype = relu")), {}),
+  CHECK_ERROR(bad_input,
+              check_restart(stored, resolve(deck_of(network_deck + "[layer.a]\ntype = relu")), {}, layer_kinds()),
               "join, head, a", "never");
 }
 

@@ -160,9 +160,10 @@ TEST_CASE("a bad line is refused with its number and the nearest valid name", "[
 
 TEST_CASE("a deck is read from a file, or refused with the reason", "[deck]") {
   const TemporaryFolder folder;
-  CHECK(Deck::read(folder.write("my run.v2.ini", small_deck), {}).settings(true).run.directory == "runs/my run.v2");
-  CHECK_ERROR(bad_input, Deck::read(folder.path("absent.ini"), {}), "absent.ini", "No such file");
-  CHECK_ERROR(bad_input, Deck::read(folder.path(""), {}), "Is a directory");
+  CHECK(Deck::read(folder.write("my run.v2.ini", small_deck), {}, layer_kinds()).settings(true).run.directory ==
+        "runs/my run.v2");
+  CHECK_ERROR(bad_input, Deck::read(folder.path("absent.ini"), {}, layer_kinds()), "absent.ini", "No such file");
+  CHECK_ERROR(bad_input, Deck::read(folder.path(""), {}, layer_kinds()), "Is a directory");
 }
 
 TEST_CASE("numbers survive the resolved deck to the last bit", "[deck]") {

@@ -5,6 +5,7 @@
 #include "hub/safetensors.hpp"
 #include "tessera/data/normalization_file.hpp"
 #include "tessera/hub/export.hpp"
+#include "tessera/models/layers.hpp"
 
 namespace tessera::test {
 namespace {
@@ -244,7 +245,7 @@ TEST_CASE("an export loads again, exactly in fp32 and rounded to nearest even in
     const FakeState loaded = load(source, model.state.tensors());
     CHECK(loaded.values(0) == model.state.values(0));
     CHECK(loaded.values(1) == model.state.values(1));
-    CHECK(read_pretrained_architecture(source) == architecture_of(sample_header(1).deck));
+    CHECK(read_pretrained_architecture(source) == architecture_of(sample_header(1).deck, layer_kinds()));
   }
   export_model(checkpoint, model.folder, DType::bf16);
   CHECK(load(model.folder, model.state.tensors()).values(1) == std::vector<float>{1, 0x1.04p0, 0x1.02p0, -0x1.02p0, 0});

@@ -6,6 +6,7 @@
 
 #include "catch.hpp"
 #include "temporary_folder.hpp"
+#include "tessera/models/layers.hpp"
 #include "tessera/storage/hdf5.hpp"
 
 namespace tessera::test {
@@ -47,7 +48,7 @@ CheckpointHeader trained_on_counts(const std::string& pattern, const std::string
   const Deck deck = Deck::parse(
       "[model]\nfamily = network\nloss = mse\n[data]\ninputs = x\ntargets = y\ninput_shape = 1\ntarget_shape = 1\n"
       "[layer.out]\ntype = linear\nfeatures = 1\n",
-      "deck.ini", overrides);
+      "deck.ini", overrides, layer_kinds());
   return {.deck = deck.resolved(deck.architecture(std::nullopt, "")),
           .data_fingerprint = fingerprint_of_counts(pattern, false),
           .normalization = normalization};

@@ -12,12 +12,12 @@ namespace {
 constexpr int64_t channels = 6, side = 4;
 
 Layer convolution() {
-  return {.type = LayerType::conv2d,
-          .channels = channels,
-          .kernel = {3, 3},
-          .stride = {1, 1},
-          .padding = {1, 1},
-          .bias = true};
+  return {.type = "conv2d",
+          .attributes = {{"channels", channels},
+                         {"kernel", Shape{3, 3}},
+                         {"stride", Shape{1, 1}},
+                         {"padding", Shape{1, 1}},
+                         {"bias", true}}};
 }
 
 // Layers are named by their numbers. Each reads the one before it, beside any inputs that it has already.
@@ -27,7 +27,7 @@ Graph chain(std::vector<Layer> layers, LossKind loss, const Plan& plan, const st
     layers[index].inputs.push_back(index == 0 ? "input" : layers[index - 1].name);
   }
   const Shape image = {channels, side, side};
-  const Shape output = layers.back().type == LayerType::flatten ? Shape{element_count(image)} : image;
+  const Shape output = layers.back().type == "flatten" ? Shape{element_count(image)} : image;
   const Shape target = loss == LossKind::mse ? output : Shape(output.begin() + 1, output.end());
   return build_model(
       {.architecture = {.family = Family::network, .norm_epsilon = 1e-5, .network = {layers, loss, image, target}},
@@ -69,19 +69,18 @@ TEST_CASE("Random networks with skips and frozen layers verify under any cuts, s
     std::vector<std::string> freeze;
     for (int index = 0; index < std::ssize(layers); ++index) {
       const int earlier = below(index + 1) - 1;
-      const std::vector<Layer> kinds = {
-          convolution(),
-          {.type = LayerType::group_norm, .groups = 2},
-          {.type = LayerType::relu, .inplace = true},
-          {.type = LayerType::dropout, .rate = 0.5},
-          {.type = LayerType::add, .inputs = {earlier < 0 ? "input" : std::to_string(earlier)}}};
+      const std::vector<Layer> kinds = {convolution(),
+                                        {.type = "group_norm", .attributes = {{"groups", 2}}},
+                                        {.type = "relu", .attributes = {{"inplace", true}}},
+                                        {.type = "dropout", .attributes = {{"rate", 0.5}}},
+                                        {.type = "add", .inputs = {earlier < 0 ? "input" : std::to_string(earlier)}}};
       const int kind = below(kinds.size());
       layers[index] = kinds[kind];
       if (kind < 2 && below(2) == 0)
         freeze.push_back(fmt::format("{}.{}", index, std::array{"*", "weight", "bias"}[below(3)]));
     }
     layers.push_back(convolution());
-    layers.insert(layers.end(), below(3), {.type = LayerType::flatten});
+    layers.insert(layers.end(), below(3), {.type = "flatten"});
     const Graph graph = chain(layers, below(2) == 0 ? LossKind::mse : LossKind::cross_entropy, plan, freeze);
 
     std::set<int> starts = {0};

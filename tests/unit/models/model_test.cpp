@@ -98,7 +98,7 @@ TEST_CASE("targets may lack an axis of size 1, or have one more", "[models]") {
 TEST_CASE("a shape error names the layer and both shapes", "[models]") {
   CHECK_ERROR(bad_input, graph_of(unet, {"layer.up.scale=3"}), "[layer.join]", "[6, 12, 18]", "[2, 8, 12]");
   CHECK_ERROR(bad_input, graph_of(unet, {"layer.join.type=add"}), "[layer.join]", "[6, 8, 12]", "[2, 8, 12]");
-  CHECK_ERROR(bad_input, graph_of(unet, {"layer.pool.kernel=9"}), "[layer.pool]", "[9, 9]", "[6, 8, 12]");
+  CHECK_ERROR(bad_input, graph_of(unet, {"layer.pool.kernel=9"}), "my.ini:", "[layer.pool]", "[9, 9]", "[6, 8, 12]");
   CHECK_ERROR(bad_input, graph_of(unet, {"layer.norm.groups=4"}), "[layer.norm]", "groups = 4", "[6, 8, 12]");
   CHECK_ERROR(bad_input, graph_of(unet, {"data.input_shape=8,12"}), "[layer.down]", "[8, 12]", "channel_axis");
   CHECK_ERROR(bad_input, graph_of(unet, {"layer.out.channels=2"}), "[layer.out]", "[2, 8, 12]", "[3, 8, 12]");

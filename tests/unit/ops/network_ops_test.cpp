@@ -1,4 +1,3 @@
-#include "tessera/ops/network_ops.hpp"
 
 #include <algorithm>
 #include <cmath>

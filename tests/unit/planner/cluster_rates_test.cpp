@@ -1,6 +1,7 @@
 #include "catch.hpp"
 #include "tessera/analysis/simulator.hpp"
 #include "tessera/core/units.hpp"
+#include "tessera/models/layers.hpp"
 #include "tessera/planner/planner.hpp"
 
 using namespace tessera;
@@ -26,7 +27,7 @@ device_budget = 4GiB
 )";
 
 PlannedModel planned_for(const Cluster& cluster) {
-  const Deck deck = Deck::parse(tight_deck, "tight.ini", {});
+  const Deck deck = Deck::parse(tight_deck, "tight.ini", {}, layer_kinds());
   const Resources resources{{DeviceKind::cuda}, {0}, 80 * GiB, 128 * GiB, cluster};
   return plan_model({deck, deck.settings(true), deck.architecture(std::nullopt, ""), resources});
 }

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "tessera/core/units.hpp"
+#include "tessera/models/layers.hpp"
 #include "tessera/planner/planner.hpp"
 
 namespace tessera::test {
@@ -33,7 +34,7 @@ inline const std::string medium =
 // A request on H100s of 80 GB, eight a node, with 128 GiB of host memory each.
 struct Asked {
   Asked(int ranks, const std::string& overrides, const std::string& text = llama3_8b_deck)
-      : deck(Deck::parse(text, "deck.ini", words_of(overrides))),
+      : deck(Deck::parse(text, "deck.ini", words_of(overrides), layer_kinds())),
         settings(deck.settings(true)),
         request{
             deck, settings, deck.architecture(std::nullopt, ""), {{DeviceKind::cuda}, {}, 80'000'000'000, 128 * GiB}} {
