@@ -13,7 +13,8 @@ constexpr int block_tag = 7301;
 
 enum class Direction : uint8_t { from_shards, to_shards };
 
-// Over runs that cover `block` once this sums to the block's own, and hardly ever with a gap and an overlap.
+// A checksum of positions. Runs that cover `block` exactly once give the block's own; a gap with an overlap rarely
+// does.
 int64_t position_sum(std::span<const Range> runs, Range block) {
   int64_t sum = 0;
   for (const Range& run : runs) sum += run.size() * (run.begin + run.end - 2 * block.begin);
@@ -73,10 +74,10 @@ class Exchange {
   }
 
  private:
-  // What a rank adds to each block's tally. With their sums, no rank need ask what all others hold of all blocks.
+  // Counts for each block, summed over the ranks, so that no rank has to work out every other rank's shards.
   enum Tally : uint8_t { holders, elements, positions, tally_size };
 
-  // Copies are filled, but never read.
+  // A load fills every replica, and a save reads only one.
   std::vector<Range> part_of(size_t tensor, Range block, int rank) const {
     if (direction_ == Direction::from_shards && state_.repeats(tensor, rank)) return {};
     return state_.held(tensor, block, rank);

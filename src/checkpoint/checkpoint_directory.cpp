@@ -131,10 +131,10 @@ class CheckpointDirectory {
     return known;
   }
 
-  // Names of steps are the run's own here, so the plain suffix will do.
+  // Only this run writes step files here, so a fixed suffix cannot collide with another file.
   static fs::path partial_path(const fs::path& file) { return file.string() + ".partial"; }
 
-  // A job that has taken the directory over uses the same names.
+  // Checks the claim first, since a job that has taken the directory over writes the same file names.
   void change(const std::function<void()>& work) const {
     job_.on_first_rank([&] {
       if (require_claim_) require_claim_();

@@ -36,7 +36,7 @@ Handle creation_properties(hid_t kind, const std::string& what) {
   return properties;
 }
 
-// Whatever is given room through it starts at a multiple of `alignment`.
+// File access properties under which every allocation starts at a multiple of `alignment`.
 Handle writing_access(int64_t alignment, const std::string& what) {
   Handle access = hdf5::access_without_locks(what);
   // The oldest format in which all metadata has checksums.
@@ -62,7 +62,7 @@ void create_parents(const Handle& file, const std::string& path, const std::stri
   }
 }
 
-// Returns the offset of the room that it reserves. An empty dataset has none, and a tensor none yet.
+// Returns the offset of the dataset's storage. An empty dataset has none, and a tensor's is allocated later.
 int64_t reserve(const Handle& file, const std::string& path, hid_t type, const Shape& shape, const std::string& what) {
   create_parents(file, path, what);
   const Handle properties = creation_properties(H5P_DATASET_CREATE, what);
@@ -100,7 +100,7 @@ void place_tensors(const fs::path& file, const std::vector<StoredArray*>& tensor
   const Handle root(H5Fopen(file.c_str(), H5F_ACC_RDWR, writing_access(alignment, what).id()), what);
   for (StoredArray* tensor : tensors) {
     const Handle dataset = hdf5::open_dataset(root, tensor->path, what);
-    // The first write gives it its room.
+    // HDF5 allocates its storage at the first write.
     const Shape origin(tensor->shape.size(), 0), one(tensor->shape.size(), 1);
     const auto [memory, stored] = hdf5::select_box(dataset, origin, one, what);
     const float zero = 0;
@@ -137,7 +137,7 @@ void require_known_format(const fs::path& file, int64_t format_version) {
          format_version, version, checkpoint_format_version);
 }
 
-// An array belongs to the checkpoint if it has checksums, so a lost one is missed and a user's own is passed over.
+// An array belongs to the checkpoint if it has checksums, so a lost one is noticed and one a user added is ignored.
 std::vector<std::string> checksummed_paths(const Handle& root, const fs::path& file) {
   const std::string what = damaged(file, checksum_group);
   const Handle group(H5Gopen2(root.id(), checksum_group, H5P_DEFAULT), what);

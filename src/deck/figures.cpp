@@ -71,7 +71,7 @@ std::optional<double> parse_number(std::string_view word, Dimension dimension, c
   return std::nullopt;
 }
 
-// Network data sheets write bits so, and other values ignore letter case: either reading could be 8 times off.
+// Data sheets write Gb/s for bits, but other values here ignore letter case, so either reading could be 8 times off.
 bool may_mean_bits(std::string_view text) {
   return text.ends_with("Mb/s") || text.ends_with("Gb/s") || text.ends_with("Tb/s");
 }

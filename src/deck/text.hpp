@@ -21,7 +21,7 @@ bool is_utf8(std::string_view text);
 std::string join(const std::vector<std::string_view>& words, std::string_view between, std::string_view before_last);
 inline std::string join(const std::vector<std::string_view>& words) { return join(words, ", ", ", "); }
 
-// The candidate that `word` is most likely a slip for, or empty if none is close.
+// The candidate that `word` is most likely a typo for, or empty if none is close.
 std::string_view nearest(std::string_view word, const std::vector<std::string_view>& candidates);
 
 }  // namespace tessera::deck

@@ -13,7 +13,7 @@ namespace tessera::deck {
 // The start of a message about a key.
 using Origin = std::function<std::string(const std::string&)>;
 
-// The one spelling of a value, which reads back as itself. An invalid value is refused, starting with `origin`.
+// The canonical spelling of a value, which parses to itself. An invalid value is refused, starting with `origin`.
 // A list of keys may name those in `of_layers` too.
 std::string canonical_value(const Key& key, std::string_view text, const std::string& origin,
                             std::span<const Key> of_layers = {});

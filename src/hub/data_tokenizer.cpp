@@ -115,14 +115,14 @@ class RecordSurvey {
     }
     if (!source.trains) return;
     if (!chat_) chat_ = whole;
-    // transformers would prefer a template for tools to the one that a file without it was rendered with.
+    // transformers prefers a template for tools where there is one, but a file without it was rendered with another.
     std::erase_if(chat_->templates, [&](const auto& entry) {
       return !whole.templates.contains(entry.first) && !first_uses_.contains(entry.first);
     });
     for (const auto& [name, text] : record.templates) chat_->templates[name] = text;
   }
 
-  // The source's own files are better than those of a record, which one version of transformers has saved.
+  // Prefers the source's own files, since a record's were saved again by some version of transformers.
   bool own_tokenizer_serves() const {
     const Vocabulary& data = trained_->vocabulary;
     return own_.is_whole() && own_.covers(data) && (own_.frames_text_as(data) || !data.covers(own_));

@@ -43,7 +43,7 @@ Ids with_new_ids(const Ids& ids, std::span<const int64_t> more) {
   return all;
 }
 
-// Files that cannot be read travel on unexamined; only a token file's record needs them.
+// Files that cannot be parsed are copied unchanged; only a token file's record needs their contents.
 Vocabulary vocabulary_if_readable(const ModelFiles& files) {
   try {
     return {files, ""};
@@ -60,7 +60,7 @@ void add_stop_tokens(ModelFiles& files, std::span<const int64_t> stops) {
   set_ids(files, config_file, stop_id_key, with_new_ids(models, stops));
   // Where this file exists, transformers takes nothing from config.json.
   if (!files.contains(generation_config_file)) return;
-  // One that cannot be parsed travels on, unless that would lose a stop token.
+  // One that cannot be parsed is copied unchanged, unless that would lose a stop token.
   if (!json::accept(files.at(generation_config_file)) && with_new_ids(models, stops) == models) return;
   const Ids own = ids_in(files, generation_config_file, stop_id_key);
   set_ids(files, generation_config_file, stop_id_key, with_new_ids(own.empty() ? models : own, stops));

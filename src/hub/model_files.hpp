@@ -7,7 +7,7 @@
 
 #include "tessera/checkpoint/checkpoint.hpp"
 
-// The files of a Hugging Face folder that travel with the weights, from init_from through checkpoints to export.
+// The files of a Hugging Face folder that are kept with the weights, from init_from through checkpoints to export.
 namespace tessera {
 
 inline constexpr const char* config_file = "config.json";
@@ -26,12 +26,12 @@ inline constexpr const char* byte_tokens_mark = "tessera_byte_tokens";
 inline constexpr int64_t largest_config = 16 * MiB;
 inline constexpr int64_t largest_model_file = 256 * MiB;
 
-// As a network's export, or a state_dict that PyTorch saved.
+// Weights without a config.json, such as a network's export or a state_dict that PyTorch saved.
 inline bool is_bare_weights(const std::filesystem::path& folder) {
   return !std::filesystem::exists(folder / config_file);
 }
 
-// Names are relative to the model's folder. These two accept none that leads out of it.
+// Names are relative to the model's folder. These two reject a name that leads out of it.
 bool is_template_file(const std::string& name);
 bool is_tokenizer_file(const std::string& name);
 
@@ -42,10 +42,10 @@ std::set<std::string> tokenizer_modules(const ModelFiles& files);
 bool is_module_name(const std::string& name);
 
 ModelFiles tokenizer_of(const ModelFiles& files);
-// A template alone is none.
+// A chat template alone does not count.
 bool has_tokenizer(const ModelFiles& files);
 
-// An empty object if the file is absent, and also if it is damaged: such a file travels on as it is.
+// An empty object if the file is absent, and also if it is damaged: such a file is copied unchanged.
 nlohmann::json peek_json(const ModelFiles& files, const std::string& name);
 // Null unless `object` is one, and has the key.
 const nlohmann::json& json_member(const nlohmann::json& object, const std::string& key);

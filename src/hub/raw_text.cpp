@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t byte_values = 256;
 
-// Bytes with a few special tokens among them do not pass a quarter; the ids of any larger vocabulary do.
+// Whether over a quarter of the ids are above the bytes. A few special tokens among bytes stay below that.
 bool holds_wide_tokens(const TokenSource& source) {
   const auto reader = open_token_reader(source.path, source.format, 0);
   std::vector<int64_t> tokens(std::min<int64_t>(reader->size(), 4096));

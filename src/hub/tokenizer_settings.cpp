@@ -51,7 +51,7 @@ bool uses_token(const ChatTemplates& templates, const std::string& key) {
   return std::ranges::any_of(templates, [&](const auto& entry) { return entry.second.find(key) != std::string::npos; });
 }
 
-// Those that only one of the two has as well.
+// Includes the tokens that only one of the two has.
 std::vector<std::string> differing_tokens(const ChatFormat& one, const ChatFormat& other) {
   auto all = one.tokens;
   all.insert(other.tokens.begin(), other.tokens.end());

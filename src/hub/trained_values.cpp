@@ -20,7 +20,7 @@ DataSettings data_settings_of(const DeckValues& stored, const std::string& origi
   return Deck::parse("", origin, keys, layer_kinds()).settings(false).data;
 }
 
-// A list of one says how many channels it has, and so does one with a dataset for each channel.
+// The channels of each dataset are known if there is only one dataset, or one for each channel.
 std::vector<ChannelSource> sources_named(const std::vector<std::string>& names, const Shape& shape) {
   const int64_t channels = shape.empty() ? 1 : shape.front();
   std::vector<ChannelSource> sources;

@@ -26,7 +26,7 @@ class Vocabulary {
   std::optional<std::string> conflict_with(const Vocabulary& other) const;
   // It has all of the other's tokens but those in reserve.
   bool covers(const Vocabulary& other) const;
-  // Of two without a conflict: both put the same spaces and tokens around a text.
+  // For two that do not conflict: whether both put the same spaces and tokens around a text.
   bool frames_text_as(const Vocabulary& other) const;
 
  private:

@@ -10,7 +10,7 @@ namespace tessera {
 // Whether model.freeze names a stored tensor.
 bool is_frozen(const ModelRequest& request, const std::string& stored_name);
 
-// Without a gradient if its pieces are frozen, which they must be alike.
+// It has no gradient if its pieces are frozen. They must be all frozen or all trained.
 TensorId add_parameter(Graph& graph, const ModelRequest& request, const std::string& name, const TensorType& type,
                        std::vector<Piece> pieces);
 

@@ -68,7 +68,7 @@ class LlamaBuilder : TransformerBuilder {
     return ops::qk_norm(graph, "attention.qk_norm", qkv, query_gain, key_gain, heads, sizes.norm_epsilon);
   }
 
-  // Projections of one input are one product, unless model.freeze tells them apart.
+  // Projections of one input are fused into one matmul, unless model.freeze names only some of them.
   TensorId project(const std::string& name, const std::vector<Projection>& parts, TensorId x, double deviation) {
     const auto frozen = [&](const Projection& part) {
       return std::pair(is_frozen(request, part.stored + ".weight"),

@@ -10,7 +10,7 @@ namespace {
 double scaled(double frequency, const RopeScaling& scaling) {
   if (scaling.kind == RopeScaling::Kind::none) return frequency;
   if (scaling.kind == RopeScaling::Kind::linear) return frequency / scaling.factor;
-  // Pairs that turn often within the original context keep their frequency, and those that turn seldom are slowed.
+  // High frequencies, with many turns in the original context, are kept. Low ones are divided by the factor.
   const double turns = static_cast<double>(scaling.original_context) * frequency / (2 * std::numbers::pi);
   const double kept =
       (turns - scaling.low_frequency_factor) / (scaling.high_frequency_factor - scaling.low_frequency_factor);

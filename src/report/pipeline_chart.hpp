@@ -5,7 +5,7 @@
 
 namespace tessera::report {
 
-// A row for each device, at the textbook's costs. A long step is drawn with fewer microbatches, and says so.
+// A row for each pipeline rank, at nominal costs. A long step is drawn with fewer microbatches, and says so.
 Markup pipeline_chart(ScheduleRequest request);
 
 }  // namespace tessera::report

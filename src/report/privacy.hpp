@@ -7,7 +7,7 @@
 
 namespace tessera::report {
 
-// A report is for mailing, so it says neither where the run lies nor whose it is.
+// A report may be sent to others, so it shows neither the run's path nor any user's name.
 class Privacy {
  public:
   // The users are whoever runs this and whoever owns the directory.

@@ -16,7 +16,7 @@ constexpr int validation_loss_column = 6, validation_accuracy_column = 10;
 
 std::string cell(std::optional<double> value) { return value ? fmt::format("{:.9g}", *value) : ""; }
 
-// Other trainers too write a step, a loss, a norm and a rate.
+// Other trainers also write a step, a loss, a norm and a rate, so a few matching columns are not enough.
 MetricsTable read_own_metrics(const std::filesystem::path& file) {
   constexpr int fewest_columns = 6;
   MetricsTable table = read_metrics_table(file);
@@ -91,7 +91,7 @@ void MetricsFile::rewrite() {
   open();
 }
 
-// An editor or a spreadsheet puts its own, older, rows in the file's place.
+// An editor or a spreadsheet may replace the file with an older copy while the job runs.
 void MetricsFile::undo_outside_change() {
   if (inode_of(path_, std::ssize(text_)) == inode_) return;
   if (std::error_code ignored; std::filesystem::exists(path_, ignored)) {

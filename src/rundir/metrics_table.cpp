@@ -15,7 +15,7 @@ namespace {
 constexpr size_t scored_targets_column = 8;
 constexpr std::array<size_t, 6> columns_always_filled = {1, 2, 3, 4, 5, scored_targets_column};
 
-// One cell such as "1,234" does not tell, but the other cells of its row do.
+// A cell such as "1,234" is ambiguous, so the other cells of its row decide.
 char decimal_mark_of(const CsvReader& csv) {
   bool commas = false, points = false;
   for (size_t column = 0; column < metrics_columns.size(); ++column) {
@@ -28,7 +28,7 @@ char decimal_mark_of(const CsvReader& csv) {
   return commas && !points && csv.separator() == ';' ? ',' : '.';
 }
 
-// Spreadsheets add and drop empty cells at a row's end. A row that is torn, or whose cells have moved, is no such row.
+// Spreadsheets add and drop empty cells at a row's end. False for a row that is torn, or whose cells have moved.
 bool cells_are_in_place(const CsvReader& csv, char mark) {
   if (csv.is_regular()) return true;
   if (respell_number(csv.surplus(), mark)) return false;

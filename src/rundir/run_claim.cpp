@@ -43,7 +43,7 @@ bool is_live(const JobMarker& other, const fs::path& own, ClaimTiming timing) {
          fresh_modification_time(file);
 }
 
-// Every job shows its marker before it looks, so of two that start together at least one sees the other. Where both
+// Each job writes its marker before it lists the others, so of two that start together at least one sees both. If both
 // do, the later name gives way.
 void require_alone(const fs::path& own, ClaimTiming timing) {
   const fs::path directory = own.parent_path();
@@ -67,7 +67,7 @@ RunClaim::RunClaim(fs::path directory, ClaimTiming timing)
   try {
     create_directory();
     const File created(marker_, File::Mode::create);
-    // A thread of its own, since a step or a save may take longer than another job's patience.
+    // A thread of its own, since a step or a save may take longer than another job waits for a refresh.
     refresher_ = std::jthread([this](const std::stop_token& stop) {
       std::condition_variable_any wake;
       std::unique_lock held(mutex_);
@@ -108,7 +108,7 @@ void RunClaim::refresh() {
   if (utimensat(AT_FDCWD, marker_.c_str(), nullptr, 0) != 0) {
     if (errno != ENOENT) return;  // The file system may recover.
     try {
-      // No job can have run out of patience yet, so somebody has tidied up. That alone should cost no work.
+      // If it is too early for a takeover, somebody only deleted the marker, and the run goes on.
       lost_ = now - refreshed_ >= timing_.patience || !JobMarker::all_in(directory_).empty();
       if (!lost_) const File again(marker_, File::Mode::create);
     } catch (const std::exception&) {

@@ -23,7 +23,7 @@ std::array<int64_t, 4> stamp_of(const std::filesystem::path& file) {
   return {static_cast<int64_t>(status.st_ino), status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
 }
 
-// Only all of a file's bytes can show that it is the same, and start-up may not read all the data.
+// Only a hash of the whole file proves it unchanged, but start-up must not read all the data, so hashing has a budget.
 bool affords_hash(int64_t bytes) {
   static std::atomic<int64_t> left = 32 * MiB;
   if (bytes > left) return false;

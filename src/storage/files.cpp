@@ -39,7 +39,7 @@ int open_descriptor(const fs::path& path, File::Mode mode) {
   return descriptor;
 }
 
-// There the cache is the one view of the file. Elsewhere it can hide what the server made of several nodes' writes.
+// On a local file system the page cache is always right. On a network one it can hide other nodes' writes.
 bool is_local(int descriptor) {
   struct statfs system {};
   if (fstatfs(descriptor, &system) != 0) return false;

@@ -33,7 +33,7 @@ bool is_plan(const fs::path& file) { return is_json_with(file, {"format_version"
 
 bool is_summary(const fs::path& file) {
   if (is_json_with(file, {"status", "cause", "step", "step_seconds", "offload_bytes_per_step"})) return true;
-  // That of a job which stalled, or failed as it started.
+  // The short summary of a job that stalled, or failed as it started.
   nlohmann::json brief = parse_json_object(read_file(file, MiB), "");
   return brief.size() == 3 && brief.contains("cause") && brief.contains("step") && brief["status"] == "failed";
 }
@@ -52,7 +52,7 @@ bool is_report(const fs::path& file) {
          read_file(file, 256 * MiB).find("<footer>Written by Tessera ") != std::string::npos;
 }
 
-// The shell has just emptied it, so its contents do not tell.
+// Whether the log is redirected to this file. The shell has emptied it, so its contents cannot show that.
 bool takes_the_log(const fs::path& file) {
   struct stat named {
   }, stream{};

@@ -131,7 +131,7 @@ void Array::read_fill(const Handle& creation) {
   }
   double value = fill_;
   coding_.mark_missing({&value, 1});
-  // netCDF sets a fill value unasked, and means by it that there is none.
+  // netCDF always sets a fill value, which there marks missing data.
   const bool chosen = fill_set_ && !coding_.is_netcdf() && std::isfinite(value);
   gaps_meant_ = time != H5D_FILL_TIME_NEVER && (chosen || (mask && (fill_ == 0 || fill_ == 1)));
 }

@@ -78,7 +78,7 @@ double packing_attribute(const Handle& dataset, const char* name, double fallbac
   return value.numbers.front();
 }
 
-// Bytes have too few values to spare one.
+// None for bytes, where every value may be data.
 std::optional<double> netcdf_default_fill(const Handle& type) {
   static const std::map<std::string, double> fills{
       {"int16", -32767},  {"uint16", 65535},  {"int32", -2147483647}, {"uint32", 4294967295},
