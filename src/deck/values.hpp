@@ -13,8 +13,12 @@ namespace tessera::deck {
 // The start of a message about a key.
 using Origin = std::function<std::string(const std::string&)>;
 
-// The one spelling of a value, which reads back as itself. An invalid value is refused, starting with `origin`.
-std::string canonical_value(std::string_view name, std::string_view text, const std::string& origin);
+// The canonical spelling of a value, which parses to itself. An invalid value is refused, starting with `origin`.
+// A list of keys may name those in `of_layers` too.
+std::string canonical_value(const Key& key, std::string_view text, const std::string& origin,
+                            std::span<const Key> of_layers = {});
+// The items of a canonical list, without their quotes.
+std::vector<std::string> list_items(const Key& key, std::string_view text);
 
 // A required key gives `none`.
 std::string default_value(const Key& key);
@@ -42,12 +46,10 @@ class Values {
 
   template <class Enumeration>
   Enumeration choice(const std::string& key) const {
-    return static_cast<Enumeration>(keyword_index(key));
+    return find_key(key)->type.enumerator<Enumeration>(text(key));
   }
 
  private:
-  size_t keyword_index(const std::string& key) const;
-
   DeckValues values_;
 };
 

@@ -1,8 +1,10 @@
+#include "warnings.hpp"
+
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "unused_keys.hpp"
+#include "names.hpp"
 #include "values.hpp"
 
 namespace tessera {
@@ -19,14 +21,14 @@ class Warnings {
            "with parallel.random_strategies");
     unused(is("parallel.sharding", "solver"), {"parallel.sequence_parallel"}, "when parallel.sharding is solver");
     for (const std::string& name : values_.list("run.allow_change")) {
-      unused(find_key(name)->role == KeyRole::architecture, {"run.allow_change"},
-             fmt::format("on {}, as the architecture can never change", name));
+      unused(name.starts_with(deck::layer_prefix) || find_key(name)->role == KeyRole::architecture,
+             {"run.allow_change"}, fmt::format("on {}, as the architecture can never change", name));
     }
   }
 
-  void of_model(const Architecture& model) {
+  void of_model(const Architecture& model, LayerKinds kinds) {
     for (const auto& [keys, reason] : deck::unused_keys(model)) unused(true, keys, reason);
-    if (model.family == Family::network) return of_network(model.network);
+    if (model.family == Family::network) return of_network(model.network, kinds);
     unused(values_.has("model.init_from"), {"model.init_std"}, "when the weights come from model.init_from");
     if (model.family == Family::gpt2 && spells_default("model.qkv_bias")) {
       add("model.qkv_bias", "= false has no effect on GPT-2, which has every bias");
@@ -80,9 +82,9 @@ class Warnings {
   std::vector<std::string> sentences;
 
  private:
-  void of_network(const Network& network) {
-    const auto is_norm = [](const Layer& layer) {
-      return layer.type == LayerType::layer_norm || layer.type == LayerType::group_norm;
+  void of_network(const Network& network, LayerKinds kinds) {
+    const auto is_norm = [&](const Layer& layer) {
+      return std::ranges::find(kinds, layer.type, &LayerKind::name)->uses_norm_epsilon;
     };
     unused(std::ranges::none_of(network.layers, is_norm), {"model.norm_epsilon"}, "on a network without a norm");
     unused(!is("data.format", "hdf5"), {"data.format"}, "on a network, whose samples are in HDF5");
@@ -98,7 +100,7 @@ class Warnings {
     sentences.push_back(fmt::format("{}: {} {}", deck_.origin(key), key, rest));
   }
 
-  // A deck that only spells out a default has asked for nothing.
+  // A key that is set to its default gets no warning.
   void unused(bool condition, const std::vector<const char*>& keys, std::string_view reason) {
     for (const char* key : keys) {
       if (condition && !has_default(key)) add(key, fmt::format("has no effect {}", reason));
@@ -112,10 +114,39 @@ class Warnings {
 
 }  // namespace
 
+std::vector<deck::UnusedKeys> deck::unused_keys(const Architecture& model) {
+  const std::vector llama3{"model.rope_original_context", "model.rope_low_frequency_factor",
+                           "model.rope_high_frequency_factor"};
+  const std::vector rotary{"model.rope_theta", "model.rope_scaling", "model.rope_factor", llama3[0], llama3[1],
+                           llama3[2]};
+  if (model.family == Family::network) {
+    return {{{"model.layers", "model.width", "model.heads", "model.kv_heads", "model.head_width", "model.ffn_width",
+              "model.vocab_size", "model.context_length", "model.qkv_bias", "model.qk_norm", "model.tie_embeddings",
+              "model.tokenizer", "data.sequence_length", "data.packing"},
+             "on a network"},
+            {rotary, "on a network"},
+            {{"model.init_std"}, "on a network, which starts as in torch.nn"},
+            {{"model.dropout"}, "on a network; add layers of type dropout"}};
+  }
+  std::vector<UnusedKeys> unused{{{"model.loss", "data.inputs", "data.targets", "data.channel_axis", "data.input_shape",
+                                   "data.target_shape", "data.normalize"},
+                                  "on a language model"}};
+  if (model.family == Family::gpt2) {
+    unused.push_back({rotary, "on GPT-2, which learns its positions"});
+    unused.push_back({{"model.qkv_bias"}, "on GPT-2, which has every bias"});
+    unused.push_back({{"model.qk_norm"}, "on GPT-2"});
+  } else if (model.rope_scaling.kind != RopeScaling::Kind::llama3) {
+    unused.push_back({llama3, "unless model.rope_scaling is llama3"});
+    if (model.rope_scaling.kind == RopeScaling::Kind::none)
+      unused.push_back({{"model.rope_factor"}, "without model.rope_scaling"});
+  }
+  return unused;
+}
+
 std::vector<std::string> Deck::warnings(const Architecture& architecture) const {
   Warnings found(*this, written());
   found.of_run();
-  found.of_model(architecture);
+  found.of_model(architecture, layer_kinds_);
   found.of_data();
   found.of_later_steps();
   found.of_optimizer();
