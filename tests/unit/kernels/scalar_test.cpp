@@ -81,7 +81,7 @@ TEST_CASE("dropout keeps the words from its threshold up", "[kernels]") {
 TEST_CASE("the optimizer's rule", "[kernels]") {
   kernels::OptimizerStep k{.beta1 = 0.9, .beta2 = 0.999, .epsilon = 0.5F, .weight_decay = 0.25F, .clip_norm = 2};
   const StepValues step{.step = 2, .learning_rate = 0.5F, .first_correction = 4, .second_correction = 8};
-  const scalar::OptimizerRule rule(k, step, {.loss = 1, .gradient_squares = 16});
+  const scalar::OptimizerRule rule(k, step, {.gradient_squares = 16, .loss = 1});
   const double gradient = 6 * 2 / (4 + 1e-6);
 
   SECTION("AdamW decays the weight apart from the gradient") {

@@ -50,7 +50,7 @@ TEST_CASE("Random small configurations lower to programs that verify", "[lowerin
     }
     setup.plan = {{up_to(2) == 1 ? DeviceKind::cpu : DeviceKind::cuda, up_to(3)},
                   up_to(2) == 1 ? DType::f32 : DType::bf16,
-                  {.data = up_to(5)},
+                  {1, up_to(5)},
                   up_to(3),
                   up_to(3),
                   int64_t{1} << up_to(18)};

@@ -238,9 +238,9 @@ TEST_CASE("A chart has a row for each stage of a rank, and wraps", "[pipeline]")
   CHECK(draw_chart(make_schedule({"zb_v", 1, 1}), 31) ==
         "time 0 to 2\n"
         "rank 0 stage 0 | F0\n"
-        "         stage 1 |    F0 I0 W0\n"
+        "       stage 1 |    F0 I0 W0\n"
         "\n"
         "time 2 to 3\n"
         "rank 0 stage 0 | I0 W0\n"
-        "         stage 1 |\n");
+        "       stage 1 |\n");
 }
