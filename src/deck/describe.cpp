@@ -7,30 +7,35 @@
 namespace tessera {
 namespace {
 
-std::string describe_type(const ValueType& type) {
+struct TypeWords {
+  std::string_view name;
+  std::string values;
+};
+
+TypeWords words_for(const ValueType& type) {
+  const std::string range =
+      fmt::format("from {} to {}{}", type.minimum, type.below_maximum ? "below " : "", type.maximum);
+  const auto bytes = [](double size) { return format_bytes(static_cast<int64_t>(size)); };
   switch (type.kind) {
-    case ValueKind::boolean: return "true or false";
-    case ValueKind::count: return fmt::format("a whole number from {} to {}", type.minimum, type.maximum);
-    case ValueKind::seed: return "a whole number from 0 to 2^64-1";
+    case ValueKind::boolean: return {"boolean", "true or false"};
+    case ValueKind::count: return {"count", "a whole number " + range};
+    case ValueKind::seed: return {"seed", "a whole number from 0 to 2^64-1"};
     case ValueKind::real:
-      if (type.above_minimum) return fmt::format("a number above {} and up to {}", type.minimum, type.maximum);
-      return fmt::format("a number from {} to {}{}", type.minimum, type.below_maximum ? "below " : "", type.maximum);
+      if (!type.above_minimum) return {"number", "a number " + range};
+      return {"number", fmt::format("a number above {} and up to {}", type.minimum, type.maximum)};
     case ValueKind::size:
-      return fmt::format("a size from {} to {}", format_bytes(static_cast<int64_t>(type.minimum)),
-                         format_bytes(static_cast<int64_t>(type.maximum)));
-    case ValueKind::duration: return fmt::format("a duration up to {}s", type.maximum);
-    case ValueKind::keyword: return deck::join(type.keywords, ", ", " or ");
-    case ValueKind::path: return "a path";
-    case ValueKind::paths: return "a list of files or glob patterns";
-    case ValueKind::keys: return "a list of keys";
-    case ValueKind::counts: return fmt::format("a list of whole numbers from {} to {}", type.minimum, type.maximum);
-    case ValueKind::ranges:
-      return fmt::format("a list of steps from {} to {}, or ranges of them", type.minimum, type.maximum);
-    case ValueKind::names: return "a list of names";
-    case ValueKind::integer: return fmt::format("an integer from {} to {}", type.minimum, type.maximum);
-    case ValueKind::pair:
-      return fmt::format("one whole number from {} to {}, or two for height and width", type.minimum, type.maximum);
-    case ValueKind::shape: return fmt::format("a list of sizes from {} to {}, or scalar", type.minimum, type.maximum);
+      return {"size", fmt::format("a size from {} to {}", bytes(type.minimum), bytes(type.maximum))};
+    case ValueKind::duration: return {"duration", fmt::format("a duration up to {}s", type.maximum)};
+    case ValueKind::keyword: return {"keyword", deck::join(type.keywords, ", ", " or ")};
+    case ValueKind::path: return {"path", "a path"};
+    case ValueKind::paths: return {"paths", "a list of files or glob patterns"};
+    case ValueKind::keys: return {"keys", "a list of keys"};
+    case ValueKind::counts: return {"counts", "a list of whole numbers " + range};
+    case ValueKind::ranges: return {"ranges", "a list of steps " + range + ", or ranges of them"};
+    case ValueKind::names: return {"names", "a list of names"};
+    case ValueKind::integer: return {"integer", "an integer " + range};
+    case ValueKind::pair: return {"pair", "one whole number " + range + ", or two for height and width"};
+    case ValueKind::shape: return {"shape", "a list of sizes " + range + ", or scalar"};
   }
   return {};
 }
@@ -60,27 +65,7 @@ std::string describe_keys(const LayerKind& kind) {
 
 }  // namespace
 
-std::string_view name_of(ValueKind kind) {
-  switch (kind) {
-    case ValueKind::boolean: return "boolean";
-    case ValueKind::count: return "count";
-    case ValueKind::seed: return "seed";
-    case ValueKind::real: return "number";
-    case ValueKind::size: return "size";
-    case ValueKind::duration: return "duration";
-    case ValueKind::keyword: return "keyword";
-    case ValueKind::path: return "path";
-    case ValueKind::paths: return "paths";
-    case ValueKind::keys: return "keys";
-    case ValueKind::counts: return "counts";
-    case ValueKind::ranges: return "ranges";
-    case ValueKind::names: return "names";
-    case ValueKind::integer: return "integer";
-    case ValueKind::pair: return "pair";
-    case ValueKind::shape: return "shape";
-  }
-  return {};
-}
+std::string_view name_of(ValueKind kind) { return words_for({kind}).name; }
 
 std::string_view name_of(KeyRole role) {
   if (role == KeyRole::architecture) return "architecture";
@@ -88,9 +73,9 @@ std::string_view name_of(KeyRole role) {
 }
 
 std::string describe_values(const Key& key) {
-  if (!key.may_be_unset() || key.type.kind == ValueKind::keyword) return describe_type(key.type);
+  if (!key.may_be_unset() || key.type.kind == ValueKind::keyword) return words_for(key.type).values;
   return fmt::format("{}{} {}", key.fallback, key.type.kind == ValueKind::boolean ? "," : " or",
-                     describe_type(key.type));
+                     words_for(key.type).values);
 }
 
 std::string keys_as_text(LayerKinds kinds) {
