@@ -133,7 +133,7 @@ clean: ## Remove the build folder
 help: ## Show this list
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile scripts/*.mk | sort | expand -t 15
 	@echo
-	@echo "Settings: BUILD=DIR CXX CXXFLAGS CPPFLAGS LDFLAGS WERROR=1, and more in docs/install.md."
+	@echo "Settings: BUILD=DIR CXX CXXFLAGS CPPFLAGS LDFLAGS WERROR=1, and more in docs/guide/install.md."
 	@echo "ARGS goes to pytest, the benchmark or the demo's run."
 
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

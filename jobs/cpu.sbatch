@@ -4,7 +4,7 @@
 #     sbatch jobs/cpu.sbatch my.ini [KEY=VALUE...]
 #
 # Options before the script's name override those below; add your site's --account and --partition there or here.
-# docs/slurm.md explains submitting, watching and stopping.
+# docs/guide/slurm.md explains submitting, watching and stopping.
 
 #SBATCH --job-name=tessera
 #SBATCH --nodes=2

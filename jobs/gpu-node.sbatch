@@ -4,7 +4,7 @@
 #     sbatch jobs/gpu-node.sbatch my.ini [KEY=VALUE...]
 #
 # Options before the script's name override those below; add your site's --account and --partition there or here.
-# docs/slurm.md explains submitting, watching and stopping.
+# docs/guide/slurm.md explains submitting, watching and stopping.
 
 #SBATCH --job-name=tessera
 #SBATCH --nodes=1

@@ -5,7 +5,7 @@
 #     sbatch jobs/gpu-nodes.sbatch my.ini [KEY=VALUE...]
 #
 # Options before the script's name override those below; add your site's --account and --partition there or here.
-# docs/slurm.md explains submitting, watching and stopping.
+# docs/guide/slurm.md explains submitting, watching and stopping.
 
 #SBATCH --job-name=tessera
 # A later job of the same run may take any other number of nodes.

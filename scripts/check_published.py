@@ -1,7 +1,7 @@
 """Compares the step times that `tessera plan` predicts with training runs that others have published.
 
-Each row's layout is pinned, and all rows of one machine type share one cluster file. docs/simulator.md describes the
-tables' columns and the method.
+Each row's layout is pinned, and all rows of one machine type share one cluster file. docs/internals/simulator.md
+describes the tables' columns and the method.
 """
 
 import argparse

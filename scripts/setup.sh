@@ -149,7 +149,7 @@ available() {
       return
     fi
   done
-  echo "error: this system has no package ${1//|/ or }; see docs/install.md" >&2
+  echo "error: this system has no package ${1//|/ or }; see docs/guide/install.md" >&2
   return 2
 }
 
@@ -166,7 +166,7 @@ install_with_conda() {
   fi
   if ! client=$(program micromamba || program mamba || program conda); then
     echo "error: packages${packages[*]:+ (${packages[*]})} must come from conda-forge here, which needs micromamba," \
-      "mamba or conda on the path. Install or load one of them; see docs/install.md" >&2
+      "mamba or conda on the path. Install or load one of them; see docs/guide/install.md" >&2
     exit 2
   fi
   mapfile -t names < <(printf '%s\n' "${conda_packages[@]}" | sort -u)

@@ -21,7 +21,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 from harness import ROOT, checkpoint_path, tessera, write_deck
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 COMMAND = r"(?:\S*bin/)?(?:tessera|mpirun|srun|sbatch|make|python3 scripts/\S+|hf download) "
 TEXT = "Which queue has GPUs? Use boost.\n" * 400
 CHATS = (json.dumps({"prompt": "Which queue has GPUs?", "completion": "Use boost."}) + "\n") * 16
@@ -36,6 +36,10 @@ for layer in ("conv", "stem", "branch"):
     NETWORK |= {f"layer.{layer}.type": "conv2d", f"layer.{layer}.channels": 2, f"layer.{layer}.kernel": 1}
 NETWORK |= {"layer.flat.type": "flatten", "layer.head.type": "linear", "layer.head.features": 10}
 OWN_DECKS = {"my.ini": LLAMA, "deck.ini": LLAMA, "finetune.ini": ON_TOKENS, "small.ini": NETWORK, "tune.ini": NETWORK}
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def examples(page):
@@ -153,7 +157,7 @@ def outline(line):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in (*PAGES, *sorted(ROOT.glob("inputs/*.ini"))) if any(examples(page))], ids=lambda p: p.name
+    "page", [page for page in (*PAGES, *sorted(ROOT.glob("inputs/*.ini"))) if any(examples(page))], ids=name_of
 )
 def test_the_commands_work(page, own_files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(own_files, tmp_path / "reader", symlinks=True))
@@ -188,9 +192,9 @@ def test_links_lead_somewhere():
         for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([^)]*))?\)", page.read_text()):
             target = page.parent / name if name else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {name}#{anchor}")
+                broken.append(f"{name_of(page)}: {name}#{anchor}")
     assert broken == []
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [name_of(page) for page in PAGES[1:] if f"({name_of(page)})" not in PAGES[0].read_text()] == []

@@ -4,9 +4,9 @@ from harness import ROOT, tessera, tessera_json
 
 
 def test_the_reference_page_is_current() -> None:
-    page = (ROOT / "docs/deck.md").read_text()
+    page = (ROOT / "docs/reference/deck.md").read_text()
     assert page.split("\n## Keys\n\n")[1] == tessera("keys", "--markdown").stdout, (
-        "replace what follows '## Keys' in docs/deck.md with the output of `tessera keys --markdown`"
+        "replace what follows '## Keys' in docs/reference/deck.md with the output of `tessera keys --markdown`"
     )
 
 

@@ -1,4 +1,4 @@
-"""Input beyond each limit of docs/limits.md, and plans with numbers that do not fit their fields."""
+"""Input beyond each limit of docs/reference/limits.md, and plans with numbers that do not fit their fields."""
 
 import json
 import struct

@@ -11,7 +11,7 @@
 
 namespace tessera {
 
-// Token files joined into one stream and read in place. docs/data.md says how it is cut into samples.
+// Token files joined into one stream and read in place. docs/reference/data.md says how it is cut into samples.
 class TokenData : public DataSource {
  public:
   // `key` is the deck key that holds the patterns, for messages. Refuses data with no sample or no scored target.

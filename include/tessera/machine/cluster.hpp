@@ -22,7 +22,7 @@ struct Processor {
   double launch_seconds = 0;    // Added to every kernel.
   DeviceKind kind = DeviceKind::cuda;
 
-  // Refinements, each of which is left out where it is 0. docs/simulator.md gives the laws.
+  // Refinements, each of which is left out where it is 0. docs/internals/simulator.md gives the laws.
   double operand_bandwidth = 0;  // A product takes its operands' bytes at this rate, on top of its arithmetic.
   double vector_rate = 0;        // Operations a second outside products.
   double cache_bytes = 0, cache_bandwidth = 0;

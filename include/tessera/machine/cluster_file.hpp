@@ -8,7 +8,7 @@
 
 #include "tessera/machine/cluster.hpp"
 
-// The cluster file: docs/clusters.md describes its keys.
+// The cluster file: docs/reference/clusters.md describes its keys.
 namespace tessera {
 
 struct ClusterFile {

@@ -15,7 +15,7 @@ double traffic_bytes(const Kernel& kernel);
 // What the arithmetic of any other kernel is worth at a processor's vector rate.
 double vector_operations(const Kernel& kernel);
 
-// docs/simulator.md gives the laws.
+// docs/internals/simulator.md gives the laws.
 double kernel_seconds(const Kernel& kernel, const Processor& processor);
 
 }  // namespace tessera

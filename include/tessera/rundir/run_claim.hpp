@@ -13,7 +13,7 @@ struct ClaimTiming {
   std::chrono::milliseconds patience{30'000};  // Another host's marker that stands still for so long is a dead job's.
 };
 
-// Keeps other jobs out of a run directory while it lives, without file locks: docs/jobs.md has the protocol.
+// Keeps other jobs out of a run directory while it lives, without file locks: docs/reference/jobs.md has the protocol.
 // One rank of a job holds it.
 class RunClaim {
  public:
