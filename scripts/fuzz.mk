@@ -1,4 +1,4 @@
-# libFuzzer on the readers of users' files, under ASan and UBSan. docs/reference/limits.md describes the fuzzers.
+# libFuzzer on the readers of users' files, under ASan and UBSan. docs/internals/testing.md describes the fuzzers.
 FUZZERS ?= deck safetensors tokens plan
 FUZZ_SECONDS ?= 60
 FUZZ_CXX ?= $(call clang_tool,clang++)

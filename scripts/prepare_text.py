@@ -8,7 +8,7 @@ be compressed. A record is one of:
     {"prompt": "...", "completion": "..."}
 
 Text is followed by the end-of-text token. The other two get the model's chat template, and a loss mask that scores
-only the replies. docs/guide/preparing-text.md has the details.
+only the replies. docs/reference/text-records.md has the details.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Stores in a token file which tokenizer made it. docs/guide/preparing-text.md has the format."""
+"""Stores in a token file which tokenizer made it. docs/reference/data.md has the format."""
 
 import hashlib
 import json

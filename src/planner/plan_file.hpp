@@ -7,7 +7,7 @@
 
 #include "parts.hpp"
 
-// plan.json: docs/guide/planning.md describes its fields.
+// plan.json: docs/reference/plans.md describes its fields.
 namespace tessera::planner {
 
 inline constexpr int plan_format_version = 1;

@@ -24,7 +24,7 @@ def test_figures_are_in_units_of_a_device(arguments: list[object], makespan: flo
 
 
 def test_the_page_shows_the_real_chart() -> None:
-    page = (ROOT / "docs/internals/pipeline.md").read_text()
+    page = (ROOT / "docs/guide/parallelism.md").read_text()
     command, output = page.split("$ tessera ")[1].split("```")[0].split("\n", 1)
     assert tessera(*command.split()).stdout == output
 

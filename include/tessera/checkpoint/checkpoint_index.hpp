@@ -10,7 +10,7 @@
 #include "tessera/checkpoint/state_shards.hpp"
 
 // A checkpoint's structure, which is all that goes through HDF5: its arrays are read and written at their offsets.
-// docs/reference/checkpoints.md defines the format.
+// docs/reference/checkpoint-format.md defines the format.
 namespace tessera {
 
 inline constexpr int64_t checkpoint_format_version = 1;

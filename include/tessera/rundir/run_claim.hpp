@@ -13,8 +13,8 @@ struct ClaimTiming {
   std::chrono::milliseconds patience{30'000};  // Another host's marker that stands still for so long is a dead job's.
 };
 
-// Keeps other jobs out of a run directory while it lives, without file locks: docs/reference/jobs.md has the protocol.
-// One rank of a job holds it.
+// Keeps other jobs out of a run directory while it lives, without file locks: docs/internals/runtime.md has the
+// protocol. One rank of a job holds it.
 class RunClaim {
  public:
   // Creates the directory if need be. Refuses if a live job is in it, and removes the markers of dead ones.
