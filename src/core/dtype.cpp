@@ -1,12 +1,19 @@
 #include "tessera/core/dtype.hpp"
 
-#include <array>
+#include "tessera/core/error.hpp"
 
 namespace tessera {
 
 std::string_view name_of(DType type) {
-  constexpr std::array<std::string_view, 4> names = {"fp32", "bf16", "fp64", "int32"};
-  return names.at(static_cast<size_t>(type));
+  switch (type) {
+    case DType::f32: return "fp32";
+    case DType::bf16: return "bf16";
+    case DType::f64: return "fp64";
+    case DType::i32: return "int32";
+  }
+  fail("there is no element type number {}", static_cast<int>(type));
 }
+
+void unsupported(DType type) { fail("{} values reached code that does not support them", name_of(type)); }
 
 }  // namespace tessera

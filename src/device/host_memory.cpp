@@ -8,7 +8,7 @@ namespace tessera {
 
 HostMemory::HostMemory(const Job& node)
     : share_(available_host_bytes() / node.size()), resident_at_start_(resident_bytes()) {
-  node.barrier();  // No rank allocates before all have looked.
+  node.barrier();  // No rank allocates before all have read the free memory.
 }
 
 int64_t HostMemory::available_bytes() const {

@@ -31,7 +31,7 @@ std::unique_ptr<Device> open_device(const DeviceRequest& request, const Job& job
   const Target target{.kind = choose_kind(request.kind, job),
                       .threads = choose_threads(request.threads, job),
                       .deterministic = request.deterministic};
-  // A deck that names the CPU has been told already.
+  // A deck that asks for the CPU needs no warning.
   if (target.kind == DeviceKind::cpu && !request.kind) {
     if (!request.deterministic) warn("run.deterministic has no effect on the CPU");
     if (request.share_gpu) warn("run.share_gpu has no effect on the CPU");

@@ -7,7 +7,7 @@
 
 namespace tessera {
 
-// Cores are physical ones: a second hardware thread on a core does not speed up a product.
+// Cores are physical ones: a second hardware thread on a core does not speed up a matmul.
 struct NodeCores {
   std::vector<std::set<int>> bindings;  // The cores on which each of the node's ranks may run.
   int allocated = 1;                    // What the job could use on this node if no rank were bound.

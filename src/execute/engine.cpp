@@ -160,7 +160,7 @@ Outputs Engine::outputs_of(int64_t batch, int microbatch, int64_t samples) const
     }
   };
   const std::byte* all = address(state_.layout().outputs);
-  if (compiled.graph.type(compiled.graph.output).dtype == DType::bf16) {
+  if (is_bf16(compiled.graph.type(compiled.graph.output).dtype)) {
     widen(reinterpret_cast<const BFloat16*>(all));
   } else {
     widen(reinterpret_cast<const float*>(all));

@@ -48,9 +48,8 @@ int finish_mark(int instruction) { return 2 * instruction + 2; }
 // would lead it out of its operands.
 void zero_indices(const Kernel& kernel, Device& device) {
   for (const Operand& operand : operands_of(kernel)) {
-    const std::string_view name = operand.name;
-    if (name == "ids" || name == "order" || name == "targets")
-      device.launch(kernels::Zero{operand.bytes, operand.ref}, compute_stream);
+    if (operand.elements.content == Content::index)
+      device.launch(kernels::Zero{.bytes = operand.bytes, .out = operand.ref}, compute_stream);
   }
 }
 

@@ -70,7 +70,7 @@ class JobPlanner {
       const bool offloads =
           first_says([&] { return model.compiled.offload_bytes > 0 || !model.plan.recomputed.empty(); });
       const bool slow = first_says([&] { return model.step_seconds > negligible_step_seconds; });
-      const DType compute = first_says([&] { return model.plan.compute == DType::bf16; }) ? DType::bf16 : DType::f32;
+      const DType compute = first_says([&] { return is_bf16(model.plan.compute); }) ? DType::bf16 : DType::f32;
       const Cluster rates = measure_cluster(
           device_, job_, {.rates = compute, .links = job_.size() > 1 && (open || slow), .host_link = offloads});
       heartbeat("planning");

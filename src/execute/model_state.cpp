@@ -38,7 +38,7 @@ ModelState::ModelState(const CompiledModel& model, const Mesh& mesh, int rank, D
 
 void ModelState::reset() {
   for (const Buffer& buffer : layout_.buffers) {
-    device_.launch(kernels::Zero{buffer.bytes, Ref::at(executor_.address(buffer))},
+    device_.launch(kernels::Zero{.bytes = buffer.bytes, .out = Ref::at(executor_.address(buffer))},
                    buffer.pool == Pool::device ? compute_stream : host_stream);
   }
   for (size_t index = 0; index < layout_.constants.size(); ++index) {

@@ -13,26 +13,9 @@ namespace {
 
 constexpr uint64_t steps_between_samples = 128;
 
-template <class... Kinds>
-bool is_one_of(const Kernel& kernel) {
-  return (std::holds_alternative<Kinds>(kernel) || ...);
-}
-
-Activity activity_of(const Kernel& kernel) {
-  using namespace kernels;
-  if (is_one_of<Matmul>(kernel)) return Activity::products;
-  if (is_one_of<Attention, AttentionBackward, Rope>(kernel)) return Activity::attention;
-  if (is_one_of<Convolution, ConvolutionInputGradient, ConvolutionWeightGradient, Pooling, PoolingBackward, Upsample>(
-          kernel)) {
-    return Activity::convolution;
-  }
-  if (is_one_of<Norm, NormBackward, GroupNorm, GroupNormBackward, HeadNorm, HeadNormBackward>(kernel)) {
-    return Activity::norms;
-  }
-  if (is_one_of<Embed, EmbedBackward>(kernel)) return Activity::embedding;
-  if (is_one_of<LogSumExp, CrossEntropy, SoftmaxCrossEntropy, MeanSquaredError>(kernel)) return Activity::loss;
-  return is_one_of<OptimizerStep>(kernel) ? Activity::optimizer : Activity::elementwise;
-}
+// The table begins with the kernels' categories.
+static_assert(static_cast<Activity>(kernels::Category::optimizer) == Activity::optimizer);
+Activity activity_of(const Kernel& kernel) { return static_cast<Activity>(category_of(kernel)); }
 
 Activity activity_of(CollectiveKind kind) {
   switch (kind) {

@@ -148,7 +148,7 @@ void write_weights(const CheckpointReader& checkpoint, const std::vector<StoredT
   for (const StoredTensor& tensor : zeros) append(std::vector<std::byte>(element_count(tensor.shape) * size_of(dtype)));
   for (const StoredTensor& tensor : tensors) {
     checkpoint.stream(group + tensor.name, [&](std::span<const float> values) {
-      if (dtype == DType::bf16) {
+      if (is_bf16(dtype)) {
         append(std::vector<BFloat16>(values.begin(), values.end()));
       } else {
         append(values);

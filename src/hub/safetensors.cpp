@@ -192,7 +192,7 @@ std::string safetensors_header(const std::vector<StoredTensor>& tensors, DType d
   for (const StoredTensor& tensor : tensors) {
     const int64_t begin = std::exchange(end, end + element_count(tensor.shape) * size_of(dtype));
     header[tensor.name] = {
-        {"dtype", dtype == DType::bf16 ? "BF16" : "F32"}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}};
+        {"dtype", is_bf16(dtype) ? "BF16" : "F32"}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}};
   }
   std::string text = header.dump();
   text.resize(round_up(std::ssize(text), length_bytes), ' ');  // Readers that map the file need the values aligned.

@@ -7,14 +7,14 @@ namespace {
 
 template <class AnyKernel, class Visit>
 void visit_operands(AnyKernel& kernel, Visit visit) {
-  const auto if_present = [&](const char* name, auto& ref, Access access, int64_t bytes) {
-    if (ref) visit(ref, Operand{name, ref, access, bytes});
+  const auto if_present = [&](const char* name, auto& ref, Access access, const Elements& elements) {
+    if (ref) visit(ref, Operand{name, ref, access, elements.bytes(), elements});
   };
   std::visit(
       [&](auto& k) {
         std::decay_t<decltype(k)>::operands(k, if_present);
-        if constexpr (requires { k.workspace; }) {
-          if_present("workspace", k.workspace.memory, Access::scratch, k.workspace.bytes);
+        if constexpr (kernels::TakesWorkspace<decltype(k)>) {
+          if_present("workspace", k.workspace.memory, Access::scratch, kernels::raw_bytes(k.workspace.bytes));
         }
       },
       kernel);
@@ -24,6 +24,22 @@ void visit_operands(AnyKernel& kernel, Visit visit) {
 
 std::string_view name_of(const Kernel& kernel) {
   return std::visit([](const auto& k) { return std::decay_t<decltype(k)>::name; }, kernel);
+}
+
+kernels::Category category_of(const Kernel& kernel) {
+  return std::visit([]<class K>(const K&) { return K::category; }, kernel);
+}
+
+kernels::KernelWork work_of(const Kernel& kernel) {
+  return std::visit([](const auto& k) { return k.work(); }, kernel);
+}
+
+kernels::Traffic traffic_of(const Kernel& kernel) {
+  return std::visit([](const auto& k) { return k.work().traffic.value_or(operand_traffic(k)); }, kernel);
+}
+
+std::string describe(const Kernel& kernel) {
+  return std::visit([]<class K>(const K& k) { return K::name + (' ' + k.details()); }, kernel);
 }
 
 std::vector<Operand> operands_of(const Kernel& kernel) {
@@ -50,7 +66,7 @@ std::optional<std::pair<Ref, Ref>> in_place_pair(const Kernel& kernel) {
 Workspace* workspace_of(Kernel& kernel) {
   return std::visit(
       [](auto& k) -> Workspace* {
-        if constexpr (requires { k.workspace; }) return &k.workspace;
+        if constexpr (kernels::TakesWorkspace<decltype(k)>) return &k.workspace;
         return nullptr;
       },
       kernel);

@@ -32,12 +32,13 @@ class StepWriter {
 
   Ref write(Ref value) {
     if (step_.to.kind == Layout::Kind::partial) {  // Only a gradient that nothing else reads becomes partial.
-      writer_.append(kernels::KeepFirst{after_.bytes(), position_, value});
+      writer_.append(kernels::KeepFirst{.bytes = after_.bytes(), .part = position_, .data = value});
       return value;
     }
     if (!step_.collective) {
       const Ref slice = writer_.temporary(name_, after_.bytes());
-      writer_.append(kernels::Slice{interleaving(before_, step_.to, parts_), position_, value, slice});
+      writer_.append(kernels::Slice{
+          .shape = interleaving(before_, step_.to, parts_), .part = position_, .in = value, .out = slice});
       return slice;
     }
     const Ref sent = regrouped(value, before_, step_.to, true);
@@ -56,7 +57,7 @@ class StepWriter {
     const kernels::Interleaving shape = interleaving(type, layout, parts_);
     if (shape.rows == 1 && layout.segments.empty()) return value;
     const Ref result = writer_.temporary(name_ + " regrouped", type.bytes());
-    writer_.append(kernels::Regroup{shape, to_parts, value, result});
+    writer_.append(kernels::Regroup{.shape = shape, .to_parts = to_parts, .in = value, .out = result});
     return result;
   }
 

@@ -67,7 +67,7 @@ class ListEmitter : public Emitter {
     const auto [stray, is_new] = stray_gradients_.try_emplace(gradient);
     if (is_new) {
       stray->second = {temporary(graph_.tensors[gradient].name, bytes(gradient, produced)), produced};
-      emit(kernels::Zero{bytes(gradient, produced), stray->second.ref});
+      emit(kernels::Zero{.bytes = bytes(gradient, produced), .out = stray->second.ref});
     }
     return view(gradient, stray->second);
   }
@@ -142,7 +142,8 @@ class ListEmitter : public Emitter {
 
   void add(TensorId tensor, const Held& a, const Held& b, Ref sum) {
     const TensorType type = shard_type(graph_.type(tensor), a.sharding, mesh());
-    emit(kernels::Add{type.elements(), type.dtype, type.dtype, a.ref, b.ref, sum});
+    emit(kernels::Add{
+        .count = type.elements(), .type = type.dtype, .b_type = type.dtype, .a = a.ref, .b = b.ref, .out = sum});
   }
 
   // To the sharding in which the tensor's writer needs it.

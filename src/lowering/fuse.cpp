@@ -11,27 +11,27 @@ class Fuser {
   bool absorb(Item& kept, const Item& next) const {
     return kept.kernel() != nullptr && next.kernel() != nullptr && kept.pass == next.pass &&
            (bias(kept, next) || residual_and_norm(kept, next) || residual_gradient(kept, next) ||
-            branch_gradient(kept, next) || bias_gradient(kept, next) || convolution_ending(kept, next) ||
+            branch_gradient(kept, next) || bias_gradient(kept, next) || convolution_epilogue(kept, next) ||
             channel_bias_gradient(kept, next) || rectified_pooling(kept, next));
   }
 
  private:
-  // Written by one kernel, read by one, and so needless once the two are one.
+  // Whether only these two kernels use the value, so that fusing them removes it.
   bool only_passed_on(const Ref& written, const Ref& read) const {
     return written == read && uses_[written.slot].count == 2;
   }
 
   bool bias(Item& kept, const Item& next) const {
     auto* matmul = std::get_if<kernels::Matmul>(kept.kernel());
-    const auto* add = std::get_if<kernels::AddRow>(next.kernel());
+    const auto* add = std::get_if<kernels::AddChannels>(next.kernel());
     if (matmul == nullptr || add == nullptr || matmul->bias || matmul->accumulate) return false;
-    if (!only_passed_on(matmul->c, add->in) || add->columns != matmul->n) return false;
-    matmul->bias = add->row;
+    if (!only_passed_on(matmul->c, add->in) || add->shape.inner != 1 || add->shape.length != matmul->n) return false;
+    matmul->bias = add->bias;
     matmul->c = add->out;
     return true;
   }
 
-  // Across blocks too: a block's last addition then opens the next block.
+  // Also across blocks: a block's last addition then moves into the next block's first norm.
   static bool residual_and_norm(Item& kept, const Item& next) {
     const auto* add = std::get_if<kernels::Add>(kept.kernel());
     const auto* norm = std::get_if<kernels::Norm>(next.kernel());
@@ -67,23 +67,24 @@ class Fuser {
 
   // The kernel that writes a biased tensor's gradient can sum it on the way.
   static bool bias_gradient(Item& kept, const Item& next) {
-    const auto* sum = std::get_if<kernels::ColumnSum>(next.kernel());
-    if (sum == nullptr) return false;
-    if (auto* gelu = std::get_if<kernels::GeluBackward>(kept.kernel())) {
-      if (gelu->dx_sums || sum->in != gelu->dx) return false;
+    const auto* sum = std::get_if<kernels::ChannelSum>(next.kernel());
+    if (sum == nullptr || sum->shape.inner != 1) return false;
+    if (auto* gelu = std::get_if<kernels::ActivateBackward>(kept.kernel())) {
+      if (gelu->function != kernels::ActivationFunction::gelu_tanh || gelu->dx_sums || sum->in != gelu->dx)
+        return false;
       gelu->dx_sums = sum->sums;
-      gelu->columns = sum->columns;
+      gelu->columns = sum->shape.length;
       return true;
     }
     auto* norm = std::get_if<kernels::NormBackward>(kept.kernel());
-    if (norm == nullptr || norm->dx_sums || sum->columns != norm->width) return false;
+    if (norm == nullptr || norm->dx_sums || sum->shape.length != norm->width) return false;
     if (sum->in != norm->dx && sum->in != norm->dbranch) return false;
     norm->dx_sums = sum->sums;
     return true;
   }
 
-  // A bias, a ReLU, or one after the other.
-  bool convolution_ending(Item& kept, const Item& next) const {
+  // Fuses a bias, a ReLU or both into the convolution before them.
+  bool convolution_epilogue(Item& kept, const Item& next) const {
     auto* convolution = std::get_if<kernels::Convolution>(kept.kernel());
     if (convolution == nullptr || convolution->rectified) return false;
     if (const auto* add = std::get_if<kernels::AddChannels>(next.kernel())) {

@@ -30,7 +30,7 @@ void StateWriter::communicate(const Collective& collective) {
 void StateWriter::keep_first(Axes axes, Ref data, int64_t bytes) {
   if (axes == 0) return;
   const int64_t offset = context_.model.feed_layout.coordinates + position_along(axes, context_.model.graph).offset;
-  launch(compute_stream, kernels::KeepFirst{bytes, state_.feeds.advanced(offset), data});
+  launch(compute_stream, kernels::KeepFirst{.bytes = bytes, .part = state_.feeds.advanced(offset), .data = data});
 }
 
 Ref StateWriter::fetch_weights(int chunk) {
@@ -56,7 +56,7 @@ Ref StateWriter::open_gradient(int chunk) {
   if (chunk_at(chunk).ranks == 1 && sums_[chunk]) {
     copy(sums_[chunk], whole, bytes);
   } else {
-    launch(compute_stream, kernels::Zero{bytes, whole});
+    launch(compute_stream, kernels::Zero{.bytes = bytes, .out = whole});
   }
   return whole;
 }
@@ -75,8 +75,12 @@ void StateWriter::close_gradient(int chunk, Ref whole, bool last) {
     if (sum) {
       const Ref earlier = on_host(chunk) ? draining_.emplace_back(add_buffer(chunk, "gradient.earlier", bytes)) : sum;
       if (on_host(chunk)) copy(sum, earlier, bytes);
-      launch(on_host(chunk) ? to_host_stream : communicator_stream(reducer),
-             kernels::Add{own.shard_elements(), DType::f32, DType::f32, earlier, shard, earlier});
+      launch(on_host(chunk) ? to_host_stream : communicator_stream(reducer), kernels::Add{.count = own.shard_elements(),
+                                                                                          .type = DType::f32,
+                                                                                          .b_type = DType::f32,
+                                                                                          .a = earlier,
+                                                                                          .b = shard,
+                                                                                          .out = earlier});
       shard = earlier;
     }
   }
@@ -100,12 +104,12 @@ void StateWriter::add_squares(Stream stream, int chunk, Ref shard) {
 // The squares are apart from the loss, so that the streams that add to them need not wait for each other.
 void StateWriter::begin_step(bool training) {
   copy(state_.host_feeds, state_.feeds, context_.model.feed_layout.bytes);
-  launch(compute_stream, kernels::Zero{sizeof(StepTotals), state_.totals});
+  launch(compute_stream, kernels::Zero{.bytes = sizeof(StepTotals), .out = state_.totals});
   if (!training) return;
   // Here rather than after the update, so that the forward pass hides it.
   gather_lasting_weights(false);
   squares_ = draft.add_buffer("gradient squares", sizeof(double));
-  launch(compute_stream, kernels::Zero{sizeof(double), squares_});
+  launch(compute_stream, kernels::Zero{.bytes = sizeof(double), .out = squares_});
 }
 
 // Each device gets the same bits, and so takes the same step. The first counts them in the norm.
@@ -199,8 +203,11 @@ void StateWriter::publish(int chunk) {
   const Chunk& own = chunk_at(chunk);
   const Ref rounded = rounded_weights(chunk);
   if (rounded) {
-    launch(on_host(chunk) ? host_stream : compute_stream,
-           kernels::Convert{own.shard_elements(), DType::f32, own.compute, state_.chunks[chunk].master, rounded});
+    launch(on_host(chunk) ? host_stream : compute_stream, kernels::Convert{.count = own.shard_elements(),
+                                                                           .in_type = DType::f32,
+                                                                           .out_type = own.compute,
+                                                                           .in = state_.chunks[chunk].master,
+                                                                           .out = rounded});
   }
   deliver_weights(chunk, rounded);
 }

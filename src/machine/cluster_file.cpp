@@ -108,7 +108,7 @@ ClusterFile parse_cluster_file(std::string_view text, const std::string& file) {
     refuse("{}: device.cache and device.cache_bandwidth go together: give both or neither",
            figures.at(has_size ? "device.cache" : "device.cache_bandwidth").origin);
   }
-  // A CPU's host is itself, but for the bandwidth that the file may give.
+  // On a CPU the host has the device's rates, except for a bandwidth that the file gives.
   if (kind == DeviceKind::cpu) {
     const double bandwidth = cluster.host.memory_bandwidth;
     cluster.host = cluster.device;

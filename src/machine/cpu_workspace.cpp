@@ -5,7 +5,6 @@
 #include <numeric>
 #include <utility>
 
-#include "tessera/core/overloaded.hpp"
 #include "tessera/machine/target.hpp"
 
 namespace tessera {
@@ -24,7 +23,7 @@ constexpr double smallest_shared_matmul = 1 << 18;
 constexpr int64_t slice_floats = 1 << 17;
 // Enough pixels that fetching the weights once for each piece costs little, and few enough to stay in the cache.
 constexpr int64_t smallest_piece_pixels = 192, largest_piece_pixels = 512;
-// Fewer would cost a thread less than clearing and adding up its own sums for the weights.
+// With fewer pixels, a thread would spend more on clearing and reducing its weight gradients than on forming them.
 constexpr int64_t fewest_summed_pixels = 64;
 constexpr int64_t largest_windows = 1 << 20;
 constexpr int64_t bookkeeping_floats = 1 << 13;
@@ -33,10 +32,10 @@ int64_t even_block(int64_t total, int64_t largest, int64_t multiple = 16) {
   return round_up(ceil_divide(total, ceil_divide(total, largest)), multiple);
 }
 
-// Room for the buffers of oneDNN's bf16 product, which has blocks of its own.
+// Room for the buffers of oneDNN's bf16 matmul, which has blocks of its own.
 int64_t onednn_matmul_floats(int64_t rows, int64_t columns, const kernels::Matmul& matmul) {
   const int64_t m = spread_stride(even_block(rows, 1024)), n = spread_stride(even_block(columns, 1024));
-  return (m + n) * spread_stride(even_block(matmul.k, 384)) + (matmul.out_type == DType::bf16 ? m * n : 0);
+  return (m + n) * spread_stride(even_block(matmul.k, 384)) + (is_bf16(matmul.out_type) ? m * n : 0);
 }
 
 int64_t append(int64_t& end, int64_t floats) { return std::exchange(end, checked_add(end, whole_lines(floats))); }
@@ -65,7 +64,7 @@ MatmulLayout::MatmulLayout(const kernels::Matmul& matmul, int threads) {
   }
   const int64_t rows = whole_lines(ceil_divide(matmul.m, row_parts));
   const int64_t columns = whole_lines(ceil_divide(matmul.n, column_parts));
-  const bool narrow = matmul.out_type == DType::bf16;
+  const bool narrow = is_bf16(matmul.out_type);
   block_m = narrow ? even_block(rows, largest_block_height) : rows;
   block_n = even_block(columns, largest_block_width, widest_panel);
   narrow_block_n = even_block(columns, largest_block_width / 2, widest_panel);
@@ -73,7 +72,7 @@ MatmulLayout::MatmulLayout(const kernels::Matmul& matmul, int threads) {
   // Deeper blocks spare a bf16 result's sums their trips through the workspace.
   paired_block_k = 2 * even_block(ceil_divide(matmul.k, 2), largest_block_depth * (narrow ? 2 : 1));
   paired_block_n = narrow ? narrow_block_n : block_n;
-  const int64_t paired_depth = matmul.in_type == DType::bf16 ? paired_block_k / 2 : 0;
+  const int64_t paired_depth = is_bf16(matmul.in_type) ? paired_block_k / 2 : 0;
   const int64_t depth = std::max(block_k, paired_depth);
   const int64_t panels = std::max(block_k * block_n, paired_depth * paired_block_n);
   // Whole tiles of six rows, which a transposed band takes from three cache lines of each stored row.
@@ -86,8 +85,7 @@ MatmulLayout::MatmulLayout(const kernels::Matmul& matmul, int threads) {
   const int64_t next_band = band_rows * (depth + block_n + (narrow ? block_n / 2 : 0));
   const int64_t next_b = panels * band_rows / fetching_rows + std::max(depth, block_n);
   lines = append(thread_floats, 2 * ((next_band + next_b) / 16 + 8));
-  if (matmul.in_type == DType::bf16)
-    thread_floats = std::max(thread_floats, onednn_matmul_floats(rows, columns, matmul));
+  if (is_bf16(matmul.in_type)) thread_floats = std::max(thread_floats, onednn_matmul_floats(rows, columns, matmul));
 }
 
 AttentionLayout::AttentionLayout(const kernels::AttentionShape& shape, bool backward)
@@ -175,47 +173,47 @@ WindowLayout::WindowLayout(const kernels::WindowShape& shape, bool has_weights, 
   floats = checked_add(slices, checked_add(weights, checked_multiply(threads, own)));
 }
 
-}  // namespace cpu
-
 namespace {
 
-template <class K>
-int64_t pooling_floats(const K& k, int threads) {
-  if constexpr (kernels::Windowed<K>) return cpu::WindowLayout(k.shape, false, threads).floats;
-  return 0;
-}
+using namespace kernels;
 
-int64_t convolution_floats(const kernels::WindowShape& shape, cpu::ConvolutionLayout::Kind kind, int threads) {
-  const int64_t native = shape.type == DType::bf16 ? cpu::WindowLayout(shape, true, threads).floats : 0;
-  return std::max(cpu::ConvolutionLayout(shape, kind, threads).floats, native);
-}
+// In floats, for each kernel that takes a workspace.
+struct Grants {
+  using Kind = ConvolutionLayout::Kind;
+  int threads;
+
+  int64_t of(const Matmul& k) const { return each_thread(MatmulLayout(k, threads).thread_floats); }
+  int64_t of(const Attention& k) const { return each_thread(AttentionLayout(k.shape, false).thread_floats); }
+  int64_t of(const AttentionBackward& k) const { return each_thread(AttentionLayout(k.shape, true).thread_floats); }
+  int64_t of(const NormBackward& k) const { return column_sums(k.column_sums() * k.width); }
+  int64_t of(const ActivateBackward& k) const { return column_sums(k.columns); }
+  int64_t of(const ChannelSum& k) const { return k.shape.inner == 1 ? column_sums(k.shape.length) : 0; }
+  int64_t of(const Sum&) const { return each_thread(sizeof(double) / sizeof(float)); }
+  int64_t of(const HeadNormBackward& k) const { return column_sums(2 * k.shape.head_width); }
+  static int64_t of(const GroupNormBackward& k) { return 2 * k.shape.outer * k.shape.length; }
+  int64_t of(const Convolution& k) const { return convolution(k.shape, Kind::forward); }
+  int64_t of(const ConvolutionInputGradient& k) const { return convolution(k.shape, Kind::input_gradient); }
+  int64_t of(const ConvolutionWeightGradient& k) const { return convolution(k.shape, Kind::weight_gradient); }
+  int64_t of(const Pooling& k) const { return WindowLayout(k.shape, false, threads).floats; }
+  int64_t of(const PoolingBackward& k) const { return WindowLayout(k.shape, false, threads).floats; }
+
+  int64_t each_thread(int64_t count) const { return checked_multiply(count, threads); }
+  int64_t column_sums(int64_t columns) const { return each_thread(whole_lines(columns)); }
+  int64_t convolution(const WindowShape& shape, Kind kind) const {
+    const int64_t in_onednn = is_bf16(shape.type) ? WindowLayout(shape, true, threads).floats : 0;
+    return std::max(ConvolutionLayout(shape, kind, threads).floats, in_onednn);
+  }
+};
 
 }  // namespace
+}  // namespace cpu
 
 int64_t cpu_workspace_grant(const Kernel& kernel, const Target& target) {
-  using Kind = cpu::ConvolutionLayout::Kind;
-  const auto each_thread = [&](int64_t floats) { return checked_multiply(floats, target.threads); };
-  const Overloaded floats{
-      [&](const kernels::Matmul& k) { return each_thread(cpu::MatmulLayout(k, target.threads).thread_floats); },
-      [&](const kernels::Attention& k) { return each_thread(cpu::AttentionLayout(k.shape, false).thread_floats); },
-      [&](const kernels::AttentionBackward& k) {
-        return each_thread(cpu::AttentionLayout(k.shape, true).thread_floats);
-      },
-      [&](const kernels::NormBackward& k) { return each_thread(cpu::whole_lines(k.column_sums() * k.width)); },
-      [&](const kernels::GeluBackward& k) { return each_thread(cpu::whole_lines(k.columns)); },
-      [&](const kernels::ColumnSum& k) { return each_thread(cpu::whole_lines(k.columns)); },
-      [&](const kernels::Sum&) { return each_thread(int64_t{sizeof(double) / sizeof(float)}); },
-      [&](const kernels::HeadNormBackward& k) { return each_thread(cpu::whole_lines(2 * k.shape.head_width)); },
-      [](const kernels::GroupNormBackward& k) { return 2 * k.shape.outer * k.shape.length; },
-      [&](const kernels::Convolution& k) { return convolution_floats(k.shape, Kind::forward, target.threads); },
-      [&](const kernels::ConvolutionInputGradient& k) {
-        return convolution_floats(k.shape, Kind::input_gradient, target.threads);
-      },
-      [&](const kernels::ConvolutionWeightGradient& k) {
-        return convolution_floats(k.shape, Kind::weight_gradient, target.threads);
-      },
-      [&](const auto& k) { return pooling_floats(k, target.threads); }};
-  return checked_multiply(std::visit(floats, kernel), size_of(DType::f32));
+  const auto count = [&]<class K>(const K& k) -> int64_t {
+    if constexpr (kernels::TakesWorkspace<K>) return cpu::Grants{target.threads}.of(k);
+    return 0;
+  };
+  return checked_multiply(std::visit(count, kernel), size_of(DType::f32));
 }
 
 }  // namespace tessera

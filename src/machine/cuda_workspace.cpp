@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "tessera/core/arithmetic.hpp"
-#include "tessera/core/overloaded.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/machine/target.hpp"
 
@@ -14,7 +13,7 @@ constexpr int64_t float_bytes = size_of(DType::f32);
 // Reductions leave one partial result for each block of threads, and this many blocks fill any current GPU.
 constexpr int64_t most_partials = 1024;
 
-// cuBLAS asks for 32 MiB on Hopper. It splits long sums there, so small products have no use for it.
+// cuBLAS asks for 32 MiB on Hopper. It splits long sums there, so small matmuls have no use for it.
 int64_t matmul_grant(const Matmul& k) {
   const double flops = 2 * static_cast<double>(k.m) * static_cast<double>(k.n) * static_cast<double>(k.k);
   return flops < 1e8 ? 0 : 32 * MiB;
@@ -35,8 +34,8 @@ int64_t blocked_grant(const AttentionShape& shape, bool backward) {
   const int64_t query_bytes = round_up(shape.sequence, 8) * (float_bytes + size_of(shape.type)) * (backward ? 2 : 1);
   const int64_t sum_bytes = backward ? shape.sequence * 2 * shape.head_width * float_bytes : 0;
   const int64_t sample_bytes = std::min<int64_t>(shape.sequence, 256) * query_bytes + sum_bytes;
-  // In bf16 it only stands by for cuDNN.
-  const int64_t limit = shape.type == DType::bf16 ? 32 * MiB : 256 * MiB;
+  // In bf16 this path is only the fallback for cuDNN.
+  const int64_t limit = is_bf16(shape.type) ? 32 * MiB : 256 * MiB;
   return std::clamp<int64_t>(limit / sample_bytes, 1, shape.samples) * sample_bytes;
 }
 
@@ -52,7 +51,7 @@ int64_t fused_backward_grant(const AttentionShape& shape, bool deterministic) {
 
 int64_t attention_grant(const AttentionShape& shape, bool backward, bool deterministic) {
   const int64_t blocked = blocked_grant(shape, backward);
-  if (shape.type != DType::bf16) return blocked;
+  if (!is_bf16(shape.type)) return blocked;
   const int64_t cudnn_bookkeeping = 16 * KiB;
   return std::max(blocked, cudnn_bookkeeping + (backward ? fused_backward_grant(shape, deterministic) : 0));
 }
@@ -70,32 +69,46 @@ int64_t planes_grant(const LineShape& shape) { return shape.outer * shape.length
 int64_t weight_gradient_grant(WindowShape shape) {
   const int64_t sample_bytes =
       (shape.x().elements() + shape.y().elements()) / shape.samples * float_bytes + 2 * buffer_alignment;
-  const bool widens = std::exchange(shape.type, DType::f32) == DType::bf16;
+  const bool widens = is_bf16(std::exchange(shape.type, DType::f32));
   return std::max({convolution_grant(shape), widens ? 2 * sample_bytes : 0, planes_grant(shape.y())});
 }
+
+// In bytes, for each kernel that takes a workspace.
+struct GpuGrants {
+  bool deterministic;
+
+  int64_t of(const Attention& k) const { return attention_grant(k.shape, false, deterministic); }
+  int64_t of(const AttentionBackward& k) const { return attention_grant(k.shape, true, deterministic); }
+  static int64_t of(const Matmul& k) { return matmul_grant(k); }
+  static int64_t of(const NormBackward& k) {
+    return partial_rows_grant(k.rows, k.column_sums() * k.width * float_bytes);
+  }
+  static int64_t of(const ActivateBackward& k) {
+    return k.dx_sums ? column_sum_grant(k.count / k.columns, k.columns) : 0;
+  }
+  static int64_t of(const ChannelSum& k) {
+    return k.shape.inner == 1 ? column_sum_grant(k.shape.outer, k.shape.length) : planes_grant(k.shape);
+  }
+  static int64_t of(const Sum& k) { return partial_rows_grant(ceil_divide(k.count, 1024), size_of(DType::f64)); }
+  static int64_t of(const HeadNormBackward& k) {
+    return column_sum_grant(k.shape.tokens() * k.shape.heads, k.shape.head_width);
+  }
+  static int64_t of(const GroupNormBackward& k) { return 2 * planes_grant(k.shape); }
+  static int64_t of(const Convolution& k) { return convolution_grant(k.shape); }
+  static int64_t of(const ConvolutionInputGradient& k) { return convolution_grant(k.shape); }
+  static int64_t of(const ConvolutionWeightGradient& k) { return weight_gradient_grant(k.shape); }
+  static int64_t of(const Pooling&) { return 0; }
+  static int64_t of(const PoolingBackward&) { return 0; }
+};
 
 }  // namespace
 
 int64_t cuda_workspace_grant(const Kernel& kernel, const Target& target) {
-  return std::visit(
-      Overloaded{
-          [](const Matmul& k) { return matmul_grant(k); },
-          [](const NormBackward& k) { return partial_rows_grant(k.rows, k.column_sums() * k.width * float_bytes); },
-          [](const GeluBackward& k) { return k.dx_sums ? column_sum_grant(k.count / k.columns, k.columns) : 0; },
-          [](const ColumnSum& k) { return column_sum_grant(k.rows, k.columns); },
-          [](const Sum& k) { return partial_rows_grant(ceil_divide(k.count, 1024), size_of(DType::f64)); },
-          [&](const Attention& k) { return attention_grant(k.shape, false, target.deterministic); },
-          [&](const AttentionBackward& k) { return attention_grant(k.shape, true, target.deterministic); },
-          [](const HeadNormBackward& k) {
-            return column_sum_grant(k.shape.tokens() * k.shape.heads, k.shape.head_width);
-          },
-          [](const ChannelSum& k) { return planes_grant(k.shape); },
-          [](const GroupNormBackward& k) { return 2 * planes_grant(k.shape); },
-          [](const Convolution& k) { return convolution_grant(k.shape); },
-          [](const ConvolutionInputGradient& k) { return convolution_grant(k.shape); },
-          [](const ConvolutionWeightGradient& k) { return weight_gradient_grant(k.shape); },
-          [](const auto&) { return int64_t{0}; }},
-      kernel);
+  const auto bytes = [&]<class K>(const K& k) -> int64_t {
+    if constexpr (TakesWorkspace<K>) return GpuGrants{target.deterministic}.of(k);
+    return 0;
+  };
+  return std::visit(bytes, kernel);
 }
 
 }  // namespace tessera

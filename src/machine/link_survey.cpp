@@ -11,10 +11,10 @@ namespace tessera {
 namespace {
 
 constexpr int most_rounds_within = 7, most_rounds_between = 3;
-// Ratios of bandwidths that noise does not explain.
+// Bandwidths that differ by more than these factors differ by more than noise.
 constexpr double uneven_ratio = 1.5, faster_ratio = 1.1;
 
-// One round of a tournament in which all meet all. The seats of an odd circle face each other, and the one left over
+// One round of a round-robin tournament, by the circle method: opposite seats of an odd circle pair up, and the odd one
 // meets the player outside the circle, if there is one.
 std::vector<RankPair> tournament_round(int players, int round) {
   const int circle = players % 2 == 1 ? players : players - 1;
@@ -100,7 +100,7 @@ Link fit_link(std::span<const TransferTime> times) {
   }
   const double slope = (w * wxy - wx * wy) / (w * wxx - wx * wx), latency = (wy - slope * wx) / w;
   if (latency < 0) return {0, wxx / wxy};
-  // Where noise hides what size costs, the largest message still shows a bandwidth that the link has at least.
+  // If noise hides the slope, the largest message still gives a lower bound on the bandwidth.
   const TransferTime largest = std::ranges::max(times, {}, &TransferTime::bytes);
   const auto bytes = static_cast<double>(largest.bytes);
   if (slope * bytes < 0.01 * largest.seconds) return {wy / w, bytes / largest.seconds};

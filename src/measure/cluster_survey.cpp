@@ -118,7 +118,7 @@ ClusterSurvey survey_cluster(Device& device, const Job& job, const WantedFigures
 
 Cluster measure_cluster(Device& device, const Job& job, const WantedFigures& wanted) {
   const ClusterSurvey survey = survey_cluster(device, job, wanted, Effort::quick);
-  // A quick look at one host's links is too noisy to warn of.
+  // A quick measurement of one host's links is too noisy to justify a warning.
   if (survey.links.between_nodes) std::ranges::for_each(survey.links.warnings, warn);
   return survey.cluster;
 }

@@ -10,21 +10,28 @@
 namespace tessera {
 namespace {
 
-using check::present;
-
 enum Subject : uint8_t { launch, memory, cache, vectors, thin_layer, fp32_layer, bf16_layer, attention, its_gradient };
 
-constexpr int64_t most_threads = 32;  // That the probes grow with.
+constexpr int64_t most_threads = 32;  // The probes grow with the threads up to this many.
 // For each thread: more than a core's own cache, and less than its share of the last level.
 constexpr int64_t cached_bytes = 2 * MiB;
 
-Subject large_layer(DType type) { return type == DType::f32 ? fp32_layer : bf16_layer; }
+Subject large_layer(DType type) { return is_bf16(type) ? bf16_layer : fp32_layer; }
 
 Kernel addition(int64_t bytes) {
-  return kernels::Add{bytes / size_of(DType::f32), DType::f32, DType::f32, present, present, present};
+  return check::with_operands(
+      kernels::Add{.count = bytes / size_of(DType::f32), .type = DType::f32, .b_type = DType::f32});
 }
 
-// Noise must not leave nothing of a time.
+Kernel gelu(int64_t bytes) {
+  return check::with_operands(kernels::Activate{
+      .function = kernels::ActivationFunction::gelu_tanh, .count = bytes / size_of(DType::f32), .type = DType::f32});
+}
+
+double matmul_operations(const Kernel& kernel) { return work_of(kernel).matmul_operations; }
+double vector_operations(const Kernel& kernel) { return work_of(kernel).vector_operations; }
+
+// Subtracts a part of a time, but leaves at least a quarter, since both are noisy.
 double less(double seconds, double part) { return std::max(seconds - part, seconds / 4); }
 
 class ProbeList {
@@ -47,7 +54,7 @@ class ProbeList {
     if (!on_cpu_) return;
     const int64_t half = std::min(threads_ * cached_bytes / 2, block_bytes_ / 4), small = 64 * KiB * threads_;
     probes[cache] = {{addition(half), addition(half), addition(half)}, half};
-    probes[vectors] = {{kernels::Gelu{small / size_of(DType::f32), DType::f32, present, present}}, small};
+    probes[vectors] = {{gelu(small)}, small};
   }
 
   std::map<Subject, Probe> probes;
@@ -57,7 +64,7 @@ class ProbeList {
     while (std::max({tokens * inputs, tokens * outputs, inputs * outputs}) * size_of(DType::f32) > block_bytes_) {
       for (int64_t* side : {&tokens, &inputs, &outputs}) *side /= 2;
     }
-    return {{check::forward_matmul(tokens, inputs, outputs, type, false),
+    return {{check::forward_matmul(tokens, inputs, outputs, type),
              check::input_gradient_matmul(tokens, inputs, outputs, type),
              check::weight_gradient_matmul(tokens, inputs, outputs, type)}};
   }
@@ -65,9 +72,9 @@ class ProbeList {
   void add_attention() {
     kernels::AttentionShape shape = on_cpu_ ? kernels::AttentionShape{threads_, 256, 2, 2, 64, DType::f32}
                                             : kernels::AttentionShape{32, 1024, 12, 12, 64, DType::bf16};
-    while (shape.qkv_bytes() > block_bytes_) shape.samples /= 2;
-    probes[attention] = {{check::attention(shape)}};
-    probes[its_gradient] = {{check::attention_backward(shape)}};
+    while (shape.qkv().bytes() > block_bytes_) shape.samples /= 2;
+    probes[attention] = {{check::with_operands(kernels::Attention{.shape = shape})}};
+    probes[its_gradient] = {{check::with_operands(kernels::AttentionBackward{.shape = shape})}};
   }
 
   int64_t block_bytes_, threads_;
@@ -87,7 +94,7 @@ struct Reading {
   double rate(double (*figure)(const Kernel&)) const { return total(figure) / seconds; }
 };
 
-// The large layer and the thin one make two equations. 0 if thinness costs nothing.
+// Solves time = operations / rate + bytes / bandwidth for the large layer and the thin one. 0 if they are equally fast.
 double operand_bandwidth_of(const Reading& large, const Reading& thin) {
   const double per_byte = (1 / thin.rate(matmul_operations) - 1 / large.rate(matmul_operations)) /
                           (thin.total(operand_bytes) / thin.total(matmul_operations) -

@@ -2,7 +2,7 @@
 
 #include "tessera/measure/rate_meter.hpp"
 
-// Each solves the time model's laws for the figures with which they give the measured times.
+// Each fits the time model's parameters to measured times.
 namespace tessera {
 
 // For this precision, or with a thorough meter for both. A quick one leaves a GPU's attention as `typical` has it.

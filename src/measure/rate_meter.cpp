@@ -29,7 +29,7 @@ Patience patience_for(Effort effort) {
 
 bool is_gpu(const Device& device) { return device.target().kind == DeviceKind::cuda; }
 
-// A quick look must not be what sets a small job's peak memory.
+// A quick measurement must not raise a small job's peak memory.
 int64_t choose_block_bytes(const Device& device, const Job& job, Effort effort) {
   const int64_t for_cores = least_block * std::clamp(device.target().threads / 2, 1, 4);
   const int64_t wanted = is_gpu(device) ? 256 * MiB : for_cores * (effort == Effort::quick ? 1 : 4);
@@ -137,7 +137,7 @@ Link RateMeter::host_link(Pool destination) {
 std::optional<Link> RateMeter::link_to(std::optional<int> peer, Communicator& communicator) {
   const std::vector<TransferTime> times = sweep([&](int64_t bytes) {
     if (!peer) return;
-    // A CPU's exchanges advance side by side, unless they fill the same bytes: only so is a latency seen.
+    // CPU exchanges overlap unless they write the same bytes, and overlap would hide the latency.
     const std::array<Message, 2> messages = {
         Message{true, *peer, Ref::at(take(Pool::device, inputs, bytes)), bytes},
         Message{false, *peer, Ref::at(take(Pool::device, outputs, bytes, bytes <= KiB ? 0 : block_bytes_)), bytes}};

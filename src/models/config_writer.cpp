@@ -76,7 +76,7 @@ std::string write_huggingface_config(const Architecture& architecture, double dr
   json config = architecture.family == Family::gpt2 ? gpt2_config(architecture, dropout) : llama_config(architecture);
   config["vocab_size"] = architecture.vocab_size;
   config["tie_word_embeddings"] = architecture.tie_embeddings;
-  config["torch_dtype"] = config["dtype"] = dtype == DType::bf16 ? "bfloat16" : "float32";
+  config["torch_dtype"] = config["dtype"] = is_bf16(dtype) ? "bfloat16" : "float32";
   const json source =
       source_config.empty() ? json::object() : parse_json_object(source_config, "the stored config.json");
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {

@@ -22,14 +22,19 @@ class Activation : public RuledOp {
 
   void forward(Emitter& at) const override {
     const View x = at.input(0);
-    at.emit(kernels::Activate{function_, x.type.elements(), x.type.dtype, x.ref, at.output(0).ref});
+    at.emit(kernels::Activate{
+        .function = function_, .count = x.type.elements(), .type = x.type.dtype, .x = x.ref, .y = at.output(0).ref});
   }
 
   void input_gradient(Emitter& at) const override {
     if (!at.needs_gradient(0)) return;
     const View saved = slope_follows_from_output(function_) ? at.output(0) : at.input(0);
-    at.emit(kernels::ActivateBackward{function_, saved.type.elements(), saved.type.dtype, saved.ref,
-                                      at.output_gradient(0).ref, at.input_gradient(0).ref});
+    at.emit(kernels::ActivateBackward{.function = function_,
+                                      .count = saved.type.elements(),
+                                      .type = saved.type.dtype,
+                                      .saved = saved.ref,
+                                      .dy = at.output_gradient(0).ref,
+                                      .dx = at.input_gradient(0).ref});
   }
 
   ActivationFunction function_;
@@ -48,8 +53,12 @@ TensorId relu(Graph& graph, const std::string& name, TensorId x, bool in_place) 
   return activation(graph, name, x, ActivationFunction::relu, in_place);
 }
 
+TensorId gelu(Graph& graph, const std::string& name, TensorId x) {
+  return activation(graph, name, x, ActivationFunction::gelu_tanh);
+}
+
 TensorId exact_gelu(Graph& graph, const std::string& name, TensorId x) {
-  return activation(graph, name, x, ActivationFunction::exact_gelu);
+  return activation(graph, name, x, ActivationFunction::gelu);
 }
 
 TensorId silu(Graph& graph, const std::string& name, TensorId x) {

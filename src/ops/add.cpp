@@ -14,7 +14,12 @@ class Add : public RuledOp {
   void forward(Emitter& at) const override {
     const View x = at.input(0);
     const View branch = at.input(1);
-    at.emit(kernels::Add{x.type.elements(), x.type.dtype, branch.type.dtype, x.ref, branch.ref, at.output(0).ref});
+    at.emit(kernels::Add{.count = x.type.elements(),
+                         .type = x.type.dtype,
+                         .b_type = branch.type.dtype,
+                         .a = x.ref,
+                         .b = branch.ref,
+                         .out = at.output(0).ref});
   }
 
   void input_gradient(Emitter& at) const override {

@@ -13,7 +13,7 @@ class Attention : public Op {
     return fmt::format("qkv[b,_,{}] -> y[b,_,k*{}] statistics[b,k*{},_]", qkv_dimension(heads_),
                        heads_.group * heads_.width, heads_.group);
   }
-  // Two products over the causal half of the scores. Recomputing them in the backward pass is not the model's work.
+  // Two matmuls over the causal half of the scores. Recomputing them in the backward pass is not the model's work.
   Cost cost(std::span<const TensorType> inputs) const override {
     const kernels::AttentionShape shape = attention_shape(inputs[0], heads_);
     const double matmuls =
@@ -23,7 +23,10 @@ class Attention : public Op {
 
   void forward(Emitter& at) const override {
     const View qkv = at.input(0);
-    at.emit(kernels::Attention{attention_shape(qkv.type, heads_), qkv.ref, at.output(0).ref, at.output(1).ref});
+    at.emit(kernels::Attention{.shape = attention_shape(qkv.type, heads_),
+                               .qkv = qkv.ref,
+                               .out = at.output(0).ref,
+                               .statistics = at.output(1).ref});
   }
 
   void input_gradient(Emitter& at) const override {

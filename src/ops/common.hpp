@@ -76,7 +76,11 @@ inline Ref gradient_if_needed(Emitter& at, int index) {
 
 inline void alias_or_convert(Emitter& at, const View& result, const View& source) {
   if (result.type.dtype == source.type.dtype) return at.alias(result, source);
-  at.emit(kernels::Convert{source.type.elements(), source.type.dtype, result.type.dtype, source.ref, result.ref});
+  at.emit(kernels::Convert{.count = source.type.elements(),
+                           .in_type = source.type.dtype,
+                           .out_type = result.type.dtype,
+                           .in = source.ref,
+                           .out = result.ref});
 }
 
 inline kernels::LineShape lines_along(const TensorType& type, int dimension) {

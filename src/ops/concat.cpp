@@ -23,7 +23,12 @@ class Concat : public RuledOp {
       const View next = at.input(part);
       const Ref out =
           part + 1 == parts_ ? at.output(0).ref : at.temporary("joined", count * (joined_bytes + row_bytes(next)));
-      at.emit(kernels::JoinRows{count, joined_bytes, row_bytes(next), joined, next.ref, out});
+      at.emit(kernels::JoinRows{.rows = count,
+                                .left_bytes = joined_bytes,
+                                .right_bytes = row_bytes(next),
+                                .left = joined,
+                                .right = next.ref,
+                                .out = out});
       joined = out;
       joined_bytes += row_bytes(next);
     }
@@ -35,7 +40,12 @@ class Concat : public RuledOp {
       const int64_t bytes = row_bytes(at.input(part));
       if (at.needs_gradient(part)) {
         const View dy = at.output_gradient(0);
-        at.emit(kernels::CropRows{rows(at), row_bytes(dy), offset, bytes, dy.ref, at.input_gradient(part).ref});
+        at.emit(kernels::CropRows{.rows = rows(at),
+                                  .in_bytes = row_bytes(dy),
+                                  .offset = offset,
+                                  .out_bytes = bytes,
+                                  .in = dy.ref,
+                                  .out = at.input_gradient(part).ref});
       }
       offset += bytes;
     }

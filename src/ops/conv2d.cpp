@@ -19,17 +19,22 @@ class Conv2d : public Op {
   }
 
   void forward(Emitter& at) const override {
-    at.emit(kernels::Convolution{shape(at), at.input(x).ref, at.input(weight).ref, at.output(0).ref});
+    at.emit(kernels::Convolution{
+        .shape = shape(at), .x = at.input(x).ref, .weight = at.input(weight).ref, .y = at.output(0).ref});
   }
   void input_gradient(Emitter& at) const override {
     if (!at.needs_gradient(x)) return;
-    at.emit(kernels::ConvolutionInputGradient{shape(at), at.output_gradient(0).ref, at.input(weight).ref,
-                                              at.input_gradient(x).ref});
+    at.emit(kernels::ConvolutionInputGradient{.shape = shape(at),
+                                              .dy = at.output_gradient(0).ref,
+                                              .weight = at.input(weight).ref,
+                                              .dx = at.input_gradient(x).ref});
   }
   void weight_gradient(Emitter& at) const override {
     if (!at.needs_gradient(weight)) return;
-    at.emit(kernels::ConvolutionWeightGradient{shape(at), at.input(x).ref, at.output_gradient(0).ref,
-                                               at.input_gradient(weight).ref});
+    at.emit(kernels::ConvolutionWeightGradient{.shape = shape(at),
+                                               .x = at.input(x).ref,
+                                               .dy = at.output_gradient(0).ref,
+                                               .dweight = at.input_gradient(weight).ref});
   }
 
   kernels::WindowShape shape(const Emitter& at) const {

@@ -16,17 +16,29 @@ class GroupNorm : public RuledOp {
 
   void forward(Emitter& at) const override {
     const View in = at.input(x), statistics = at.output(1);
-    at.emit(kernels::GroupNorm{lines_along(in.type, 1), statistics.type.shape[1], epsilon_, in.ref, at.input(gain).ref,
-                               at.input(bias).ref, at.output(0).ref, statistics.ref});
+    at.emit(kernels::GroupNorm{.shape = lines_along(in.type, 1),
+                               .groups = statistics.type.shape[1],
+                               .epsilon = epsilon_,
+                               .x = in.ref,
+                               .gain = at.input(gain).ref,
+                               .bias = at.input(bias).ref,
+                               .y = at.output(0).ref,
+                               .statistics = statistics.ref});
   }
 
-  // The input's gradient needs the very sums that are the parameters'.
+  // One kernel forms all three, because dx needs the same sums as dgain and dbias.
   void input_gradient(Emitter& at) const override {
     if (!at.needs_gradient(x) && !at.needs_gradient(gain) && !at.needs_gradient(bias)) return;
     const View in = at.input(x), statistics = at.output(1);
-    at.emit(kernels::GroupNormBackward{lines_along(in.type, 1), statistics.type.shape[1], in.ref, at.input(gain).ref,
-                                       statistics.ref, at.output_gradient(0).ref, gradient_if_needed(at, x),
-                                       gradient_if_needed(at, gain), gradient_if_needed(at, bias)});
+    at.emit(kernels::GroupNormBackward{.shape = lines_along(in.type, 1),
+                                       .groups = statistics.type.shape[1],
+                                       .x = in.ref,
+                                       .gain = at.input(gain).ref,
+                                       .statistics = statistics.ref,
+                                       .dy = at.output_gradient(0).ref,
+                                       .dx = gradient_if_needed(at, x),
+                                       .dgain = gradient_if_needed(at, gain),
+                                       .dbias = gradient_if_needed(at, bias)});
   }
 
   float epsilon_;

@@ -20,8 +20,13 @@ class CrossEntropy : public RuledOp {
     const Ref losses = at.temporary("losses", shape.lines() * size_of(DType::f32));
     const Ref hits = at.temporary("hits", shape.lines() * size_of(DType::f32));
     const Ref dx = gradient_if_needed(at, x), totals = at.output(0).ref;
-    at.emit(kernels::SoftmaxCrossEntropy{shape, at.input(x).ref, at.input(targets).ref, losses, hits,
-                                         dx ? at.input(step).ref : Ref{}, dx});
+    at.emit(kernels::SoftmaxCrossEntropy{.shape = shape,
+                                         .logits = at.input(x).ref,
+                                         .targets = at.input(targets).ref,
+                                         .losses = losses,
+                                         .hits = hits,
+                                         .step = dx ? at.input(step).ref : Ref{},
+                                         .dlogits = dx});
     at.emit(kernels::Sum{.count = shape.lines(), .in = losses, .total = totals});
     at.emit(kernels::Sum{.count = shape.lines(), .in = hits, .total = totals.advanced(offsetof(StepTotals, correct))});
   }
@@ -40,9 +45,15 @@ class SquaredError : public RuledOp {
     const int64_t count = predictions.type.elements(), samples = predictions.type.shape[0];
     const Ref errors = at.temporary("errors", count * size_of(DType::f32));
     const Ref dx = gradient_if_needed(at, x);
-    at.emit(kernels::MeanSquaredError{samples, count / samples, predictions.type.dtype, predictions.ref,
-                                      at.input(values).ref, at.input(targets).ref, errors,
-                                      dx ? at.input(step).ref : Ref{}, dx});
+    at.emit(kernels::MeanSquaredError{.samples = samples,
+                                      .width = count / samples,
+                                      .type = predictions.type.dtype,
+                                      .predictions = predictions.ref,
+                                      .values = at.input(values).ref,
+                                      .targets = at.input(targets).ref,
+                                      .errors = errors,
+                                      .step = dx ? at.input(step).ref : Ref{},
+                                      .dpredictions = dx});
     at.emit(kernels::Sum{.count = count, .squares = true, .in = errors, .total = at.output(0).ref});
   }
 };

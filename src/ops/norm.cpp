@@ -50,7 +50,8 @@ class Norm : public RuledOp {
                                   .dx = wide_dx,
                                   .dgain = dgain,
                                   .dbias = dbias});
-    if (wide_dx != dx) at.emit(kernels::Convert{count, DType::f32, type, wide_dx, dx});
+    if (wide_dx != dx)
+      at.emit(kernels::Convert{.count = count, .in_type = DType::f32, .out_type = type, .in = wide_dx, .out = dx});
   }
 
   // The kernels read fp32, as a residual stream is. A network's activations may be bf16.
@@ -58,7 +59,8 @@ class Norm : public RuledOp {
     const View in = at.input(x);
     if (in.type.dtype == DType::f32) return in.ref;
     const Ref wide = at.temporary("wide", in.type.elements() * size_of(DType::f32));
-    at.emit(kernels::Convert{in.type.elements(), in.type.dtype, DType::f32, in.ref, wide});
+    at.emit(kernels::Convert{
+        .count = in.type.elements(), .in_type = in.type.dtype, .out_type = DType::f32, .in = in.ref, .out = wide});
     return wide;
   }
 

@@ -52,7 +52,13 @@ class OutputHead : public Op {
 
   static void share_log_sums(Emitter& at, const Split& vocabulary, kernels::CrossEntropy& loss) {
     const Ref own = at.temporary("log_sums", loss.rows * size_of(DType::f32));
-    at.emit(kernels::LogSumExp{loss.rows, loss.columns, loss.classes, loss.type, vocabulary.part, loss.logits, own});
+    at.emit(kernels::LogSumExp{.rows = loss.rows,
+                               .columns = loss.columns,
+                               .classes = loss.classes,
+                               .type = loss.type,
+                               .part = vocabulary.part,
+                               .logits = loss.logits,
+                               .log_sums = own});
     loss.parts = vocabulary.parts;
     loss.part = vocabulary.part;
     loss.log_sums = at.gather(own, loss.rows, vocabulary);

@@ -18,7 +18,7 @@ class Pool2d : public Op {
 
   void forward(Emitter& at) const override {
     const View x = at.input(0);
-    at.emit(kernels::Pooling{shape(x.type), maximum_, x.ref, at.output(0).ref});
+    at.emit(kernels::Pooling{.shape = shape(x.type), .maximum = maximum_, .x = x.ref, .y = at.output(0).ref});
   }
 
   void input_gradient(Emitter& at) const override {

@@ -22,17 +22,27 @@ class QkNorm : public Op {
 
   void forward(Emitter& at) const override {
     const View x = at.input(qkv);
-    at.emit(kernels::HeadNorm{attention_shape(x.type, heads_), epsilon_, x.ref, at.input(query_gain).ref,
-                              at.input(key_gain).ref, at.output(0).ref, at.output(1).ref});
+    at.emit(kernels::HeadNorm{.shape = attention_shape(x.type, heads_),
+                              .epsilon = epsilon_,
+                              .x = x.ref,
+                              .query_gain = at.input(query_gain).ref,
+                              .key_gain = at.input(key_gain).ref,
+                              .y = at.output(0).ref,
+                              .statistics = at.output(1).ref});
   }
 
   void input_gradient(Emitter& at) const override {
     if (!at.needs_gradient(qkv) && !at.needs_gradient(query_gain) && !at.needs_gradient(key_gain)) return;
     const View x = at.input(qkv);
-    at.emit(kernels::HeadNormBackward{attention_shape(x.type, heads_), x.ref, at.input(query_gain).ref,
-                                      at.input(key_gain).ref, at.output(1).ref, at.output_gradient(0).ref,
-                                      gradient_if_needed(at, qkv), gradient_if_needed(at, query_gain),
-                                      gradient_if_needed(at, key_gain)});
+    at.emit(kernels::HeadNormBackward{.shape = attention_shape(x.type, heads_),
+                                      .x = x.ref,
+                                      .query_gain = at.input(query_gain).ref,
+                                      .key_gain = at.input(key_gain).ref,
+                                      .statistics = at.output(1).ref,
+                                      .dy = at.output_gradient(0).ref,
+                                      .dx = gradient_if_needed(at, qkv),
+                                      .dquery_gain = gradient_if_needed(at, query_gain),
+                                      .dkey_gain = gradient_if_needed(at, key_gain)});
   }
 
   Heads heads_;

@@ -21,13 +21,18 @@ class Rope : public Op {
 
   void forward(Emitter& at) const override {
     const View qkv = at.input(0);
-    at.emit(kernels::Rope{attention_shape(qkv.type, heads_), false, at.input(1).ref, qkv.ref, at.output(0).ref});
+    at.emit(kernels::Rope{
+        .shape = attention_shape(qkv.type, heads_), .table = at.input(1).ref, .in = qkv.ref, .out = at.output(0).ref});
   }
 
   void input_gradient(Emitter& at) const override {
     if (!at.needs_gradient(0)) return;
     const View dy = at.output_gradient(0);
-    at.emit(kernels::Rope{attention_shape(dy.type, heads_), true, at.input(1).ref, dy.ref, at.input_gradient(0).ref});
+    at.emit(kernels::Rope{.shape = attention_shape(dy.type, heads_),
+                          .inverse = true,
+                          .table = at.input(1).ref,
+                          .in = dy.ref,
+                          .out = at.input_gradient(0).ref});
   }
 
   Heads heads_;

@@ -16,14 +16,16 @@ class Softmax : public RuledOp {
 
   void forward(Emitter& at) const override {
     const View x = at.input(0);
-    at.emit(kernels::Softmax{lines_along(x.type, dimension_), x.ref, at.output(0).ref});
+    at.emit(kernels::Softmax{.shape = lines_along(x.type, dimension_), .x = x.ref, .y = at.output(0).ref});
   }
 
   void input_gradient(Emitter& at) const override {
     if (!at.needs_gradient(0)) return;
     const View y = at.output(0);
-    at.emit(kernels::SoftmaxBackward{lines_along(y.type, dimension_), y.ref, at.output_gradient(0).ref,
-                                     at.input_gradient(0).ref});
+    at.emit(kernels::SoftmaxBackward{.shape = lines_along(y.type, dimension_),
+                                     .y = y.ref,
+                                     .dy = at.output_gradient(0).ref,
+                                     .dx = at.input_gradient(0).ref});
   }
 
   int dimension_;

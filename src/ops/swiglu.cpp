@@ -10,14 +10,19 @@ class SwiGlu : public Op {
 
   void forward(Emitter& at) const override {
     const View y = at.output(0);
-    at.emit(kernels::SwiGlu{y.type.rows(), y.type.columns(), y.type.dtype, at.input(0).ref, y.ref});
+    at.emit(kernels::SwiGlu{
+        .rows = y.type.rows(), .width = y.type.columns(), .type = y.type.dtype, .x = at.input(0).ref, .y = y.ref});
   }
 
   void input_gradient(Emitter& at) const override {
     if (!at.needs_gradient(0)) return;
     const View dy = at.output_gradient(0);
-    at.emit(kernels::SwiGluBackward{dy.type.rows(), dy.type.columns(), dy.type.dtype, at.input(0).ref, dy.ref,
-                                    at.input_gradient(0).ref});
+    at.emit(kernels::SwiGluBackward{.rows = dy.type.rows(),
+                                    .width = dy.type.columns(),
+                                    .type = dy.type.dtype,
+                                    .x = at.input(0).ref,
+                                    .dy = dy.ref,
+                                    .dx = at.input_gradient(0).ref});
   }
 };
 

@@ -23,7 +23,13 @@ class Upsample : public Op {
   // All the planes are one tall image.
   void resize(Emitter& at, bool backward, Ref in, Ref out) const {
     const TensorType x = at.input(0).type;
-    at.emit(kernels::Upsample{x.rows(), x.columns(), scale_, backward, x.dtype, in, out});
+    at.emit(kernels::Upsample{.rows = x.rows(),
+                              .columns = x.columns(),
+                              .scale = scale_,
+                              .backward = backward,
+                              .type = x.dtype,
+                              .in = in,
+                              .out = out});
   }
 
   int64_t scale_;

@@ -1,7 +1,8 @@
 #pragma once
 
 #include <cstddef>
-#include <string_view>
+#include <cstring>
+#include <span>
 #include <vector>
 
 #include "tessera/selftest/kernel_check.hpp"
@@ -14,12 +15,28 @@ using Bytes = std::vector<std::byte>;
 Kernel with_slots(Kernel kernel, bool in_place);
 Kernel bound_to(Kernel kernel, std::vector<Bytes>& slots);
 
-// Whether it only copies or clears, whatever the type. Its operands then count as bf16.
-bool moves_bytes(const Kernel& kernel);
-DType element_type(const Kernel& kernel, std::string_view operand);
-
 // Signalling NaNs in f32 and bf16, another for each slot, so that even a stray copy or sum of them changes the bits.
 Bytes poison(int slot, int64_t bytes);
+
+// A case's random operands, for a kernel's own rules to adjust. An absent operand is left alone.
+class Inputs {
+ public:
+  Inputs(const KernelCase& test, int64_t byte_limit);
+
+  const KernelCase& test() const { return test_; }
+  std::span<int32_t> indices(const Ref& operand);
+  void transform(const Ref& operand, double (*function)(double));
+  template <class T>
+  void set(const Ref& operand, const T& value) {
+    if (operand) std::memcpy(slots_.at(operand.slot).data(), &value, sizeof value);
+  }
+  std::vector<Bytes> release() { return std::move(slots_); }
+
+ private:
+  const KernelCase& test_;
+  std::vector<Operand> operands_;
+  std::vector<Bytes> slots_;
+};
 
 // By slot: seeded random inputs, and poison for outputs. Those of real numbers are cut short at `byte_limit`.
 std::vector<Bytes> random_operands(const KernelCase& test, int64_t byte_limit);

@@ -33,7 +33,7 @@ StagedKernel::StagedKernel(Device& device, const KernelCase& test)
   device.reserve(1, 0);
   rewrite_operands(kernel_, [&](const Operand& operand) {
     if (!places_.contains(operand.ref.slot)) {
-      const int64_t shift = test.shifted == operand.name ? size_of(element_type(test.kernel, operand.name)) : 0;
+      const int64_t shift = test.shifted == operand.name ? size_of(operand.elements.type) : 0;
       Allocation allocation = device.allocate(Pool::device, shift + operand.bytes + 2 * guard_bytes);
       std::byte* data = allocation.get() + shift + guard_bytes;
       places_.emplace(operand.ref.slot, Place{operand.name, std::move(allocation), data, operand.bytes});

@@ -6,55 +6,27 @@
 #include <cmath>
 #include <limits>
 
+#include "cases/checks.hpp"
 #include "check_staging.hpp"
-#include "tessera/device/reference.hpp"
 
 namespace tessera {
 namespace {
 
 using namespace check;
-using namespace kernels;
 
-constexpr double f32_rounding = 0x1p-24, bf16_rounding = 0x1p-8;
-
-struct Tolerance {
-  double norm = 0;     // Relative to the expected values' norm.
-  double element = 0;  // Relative to the expected value's size plus the root mean square of them all.
-};
-
-// What fp32 arithmetic may lose: some tens of roundings, far less than TF32's 5e-4, and more where errors pile up.
-double arithmetic_error(const KernelCase& test, bool attends) {
-  constexpr double base = 1e-5;
-  const auto of_sum = [](int64_t count, DType factors) {
-    const auto terms = static_cast<double>(count);
-    // Tensor cores truncate their sums, so those errors add up and do not average out.
-    return base + f32_rounding * (factors == DType::bf16 ? terms / 8 : std::sqrt(terms));
-  };
-  if (const auto* k = std::get_if<Matmul>(&test.kernel)) return of_sum(k->k, k->in_type);
-  if (const auto* k = std::get_if<ConvolutionWeightGradient>(&test.kernel))
-    return of_sum(k->shape.y().lines(), k->shape.type);
-  // An exponent's absolute error is the exponential's relative error. Exponents reach about four deviations.
-  if (attends) return base + 4 * f32_rounding * 4 * test.deviation * test.deviation;
-  if (std::holds_alternative<CrossEntropy>(test.kernel)) return base + f32_rounding * 4 * test.deviation;
-  return base;
-}
-
-Tolerance tolerance_of(const KernelCase& test, DType type, int64_t summed_blocks) {
-  const Kernel& kernel = test.kernel;
-  if (moves_bytes(kernel) || std::holds_alternative<Convert>(kernel) || std::holds_alternative<Embed>(kernel))
-    return {};
-  if (!std::isfinite(test.totals.loss + test.totals.gradient_squares)) return {};
-  const bool attends = std::holds_alternative<Attention>(kernel) || std::holds_alternative<AttentionBackward>(kernel);
-  if (attends && element_type(kernel, "qkv") == DType::bf16) {
-    // The attention weights and their gradients are rounded too, before they enter a product.
-    return type == DType::bf16 ? Tolerance{2 * bf16_rounding, 32 * bf16_rounding}
-                               : Tolerance{bf16_rounding / 4, bf16_rounding};
-  }
-  if (type == DType::bf16) return {bf16_rounding, 3 * bf16_rounding};
+Tolerance tolerance_of(const KernelCase& test, DType output, int64_t summed_blocks) {
   // Every rounding recurs in each equal block, so an fp32 sum of them drifts. Such a case is about indexing, and its
   // limit is a quarter of what losing one block would cost.
-  const double error = summed_blocks > 1 ? 0.25 / static_cast<double>(summed_blocks) : arithmetic_error(test, attends);
-  return {error, 16 * error};
+  if (summed_blocks > 1) {
+    const double error = 0.25 / static_cast<double>(summed_blocks);
+    return {error, 16 * error};
+  }
+  return std::visit(
+      [&]<class K>(const K& k) {
+        const auto own = checks_of<K>().tolerance;
+        return own != nullptr ? own(k, test, output) : usual_tolerance(output);
+      },
+      test.kernel);
 }
 
 // Returns the error by norm.
@@ -132,11 +104,12 @@ class Trial {
 
   double check_operand(const Operand& operand, Bytes& found) {
     const int slot = operand.ref.slot;
-    if (operand.access == Access::read || std::holds_alternative<Zero>(kernel_)) {
+    if (operand.access == Access::read || operand.elements.content == Content::bytes) {
       if (found == expected_[slot]) return 0;
-      fail("{} {}", operand.name, operand.access == Access::read ? "is an input, but was changed" : "is not all zero");
+      if (operand.access == Access::read) fail("{} is an input, but was changed", operand.name);
+      fail("byte {} of {} is wrong", std::ranges::mismatch(found, expected_[slot]).in1 - found.begin(), operand.name);
     }
-    const DType type = element_type(kernel_, operand.name);
+    const DType type = operand.elements.type;
     const int64_t count = operand.bytes / size_of(type);
     const HostArray before(inputs_[slot].data(), type), expected(expected_[slot].data(), type);
     // An output that does not grow with the rows is a sum over them, to which each block adds the same.

@@ -29,7 +29,7 @@ std::optional<KernelTiming> time_kernel(Device& device, const KernelCase& test) 
   constexpr double measuring_seconds = 0.1;
   const double launches = std::clamp(measuring_seconds / seconds_per_launch(staged, 1), 1.0, 200.0);
   return KernelTiming{seconds_per_launch(staged, static_cast<int64_t>(launches)), traffic_bytes(test.kernel),
-                      matmul_operations(test.kernel)};
+                      work_of(test.kernel).matmul_operations};
 }
 
 }  // namespace tessera

@@ -41,7 +41,7 @@ def test_every_shipped_deck_is_planned_without_its_files(tmp_path, deck):
 def test_a_step_on_a_gpu_launches_little_but_products_and_attention():
     kernels = tessera_json("plan", GPT2, H100, "parallel.microbatch_size=64", "--ranks", 1)["kernels"]
     blocks, tokens = 8 * 12, 64 * 1024
-    assert kernels["gelu"] == {"launches": blocks, "bytes": blocks * tokens * 3072 * 2 * 2}
+    assert kernels["activate"] == {"launches": blocks, "bytes": blocks * tokens * 3072 * 2 * 2}
     assert kernels["matmul"]["launches"] == 12 * blocks + 3 * kernels["cross_entropy"]["launches"]
     assert not {"add", "convert"} & kernels.keys()
 

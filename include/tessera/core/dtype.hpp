@@ -10,9 +10,17 @@ namespace tessera {
 
 enum class DType : uint8_t { f32, bf16, f64, i32 };
 
+// Ends each switch over the types. None has a default, so that the compiler lists them all when a type is added.
+[[noreturn]] void unsupported(DType type);
+
 constexpr int64_t size_of(DType type) {
-  if (type == DType::bf16) return 2;
-  return type == DType::f64 ? 8 : 4;
+  switch (type) {
+    case DType::bf16: return 2;
+    case DType::f32:
+    case DType::i32: return 4;
+    case DType::f64: return 8;
+  }
+  unsupported(type);
 }
 
 std::string_view name_of(DType type);
@@ -42,10 +50,21 @@ struct BFloat16 {
   TESSERA_SHARED explicit operator float() const { return same_bits<float>(static_cast<uint32_t>(bits) << 16); }
 };
 
+// For code that takes whatever is not bf16 for f32. Unlike a comparison, it fails on any third type.
+inline bool is_bf16(DType type) {
+  switch (type) {
+    case DType::bf16: return true;
+    case DType::f32: return false;
+    case DType::f64:
+    case DType::i32: break;
+  }
+  unsupported(type);
+}
+
 // Calls `body` with a value of the C++ type behind f32 or bf16.
 template <class Body>
 decltype(auto) with_real_type(DType type, Body&& body) {
-  if (type == DType::bf16) return body(BFloat16{});
+  if (is_bf16(type)) return body(BFloat16{});
   return body(float{});
 }
 

@@ -11,19 +11,23 @@ class HostArray {
   HostArray(const Ref& bound, DType type) : HostArray(bound.address, type) {}
 
   double operator[](int64_t index) const {
-    if (type_ == DType::f32) return static_cast<const float*>(data_)[index];
-    if (type_ == DType::bf16) return static_cast<float>(static_cast<const BFloat16*>(data_)[index]);
-    if (type_ == DType::f64) return static_cast<const double*>(data_)[index];
-    return static_cast<const int32_t*>(data_)[index];
+    switch (type_) {
+      case DType::f32: return static_cast<const float*>(data_)[index];
+      case DType::bf16: return static_cast<float>(static_cast<const BFloat16*>(data_)[index]);
+      case DType::f64: return static_cast<const double*>(data_)[index];
+      case DType::i32: return static_cast<const int32_t*>(data_)[index];
+    }
+    unsupported(type_);
   }
 
   void set(int64_t index, double value) const {
     switch (type_) {
-      case DType::f32: static_cast<float*>(data_)[index] = static_cast<float>(value); break;
-      case DType::bf16: static_cast<BFloat16*>(data_)[index] = BFloat16(static_cast<float>(value)); break;
-      case DType::f64: static_cast<double*>(data_)[index] = value; break;
-      case DType::i32: static_cast<int32_t*>(data_)[index] = static_cast<int32_t>(value); break;
+      case DType::f32: static_cast<float*>(data_)[index] = static_cast<float>(value); return;
+      case DType::bf16: static_cast<BFloat16*>(data_)[index] = BFloat16(static_cast<float>(value)); return;
+      case DType::f64: static_cast<double*>(data_)[index] = value; return;
+      case DType::i32: static_cast<int32_t*>(data_)[index] = static_cast<int32_t>(value); return;
     }
+    unsupported(type_);
   }
 
  private:

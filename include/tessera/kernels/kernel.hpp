@@ -11,36 +11,60 @@
 #include "tessera/kernels/convolution.hpp"
 #include "tessera/kernels/elementwise.hpp"
 #include "tessera/kernels/embedding.hpp"
+#include "tessera/kernels/grouped_norms.hpp"
+#include "tessera/kernels/loss.hpp"
 #include "tessera/kernels/matmul.hpp"
 #include "tessera/kernels/norm.hpp"
 #include "tessera/kernels/optimizer.hpp"
+#include "tessera/kernels/pooling.hpp"
 #include "tessera/kernels/reduction.hpp"
 #include "tessera/kernels/shards.hpp"
 #include "tessera/kernels/softmax.hpp"
 
 namespace tessera {
+namespace kernels {
 
-// A kernel is its arguments. Each struct lists its operands with their access and size, from which lowering takes
-// lifetimes and the verifier its proofs. Every size is at least 1, and kernels never communicate.
-using Kernel = std::variant<
-    kernels::Zero, kernels::Convert, kernels::Add, kernels::AddRow, kernels::Gelu, kernels::GeluBackward,
-    kernels::SwiGlu, kernels::SwiGluBackward, kernels::Dropout, kernels::Matmul, kernels::Embed, kernels::EmbedBackward,
-    kernels::Norm, kernels::NormBackward, kernels::Rope, kernels::Attention, kernels::AttentionBackward,
-    kernels::ColumnSum, kernels::Sum, kernels::LogSumExp, kernels::CrossEntropy, kernels::OptimizerStep,
-    kernels::Regroup, kernels::Slice, kernels::KeepFirst, kernels::Activate, kernels::ActivateBackward,
-    kernels::AddChannels, kernels::ChannelSum, kernels::Softmax, kernels::SoftmaxBackward, kernels::SoftmaxCrossEntropy,
-    kernels::MeanSquaredError, kernels::GroupNorm, kernels::GroupNormBackward, kernels::HeadNorm,
-    kernels::HeadNormBackward, kernels::Upsample, kernels::JoinRows, kernels::CropRows, kernels::Convolution,
-    kernels::ConvolutionInputGradient, kernels::ConvolutionWeightGradient, kernels::Pooling, kernels::PoolingBackward>;
+template <Described... K>
+using OneOf = std::variant<K...>;
+
+// A line for each family, whose file has the same name here, in each back end and in selftest/cases/.
+// clang-format off
+using Any = OneOf<
+    Activate, ActivateBackward, SwiGlu, SwiGluBackward,
+    Rope, Attention, AttentionBackward,
+    Convolution, ConvolutionInputGradient, ConvolutionWeightGradient,
+    Zero, Convert, Add, AddChannels, Dropout,
+    Embed, EmbedBackward,
+    GroupNorm, GroupNormBackward, HeadNorm, HeadNormBackward,
+    LogSumExp, CrossEntropy, MeanSquaredError,
+    Matmul,
+    Norm, NormBackward,
+    OptimizerStep,
+    Pooling, PoolingBackward, Upsample,
+    ChannelSum, Sum,
+    Regroup, Slice, KeepFirst, JoinRows, CropRows,
+    Softmax, SoftmaxBackward, SoftmaxCrossEntropy>;
+// clang-format on
+
+}  // namespace kernels
+
+// A kernel is its arguments: see kernels::Described. Every size is at least 1, and kernels never communicate.
+using Kernel = kernels::Any;
 
 struct Operand {
   const char* name;
   Ref ref;
   Access access;
   int64_t bytes;
+  Elements elements;
 };
 
 std::string_view name_of(const Kernel& kernel);
+kernels::Category category_of(const Kernel& kernel);
+kernels::KernelWork work_of(const Kernel& kernel);
+kernels::Traffic traffic_of(const Kernel& kernel);
+// Its name, sizes, types and options, without the places of its operands.
+std::string describe(const Kernel& kernel);
 
 // Those that are present, the workspace included.
 std::vector<Operand> operands_of(const Kernel& kernel);

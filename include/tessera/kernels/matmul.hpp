@@ -1,7 +1,6 @@
 #pragma once
 
-#include "tessera/core/dtype.hpp"
-#include "tessera/kernels/operand.hpp"
+#include "tessera/kernels/description.hpp"
 
 namespace tessera::kernels {
 
@@ -10,6 +9,7 @@ namespace tessera::kernels {
 // Types are f32 to f32, bf16 to bf16 and bf16 to f32. Only an f32 result accumulates, and then without a bias.
 struct Matmul {
   static constexpr const char* name = "matmul";
+  static constexpr Category category = Category::matmul;
   int64_t m = 0, n = 0, k = 0;
   bool a_transposed = false, b_transposed = false, accumulate = false;
   DType in_type{}, out_type{};
@@ -19,10 +19,18 @@ struct Matmul {
   Workspace workspace;
 
   static void operands(auto& k, auto&& visit) {
-    visit("a", k.a, Access::read, k.m * k.k * size_of(k.in_type));
-    visit("b", k.b, Access::read, k.k * k.n * size_of(k.in_type));
-    visit("bias", k.bias, Access::read, k.n * size_of(k.out_type));
-    visit("c", k.c, k.accumulate ? Access::update : Access::write, k.m * k.n * size_of(k.out_type));
+    visit("a", k.a, Access::read, reals(k.in_type, k.m * k.k));
+    visit("b", k.b, Access::read, reals(k.in_type, k.k * k.n));
+    visit("bias", k.bias, Access::read, reals(k.out_type, k.n));
+    visit("c", k.c, k.accumulate ? Access::update : Access::write, reals(k.out_type, k.m * k.n));
+  }
+  KernelWork work() const {
+    return {.matmul_operations = 2 * static_cast<double>(m * n) * static_cast<double>(k), .matmul_type = in_type};
+  }
+  std::string details() const {
+    return format_text("{}{} m={} n={} k={} {} to {}",
+                       {a_transposed ? "T" : "N", b_transposed ? "T" : "N", m, n, k, in_type, out_type}) +
+           text_if(bias, " bias") + text_if(accumulate, " accumulate");
   }
   bool operator==(const Matmul&) const = default;
 };

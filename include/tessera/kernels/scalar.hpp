@@ -76,11 +76,14 @@ template <kernels::ActivationFunction function>
 TESSERA_SHARED float activate(float x) {
   if constexpr (function == kernels::ActivationFunction::relu) {
     return x <= 0 ? 0.0F : x;
-  } else if constexpr (function == kernels::ActivationFunction::exact_gelu) {
+  } else if constexpr (function == kernels::ActivationFunction::gelu) {
     return x * normal_below(x);
+  } else if constexpr (function == kernels::ActivationFunction::gelu_tanh) {
+    return gelu(x);
   } else if constexpr (function == kernels::ActivationFunction::silu) {
     return x * sigmoid(x);
   } else {
+    static_assert(function == kernels::ActivationFunction::tanh);
     return tanh(x);
   }
 }
@@ -90,12 +93,15 @@ template <kernels::ActivationFunction function>
 TESSERA_SHARED float activate_backward(float saved, float dy) {
   if constexpr (function == kernels::ActivationFunction::relu) {
     return saved <= 0 ? 0.0F : dy;
-  } else if constexpr (function == kernels::ActivationFunction::exact_gelu) {
+  } else if constexpr (function == kernels::ActivationFunction::gelu) {
     return dy * (normal_below(saved) + saved * normal_density(saved));
+  } else if constexpr (function == kernels::ActivationFunction::gelu_tanh) {
+    return dy * gelu_derivative(saved);
   } else if constexpr (function == kernels::ActivationFunction::silu) {
     const float open = sigmoid(saved);
     return dy * open * (1 + saved * (1 - open));
   } else {
+    static_assert(function == kernels::ActivationFunction::tanh);
     return dy * (1 - saved * saved);
   }
 }

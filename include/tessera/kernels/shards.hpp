@@ -1,7 +1,6 @@
 #pragma once
 
-#include "tessera/core/dtype.hpp"
-#include "tessera/kernels/operand.hpp"
+#include "tessera/kernels/description.hpp"
 
 // Between a whole tensor and its parts. These kernels move bytes of any type, and every size is a multiple of 2.
 namespace tessera::kernels {
@@ -30,76 +29,99 @@ struct Interleaving {
     return {start * parts + part * segments[segment] + byte, segments[segment] - byte};
   }
 
+  std::string details() const {
+    std::string pieces = format_text("{}", {segments[0]});
+    for (const int64_t bytes : {segments[1], segments[2], segments[3]}) {
+      if (bytes > 0) pieces += format_text("+{}", {bytes});
+    }
+    return format_text("{}x({}) bytes parts={}", {rows, pieces, parts});
+  }
   bool operator==(const Interleaving&) const = default;
 };
 
 // From all the parts, end to end, to the whole tensor, or the other way.
 struct Regroup {
   static constexpr const char* name = "regroup";
+  static constexpr Category category = Category::elementwise;
   Interleaving shape;
   bool to_parts = false;
   Ref in, out;
 
   static void operands(auto& k, auto&& visit) {
-    visit("in", k.in, Access::read, k.shape.whole_bytes());
-    visit("out", k.out, Access::write, k.shape.whole_bytes());
+    visit("in", k.in, Access::read, raw_bytes(k.shape.whole_bytes()));
+    visit("out", k.out, Access::write, raw_bytes(k.shape.whole_bytes()));
   }
+  KernelWork work() const { return {}; }
+  std::string details() const { return shape.details() + (to_parts ? " to parts" : " to whole"); }
   bool operator==(const Regroup&) const = default;
 };
 
 // One part of the whole tensor.
 struct Slice {
   static constexpr const char* name = "slice";
+  static constexpr Category category = Category::elementwise;
   Interleaving shape;
-  Ref part;
-  Ref in, out;
+  Ref part, in, out;
 
   static void operands(auto& k, auto&& visit) {
-    visit("part", k.part, Access::read, size_of(DType::i32));
-    visit("in", k.in, Access::read, k.shape.whole_bytes());
-    visit("out", k.out, Access::write, k.shape.part_bytes());
+    visit("part", k.part, Access::read, shard_position);
+    visit("in", k.in, Access::read, raw_bytes(k.shape.whole_bytes()));
+    visit("out", k.out, Access::write, raw_bytes(k.shape.part_bytes()));
   }
+  KernelWork work() const {
+    const auto bytes = static_cast<double>(shape.part_bytes());
+    return {.traffic = Traffic{.read = bytes, .written = bytes}};
+  }
+  std::string details() const { return shape.details(); }
   bool operator==(const Slice&) const = default;
 };
 
 // Zeroes the data on every part but the first, so that copies of a tensor become terms of its sum.
 struct KeepFirst {
   static constexpr const char* name = "keep_first";
+  static constexpr Category category = Category::elementwise;
   int64_t bytes = 0;
-  Ref part;
-  Ref data;
+  Ref part, data;
 
   static void operands(auto& k, auto&& visit) {
-    visit("part", k.part, Access::read, size_of(DType::i32));
-    visit("data", k.data, Access::update, k.bytes);
+    visit("part", k.part, Access::read, shard_position);
+    visit("data", k.data, Access::update, raw_bytes(k.bytes));
   }
+  KernelWork work() const { return {.traffic = Traffic{.written = static_cast<double>(bytes)}}; }
+  std::string details() const { return format_text("{} bytes", {bytes}); }
   bool operator==(const KeepFirst&) const = default;
 };
 
 // Each row of `out` is a row of `left`, then one of `right`.
 struct JoinRows {
   static constexpr const char* name = "join_rows";
+  static constexpr Category category = Category::elementwise;
   int64_t rows = 0, left_bytes = 0, right_bytes = 0;
   Ref left, right, out;
 
   static void operands(auto& k, auto&& visit) {
-    visit("left", k.left, Access::read, k.rows * k.left_bytes);
-    visit("right", k.right, Access::read, k.rows * k.right_bytes);
-    visit("out", k.out, Access::write, k.rows * (k.left_bytes + k.right_bytes));
+    visit("left", k.left, Access::read, raw_bytes(k.rows * k.left_bytes));
+    visit("right", k.right, Access::read, raw_bytes(k.rows * k.right_bytes));
+    visit("out", k.out, Access::write, raw_bytes(k.rows * (k.left_bytes + k.right_bytes)));
   }
+  KernelWork work() const { return {}; }
+  std::string details() const { return format_text("{}x({}+{}) bytes", {rows, left_bytes, right_bytes}); }
   bool operator==(const JoinRows&) const = default;
 };
 
 // Each row of `out` is `out_bytes` of a row of `in`, from `offset` on.
 struct CropRows {
   static constexpr const char* name = "crop_rows";
+  static constexpr Category category = Category::elementwise;
   int64_t rows = 0, in_bytes = 0, offset = 0, out_bytes = 0;
   Ref in, out;
 
   static void operands(auto& k, auto&& visit) {
-    visit("in", k.in, Access::read, k.rows * k.in_bytes);
-    visit("out", k.out, Access::write, k.rows * k.out_bytes);
+    visit("in", k.in, Access::read, raw_bytes(k.rows * k.in_bytes));
+    visit("out", k.out, Access::write, raw_bytes(k.rows * k.out_bytes));
   }
+  KernelWork work() const { return {}; }
+  std::string details() const { return format_text("{}x{} bytes of {} from {}", {rows, out_bytes, in_bytes, offset}); }
   bool operator==(const CropRows&) const = default;
 };
 

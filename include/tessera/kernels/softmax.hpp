@@ -1,86 +1,48 @@
 #pragma once
 
-#include <utility>
-
-#include "tessera/core/dtype.hpp"
-#include "tessera/kernels/operand.hpp"
-#include "tessera/kernels/step_values.hpp"
+#include "tessera/kernels/shapes.hpp"
 
 // Kernels that work along any one dimension of a tensor.
 namespace tessera::kernels {
 
-// A tensor as [outer, length, inner]. A line runs along the middle dimension, so its elements are `inner` apart.
-struct LineShape {
-  int64_t outer = 0, length = 0, inner = 0;
-  DType type{};
-
-  TESSERA_SHARED int64_t lines() const { return outer * inner; }
-  TESSERA_SHARED int64_t elements() const { return lines() * length; }
-  TESSERA_SHARED int64_t start_of(int64_t line) const { return line / inner * length * inner + line % inner; }
-  int64_t bytes() const { return elements() * size_of(type); }
-  bool operator==(const LineShape&) const = default;
-};
-
-// out[o,c,i] = in[o,c,i] + bias[c]
-struct AddChannels {
-  static constexpr const char* name = "add_channels";
-  LineShape shape;
-  Ref in, bias, out;
-
-  static void operands(auto& k, auto&& visit) {
-    visit("in", k.in, Access::read, k.shape.bytes());
-    visit("bias", k.bias, Access::read, k.shape.length * size_of(k.shape.type));
-    visit("out", k.out, Access::write, k.shape.bytes());
-  }
-  std::pair<Ref, Ref> in_place() const { return {in, out}; }
-  bool operator==(const AddChannels&) const = default;
-};
-
-// sums[c] += the sum over o and i of in[o,c,i]
-struct ChannelSum {
-  static constexpr const char* name = "channel_sum";
-  LineShape shape;
-  Ref in;
-  Ref sums;  // f32
-  Workspace workspace;
-
-  static void operands(auto& k, auto&& visit) {
-    visit("in", k.in, Access::read, k.shape.bytes());
-    visit("sums", k.sums, Access::update, k.shape.length * size_of(DType::f32));
-  }
-  bool operator==(const ChannelSum&) const = default;
-};
-
 struct Softmax {
   static constexpr const char* name = "softmax";
+  static constexpr Category category = Category::elementwise;
   LineShape shape;
   Ref x, y;
 
   static void operands(auto& k, auto&& visit) {
-    visit("x", k.x, Access::read, k.shape.bytes());
-    visit("y", k.y, Access::write, k.shape.bytes());
+    visit("x", k.x, Access::read, reals(k.shape));
+    visit("y", k.y, Access::write, reals(k.shape));
   }
   std::pair<Ref, Ref> in_place() const { return {x, y}; }
+  KernelWork work() const { return vector_work(45, shape.elements()); }
+  std::string details() const { return shape.details(); }
   bool operator==(const Softmax&) const = default;
 };
 
 struct SoftmaxBackward {
   static constexpr const char* name = "softmax_backward";
+  static constexpr Category category = Category::elementwise;
   LineShape shape;
   Ref y, dy, dx;
 
   static void operands(auto& k, auto&& visit) {
-    visit("y", k.y, Access::read, k.shape.bytes());
-    visit("dy", k.dy, Access::read, k.shape.bytes());
-    visit("dx", k.dx, Access::write, k.shape.bytes());
+    visit("y", k.y, Access::read, reals(k.shape));
+    visit("dy", k.dy, Access::read, reals(k.shape));
+    visit("dx", k.dx, Access::write, reals(k.shape));
   }
   std::pair<Ref, Ref> in_place() const { return {dy, dx}; }
+  KernelWork work() const { return {}; }
+  std::string details() const { return shape.details(); }
   bool operator==(const SoftmaxBackward&) const = default;
 };
 
-// Scores each line of logits against its target. All results are 0 where that is `unscored`.
+// A classifier's loss, for lines of logits along any dimension. Unlike CrossEntropy, it keeps the logits and counts
+// correct answers, and it cannot work on a shard. All results are 0 where the target is `unscored`.
 struct SoftmaxCrossEntropy {
-  static constexpr const char* name = "classify";
+  static constexpr const char* name = "softmax_cross_entropy";
+  static constexpr Category category = Category::loss;
   LineShape shape;
   Ref logits;
   Ref targets;        // i32, one for each line
@@ -89,13 +51,15 @@ struct SoftmaxCrossEntropy {
   Ref step, dlogits;  // Both or neither: StepValues, and (softmax - one-hot) * target_weight.
 
   static void operands(auto& k, auto&& visit) {
-    visit("logits", k.logits, Access::read, k.shape.bytes());
-    visit("targets", k.targets, Access::read, k.shape.lines() * size_of(DType::i32));
-    visit("losses", k.losses, Access::write, k.shape.lines() * size_of(DType::f32));
-    visit("hits", k.hits, Access::write, k.shape.lines() * size_of(DType::f32));
-    visit("step", k.step, Access::read, int64_t{sizeof(StepValues)});
-    visit("dlogits", k.dlogits, Access::write, k.shape.bytes());
+    visit("logits", k.logits, Access::read, reals(k.shape));
+    visit("targets", k.targets, Access::read, indices(k.shape.lines(), k.shape.length));
+    visit("losses", k.losses, Access::write, floats(k.shape.lines()));
+    visit("hits", k.hits, Access::write, floats(k.shape.lines()));
+    visit("step", k.step, Access::read, step_values);
+    visit("dlogits", k.dlogits, Access::write, reals(k.shape));
   }
+  KernelWork work() const { return vector_work(45, shape.elements()); }
+  std::string details() const { return shape.details() + text_if(step, " gradient"); }
   bool operator==(const SoftmaxCrossEntropy&) const = default;
 };
 

@@ -15,16 +15,16 @@ struct Link {
 
 // What one rank's kernels sustain, on its device or on its share of the host's cores.
 struct Processor {
-  double fp32_rate = 0, bf16_rate = 0;  // Operations a second in large matrix products; a multiply-add is two.
-  // The share of that rate which attention reaches, counting the products of the causal half alone.
+  double fp32_rate = 0, bf16_rate = 0;  // Operations a second in large matmuls; a multiply-add is two.
+  // The share of that rate which attention reaches, counting the matmuls of the causal half alone.
   double attention_efficiency = 1, attention_backward_efficiency = 1;
   double memory_bandwidth = 0;  // Bytes a second, read and written.
   double launch_seconds = 0;    // Added to every kernel.
   DeviceKind kind = DeviceKind::cuda;
 
   // Refinements, each of which is left out where it is 0. docs/simulator.md gives the laws.
-  double operand_bandwidth = 0;  // A product takes its operands' bytes at this rate, on top of its arithmetic.
-  double vector_rate = 0;        // Operations a second outside products.
+  double operand_bandwidth = 0;  // A matmul takes its operands' bytes at this rate, on top of its arithmetic.
+  double vector_rate = 0;        // Operations a second outside matmuls.
   double cache_bytes = 0, cache_bandwidth = 0;
   // Bytes of the larger side a second, on top of the link's time: the copies and sums that MPI makes.
   double all_reduce_bandwidth = 0, reduce_scatter_bandwidth = 0;

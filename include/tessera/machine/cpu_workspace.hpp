@@ -16,7 +16,7 @@ constexpr int64_t whole_lines(int64_t floats) { return round_up(floats, 16); }
 // An odd number of cache lines, so that successive rows of a matrix fall into different cache sets.
 constexpr int64_t spread_stride(int64_t columns) { return whole_lines(columns) | 16; }
 
-// Each thread computes one rectangle of a product, through copies of a block of b and a band of a's rows.
+// Each thread computes one rectangle of a matmul, through copies of a block of b and a band of a's rows.
 struct MatmulLayout {
   static constexpr int64_t widest_panel = 64;
   static constexpr int64_t fetching_rows = 192;  // The last rows of a block, which fetch the next block of b.
@@ -49,7 +49,7 @@ struct AttentionLayout {
   int64_t thread_floats = 0;
 };
 
-// A convolution is a product whose rows are the windows of a padded copy of a piece of the images: a few samples, or a
+// A convolution is a matmul whose rows are the windows of a padded copy of a piece of the images: a few samples, or a
 // band of one. So is its input's gradient, once for each place that a pixel can have within the stride.
 struct ConvolutionLayout {
   enum class Kind : uint8_t { forward, input_gradient, weight_gradient };

@@ -42,7 +42,7 @@ struct LinkClass {
 
 struct LinkClasses {
   std::optional<LinkClass> within_node, between_nodes;  // Empty without such a pair.
-  std::vector<std::string> warnings;                    // Where two links describe the allocation badly.
+  std::vector<std::string> warnings;                    // Where these two classes fit the links badly.
 };
 
 LinkClasses classify_links(std::span<const PairLink> links, const std::vector<int>& nodes);

@@ -9,8 +9,6 @@ namespace tessera {
 
 std::string_view name_of(CollectiveKind kind);
 std::string describe(const Work& work);
-// Its name, sizes, types and options, without the places of its operands.
-std::string describe(const Kernel& kernel);
 // One line. Safe on a damaged program, whose indices may be out of range.
 std::string describe(const Program& program, const Instruction& instruction);
 // The same, with its number.

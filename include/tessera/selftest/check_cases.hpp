@@ -5,27 +5,58 @@
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/selftest/kernel_check.hpp"
 
-// Kernels with their operands marked present, from which the lists of cases are made.
+// Kernels with their operands marked present, for the lists of cases and for measuring a machine.
 namespace tessera::check {
 
 inline constexpr Ref present{.slot = 0};
-constexpr Ref present_if(bool wanted) { return wanted ? present : Ref{}; }
+// Absent, and left so by `with_operands`.
+inline constexpr Ref omitted{.offset = 1};
+constexpr Ref present_if(bool wanted) { return wanted ? present : omitted; }
 
-using Cases = std::vector<KernelCase>;
-// Also in place, where the kernel allows that.
-void add(Cases& cases, const Kernel& kernel, double deviation = 1);
-// For sizes that suit vector accesses, which any one unaligned operand must then prevent.
-void add_unaligned(Cases& cases, const Kernel& kernel, int32_t part = 0);
+// Marks each operand present that is not `omitted`.
+template <class K>
+K with_operands(K k) {
+  K::operands(k, [](const char*, Ref& ref, Access, const Elements&) { ref = ref == omitted ? Ref{} : present; });
+  return k;
+}
 
-// The three products of a linear layer y = x W^T, with W stored as [outputs, inputs].
-kernels::Matmul forward_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type, bool bias);
+using Kernels = std::vector<Kernel>;
+
+template <class... K>
+Kernels each_with_operands(const K&... k) {
+  return {with_operands(k)...};
+}
+
+// The three matmuls of a linear layer y = x W^T, with W stored as [outputs, inputs].
+kernels::Matmul forward_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type, Ref bias = omitted);
 kernels::Matmul input_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type);
 kernels::Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type);
 
-// The kernels that treat every element alone, but for Zero and Dropout.
-std::vector<Kernel> elementwise_kernels(int64_t rows, int64_t columns, DType type);
+// Conversions and additions.
+Kernels elementwise_kernels(int64_t rows, int64_t columns, DType type);
 kernels::Dropout dropout(int64_t samples, int64_t rows, int64_t columns, float rate, DType type);
 kernels::Dropout shard_of(kernels::Dropout local, int64_t whole_columns);
+
+// Each of these lists has a forward kernel and then its gradients.
+Kernels activations(kernels::ActivationFunction function, int64_t count, DType type);
+Kernels biased_gelus(int64_t rows, int64_t columns, DType type);
+Kernels swiglus(int64_t rows, int64_t width, DType type);
+Kernels attentions(const kernels::AttentionShape& shape);
+Kernels head_norms(const kernels::AttentionShape& shape);
+Kernels group_norms(const kernels::LineShape& shape, int64_t groups);
+Kernels softmaxes(const kernels::LineShape& shape);
+Kernels upsamplings(int64_t rows, int64_t columns, int64_t scale, DType type);
+
+// Whether the bias and the ReLU that can be fused into a kernel are.
+enum class Fusion : uint8_t { plain, fused };
+Kernels convolutions(const kernels::WindowShape& shape, Fusion fusion);
+Kernels max_poolings(const kernels::WindowShape& shape, Fusion fusion);
+Kernels mean_poolings(const kernels::WindowShape& shape);
+
+inline kernels::WindowShape square(int64_t samples, int64_t channels, int64_t out_channels,
+                                   const kernels::WindowAxis& side, DType type) {
+  return {samples, channels, out_channels, side, side, type};
+}
 
 struct NormOptions {
   bool centred = false, bias = false, branch = false, residual = false, sums = false;
@@ -33,28 +64,17 @@ struct NormOptions {
 kernels::Norm norm(int64_t rows, int64_t width, DType type, NormOptions options);
 kernels::NormBackward norm_backward(int64_t rows, int64_t width, DType type, NormOptions options);
 
-kernels::Rope rope(const kernels::AttentionShape& shape, bool inverse);
-kernels::Attention attention(const kernels::AttentionShape& shape);
-kernels::AttentionBackward attention_backward(const kernels::AttentionShape& shape);
-kernels::Embed embed(int64_t tokens, int64_t width, int64_t rows, DType type);
-kernels::EmbedBackward embed_backward(int64_t tokens, int64_t width, int64_t rows);
-kernels::CrossEntropy cross_entropy(int64_t rows, int64_t columns, int64_t classes, DType type, bool gradient);
+// With `step`, it forms the gradient too.
+kernels::CrossEntropy cross_entropy(int64_t rows, int64_t columns, int64_t classes, DType type, Ref step = present);
 kernels::CrossEntropy shard_of(kernels::CrossEntropy local, int64_t parts);
 kernels::LogSumExp log_sum_exp(const kernels::CrossEntropy& shard);
 
 // Regroup in both directions, and Slice.
-std::vector<Kernel> piece_kernels(const kernels::Interleaving& shape);
+Kernels piece_kernels(const kernels::Interleaving& shape);
 
 enum class Optimizer : uint8_t { adamw, momentum, sgd };
-kernels::OptimizerStep optimizer_step(int64_t count, Optimizer optimizer, float clip_norm, bool rounded);
+kernels::OptimizerStep optimizer_step(int64_t count, Optimizer optimizer, float clip_norm = 1, Ref rounded = present);
 
-kernels::HeadNorm head_norm(const kernels::AttentionShape& shape);
-kernels::HeadNormBackward head_norm_backward(const kernels::AttentionShape& shape);
-// The kernels that only networks use, in awkward sizes and in those of training.
-void add_network_cases(Cases& cases, DType type);
-void add_full_network_cases(Cases& cases, int64_t samples, DType type);
-
-std::vector<KernelCase> awkward_cases();
 std::vector<KernelCase> full_cases();
 std::vector<KernelCase> huge_cases();
 

@@ -52,7 +52,7 @@ std::vector<KernelCase> timing_cases(int64_t tokens);
 struct KernelTiming {
   double seconds = 0;
   double bytes = 0;       // Read plus written.
-  double operations = 0;  // Floating-point, for products and attention only.
+  double operations = 0;  // Floating-point, for matmuls, convolutions and attention only.
 };
 
 // Empty if the device has too little memory.

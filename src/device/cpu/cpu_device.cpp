@@ -47,7 +47,7 @@ class CpuMarks final : public Marks {
   std::vector<PendingMessages::Clock::time_point> times_;
 };
 
-// All but exchanges runs when it is issued, so streams and events have only messages to wait for.
+// Everything except an exchange runs when it is issued, so streams and events wait only for messages.
 class CpuDevice final : public Device {
  public:
   CpuDevice(const Target& target, const Job& node, int64_t piece_bytes)
@@ -96,7 +96,7 @@ class CpuDevice final : public Device {
           if constexpr (kernels::Windowed<K>) {
             windows_.run(kernel);
           } else {
-            run(k);
+            run_kernel(k);
           }
         },
         kernel);

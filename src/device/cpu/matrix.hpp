@@ -37,7 +37,7 @@ struct Zipped {
   Zipped from(int64_t row, int64_t column) const { return {first.from(row, column), distance}; }
 };
 
-// A stored matrix as a factor of a product.
+// A stored matrix as a factor of a matmul.
 template <class T>
 struct Factor {
   std::conditional_t<std::is_same_v<T, Zipped>, Zipped, Matrix<T>> stored;

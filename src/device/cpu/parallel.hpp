@@ -17,10 +17,10 @@ enum class VectorLevel : uint8_t { baseline, avx2, avx512 };
 VectorLevel& vector_level();
 std::string_view name_of(VectorLevel level);
 
-// Whether bf16 products use AVX512-BF16, which multiplies two pairs of them in each lane.
+// Whether bf16 matmuls use AVX512-BF16, which multiplies two pairs of them in each lane.
 bool multiplies_pairs();
 
-// While one lives, its thread takes denormal numbers for zero: some processors need a hundred cycles for each.
+// In its scope, the thread flushes denormal numbers to zero: some processors need a hundred cycles for each.
 class FlushDenormals {
  public:
   FlushDenormals();
@@ -80,7 +80,7 @@ void run_part(const Body& body, int64_t part) {
 
 inline int team_size() { return omp_get_max_threads(); }
 
-// One part where waking the team would take longer than passing over so many elements.
+// Small work stays on one thread, since waking the team would take longer.
 inline int64_t parts_for(int64_t elements) { return elements < 16384 ? 1 : team_size(); }
 
 // Calls body(part) for each part. The whole team starts even for fewer parts, because OpenMP ends the threads that a

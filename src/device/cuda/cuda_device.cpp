@@ -50,7 +50,7 @@ void CUDART_CB run_on_host(void* data) noexcept {  // NOLINT(bugprone-exception-
   omp_set_num_threads(launch->threads);
   std::visit(
       []<class K>(const K& k) {
-        if constexpr (!kernels::Windowed<K>) cpu::run(k);
+        if constexpr (!kernels::Windowed<K>) cpu::run_kernel(k);
       },
       launch->kernel);
   heartbeat();
@@ -110,7 +110,7 @@ class CudaDevice final : public Device {
     void* address = nullptr;
     if (pool == Pool::host) {
       check_allocation(cudaHostAlloc(&address, bytes, cudaHostAllocDefault), bytes, "pinned host");
-      cpu::run(kernels::Zero{.bytes = bytes, .out = Ref::at(address)});
+      cpu::run_kernel(kernels::Zero{.bytes = bytes, .out = Ref::at(address)});
       return host_memory_.counted(owning(address, cudaFreeHost), bytes);
     }
     check_allocation(cudaMalloc(&address, bytes), bytes, "GPU");

@@ -5,7 +5,7 @@
 namespace tessera::cuda {
 namespace {
 
-// What a kernel may have without asking.
+// The shared memory that a kernel may use without opting in.
 constexpr int default_shared_bytes = 48 * 1024;
 
 template <class Functor>

@@ -123,7 +123,7 @@ void check_for_errors(ncclComm_t communicator) {
 
 cudaStream_t Queues::stream(Stream number) {
   while (std::ssize(streams) <= number) {
-    // A collective's few blocks must not queue behind a product's many, since other ranks wait for them.
+    // A collective's few blocks must not queue behind a GEMM's many, since other ranks wait for them.
     streams.push_back(make_stream(std::ssize(streams) >= communicator_stream(0)));
   }
   return streams[number].get();

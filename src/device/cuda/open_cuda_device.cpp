@@ -64,7 +64,7 @@ std::unique_ptr<Device> open_cuda_device(const Target& target, bool share_gpu, c
                                         .one_node = node.size() == job.size()};
     for (const auto& [name, value] : cuda::nccl_defaults(situation)) setenv(name.c_str(), value.c_str(), 0);
     cuda::check(cudaSetDevice(ordinal), "opening the GPU");
-    if (job.size() > 1) cuda::load_nccl();  // Here a refusal reaches every rank.
+    if (job.size() > 1) cuda::load_nccl();  // Checked here, where an error reaches every rank.
     const auto ranks_on_gpu = static_cast<int>(std::ranges::count(claims, uuid, &cuda::GpuClaim::uuid));
     device = cuda::make_cuda_device(target, ranks_on_gpu, host_memory);
   });

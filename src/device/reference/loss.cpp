@@ -29,23 +29,6 @@ double log_sum_exp(std::span<const double> values) {
   return largest + std::log(sum);
 }
 
-void run(const kernels::ColumnSum& k) {
-  const HostArray in(k.in, k.type), sums(k.sums, DType::f32);
-#pragma omp parallel for
-  for (int64_t c = 0; c < k.columns; ++c) {
-    double sum = sums[c];
-    for (int64_t r = 0; r < k.rows; ++r) sum += in[r * k.columns + c];
-    sums.set(c, sum);
-  }
-}
-
-void run(const kernels::Sum& k) {
-  const HostArray in(k.in, DType::f32);
-  double sum = 0;
-  for (int64_t i = 0; i < k.count; ++i) sum += k.squares ? in[i] * in[i] : in[i];
-  *k.total.as<double>() += sum;
-}
-
 void run(const kernels::LogSumExp& k) {
   const HostArray log_sums(k.log_sums, DType::f32);
 #pragma omp parallel for
@@ -70,6 +53,17 @@ void run(const kernels::CrossEntropy& k) {
       const double gradient = counts ? std::exp(row[c] - normaliser) - (first_class + c == target ? 1 : 0) : 0;
       logits.set(r * k.columns + c, gradient * k.step.as<StepValues>()->target_weight);
     }
+  }
+}
+
+void run(const kernels::MeanSquaredError& k) {
+  const HostArray predictions(k.predictions, k.type), values(k.values, DType::f32), errors(k.errors, DType::f32);
+  const HostArray dpredictions(k.dpredictions, k.type);
+#pragma omp parallel for
+  for (int64_t i = 0; i < k.samples * k.width; ++i) {
+    const double error = k.targets.as<int32_t>()[i / k.width] == unscored ? 0 : predictions[i] - values[i];
+    errors.set(i, error);
+    if (k.step) dpredictions.set(i, 2 * error * k.step.as<StepValues>()->target_weight);
   }
 }
 

@@ -70,7 +70,8 @@ void run(const kernels::NormBackward& k) {
       if (k.dbranch) dbranch.set(start + c, gradient);
     }
   }
-  if (k.dx_sums) run(kernels::ColumnSum{k.rows, k.width, DType::f32, k.dx, k.dx_sums});
+  if (k.dx_sums)
+    run_reference(kernels::ChannelSum{.shape = {k.rows, k.width, 1, DType::f32}, .in = k.dx, .sums = k.dx_sums});
 }
 
 }  // namespace tessera::reference

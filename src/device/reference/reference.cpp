@@ -3,7 +3,7 @@
 namespace tessera {
 
 void run_reference(const Kernel& kernel) {
-  std::visit([](const auto& k) { reference::run(k); }, kernel);
+  std::visit([]<class K>(const K& k) { run(reference::Declared<K>{k}); }, kernel);
 }
 
 }  // namespace tessera

@@ -77,7 +77,7 @@ TEST_CASE("the verifier rejects indices that lead nowhere", "[analysis]") {
   rejected(
       {"4 bindings for 5"}, DAMAGE { nth<Call>(p).bindings.pop_back(); });
   rejected(
-      {"routine forward: kernel 2", "no slot 9"}, DAMAGE { std::get<Gelu>(p.routines[0].kernels[2]).y.slot = 9; });
+      {"routine forward: kernel 2", "no slot 9"}, DAMAGE { std::get<Activate>(p.routines[0].kernels[2]).y.slot = 9; });
   rejected(
       {"hidden", "not within one"}, DAMAGE { p.routines[0].slots[forward::hidden].within = at(forward::saved); });
 }
@@ -106,7 +106,7 @@ TEST_CASE("the verifier rejects what does not fit its place", "[analysis]") {
       {"hidden (256 bytes at 260) lies outside frame"},
       DAMAGE { p.routines[0].slots[forward::hidden].within.offset += 4; });
   rejected(
-      {"x (260 bytes at 0) lies outside hidden"}, DAMAGE { std::get<Gelu>(p.routines[0].kernels[2]).count += 1; });
+      {"x (260 bytes at 0) lies outside hidden"}, DAMAGE { std::get<Activate>(p.routines[0].kernels[2]).count += 1; });
   rejected(
       {"lies outside gradient"}, DAMAGE { nth<Collective>(p).count += 1; });
   rejected(
@@ -128,7 +128,7 @@ TEST_CASE("the verifier rejects operands that overlap", "[analysis]") {
       {"out is written, and overlaps b"}, DAMAGE { std::get<Add>(p.routines[1].kernels[3]).b = at(backward::dx); });
   rejected(
       {"y is written, and overlaps x"}, DAMAGE {
-        nth<Launch>(p).kernel = Gelu{8, DType::f32, at(data), at(data, 4)};
+        nth<Launch>(p).kernel = Activate{ActivationFunction::gelu_tanh, 8, DType::f32, at(data), at(data, 4)};
       });
   rejected(
       {"the destination is written, and overlaps the source"}, DAMAGE { nth<Copy>(p).from = at(weights_again); });

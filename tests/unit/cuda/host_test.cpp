@@ -134,8 +134,8 @@ TEST_CASE("A missing library or function is refused by name", "[cuda]") {
 
 TEST_CASE("cuDNN's slices and strides find every head in the packed tensors", "[cuda]") {
   const AttentionShape shape{4, 4, 12, 4, 8, DType::bf16};
-  std::vector<std::byte> memory(5 * shape.qkv_bytes());
-  const auto part = [&](int index) { return Ref::at(memory.data() + index * shape.qkv_bytes()); };
+  std::vector<std::byte> memory(5 * shape.qkv().bytes());
+  const auto part = [&](int index) { return Ref::at(memory.data() + index * shape.qkv().bytes()); };
   const AttentionOperands k{shape, part(0), part(1), part(2), part(3), part(4)};
   std::vector<int64_t> statistics(shape.tokens() * shape.heads);
   for (int64_t i = 0; i < std::ssize(statistics); ++i) statistics[i] = 4 * i;

@@ -58,7 +58,7 @@ TEST_CASE("Every CUDA kernel agrees with the reference on an emulated GPU", "[cu
 }
 
 TEST_CASE("Kernels whose grids depend on the GPU also agree on a large one", "[cuda]") {
-  CHECK(check_cases(large_gpu, is_one_of<NormBackward, ColumnSum, Sum, CrossEntropy>) == 4);
+  CHECK(check_cases(large_gpu, is_one_of<NormBackward, ChannelSum, Sum, CrossEntropy>) == 4);
 }
 
 TEST_CASE("Blocked attention splits samples and queries to fit a smaller workspace", "[cuda]") {

@@ -51,7 +51,7 @@ TEST_CASE("products of several blocks, on a grid of threads", "[device]") {
     for (const DType type : {DType::f32, DType::bf16}) {
       for (const auto& [tokens, inputs, outputs] :
            {std::tuple{1030, 3, 1041}, {70, 800, 50}, {800, 40, 30}, {2, 70001, 2}}) {
-        check_passes(*device, {check::forward_matmul(tokens, inputs, outputs, type, true)});
+        check_passes(*device, {check::forward_matmul(tokens, inputs, outputs, type, check::present)});
         check_passes(*device, {check::input_gradient_matmul(tokens, inputs, outputs, type)});
         check_passes(*device, {check::weight_gradient_matmul(tokens, inputs, outputs, type)});
       }
@@ -66,7 +66,7 @@ TEST_CASE("bf16 products of every form are right where pairs of terms, bands and
   for (const auto& [threads, level] : {std::pair{2, cpu::VectorLevel::baseline}, {1, best}, {3, best}}) {
     cpu::vector_level() = level;
     const auto device = open_cpu(threads);
-    check_passes(*device, {check::forward_matmul(14, 2048, 512, DType::bf16, true)});
+    check_passes(*device, {check::forward_matmul(14, 2048, 512, DType::bf16, check::present)});
     for (int form = 0; form < 24; ++form) {
       const int64_t terms = form % 3 == 0 ? one_of({514, 1026, 2050}) : one_of({2, 6, 7, 30, 34, 512});
       const int64_t m = one_of({1, 13, 97, 200}), n = terms < 512 ? one_of({1, 17, 257, 520}) : one_of({3, 65});
@@ -83,8 +83,8 @@ TEST_CASE("bf16 products of every form are right where pairs of terms, bands and
 TEST_CASE("threads share a key and value head when those are few", "[device]") {
   const auto device = open_cpu(7);
   for (const AttentionShape& shape : {AttentionShape{1, 270, 2, 1, 8, DType::f32}, {1, 90, 6, 3, 8, DType::bf16}}) {
-    check_passes(*device, {check::attention(shape)});
-    check_passes(*device, {check::attention_backward(shape)});
+    check_passes(*device, {check::attentions(shape).front()});
+    check_passes(*device, {check::attentions(shape).back()});
   }
 }
 
@@ -93,8 +93,8 @@ TEST_CASE("attention is right wherever a sequence ends within its tiles", "[devi
   for (const int64_t sequence : {31, 32, 33, 65, 97, 289, 321, 1100, 1330}) {
     const AttentionShape shape{
         1, sequence, sequence < 1000 ? 2 : 1, sequence < 1000 ? 2 : 1, sequence < 100 ? 70 : 6, DType::f32};
-    check_passes(*device, {check::attention(shape)});
-    check_passes(*device, {check::attention_backward(shape)});
+    check_passes(*device, {check::attentions(shape).front()});
+    check_passes(*device, {check::attentions(shape).back()});
   }
 }
 

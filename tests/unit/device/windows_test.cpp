@@ -80,7 +80,9 @@ TEST_CASE("threads without work, and long sequences, are granted no more workspa
   CHECK(grant(wide, 48) == grant(wide, 2));
   const WindowShape deep{8, 512, 512, {7, 3, 1, 1}, {7, 3, 1, 1}, DType::f32};
   CHECK(grant(convolutions(deep).back(), 48) < 48 * deep.weights() * size_of(DType::f32) / 3);
-  const auto attention = [](int64_t sequence) { return check::attention({1, sequence, 8, 8, 128, DType::f32}); };
+  const auto attention = [](int64_t sequence) {
+    return check::attentions({1, sequence, 8, 8, 128, DType::f32}).front();
+  };
   CHECK(grant(attention(32768), 48) == grant(attention(2048), 48));
 }
 
@@ -120,7 +122,7 @@ TEST_CASE("convolutions that keep their factors in bf16 agree with the reference
       *workspace_of(bound) = {Ref::at(workspace.data()), std::ssize(workspace)};
       windows.run(bound);
       for (const Operand& operand : operands_of(kernel)) {
-        const DType type = check::element_type(kernel, operand.name);
+        const DType type = operand.elements.type;
         const HostArray ours(found[operand.ref.slot].data(), type), right(expected[operand.ref.slot].data(), type);
         int64_t wrong = 0;
         for (int64_t i = 0; i < operand.bytes / size_of(type); ++i)

@@ -155,3 +155,19 @@ TEST_CASE("a trace has each rank's work in order, without its waits", "[execute]
                                      (rank + 1) % job.size(), (rank + job.size() - 1) % job.size()));
   }
 }
+
+TEST_CASE("preparing a kernel zeroes its indices, and no other operand", "[execute]") {
+  constexpr int64_t tokens = 3, bytes = 4 * tokens;
+  const auto at = [](int64_t index) { return Ref{0, index * bytes}; };
+  const kernels::EmbedBackward kernel{
+      .tokens = tokens, .width = 1, .rows = tokens, .ids = at(0), .order = at(1), .dout = at(2), .dtable = at(3)};
+  const Program program{.buffers = {{"operands", Pool::device, 4 * bytes, true}},
+                        .instructions = {{compute_stream, Launch{kernel}}}};
+  const auto device = open_cpu_device({}, Job::world());
+  Executor executor(*device, Job::world(), {}, 4 * bytes, 0);
+  const std::span words(reinterpret_cast<int32_t*>(executor.address(program.buffers[0])), 4 * tokens);
+  std::ranges::fill(words, 1 << 30);
+  executor.prepare(program);
+  CHECK(std::ranges::count(words.first(2 * tokens), 0) == 2 * tokens);
+  CHECK(std::ranges::count(words.last(2 * tokens), 1 << 30) == 2 * tokens);
+}

@@ -106,9 +106,9 @@ TEST_CASE("Blocks share their routines, with biases, residuals and conversions f
   }
   CHECK(launches == std::map<std::string_view, int>{{"attention", 1},
                                                     {"attention_backward", 1},
-                                                    {"column_sum", 1},
-                                                    {"gelu", 1},
-                                                    {"gelu_backward", 1},
+                                                    {"channel_sum", 1},
+                                                    {"activate", 1},
+                                                    {"activate_backward", 1},
                                                     {"matmul", 12},
                                                     {"norm", 2},
                                                     {"norm_backward", 2}});

@@ -42,7 +42,7 @@ TEST_CASE("The typical GPU matches kernels timed on an H100", "[simulator]") {
   const AttentionShape shape = {32, 1024, 12, 12, 64, bf16};
   CHECK(error(Attention{shape, some, some, some}, 154e-6) < 0.02);
   CHECK(error(AttentionBackward{shape, some, some, some, some, some}, 638e-6) < 0.02);
-  CHECK(error(Gelu{1 << 27, bf16, some, some}, 4.0 * (1 << 27) / 2.7e12) < 0.02);
+  CHECK(error(Activate{ActivationFunction::gelu_tanh, 1 << 27, bf16, some, some}, 4.0 * (1 << 27) / 2.7e12) < 0.02);
   const double rate = 2.0 * 32768 * 3072 * 768 / kernel_seconds(matmul(32768, 3072, 768, bf16), h100);
   CHECK((rate > 535e12 && rate < 790e12));
 }
@@ -84,7 +84,7 @@ TEST_CASE("Thin products, narrow heads and short sequences fall short of the pro
   CHECK(kernel_seconds(matmul(10, 20, 32, f32), processor) == 200 + 2 * (320 + 640 + 200));
   const auto rate = [](const Processor& any, int64_t sequence, int64_t width, DType type) {
     const Kernel kernel = Attention{{1, sequence, 1, 1, width, type}, some, some, some};
-    return matmul_operations(kernel) / kernel_seconds(kernel, any);
+    return work_of(kernel).matmul_operations / kernel_seconds(kernel, any);
   };
   CHECK(std::abs(rate(processor, 1024, 64, f32) / 64 - 1) < 1e-9);
   CHECK(std::abs(rate(processor, 1024, 32, f32) / (64 * 2.0 / 3) - 1) < 1e-9);
@@ -101,8 +101,10 @@ TEST_CASE("Caches and arithmetic count where a processor has figures for them", 
   CHECK(kernel_seconds(Add{10, f32, f32, some, other, some}, cached) == 60 + 60.0 / 4);
   CHECK(kernel_seconds(Add{10, f32, f32, some, some, other}, cached) > 60 + 60.0 / 4 + 30);
   CHECK(kernel_seconds(Zero{40, some}, cached) == 80);
-  CHECK(std::abs(kernel_seconds(Gelu{10, f32, some, other}, {.memory_bandwidth = 2, .vector_rate = 10}) / 50 - 1) <
-        1e-9);
+  CHECK(std::abs(kernel_seconds(Activate{ActivationFunction::gelu_tanh, 10, f32, some, other},
+                                {.memory_bandwidth = 2, .vector_rate = 10}) /
+                     50 -
+                 1) < 1e-9);
 }
 
 TEST_CASE("A convolution takes the time of its product, with channels padded to whole vectors", "[simulator]") {

@@ -52,10 +52,11 @@ void check_caught(const KernelCase& test, const std::string& fragment,
 
 // Runs a correct GELU, and then the damage.
 void check_gelu_caught(const std::string& fragment, const std::function<void(float* x, float* y)>& damage) {
-  check_caught({Gelu{5000, DType::f32, present, present}}, fragment, [&](const Kernel& kernel) {
-    run_reference(kernel);
-    damage(std::get<Gelu>(kernel).x.as<float>(), std::get<Gelu>(kernel).y.as<float>());
-  });
+  check_caught({Activate{ActivationFunction::gelu_tanh, 5000, DType::f32, present, present}}, fragment,
+               [&](const Kernel& kernel) {
+                 run_reference(kernel);
+                 damage(std::get<Activate>(kernel).x.as<float>(), std::get<Activate>(kernel).y.as<float>());
+               });
 }
 
 }  // namespace
@@ -84,18 +85,19 @@ TEST_CASE("the kernel check catches a faulty device", "[selftest]") {
   check_gelu_caught("a second run gave other bits in y", [&](float*, float* y) {
     if (++runs == 2) y[3] = std::nextafter(y[3], 9.0F);
   });
-  check_caught({Gelu{50, DType::bf16, present, present}}, "y[49] is", [](const Kernel& kernel) {
-    Gelu shortened = std::get<Gelu>(kernel);
-    --shortened.count;
-    run_reference(shortened);
-  });
-  check_caught({Zero{7, present}}, "not all zero", [](const Kernel& kernel) {
+  check_caught({Activate{ActivationFunction::gelu_tanh, 50, DType::bf16, present, present}}, "y[49] is",
+               [](const Kernel& kernel) {
+                 Activate shortened = std::get<Activate>(kernel);
+                 --shortened.count;
+                 run_reference(shortened);
+               });
+  check_caught({Zero{7, present}}, "byte 6 of out is wrong", [](const Kernel& kernel) {
     run_reference(Zero{6, std::get<Zero>(kernel).out});
   });
 }
 
 TEST_CASE("the kernel check catches a product in TF32", "[selftest]") {
-  check_caught({check::forward_matmul(8, 768, 8, DType::f32, false)}, "by norm", [](const Kernel& kernel) {
+  check_caught({check::forward_matmul(8, 768, 8, DType::f32)}, "by norm", [](const Kernel& kernel) {
     Matmul k = std::get<Matmul>(kernel);
     std::vector<uint32_t> a(k.a.as<uint32_t>(), k.a.as<uint32_t>() + k.m * k.k);
     for (uint32_t& bits : a) bits = (bits + 0x1000) & ~0x1fffU;
@@ -115,11 +117,11 @@ TEST_CASE("an enlarged case is checked in its last rows and its sums", "[selftes
     --shortened.rows;
     run_reference(shortened);
   });
-  const KernelCase sums{.kernel = ColumnSum{3, 20, DType::f32, present, present},
-                        .enlarged = ColumnSum{3000, 20, DType::f32, present, present}};
+  const KernelCase sums{.kernel = ChannelSum{{3, 20, 1, DType::f32}, present, present},
+                        .enlarged = ChannelSum{{3000, 20, 1, DType::f32}, present, present}};
   check_caught(sums, "by norm", [](const Kernel& kernel) {
-    ColumnSum one_block_short = std::get<ColumnSum>(kernel);
-    one_block_short.rows -= 3;
+    ChannelSum one_block_short = std::get<ChannelSum>(kernel);
+    one_block_short.shape.outer -= 3;
     run_reference(one_block_short);
   });
   for (const KernelCase& huge : kernel_cases(CaseSizes::huge)) {

@@ -1,4 +1,4 @@
-#include "../parallel.hpp"
+#include "../column_sums.hpp"
 #include "run.hpp"
 #include "tessera/kernels/scalar.hpp"
 
@@ -17,8 +17,42 @@ void run(const kernels::Activate& k) {
 void run(const kernels::ActivateBackward& k) {
   with_real_type(k.type, [&]<class T>(T) {
     with_function(k.function, [&]<class C>(C) {
-      for_elements(k.count, [saved = k.saved.as<T>(), dy = k.dy.as<T>(), dx = k.dx.as<T>()](int64_t i) {
-        dx[i] = T(scalar::activate_backward<C::value>(float(saved[i]), float(dy[i])));
+      const auto differentiate = [saved = k.saved.as<T>(), dy = k.dy.as<T>(), dx = k.dx.as<T>()](int64_t i) {
+        const float gradient = scalar::activate_backward<C::value>(float(saved[i]), float(dy[i]));
+        dx[i] = T(gradient);
+        return gradient;
+      };
+      if (!k.dx_sums) return for_elements(k.count, differentiate);
+      const ColumnSums sums(k.workspace, k.count / k.columns, k.columns);
+      sums.collect([&](int64_t row, float* partial) {
+        for_lanes(k.columns, [=, start = row * k.columns](int64_t c) { partial[c] += differentiate(start + c); });
+      });
+      sums.add_into({0, k.columns}, k.dx_sums.as<float>());
+    });
+  });
+}
+
+void run(const kernels::SwiGlu& k) {
+  with_real_type(k.type, [&]<class T>(T) {
+    for_rows(k.rows, k.width, [&](int64_t row) {
+      const T* gate = k.x.as<T>() + 2 * row * k.width;
+      const T* up = gate + k.width;
+      T* y = k.y.as<T>() + row * k.width;
+      for_lanes(k.width, [=](int64_t c) { y[c] = T(scalar::swiglu(float(gate[c]), float(up[c]))); });
+    });
+  });
+}
+
+void run(const kernels::SwiGluBackward& k) {
+  with_real_type(k.type, [&]<class T>(T) {
+    for_rows(k.rows, k.width, [&](int64_t row) {
+      const T* x = k.x.as<T>() + 2 * row * k.width;
+      const T* dy = k.dy.as<T>() + row * k.width;
+      T* dx = k.dx.as<T>() + 2 * row * k.width;
+      for_lanes(k.width, [=, width = k.width](int64_t c) {
+        const auto gradient = scalar::swiglu_gradient(float(x[c]), float(x[width + c]), float(dy[c]));
+        dx[c] = T(gradient.gate);
+        dx[width + c] = T(gradient.up);
       });
     });
   });

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "../column_sums.hpp"
 #include "../matrix.hpp"
 #include "run.hpp"
 #include "tessera/kernels/scalar.hpp"
@@ -30,61 +29,23 @@ void run(const kernels::Add& k) {
   });
 }
 
-void run(const kernels::AddRow& k) {
-  with_real_type(k.type, [&]<class T>(T) {
-    for_rows(k.rows, k.columns, [&](int64_t r) {
-      const T* in = k.in.as<T>() + r * k.columns;
-      const T* row = k.row.as<T>();
-      T* out = k.out.as<T>() + r * k.columns;
-      for_lanes(k.columns, [=](int64_t c) { out[c] = T(float(in[c]) + float(row[c])); });
-    });
-  });
-}
-
-void run(const kernels::Gelu& k) {
-  with_real_type(k.type, [&]<class T>(T) {
-    for_elements(k.count, [x = k.x.as<T>(), y = k.y.as<T>()](int64_t i) { y[i] = T(scalar::gelu(float(x[i]))); });
-  });
-}
-
-void run(const kernels::GeluBackward& k) {
-  with_real_type(k.type, [&]<class T>(T) {
-    const auto differentiate = [x = k.x.as<T>(), dy = k.dy.as<T>(), dx = k.dx.as<T>()](int64_t i) {
-      const float gradient = float(dy[i]) * scalar::gelu_derivative(float(x[i]));
-      dx[i] = T(gradient);
-      return gradient;
-    };
-    if (!k.dx_sums) return for_elements(k.count, differentiate);
-    const ColumnSums sums(k.workspace, k.count / k.columns, k.columns);
-    sums.collect([&](int64_t row, float* partial) {
-      for_lanes(k.columns, [=, start = row * k.columns](int64_t c) { partial[c] += differentiate(start + c); });
-    });
-    sums.add_into({0, k.columns}, k.dx_sums.as<float>());
-  });
-}
-
-void run(const kernels::SwiGlu& k) {
-  with_real_type(k.type, [&]<class T>(T) {
-    for_rows(k.rows, k.width, [&](int64_t row) {
-      const T* gate = k.x.as<T>() + 2 * row * k.width;
-      const T* up = gate + k.width;
-      T* y = k.y.as<T>() + row * k.width;
-      for_lanes(k.width, [=](int64_t c) { y[c] = T(scalar::swiglu(float(gate[c]), float(up[c]))); });
-    });
-  });
-}
-
-void run(const kernels::SwiGluBackward& k) {
-  with_real_type(k.type, [&]<class T>(T) {
-    for_rows(k.rows, k.width, [&](int64_t row) {
-      const T* x = k.x.as<T>() + 2 * row * k.width;
-      const T* dy = k.dy.as<T>() + row * k.width;
-      T* dx = k.dx.as<T>() + 2 * row * k.width;
-      for_lanes(k.width, [=, width = k.width](int64_t c) {
-        const auto gradient = scalar::swiglu_gradient(float(x[c]), float(x[width + c]), float(dy[c]));
-        dx[c] = T(gradient.gate);
-        dx[width + c] = T(gradient.up);
+void run(const kernels::AddChannels& k) {
+  const kernels::LineShape& shape = k.shape;
+  with_real_type(shape.type, [&]<class T>(T) {
+    // Vectors run along the last dimension, which may be that of the channels.
+    if (shape.inner == 1) {
+      return for_rows(shape.outer, shape.length, [&](int64_t row) {
+        const T* in = k.in.as<T>() + row * shape.length;
+        const T* bias = k.bias.as<T>();
+        T* out = k.out.as<T>() + row * shape.length;
+        for_lanes(shape.length, [=](int64_t c) { out[c] = T(float(in[c]) + float(bias[c])); });
       });
+    }
+    for_rows(shape.outer * shape.length, shape.inner, [&](int64_t plane) {
+      const T* in = k.in.as<T>() + plane * shape.inner;
+      T* out = k.out.as<T>() + plane * shape.inner;
+      const auto bias = float(k.bias.as<T>()[plane % shape.length]);
+      for_lanes(shape.inner, [=](int64_t i) { out[i] = T(float(in[i]) + bias); });
     });
   });
 }
@@ -113,31 +74,6 @@ void run(const kernels::Dropout& kernel) {
       const T* in = k.in.as<T>() + row * k.columns + column;
       T* out = k.out.as<T>() + row * k.columns + column;
       for_lanes(count, [=, own = words + first % 4](int64_t i) { out[i] = T(rule.apply(float(in[i]), own[i])); });
-    });
-  });
-}
-
-void run(const kernels::Rope& k) {
-  const kernels::AttentionShape& shape = k.shape;
-  const int64_t half = shape.head_width / 2;
-  const int64_t turned = (shape.heads + shape.kv_heads) * shape.head_width;
-  const float direction = k.inverse ? -1.0F : 1.0F;
-  with_real_type(shape.type, [&]<class T>(T) {
-    for_rows(shape.tokens(), shape.qkv_width(), [&](int64_t token) {
-      const float* cosines = k.table.as<float>() + token % shape.sequence * shape.head_width;
-      const T* in = k.in.as<T>() + token * shape.qkv_width();
-      T* out = k.out.as<T>() + token * shape.qkv_width();
-      for (int64_t head = 0; head < turned; head += shape.head_width) {
-        for_lanes(half, [=](int64_t j) {
-          const float sine = direction * cosines[half + j];
-          const auto low = float(in[head + j]);
-          const auto high = float(in[head + half + j]);
-          const float cosine = cosines[j];
-          out[head + j] = T(low * cosine - high * sine);
-          out[head + half + j] = T(high * cosine + low * sine);
-        });
-      }
-      if (in != out) std::copy(in + turned, in + shape.qkv_width(), out + turned);
     });
   });
 }

@@ -1,9 +1,8 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 
-#include "../column_sums.hpp"
+#include "../parallel.hpp"
 #include "run.hpp"
 #include "tessera/kernels/scalar.hpp"
 
@@ -88,26 +87,6 @@ float score_row(const kernels::CrossEntropy& k, int64_t row) {
 
 }  // namespace
 
-void run(const kernels::ColumnSum& k) {
-  const ColumnSums sums(k.workspace, k.rows, k.columns);
-  with_real_type(k.type, [&]<class T>(T) {
-    sums.collect([&](int64_t row, float* partial) { add_to(k.columns, k.in.as<T>() + row * k.columns, partial); });
-  });
-  sums.add_into({0, k.columns}, k.sums.as<float>());
-}
-
-void run(const kernels::Sum& k) {
-  auto* partial = k.workspace.memory.as<double>();
-  const int64_t parts = parts_for(k.count);
-  for_parts(parts, [&](int64_t part) {
-    const Range range = share(k.count, parts, part);
-    const auto value = [in = k.in.as<float>() + range.begin](int64_t i) { return double{in[i]}; };
-    partial[part] = k.squares ? sum_lanes(range.size(), [=](int64_t i) { return value(i) * value(i); })
-                              : sum_lanes(range.size(), value);
-  });
-  *k.total.as<double>() += std::accumulate(partial, partial + parts, 0.0);
-}
-
 void run(const kernels::LogSumExp& k) {
   with_real_type(k.type, [&]<class T>(T) {
     for_rows(k.rows, k.columns, [&](int64_t row) {
@@ -120,6 +99,26 @@ void run(const kernels::LogSumExp& k) {
 void run(const kernels::CrossEntropy& k) {
   with_real_type(k.type, [&]<class T>(T) {
     for_rows(k.rows, k.columns, [&](int64_t row) { k.losses.as<float>()[row] = score_row<T>(k, row); });
+  });
+}
+
+void run(const kernels::MeanSquaredError& k) {
+  with_real_type(k.type, [&]<class T>(T) {
+    for_rows(k.samples, k.width, [&](int64_t sample) {
+      const int64_t start = sample * k.width;
+      const T* predictions = k.predictions.as<T>() + start;
+      const float* values = k.values.as<float>() + start;
+      float* errors = k.errors.as<float>() + start;
+      if (k.targets.as<int32_t>()[sample] == unscored) {
+        std::fill_n(errors, k.width, 0.0F);
+      } else {
+        for_lanes(k.width, [=](int64_t i) { errors[i] = float(predictions[i]) - values[i]; });
+      }
+      if (!k.step) return;
+      const float scale = 2 * k.step.as<StepValues>()->target_weight;
+      for_lanes(k.width,
+                [=, gradient = k.dpredictions.as<T>() + start](int64_t i) { gradient[i] = T(errors[i] * scale); });
+    });
   });
 }
 

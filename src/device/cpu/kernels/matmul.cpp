@@ -34,7 +34,7 @@ class LineList {
   const void **first_, **end_;
 };
 
-// The part of a product that one copy of b's panels serves.
+// The part of a matmul that one copy of b's panels serves.
 struct Block {
   Range rows, columns, terms;
 };

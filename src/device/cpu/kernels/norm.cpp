@@ -45,7 +45,7 @@ void differentiate_row(const kernels::NormBackward& k, int64_t row, float* dgain
   if (k.dbias) add_to(k.width, dy, dbias);
   if (!k.dx) return;
 
-  // The norm ignores a change along its own output and, if centred, a shift.
+  // dx has no component along the normalised input nor, if centred, along the all-ones vector.
   const auto width = static_cast<float>(k.width);
   const float along = sum_lanes(k.width, [=](int64_t c) { return dunit(c) * unit(c); }) / width;
   const float shift = k.centred ? sum_lanes(k.width, dunit) / width : 0.0F;

@@ -9,7 +9,9 @@ namespace tessera::cpu {
 void run(const kernels::OptimizerStep& k) {
   const scalar::OptimizerRule rule(k, *k.step.as<StepValues>(), *k.totals.as<StepTotals>());
   if (!rule.finite) {
-    if (k.rounded) run(kernels::Convert{k.count, DType::f32, DType::bf16, k.weights, k.rounded});
+    if (k.rounded)
+      run_kernel(kernels::Convert{
+          .count = k.count, .in_type = DType::f32, .out_type = DType::bf16, .in = k.weights, .out = k.rounded});
     return;
   }
   const float* gradient = k.gradient.as<float>();

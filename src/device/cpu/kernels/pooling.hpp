@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tessera/kernels/convolution.hpp"
+#include "tessera/kernels/pooling.hpp"
 
 // Pooling over squares of 2x2 that do not overlap, which is what most networks do. These loops work on the images
 // where they lie, while oneDNN transposes them and must find each maximum again for its gradient.

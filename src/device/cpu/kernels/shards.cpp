@@ -46,7 +46,7 @@ void run(const kernels::Slice& k) {
 }
 
 void run(const kernels::KeepFirst& k) {
-  if (part_number(k.part) != 0) run(kernels::Zero{.bytes = k.bytes, .out = k.data});
+  if (part_number(k.part) != 0) run_kernel(kernels::Zero{.bytes = k.bytes, .out = k.data});
 }
 
 void run(const kernels::JoinRows& k) {

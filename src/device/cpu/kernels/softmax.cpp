@@ -107,32 +107,6 @@ void cross_entropy(const kernels::SoftmaxCrossEntropy& k, const Bundle& bundle) 
 
 }  // namespace
 
-void run(const kernels::AddChannels& k) {
-  const kernels::LineShape& shape = k.shape;
-  with_real_type(shape.type, [&]<class T>(T) {
-    for_rows(shape.outer * shape.length, shape.inner, [&](int64_t plane) {
-      const T* in = k.in.as<T>() + plane * shape.inner;
-      T* out = k.out.as<T>() + plane * shape.inner;
-      const auto bias = float(k.bias.as<T>()[plane % shape.length]);
-      for_lanes(shape.inner, [=](int64_t i) { out[i] = T(float(in[i]) + bias); });
-    });
-  });
-}
-
-void run(const kernels::ChannelSum& k) {
-  const kernels::LineShape& shape = k.shape;
-  with_real_type(shape.type, [&]<class T>(T) {
-    for_rows(shape.length, shape.lines(), [&](int64_t c) {
-      double sum = 0;
-      for (int64_t outer = 0; outer < shape.outer; ++outer) {
-        const T* in = k.in.as<T>() + (outer * shape.length + c) * shape.inner;
-        sum += long_sum(shape.inner, [=](int64_t i) { return float(in[i]); });
-      }
-      k.sums.as<float>()[c] += static_cast<float>(sum);
-    });
-  });
-}
-
 void run(const kernels::Softmax& k) {
   for_bundles(k.shape, [&]<class T>(T, const auto& bundle) {
     const T* x = k.x.as<T>();
@@ -156,26 +130,6 @@ void run(const kernels::SoftmaxBackward& k) {
 
 void run(const kernels::SoftmaxCrossEntropy& k) {
   for_bundles(k.shape, [&]<class T>(T, const auto& bundle) { cross_entropy<T>(k, bundle); });
-}
-
-void run(const kernels::MeanSquaredError& k) {
-  with_real_type(k.type, [&]<class T>(T) {
-    for_rows(k.samples, k.width, [&](int64_t sample) {
-      const int64_t start = sample * k.width;
-      const T* predictions = k.predictions.as<T>() + start;
-      const float* values = k.values.as<float>() + start;
-      float* errors = k.errors.as<float>() + start;
-      if (k.targets.as<int32_t>()[sample] == unscored) {
-        std::fill_n(errors, k.width, 0.0F);
-      } else {
-        for_lanes(k.width, [=](int64_t i) { errors[i] = float(predictions[i]) - values[i]; });
-      }
-      if (!k.step) return;
-      const float scale = 2 * k.step.as<StepValues>()->target_weight;
-      for_lanes(k.width,
-                [=, gradient = k.dpredictions.as<T>() + start](int64_t i) { gradient[i] = T(errors[i] * scale); });
-    });
-  });
 }
 
 }  // namespace tessera::cpu

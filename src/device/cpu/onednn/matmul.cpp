@@ -22,7 +22,7 @@ auto key_of(const kernels::Matmul& k) {
 
 dnnl::memory::desc describe(int64_t rows, int64_t columns, DType type, bool transposed = false) {
   return {{rows, columns},
-          type == DType::bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32,
+          is_bf16(type) ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32,
           transposed ? dnnl::memory::format_tag::ba : dnnl::memory::format_tag::ab};
 }
 

@@ -39,7 +39,7 @@ std::array<Ref, 4> placed(const Pooling& k) { return {k.x, k.y}; }
 std::array<Ref, 4> placed(const PoolingBackward& k) { return {k.dx, k.dy, k.x}; }
 
 Description describe_tensor(const Dimensions& dimensions, DType type, Tag tag) {
-  return {dimensions, type == DType::bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32, tag};
+  return {dimensions, is_bf16(type) ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32, tag};
 }
 
 // Chooses the primitives for slices of one size.
@@ -176,6 +176,9 @@ struct Stretch {
   PrimitiveSequence sequence;
 };
 
+template <class K>
+constexpr bool pools = std::is_same_v<K, Pooling> || std::is_same_v<K, PoolingBackward>;
+
 struct Prepared {
   Kernel unbound;
   std::vector<Stretch> stretches;
@@ -202,9 +205,7 @@ struct Windows::State {
     if (found != known.end()) return *found;
     Prepared fresh{unbound};
     WindowShape slice = k.shape;
-    slice.samples = WindowLayout(
-                        k.shape, requires { k.operations(); }, team_size())
-                        .slice_samples;
+    slice.samples = WindowLayout(k.shape, !pools<K>, team_size()).slice_samples;
     for (int64_t done = 0; done < k.shape.samples; slice.samples = k.shape.samples - done) {
       SliceBuilder builder(engine, slice, k.workspace.bytes);
       builder.add(k);
@@ -219,16 +220,16 @@ struct Windows::State {
 
   template <Windowed K>
   bool needs_library(const K& k) const {
-    if constexpr (requires { pool_2x2(k); }) return !is_2x2(k.shape);
-    return bf16_in_library && k.shape.type == DType::bf16;
+    if constexpr (pools<K>) return !is_2x2(k.shape);
+    return bf16_in_library && is_bf16(k.shape.type);
   }
 
   template <Windowed K>
   void run(const K& k) {
-    if constexpr (requires { pool_2x2(k); }) {
+    if constexpr (pools<K>) {
       if (!needs_library(k)) return pool_2x2(k);
     } else {
-      if (!needs_library(k) || prepared(k).slow) return cpu::run(k);
+      if (!needs_library(k) || prepared(k).slow) return run_kernel(k);
     }
     constexpr bool pools_backward = std::is_same_v<K, PoolingBackward>;
     const int64_t x_bytes = k.shape.x().bytes() / k.shape.samples, y_bytes = k.shape.y().bytes() / k.shape.samples;
@@ -243,8 +244,7 @@ struct Windows::State {
       stretch.sequence.run(stream, operands, k.workspace.memory.template as<std::byte>(), stretch.slices);
     }
     if constexpr (pools_backward) {
-      if (k.rectified)
-        cpu::run(ActivateBackward{ActivationFunction::relu, k.shape.x().elements(), k.shape.type, k.x, k.dx, k.dx});
+      if (k.rectified) run_kernel(relu_gradient_after(k));
     }
   }
 };

@@ -4,7 +4,7 @@
 
 #include "../matrix.hpp"
 
-// The innermost loops of every product, for one thread and factors that fit its cache.
+// The innermost loops of every matmul, for one thread and factors that fit its cache.
 namespace tessera::cpu {
 
 // The columns whose sums stay in registers together. It divides MatmulLayout::widest_panel.
@@ -30,7 +30,7 @@ struct Gathered {
   const int64_t* terms;
 };
 
-// Cache lines that later work needs. A product fetches them one by one, while its arithmetic hides the wait.
+// Cache lines that later work needs. A matmul fetches them one by one, while its arithmetic hides the wait.
 struct Lookahead {
   const void* const* next = nullptr;
   const void* const* end = nullptr;

@@ -8,7 +8,7 @@
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/kernels/attention.hpp"
 
-// How the blocked attention path cuts its work to fit a workspace, and the products of each piece.
+// How the blocked attention path cuts its work to fit a workspace, and the GEMMs of each piece.
 namespace tessera::cuda {
 
 float score_scale(const kernels::AttentionShape& shape);

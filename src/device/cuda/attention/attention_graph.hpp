@@ -6,7 +6,7 @@
 #include "../runtime.hpp"
 #include "attention_slices.hpp"
 
-// cuDNN's fused attention. A build without cudnn-frontend links a file in which every graph has an obstacle.
+// cuDNN's fused attention. Without cudnn-frontend, a stub is linked that refuses every graph.
 namespace tessera::cuda {
 
 struct GraphRequest {

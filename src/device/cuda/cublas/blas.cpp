@@ -46,7 +46,7 @@ void set(Setter setter, Descriptor& descriptor, Attribute attribute, Value value
 }
 
 void describe(cublasLtMatrixLayoutOpaque_t& descriptor, const MatrixLayout& matrix, int64_t batch) {
-  const cudaDataType type = matrix.type == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F;
+  const cudaDataType type = is_bf16(matrix.type) ? CUDA_R_16BF : CUDA_R_32F;
   check(api().cublasLtMatrixLayoutInit_internal(&descriptor, sizeof descriptor, type, matrix.rows, matrix.columns,
                                                 matrix.leading),
         "describing a matrix");
@@ -56,7 +56,7 @@ void describe(cublasLtMatrixLayoutOpaque_t& descriptor, const MatrixLayout& matr
   set(setter, descriptor, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.batch_stride);
 }
 
-// Those of all products with one layout.
+// Those of all GEMMs with one layout.
 struct Descriptors {
   cublasLtMatmulDescOpaque_t operation{};
   cublasLtMatrixLayoutOpaque_t a{}, b{}, c{};

@@ -15,7 +15,7 @@ class Blas {
 
   // False, with nothing queued, if cuBLASLt has no algorithm for it.
   bool multiply(const Gemm& gemm, cudaStream_t stream);
-  // How many algorithms cuBLASLt suggests for the product's layout. Until one is chosen, the first runs.
+  // How many algorithms cuBLASLt suggests for the GEMM's layout. Until one is chosen, the first runs.
   int algorithms(const Gemm& gemm);
   // False, with nothing queued, if cuBLASLt refuses to run an algorithm that it suggested.
   bool try_algorithm(const Gemm& gemm, int algorithm, cudaStream_t stream);

@@ -4,7 +4,7 @@
 
 #include "tessera/kernels/matmul.hpp"
 
-// Matrix products in cuBLASLt's terms. Nothing here calls it.
+// GEMMs in cuBLASLt's terms. Nothing here calls it.
 namespace tessera::cuda {
 
 // Counted in elements. A transposed matrix is used as the transpose of what is stored.
@@ -29,7 +29,7 @@ struct Gemm {
   int64_t workspace_bytes = 0;
 };
 
-// From a product of row-major matrices, whose bias has length n. Read by columns, these are their own transposes.
+// From a GEMM of row-major matrices, whose bias has length n. Read by columns, these are their own transposes.
 Gemm from_row_major(Gemm gemm);
 
 Gemm gemm_of(const kernels::Matmul& kernel);

@@ -26,9 +26,9 @@ std::vector<int> sound_algorithms(const GemmLayout& layout,
 }
 
 bool may_tune(const kernels::Matmul& kernel, bool deterministic) {
-  // Only products too small to be worth timing are granted less.
+  // Only GEMMs too small to be worth timing are granted less.
   if (kernel.workspace.bytes < digest_lanes * size_of(DType::i32)) return false;
-  // Among so many results, another order of summation cannot hide behind their rounding to bf16.
+  // With this many results, another order of summation changes at least one, even after rounding to bf16.
   constexpr int64_t fewest_results = int64_t{1} << 19;
   return !deterministic || kernel.m * kernel.n >= fewest_results;
 }

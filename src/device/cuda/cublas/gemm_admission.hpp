@@ -8,10 +8,10 @@
 #include "gemm.hpp"
 #include "tessera/kernels/matmul.hpp"
 
-// Which products are tuned, and which of their algorithms may be chosen. Nothing here calls cuBLASLt.
+// Which GEMMs are tuned, and which of their algorithms may be chosen. Nothing here calls cuBLASLt.
 namespace tessera::cuda {
 
-// Hashes that together cover a product's result. They are formed in its workspace.
+// Hashes that together cover a GEMM's result. They are formed in its workspace.
 using Digest = std::vector<uint32_t>;
 inline constexpr int64_t digest_lanes = int64_t{1} << 18;
 

@@ -15,7 +15,7 @@ constexpr int repeats = 3;
 
 class Trial {
  public:
-  // Zeros would be a poor test of speed too: they draw less power, and power is what limits a large product.
+  // Zeros would be a poor test of speed too: they draw less power, and power is what limits a large GEMM.
   Trial(Blas& blas, const kernels::Matmul& kernel, cudaStream_t stream)
       : blas_(blas), k_(kernel), gemm_(gemm_of(kernel)), stream_(stream) {
     fill_with_noise(k_.a.address, k_.in_type, k_.m * k_.k, 1, stream);
@@ -36,7 +36,7 @@ class Trial {
     return digest;
   }
 
-  // In turns, because the clock falls as the card warms to the work.
+  // The algorithms take turns, because the GPU's clock slows as it heats up.
   std::map<int, float> milliseconds(const std::vector<int>& algorithms) const {
     std::vector<OwnedEvent> marks;
     const auto mark = [&] {
@@ -82,7 +82,7 @@ void GemmTuner::tune(const kernels::Matmul& kernel, cudaStream_t stream) {
   for (int algorithm = 0; algorithm < std::ssize(results); ++algorithm)
     results[algorithm] = trial.result_digest(algorithm);
   const std::vector<int> admitted = admitted_algorithms(results, deterministic_);
-  if (admitted.empty()) return;  // The product's first launch then reports the library's reason.
+  if (admitted.empty()) return;  // The GEMM's first launch then reports the library's reason.
   const std::map<int, float> times = trial.milliseconds(admitted);
   blas_.choose(gemm, std::ranges::min(admitted, {}, [&](int algorithm) { return times.at(algorithm); }));
 }

@@ -6,7 +6,7 @@
 
 namespace tessera::cuda {
 
-// Chooses each large product's algorithm by timing those that cuBLASLt suggests. Timings vary from job to job, so a
+// Chooses each large GEMM's algorithm by timing those that cuBLASLt suggests. Timings vary from job to job, so a
 // deterministic job admits only algorithms that give the very bits of the first on random operands: they differ in
 // how they tile the result, and not in the order of any sum.
 class GemmTuner {

@@ -57,7 +57,7 @@ Owned<Object> make_descriptor(cudnnStatus_t (*create)(Object**), cudnnStatus_t (
   return {fresh, destroy};
 }
 
-cudnnDataType_t data_type(DType type) { return type == DType::bf16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT; }
+cudnnDataType_t data_type(DType type) { return is_bf16(type) ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT; }
 
 Owned<cudnnTensorStruct> describe_tensor(const std::array<int, 4>& sizes, DType type) {
   auto tensor = make_descriptor(api().cudnnCreateTensorDescriptor, api().cudnnDestroyTensorDescriptor);

@@ -68,15 +68,15 @@ WindowDescriptors descriptors_of(const WindowCall& call) {
           .padding = narrowed(s.rows.padding, s.columns.padding),
           .type = s.type,
           .maximum = call.maximum,
-          .tensor_cores = s.type == DType::bf16,
+          .tensor_cores = is_bf16(s.type),
           .beta = call.adds ? 1.0F : 0.0F,
           .workspace_bytes = call.workspace.bytes};
 }
 
 bool admits_algorithm(WindowWork work, int algorithm, bool deterministic) {
-  // Three kinds of matrix product, and Winograd's smallest tile.
+  // Three kinds of GEMM, and Winograd's smallest tile.
   if (work == WindowWork::convolution) return algorithm <= 2 || algorithm == 6;
-  // Of the gradients' products, 0 and 3 add with atomics.
+  // Of the gradients' GEMMs, 0 and 3 add with atomics.
   if (algorithm == 0) return !deterministic;
   if (work == WindowWork::input_gradient) return algorithm == 1 || algorithm == 4;
   return algorithm == 1 || (algorithm == 3 && !deterministic);

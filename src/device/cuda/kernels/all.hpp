@@ -1,6 +1,6 @@
 #pragma once
 
-#include "../launch/sums.hpp"
+#include "activation.hpp"
 #include "attention.hpp"
 #include "convolution.hpp"
 #include "elementwise.hpp"
@@ -10,7 +10,10 @@
 #include "matmul.hpp"
 #include "norm.hpp"
 #include "optimizer.hpp"
+#include "pooling.hpp"
+#include "reduction.hpp"
 #include "shards.hpp"
+#include "softmax.hpp"
 #include "tessera/kernels/kernel.hpp"
 
 namespace tessera::cuda {

@@ -4,7 +4,7 @@
 #include "../launch/row.hpp"
 #include "matmul.hpp"
 
-// Attention from products and row kernels, one block of queries of one head at a time.
+// Attention from GEMMs and row kernels, one block of queries of one head at a time.
 namespace tessera::cuda {
 
 // The query that a block of threads works on.
@@ -134,6 +134,53 @@ void run(const kernels::AttentionBackward& k, Launcher& launcher) {
     with_real_type(k.shape.type,
                    [&]<class T>(T) { attention_backward_group<T>(k, blocks, samples, kv_head, launcher); });
   });
+}
+
+// Its elements are pairs, and its rows the heads of all tokens.
+template <class T>
+struct RopeBody {
+  kernels::Rope k;
+
+  template <int N>
+  TESSERA_DEVICE void at(int64_t index) const {
+    const int64_t half = k.shape.head_width / 2;
+    const Place pair = place_of(index, half);
+    const Place head = place_of(pair.row, k.shape.heads + 2 * k.shape.kv_heads);
+    const bool turns = head.column < k.shape.heads + k.shape.kv_heads;
+    if (!turns && k.in.address == k.out.address) return;
+
+    const int64_t first = index + pair.row * half;
+    Floats<N> low = load<N>(k.in.as<T>() + first);
+    Floats<N> high = load<N>(k.in.as<T>() + first + half);
+    if (turns) {
+      const int64_t position = place_of(head.row, k.shape.sequence).column;
+      turn(low, high, k.table.as<float>() + position * k.shape.head_width + pair.column);
+    }
+    store(k.out.as<T>() + first, low);
+    store(k.out.as<T>() + first + half, high);
+  }
+
+  template <int N>
+  TESSERA_DEVICE void turn(Floats<N>& low, Floats<N>& high, const float* cosines) const {
+    constexpr int step = N < pack_size<float> ? N : pack_size<float>;
+    TESSERA_UNROLL
+    for (int first = 0; first < N; first += step) {
+      const Floats<step> cosine = load<step>(cosines + first);
+      const Floats<step> sines = load<step>(cosines + first + k.shape.head_width / 2);
+      for (int i = 0; i < step; ++i) {
+        const float sine = k.inverse ? -sines[i] : sines[i];
+        const float before = low[first + i];
+        low[first + i] = before * cosine[i] - high[first + i] * sine;
+        high[first + i] = high[first + i] * cosine[i] + before * sine;
+      }
+    }
+  }
+};
+
+template <class Launcher>
+void run(const kernels::Rope& k, Launcher& launcher) {
+  const int64_t heads = k.shape.tokens() * (k.shape.heads + 2 * k.shape.kv_heads);
+  map_rows<RopeBody>(launcher, k, k.shape.type, heads, k.shape.head_width / 2, aligned(k.table, k.in, k.out));
 }
 
 }  // namespace tessera::cuda

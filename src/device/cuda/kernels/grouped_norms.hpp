@@ -2,7 +2,7 @@
 
 #include "../launch/sums.hpp"
 #include "../launch/team.hpp"
-#include "tessera/kernels/norm.hpp"
+#include "tessera/kernels/grouped_norms.hpp"
 
 namespace tessera::cuda {
 

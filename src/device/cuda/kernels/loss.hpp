@@ -1,7 +1,8 @@
 #pragma once
 
+#include "../launch/map.hpp"
 #include "../launch/row.hpp"
-#include "tessera/kernels/reduction.hpp"
+#include "tessera/kernels/loss.hpp"
 
 namespace tessera::cuda {
 
@@ -163,6 +164,31 @@ void run(const kernels::CrossEntropy& k, Launcher& launcher) {
   with_real_type(k.type, [&]<class T>(T) {
     with_pack_size<pack_size<T>>(k.columns % pack_size<T> == 0 && aligned(k.logits),
                                  [&](auto n) { launch_cross_entropy<T, n()>(k, launcher); });
+  });
+}
+
+template <class T>
+struct MeanSquaredErrorBody {
+  kernels::MeanSquaredError k;
+
+  template <int N>
+  TESSERA_DEVICE void at(int64_t index) const {
+    const bool scored = k.targets.as<int32_t>()[place_of(index, k.width).row] != unscored;
+    const Floats<N> predictions = load<N>(k.predictions.as<T>() + index);
+    const Floats<N> values = load<N>(k.values.as<float>() + index);
+    const Floats<N> errors = generate<N>([&](int i) { return scored ? predictions[i] - values[i] : 0.0F; });
+    store(k.errors.as<float>() + index, errors);
+    if (!k.step) return;
+    const float scale = 2 * k.step.as<StepValues>()->target_weight;
+    store(k.dpredictions.as<T>() + index, generate<N>([&](int i) { return errors[i] * scale; }));
+  }
+};
+
+template <class Launcher>
+void run(const kernels::MeanSquaredError& k, Launcher& launcher) {
+  const bool packs = k.width % pack_size<float> == 0 && aligned(k.predictions, k.values, k.errors, k.dpredictions);
+  with_real_type(k.type, [&]<class T>(T) {
+    map<pack_size<float>>(launcher, MeanSquaredErrorBody<T>{k}, k.samples * k.width, packs);
   });
 }
 

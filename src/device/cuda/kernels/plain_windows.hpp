@@ -161,4 +161,12 @@ void run_plainly(Launcher& launcher, const WindowCall& call) {
   });
 }
 
+// In cuDNN if it has an algorithm.
+template <class Launcher>
+void run_windows(Launcher& launcher, const WindowCall& call) {
+  for (const WindowCall& slice : slices_of(call, call.shape.samples)) {
+    if (!launcher.windows(slice)) run_plainly(launcher, slice);
+  }
+}
+
 }  // namespace tessera::cuda

@@ -1,50 +1,9 @@
 #pragma once
 
 #include "../launch/team.hpp"
-#include "elementwise.hpp"
 #include "tessera/kernels/softmax.hpp"
 
 namespace tessera::cuda {
-
-// Without `in`, it only spreads the bias.
-template <class T>
-struct AddChannelsBody {
-  kernels::AddChannels k;
-
-  template <int N>
-  TESSERA_DEVICE void at(int64_t index) const {
-    const float bias = element<T>(k.bias, place_of(place_of(index, k.shape.inner).row, k.shape.length).column);
-    const Floats<N> in = k.in ? load<N>(k.in.as<T>() + index) : Floats<N>{};
-    store(k.out.as<T>() + index, generate<N>([&](int i) { return in[i] + bias; }));
-  }
-};
-
-template <class Launcher>
-void run(const kernels::AddChannels& k, Launcher& launcher) {
-  map_rows<AddChannelsBody>(launcher, k, k.shape.type, k.shape.outer * k.shape.length, k.shape.inner,
-                            aligned(k.in, k.out));
-}
-
-// Its lines are the channels of each sample.
-template <class T>
-struct PlaneSumBody {
-  kernels::ChannelSum k;
-
-  template <class Team>
-  TESSERA_DEVICE void line(Team team, int64_t plane) const {
-    const float sum = team.sum(k.shape.inner, [&](int64_t i) { return element<T>(k.in, plane * k.shape.inner + i); });
-    team.write(k.workspace.memory.as<float>() + plane, sum);
-  }
-};
-
-template <class Launcher>
-void run(const kernels::ChannelSum& k, Launcher& launcher) {
-  const kernels::LineShape& shape = k.shape;
-  with_real_type(shape.type,
-                 [&]<class T>(T) { map_lines(launcher, PlaneSumBody<T>{k}, shape.outer * shape.length, shape.inner); });
-  add_partial_rows(launcher, k.workspace.memory.as<float>(), shape.outer, shape.length,
-                   {shape.length, k.sums.as<float>()});
-}
 
 template <class T>
 struct Line {
@@ -132,31 +91,6 @@ struct SoftmaxCrossEntropyBody {
 template <class Launcher>
 void run(const kernels::SoftmaxCrossEntropy& k, Launcher& launcher) {
   map_shape<SoftmaxCrossEntropyBody>(launcher, k);
-}
-
-template <class T>
-struct MeanSquaredErrorBody {
-  kernels::MeanSquaredError k;
-
-  template <int N>
-  TESSERA_DEVICE void at(int64_t index) const {
-    const bool scored = k.targets.as<int32_t>()[place_of(index, k.width).row] != unscored;
-    const Floats<N> predictions = load<N>(k.predictions.as<T>() + index);
-    const Floats<N> values = load<N>(k.values.as<float>() + index);
-    const Floats<N> errors = generate<N>([&](int i) { return scored ? predictions[i] - values[i] : 0.0F; });
-    store(k.errors.as<float>() + index, errors);
-    if (!k.step) return;
-    const float scale = 2 * k.step.as<StepValues>()->target_weight;
-    store(k.dpredictions.as<T>() + index, generate<N>([&](int i) { return errors[i] * scale; }));
-  }
-};
-
-template <class Launcher>
-void run(const kernels::MeanSquaredError& k, Launcher& launcher) {
-  const bool packs = k.width % pack_size<float> == 0 && aligned(k.predictions, k.values, k.errors, k.dpredictions);
-  with_real_type(k.type, [&]<class T>(T) {
-    map<pack_size<float>>(launcher, MeanSquaredErrorBody<T>{k}, k.samples * k.width, packs);
-  });
 }
 
 }  // namespace tessera::cuda

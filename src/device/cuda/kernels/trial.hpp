@@ -3,7 +3,7 @@
 #include "../launch/map.hpp"
 #include "tessera/core/random.hpp"
 
-// For trying a product's algorithms against each other.
+// For trying a GEMM's algorithms against each other.
 namespace tessera::cuda {
 
 template <class T>

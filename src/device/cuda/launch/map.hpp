@@ -44,4 +44,12 @@ TESSERA_DEVICE Place place_of(int64_t index, int64_t columns) {
   return {row, index - row * columns};
 }
 
+// For a body of one type, whose packs must not straddle the end of a row.
+template <template <class> class Body, class K, class Launcher>
+void map_rows(Launcher& launcher, const K& k, DType type, int64_t rows, int64_t columns, bool operands_aligned) {
+  with_real_type(type, [&]<class T>(T) {
+    map<pack_size<T>>(launcher, Body<T>{k}, rows * columns, operands_aligned && columns % pack_size<T> == 0);
+  });
+}
+
 }  // namespace tessera::cuda

@@ -10,7 +10,7 @@
 //
 // A kernel is a functor that states its `most_threads`. Host code hands it to a launcher, which offers:
 //   launch(kernel, grid), resident_blocks(kernel, grid), shared_bytes_limit(), zero(address, bytes),
-//   multiply(product), windows(call)
+//   multiply(gemm), windows(call)
 namespace tessera::cuda {
 
 inline constexpr int warp_size = 32;

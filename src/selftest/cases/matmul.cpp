@@ -1,0 +1,71 @@
+#include <array>
+
+#include "checks.hpp"
+
+namespace tessera::check {
+
+using namespace kernels;
+
+Matmul forward_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type, Ref bias) {
+  return with_operands(Matmul{
+      .m = tokens, .n = outputs, .k = inputs, .b_transposed = true, .in_type = type, .out_type = type, .bias = bias});
+}
+
+Matmul input_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type) {
+  return with_operands(
+      Matmul{.m = tokens, .n = inputs, .k = outputs, .in_type = type, .out_type = type, .bias = omitted});
+}
+
+Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type) {
+  return with_operands(Matmul{.m = outputs,
+                              .n = inputs,
+                              .k = tokens,
+                              .a_transposed = true,
+                              .accumulate = true,
+                              .in_type = type,
+                              .out_type = DType::f32,
+                              .bias = omitted});
+}
+
+namespace {
+
+void add_matmuls_of(Cases& cases, DType in, DType out) {
+  using Dimensions = std::array<int64_t, 3>;
+  for (const auto& [m, n, k] :
+       {Dimensions{1, 9, 1}, {5, 1, 11}, {7, 13, 5}, {20, 12, 36}, {32, 48, 64}, {67, 131, 259}}) {
+    for (const int form : {0, 1, 2, 3}) {
+      const Matmul plain = with_operands(Matmul{.m = m,
+                                                .n = n,
+                                                .k = k,
+                                                .a_transposed = form / 2 == 1,
+                                                .b_transposed = form % 2 == 1,
+                                                .in_type = in,
+                                                .out_type = out,
+                                                .bias = omitted});
+      Matmul biased = plain, accumulating = plain;
+      biased.bias = present;
+      accumulating.accumulate = true;
+      add(cases, plain);
+      add(cases, biased);
+      if (out == DType::f32) add(cases, accumulating);
+      if (m == 32 && form == 1) add_unaligned(cases, biased);
+      if (m == 32 && form == 2 && out == DType::f32) add_unaligned(cases, accumulating);
+    }
+  }
+}
+
+void add_matmuls(Cases& cases) {
+  add_matmuls_of(cases, DType::f32, DType::f32);
+  add_matmuls_of(cases, DType::bf16, DType::bf16);
+  add_matmuls_of(cases, DType::bf16, DType::f32);
+}
+
+Tolerance matmul_tolerance(const Matmul& k, const KernelCase&, DType output) {
+  return sum_tolerance(output, k.k, k.in_type);
+}
+
+}  // namespace
+
+Checks<Matmul> checks(const Matmul&) { return {.add_cases = add_matmuls, .tolerance = matmul_tolerance}; }
+
+}  // namespace tessera::check
