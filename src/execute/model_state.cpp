@@ -45,7 +45,7 @@ ModelState::ModelState(const CompiledModel& model, const Mesh& mesh, int rank, D
 
 void ModelState::reset() {
   for (const Buffer& buffer : layout_.buffers) {
-    device_.launch(kernels::Zero{buffer.bytes, Ref::at(executor_.address(buffer))},
+    device_.launch(kernels::Zero{.bytes = buffer.bytes, .out = Ref::at(executor_.address(buffer))},
                    buffer.pool == Pool::device ? compute_stream : host_stream);
   }
   for (const Constant& constant : model_.graph.constants) {

@@ -67,7 +67,7 @@ Ref StateWriter::open_gradient(int chunk) {
   if (chunk_at(chunk).ranks == 1 && sums_[chunk]) {
     copy(sums_[chunk], whole, bytes);
   } else {
-    launch(compute_stream, kernels::Zero{bytes, whole});
+    launch(compute_stream, kernels::Zero{.bytes = bytes, .out = whole});
   }
   return whole;
 }
@@ -86,8 +86,12 @@ void StateWriter::close_gradient(int chunk, Ref whole, bool last) {
     if (sum) {
       const Ref earlier = on_host(chunk) ? draining_.emplace_back(add_gradient(chunk, ".earlier", bytes)) : sum;
       if (on_host(chunk)) copy(sum, earlier, bytes);
-      launch(on_host(chunk) ? to_host_stream : communicator_stream(reducer),
-             kernels::Add{own.shard_elements(), DType::f32, DType::f32, earlier, shard, earlier});
+      launch(on_host(chunk) ? to_host_stream : communicator_stream(reducer), kernels::Add{.count = own.shard_elements(),
+                                                                                          .type = DType::f32,
+                                                                                          .b_type = DType::f32,
+                                                                                          .a = earlier,
+                                                                                          .b = shard,
+                                                                                          .out = earlier});
       shard = earlier;
     }
   }
@@ -111,12 +115,12 @@ void StateWriter::add_squares(Stream stream, int chunk, Ref shard) {
 // The squares are apart from the loss, so that the streams that add to them need not wait for each other.
 void StateWriter::begin_step(bool training) {
   copy(port(PortLayout::host_feeds), port(PortLayout::feeds), port_bytes(PortLayout::feeds));
-  launch(compute_stream, kernels::Zero{port_bytes(PortLayout::totals), port(PortLayout::totals)});
+  launch(compute_stream, kernels::Zero{.bytes = port_bytes(PortLayout::totals), .out = port(PortLayout::totals)});
   if (!training) return;
   // Here rather than after the update, so that the forward pass hides it.
   gather_lasting_weights(false);
   squares_ = unplaced.add_buffer("gradient squares", sizeof(double), BufferUse::scratch);
-  launch(compute_stream, kernels::Zero{sizeof(double), squares_});
+  launch(compute_stream, kernels::Zero{.bytes = sizeof(double), .out = squares_});
 }
 
 // Each pipeline rank gets the same bits, and so takes the same step. The first counts them in the norm.
@@ -219,8 +223,11 @@ void StateWriter::sync_weights(int chunk) {
   const Chunk& own = chunk_at(chunk);
   const Ref rounded = rounded_weights(chunk);
   if (rounded) {
-    launch(on_host(chunk) ? host_stream : compute_stream,
-           kernels::Convert{own.shard_elements(), DType::f32, own.compute, state_.chunks[chunk].master, rounded});
+    launch(on_host(chunk) ? host_stream : compute_stream, kernels::Convert{.count = own.shard_elements(),
+                                                                           .in_type = DType::f32,
+                                                                           .out_type = own.compute,
+                                                                           .in = state_.chunks[chunk].master,
+                                                                           .out = rounded});
   }
   deliver_weights(chunk, rounded);
 }

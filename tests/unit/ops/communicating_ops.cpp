@@ -13,7 +13,7 @@ void copy_floats(Emitter& at, int64_t count, Ref from, Ref to) {
 }
 
 void add_floats(Emitter& at, int64_t count, Ref a, Ref b, Ref out) {
-  at.emit(kernels::Add{count, DType::f32, DType::f32, a, b, out});
+  at.emit(kernels::Add{.count = count, .type = DType::f32, .b_type = DType::f32, .a = a, .b = b, .out = out});
 }
 
 class Roll : public Op {
