@@ -68,4 +68,8 @@ TensorId tanh(Graph& graph, const std::string& name, TensorId x) {
   return activation(graph, name, x, ActivationFunction::tanh);
 }
 
+TensorId sigmoid(Graph& graph, const std::string& name, TensorId x) {
+  return activation(graph, name, x, ActivationFunction::sigmoid);
+}
+
 }  // namespace tessera::ops

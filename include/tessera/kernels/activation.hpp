@@ -6,7 +6,7 @@
 
 namespace tessera::kernels {
 
-enum class ActivationFunction : uint8_t { relu, gelu, gelu_tanh, silu, tanh };
+enum class ActivationFunction : uint8_t { relu, gelu, gelu_tanh, silu, tanh, sigmoid };
 
 constexpr const char* function_name(ActivationFunction function) {
   switch (function) {
@@ -15,13 +15,15 @@ constexpr const char* function_name(ActivationFunction function) {
     case ActivationFunction::gelu_tanh: return "gelu_tanh";
     case ActivationFunction::silu: return "silu";
     case ActivationFunction::tanh: return "tanh";
+    case ActivationFunction::sigmoid: return "sigmoid";
   }
   return "";
 }
 
 // Then the backward pass needs the output, and not the input.
 constexpr bool slope_follows_from_output(ActivationFunction function) {
-  return function == ActivationFunction::relu || function == ActivationFunction::tanh;
+  return function == ActivationFunction::relu || function == ActivationFunction::tanh ||
+         function == ActivationFunction::sigmoid;
 }
 
 // Calls `body` with the function as a compile-time constant.
@@ -34,6 +36,7 @@ void with_function(ActivationFunction function, Body&& body) {
     case F::gelu_tanh: return body(std::integral_constant<F, F::gelu_tanh>{});
     case F::silu: return body(std::integral_constant<F, F::silu>{});
     case F::tanh: return body(std::integral_constant<F, F::tanh>{});
+    case F::sigmoid: return body(std::integral_constant<F, F::sigmoid>{});
   }
 }
 

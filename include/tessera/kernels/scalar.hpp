@@ -82,6 +82,8 @@ TESSERA_SHARED float activate(float x) {
     return gelu(x);
   } else if constexpr (function == kernels::ActivationFunction::silu) {
     return x * sigmoid(x);
+  } else if constexpr (function == kernels::ActivationFunction::sigmoid) {
+    return sigmoid(x);
   } else {
     static_assert(function == kernels::ActivationFunction::tanh);
     return tanh(x);
@@ -100,6 +102,8 @@ TESSERA_SHARED float activate_backward(float saved, float dy) {
   } else if constexpr (function == kernels::ActivationFunction::silu) {
     const float open = sigmoid(saved);
     return dy * open * (1 + saved * (1 - open));
+  } else if constexpr (function == kernels::ActivationFunction::sigmoid) {
+    return dy * saved * (1 - saved);
   } else {
     static_assert(function == kernels::ActivationFunction::tanh);
     return dy * (1 - saved * saved);

@@ -79,6 +79,7 @@ TensorId relu(Graph& graph, const std::string& name, TensorId x, bool in_place);
 TensorId exact_gelu(Graph& graph, const std::string& name, TensorId x);
 TensorId silu(Graph& graph, const std::string& name, TensorId x);
 TensorId tanh(Graph& graph, const std::string& name, TensorId x);
+TensorId sigmoid(Graph& graph, const std::string& name, TensorId x);
 // A negative `dim` counts from the end, here and in concat.
 TensorId softmax(Graph& graph, const std::string& name, TensorId x, int64_t dim);
 // The gain and the bias are fp32.

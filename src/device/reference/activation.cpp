@@ -23,6 +23,7 @@ double activated(ActivationFunction function, double x) {
     case ActivationFunction::gelu_tanh: return x * (1 + gelu_tanh(x)) / 2;
     case ActivationFunction::silu: return x * sigmoid(x);
     case ActivationFunction::tanh: return std::tanh(x);
+    case ActivationFunction::sigmoid: return sigmoid(x);
   }
   return NAN;
 }
@@ -38,6 +39,7 @@ double slope(ActivationFunction function, double saved) {
     }
     case ActivationFunction::silu: return sigmoid(saved) * (1 + saved * sigmoid(-saved));
     case ActivationFunction::tanh: return 1 - saved * saved;
+    case ActivationFunction::sigmoid: return saved * (1 - saved);
   }
   return NAN;
 }

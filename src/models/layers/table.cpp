@@ -90,6 +90,7 @@ std::vector<LayerRow> make_rows() {
       {{"gelu_tanh", "nn.GELU with the tanh approximation"}, [](At at) { return ops::gelu(at.graph, "", at.x()); }},
       {{"silu", "nn.SiLU"}, [](At at) { return ops::silu(at.graph, "", at.x()); }},
       {{"tanh", "nn.Tanh"}, [](At at) { return ops::tanh(at.graph, "", at.x()); }},
+      {{"sigmoid", "nn.Sigmoid"}, [](At at) { return ops::sigmoid(at.graph, "", at.x()); }},
       {{"softmax", "nn.Softmax", {dim("-1")}},
        [](At at) { return ops::softmax(at.graph, "", at.x(), at.integer("dim")); }},
       {{.name = "layer_norm", .meaning = "nn.LayerNorm over the last axis", .uses_norm_epsilon = true},

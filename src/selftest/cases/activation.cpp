@@ -25,7 +25,7 @@ namespace {
 
 void add_activations(Cases& cases, DType type) {
   using enum ActivationFunction;
-  for (const ActivationFunction function : {relu, gelu, gelu_tanh, silu, tanh}) {
+  for (const ActivationFunction function : {relu, gelu, gelu_tanh, silu, tanh, sigmoid}) {
     for (const int64_t count : {7, 17003}) add(cases, activations(function, count, type));
     for (const double deviation : {1e-3, 50.0}) add(cases, activations(function, 144, type), deviation);
     add(cases, with_operands(ActivateBackward{.function = function, .count = 9 * 48, .type = type, .columns = 48}));

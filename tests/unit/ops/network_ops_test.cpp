@@ -88,7 +88,7 @@ TEST_CASE("op: upsample", "[ops]") {
   });
 }
 
-TEST_CASE("op: relu, exact_gelu, silu and tanh", "[ops]") {
+TEST_CASE("op: relu, exact_gelu, silu, tanh and sigmoid", "[ops]") {
   const auto check = [](const auto& add, const std::function<double(double)>& function) {
     OneOp graph;
     add(graph, "op", graph.images({side, side}));
@@ -99,6 +99,7 @@ TEST_CASE("op: relu, exact_gelu, silu and tanh", "[ops]") {
   check(ops::exact_gelu, [](double x) { return x / 2 * (1 + std::erf(x / std::sqrt(2.0))); });
   check(ops::silu, [](double x) { return x / (1 + std::exp(-x)); });
   check(ops::tanh, [](double x) { return std::tanh(x); });
+  check(ops::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); });
 }
 
 TEST_CASE("op: softmax", "[ops]") {
