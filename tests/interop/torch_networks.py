@@ -10,7 +10,7 @@ from tiny_networks import Network
 
 def make_module(keys: dict, shape: torch.Size) -> nn.Module:
     """`shape` is that of the layer's input."""
-    options = {key: keys[key] for key in ("stride", "padding", "bias", "inplace") if key in keys}
+    options = {key: keys[key] for key in ("stride", "padding", "bias", "inplace", "negative_slope") if key in keys}
     return {
         "linear": lambda: nn.Linear(shape[-1], keys["features"], **options),
         "conv2d": lambda: nn.Conv2d(shape[1], keys["channels"], keys["kernel"], **options),
@@ -18,10 +18,12 @@ def make_module(keys: dict, shape: torch.Size) -> nn.Module:
         "avg_pool": lambda: nn.AvgPool2d(keys["kernel"], **options),
         "upsample": lambda: nn.Upsample(scale_factor=keys["scale"]),
         "relu": lambda: nn.ReLU(**options),
+        "leaky_relu": lambda: nn.LeakyReLU(**options),
         "gelu": nn.GELU,
         "gelu_tanh": lambda: nn.GELU("tanh"),
         "silu": nn.SiLU,
         "tanh": nn.Tanh,
+        "sigmoid": nn.Sigmoid,
         "softmax": lambda: nn.Softmax(keys.get("dim", -1)),
         "layer_norm": lambda: nn.LayerNorm(shape[-1]),
         "group_norm": lambda: nn.GroupNorm(keys["groups"], shape[1]),

@@ -28,8 +28,10 @@ MLP: Layers = {
     "drop": {"type": "dropout", "rate": 0.2},
     "sum": {"type": "add", "inputs": ["norm", "drop", "first"]},
     "third": {"type": "linear", "features": 12},
+    "leaky": {"type": "leaky_relu", "negative_slope": 0.2},
     "softmax": {"type": "softmax"},
     "joined": {"type": "concat", "inputs": ["softmax", "flat"]},
+    "sigmoid": {"type": "sigmoid"},
     "last": {"type": "linear", "features": 3},
 }
 RESNET: Layers = {

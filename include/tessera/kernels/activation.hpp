@@ -88,6 +88,26 @@ struct ActivateBackward {
   bool operator==(const ActivateBackward&) const = default;
 };
 
+struct LeakyRelu {
+  static constexpr const char* name = "leaky_relu";
+  static constexpr Category category = Category::elementwise;
+  int64_t count = 0;
+  DType type{};
+  float slope = 0;
+  Ref x;
+  Ref in, out;  // out = x > 0 ? in : slope * in. With in = x that is the function, and with in = dy its gradient.
+
+  static void operands(auto& k, auto&& visit) {
+    visit("x", k.x, Access::read, reals(k.type, k.count));
+    visit("in", k.in, Access::read, reals(k.type, k.count));
+    visit("out", k.out, Access::write, reals(k.type, k.count));
+  }
+  std::pair<Ref, Ref> in_place() const { return {in, out}; }
+  KernelWork work() const { return vector_work(3, count); }
+  std::string details() const { return format_text("{} {} slope={}", {count, type, slope}); }
+  bool operator==(const LeakyRelu&) const = default;
+};
+
 // y[r,c] = silu(x[r,c]) * x[r,width+c]
 struct SwiGlu {
   static constexpr const char* name = "swiglu";

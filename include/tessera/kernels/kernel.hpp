@@ -30,7 +30,7 @@ using OneOf = std::variant<K...>;
 // A line for each family, whose file has the same name here, in each back end and in selftest/cases/.
 // clang-format off
 using Any = OneOf<
-    Activate, ActivateBackward, SwiGlu, SwiGluBackward,
+    Activate, ActivateBackward, LeakyRelu, SwiGlu, SwiGluBackward,
     Rope, Attention, AttentionBackward,
     Convolution, ConvolutionInputGradient, ConvolutionWeightGradient,
     Zero, Convert, Add, AddChannels, Dropout,

@@ -76,6 +76,7 @@ TensorId avg_pool(Graph& graph, const std::string& name, TensorId x, const Windo
 TensorId upsample(Graph& graph, const std::string& name, TensorId x, int64_t scale);
 
 TensorId relu(Graph& graph, const std::string& name, TensorId x, bool in_place);
+TensorId leaky_relu(Graph& graph, const std::string& name, TensorId x, double negative_slope);
 TensorId exact_gelu(Graph& graph, const std::string& name, TensorId x);
 TensorId silu(Graph& graph, const std::string& name, TensorId x);
 TensorId tanh(Graph& graph, const std::string& name, TensorId x);

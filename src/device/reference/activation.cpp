@@ -67,6 +67,11 @@ void run(const kernels::ActivateBackward& k) {
   }
 }
 
+void run(const kernels::LeakyRelu& k) {
+  const HostArray x(k.x, k.type), in(k.in, k.type), out(k.out, k.type);
+  for (int64_t i = 0; i < k.count; ++i) out.set(i, x[i] > 0 ? in[i] : k.slope * in[i]);
+}
+
 void run(const kernels::SwiGlu& k) {
   const HostArray x(k.x, k.type), y(k.y, k.type);
 #pragma omp parallel for

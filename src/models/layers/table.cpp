@@ -86,6 +86,8 @@ std::vector<LayerRow> make_rows() {
       {{"relu", "nn.ReLU",
         {key("inplace", {boolean}, "false", "Write the output over the input, if nothing else needs that")}},
        [](At at) { return ops::relu(at.graph, "", at.x(), at.flag("inplace")); }},
+      {{"leaky_relu", "nn.LeakyReLU", {key("negative_slope", {real, -100, 100}, "0.01", "The slope below 0")}},
+       [](At at) { return ops::leaky_relu(at.graph, "", at.x(), at.real("negative_slope")); }},
       {{"gelu", "nn.GELU"}, [](At at) { return ops::exact_gelu(at.graph, "", at.x()); }},
       {{"gelu_tanh", "nn.GELU with the tanh approximation"}, [](At at) { return ops::gelu(at.graph, "", at.x()); }},
       {{"silu", "nn.SiLU"}, [](At at) { return ops::silu(at.graph, "", at.x()); }},

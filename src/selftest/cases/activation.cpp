@@ -37,12 +37,19 @@ void add_activations(Cases& cases, DType type) {
   });
 }
 
+void add_leaky_relus(Cases& cases, DType type) {
+  add_row_cases(cases, type, [](int64_t rows, int64_t columns, DType real) {
+    return each_with_operands(LeakyRelu{.count = rows * columns, .type = real, .slope = 0.2F});
+  });
+}
+
 void add_swiglus(Cases& cases, DType type) { add_row_cases(cases, type, swiglus); }
 
 }  // namespace
 
 Checks<Activate> checks(const Activate&) { return {.add_cases = in_each_type<add_activations>}; }
 Checks<ActivateBackward> checks(const ActivateBackward&) { return {.add_cases = in_each_type<add_activations>}; }
+Checks<LeakyRelu> checks(const LeakyRelu&) { return {.add_cases = in_each_type<add_leaky_relus>}; }
 Checks<SwiGlu> checks(const SwiGlu&) { return {.add_cases = in_each_type<add_swiglus>}; }
 Checks<SwiGluBackward> checks(const SwiGluBackward&) { return {.add_cases = in_each_type<add_swiglus>}; }
 

@@ -102,6 +102,12 @@ TEST_CASE("op: relu, exact_gelu, silu, tanh and sigmoid", "[ops]") {
   check(ops::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); });
 }
 
+TEST_CASE("op: leaky_relu", "[ops]") {
+  OneOp graph;
+  ops::leaky_relu(graph, "op", graph.images({side, side}), 0.25);
+  check_op(graph, each_element([](double x) { return x > 0 ? x : x / 4; }));
+}
+
 TEST_CASE("op: softmax", "[ops]") {
   for (const int dimension : {1, 2}) {
     OneOp graph;

@@ -32,6 +32,14 @@ void run(const kernels::ActivateBackward& k) {
   });
 }
 
+void run(const kernels::LeakyRelu& k) {
+  with_real_type(k.type, [&]<class T>(T) {
+    for_elements(k.count, [x = k.x.as<T>(), in = k.in.as<T>(), out = k.out.as<T>(), slope = k.slope](int64_t i) {
+      out[i] = T(float(in[i]) * (float(x[i]) > 0 ? 1.0F : slope));
+    });
+  });
+}
+
 void run(const kernels::SwiGlu& k) {
   with_real_type(k.type, [&]<class T>(T) {
     for_rows(k.rows, k.width, [&](int64_t row) {

@@ -65,6 +65,24 @@ void run(const kernels::ActivateBackward& k, Launcher& launcher) {
   });
 }
 
+template <class T>
+struct LeakyReluBody {
+  kernels::LeakyRelu k;
+
+  template <int N>
+  TESSERA_DEVICE void at(int64_t index) const {
+    const Floats<N> x = load<N>(k.x.as<T>() + index), in = load<N>(k.in.as<T>() + index);
+    store(k.out.as<T>() + index, generate<N>([&](int i) { return x[i] > 0 ? in[i] : k.slope * in[i]; }));
+  }
+};
+
+template <class Launcher>
+void run(const kernels::LeakyRelu& k, Launcher& launcher) {
+  with_real_type(k.type, [&]<class T>(T) {
+    map<pack_size<T>>(launcher, LeakyReluBody<T>{k}, k.count, aligned(k.x, k.in, k.out));
+  });
+}
+
 // Where the gate of y's element `index` is in x.
 TESSERA_DEVICE int64_t gate_index(int64_t index, int64_t width) { return index + place_of(index, width).row * width; }
 
