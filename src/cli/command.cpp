@@ -96,7 +96,7 @@ std::string help(const Command& command) {
   std::string text = fmt::format("{}\n\n{}", usage(command), command.summary);
   if (command.takes_overrides) text += "\nKEY=VALUE overrides the deck; `tessera keys` lists the keys.";
   if (!command.options.empty()) text += "\n";
-  for (const Option& option : command.options) text += fmt::format("\n  {:<28}{}", spelling(option), option.meaning);
+  for (const Option& option : command.options) text += fmt::format("\n  {:<27} {}", spelling(option), option.meaning);
   return text;
 }
 

@@ -60,14 +60,6 @@ std::string_view trim(std::string_view text) {
   return text;
 }
 
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
-  }
-  return lower;
-}
-
 std::string excerpt(std::string_view text) {
   size_t length = std::min(text.size(), longest_excerpt);
   while (length > 0 && length < text.size() && (text[length] & 0xC0) == 0x80) --length;  // Not within a character.

@@ -4,11 +4,12 @@
 #include <string_view>
 #include <vector>
 
+#include "tessera/core/ascii.hpp"
+
 namespace tessera::deck {
 
 // White space includes the no-break space, which text pasted from a web page brings along.
 std::string_view trim(std::string_view text);
-std::string lower_case(std::string_view text);
 inline bool is_quote(char letter) { return letter == '"' || letter == '\''; }
 
 // In quotes and cut short, with control characters made visible: for messages.

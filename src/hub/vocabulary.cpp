@@ -4,13 +4,13 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <charconv>
 #include <nlohmann/json.hpp>
 #include <sstream>
 #include <unordered_map>
 
 #include "model_files.hpp"
+#include "tessera/core/ascii.hpp"
 #include "tessera/core/json.hpp"
 #include "tokenizer_settings.hpp"
 
@@ -35,7 +35,7 @@ std::string byte_level_letter(int byte) {
 // Such as <|reserved_special_token_7|> and <unused12>, which a sibling model may have put to use.
 bool is_in_reserve(std::string token) {
   if (!token.starts_with('<') && !token.starts_with('[')) return false;
-  for (char& letter : token) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  token = lower_case(token);
   constexpr std::array words{"reserved", "unused", "extra_", "control_", "dummy", "placeholder", "special_"};
   return std::ranges::any_of(words, [&](const char* word) { return token.find(word) != std::string::npos; });
 }

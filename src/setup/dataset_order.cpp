@@ -3,9 +3,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cctype>
 #include <filesystem>
 
+#include "tessera/core/ascii.hpp"
 #include "tessera/core/error.hpp"
 
 namespace tessera {
@@ -19,11 +19,7 @@ std::string full_dataset_name(const std::string& name) {
 }
 
 // /test/U stands for /train/u.
-std::string short_dataset_name(const std::string& name) {
-  std::string leaf = name.substr(name.rfind('/') + 1);
-  for (char& letter : leaf) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return leaf;
-}
+std::string short_dataset_name(const std::string& name) { return lower_case(name.substr(name.rfind('/') + 1)); }
 
 // For each trained dataset, the place of its name among `names`, or names.size(). Full names are paired first.
 std::vector<size_t> pair_names(std::span<const ChannelSource> trained, std::span<const std::string> names) {

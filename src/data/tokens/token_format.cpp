@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "tessera/core/ascii.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/data/token_file.hpp"
@@ -37,11 +38,7 @@ std::string signature_of(const File& file, int64_t length = 8) {
   return bytes;
 }
 
-std::string lower_extension(const fs::path& file) {
-  std::string extension = file.extension().string();
-  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return extension;
-}
+std::string lower_extension(const fs::path& file) { return lower_case(file.extension().string()); }
 
 // Also with a further ending, as in chats.jsonl.1.
 bool has_record_extension(const fs::path& file) {

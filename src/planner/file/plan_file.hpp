@@ -11,7 +11,10 @@
 namespace tessera::planner {
 
 inline constexpr int plan_format_version = 1;
-inline constexpr std::array<std::string_view, 3> reduce_names = {"auto", "step", "microbatch"};
+using ReduceName = std::pair<std::string_view, ReduceGradients>;
+inline constexpr std::array<ReduceName, 3> reduce_names = {{{"auto", ReduceGradients::automatic},
+                                                            {"step", ReduceGradients::step},
+                                                            {"microbatch", ReduceGradients::microbatch}}};
 
 std::string write_plan(const PlanRequest& request, const PlannedModel& model);
 // All that a plan is chosen from, beside the model and the memory that is free.

@@ -107,15 +107,16 @@ class PlanReader {
   }
 
   void read_placement(const json& options) {
-    const auto* const reduce = std::ranges::find(reduce_names, options.at("reduce_gradients").get<std::string>());
-    if (reduce == reduce_names.end()) refuse("its reduce_gradients must be one of {}", fmt::join(reduce_names, ", "));
+    const auto* const reduce =
+        std::ranges::find(reduce_names, options.at("reduce_gradients").get<std::string>(), &ReduceName::first);
+    if (reduce == reduce_names.end()) refuse("its reduce_gradients must be one of auto, step, microbatch");
     plan_.chunk_bytes = whole(document_, "chunk_size", 1, int64_t{1} << 50);
     plan_.placement = {options.at("policy"),
                        fraction(options, "shard_param_frac"),
                        fraction(options, "offload_optim_frac"),
                        fraction(options, "offload_param_frac"),
                        options.at("prefer_whole_copies"),
-                       static_cast<ReduceGradients>(reduce - reduce_names.begin()),
+                       reduce->second,
                        static_cast<int>(whole(options, "max_prefetch", 0, INT32_MAX)),
                        whole(options, "device_limit", 0, INT64_MAX)};
   }

@@ -209,7 +209,7 @@ Json json_of(const PlacementOptions& options) {
           {"offload_optim_frac", options.offload_optim_frac},
           {"offload_param_frac", options.offload_param_frac},
           {"prefer_whole_copies", options.prefer_whole_copies},
-          {"reduce_gradients", reduce_names.at(static_cast<size_t>(options.reduce_gradients))},
+          {"reduce_gradients", std::ranges::find(reduce_names, options.reduce_gradients, &ReduceName::second)->first},
           {"max_prefetch", options.max_prefetch},
           {"device_limit", options.device_bytes}};
 }

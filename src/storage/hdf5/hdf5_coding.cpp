@@ -9,6 +9,7 @@
 #include <optional>
 #include <sstream>
 
+#include "tessera/core/ascii.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/storage/hdf5_numbers.hpp"
 
@@ -132,7 +133,7 @@ Coding::Coding(const Handle& dataset, double fill, const std::string& what)
 void Coding::read_sign(const Handle& dataset, const Handle& type, const std::string& what) {
   AttributeValue flag = attribute_value(dataset, "_Unsigned", what);
   if (!flag.present || H5Tget_class(type.id()) != H5T_INTEGER) return;
-  for (char& letter : flag.text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  flag.text = lower_case(flag.text);
   const bool meant_unsigned = flag.text == "true" || flag.numbers == std::vector{1.0};
   if (!meant_unsigned && flag.text != "false" && flag.numbers != std::vector{0.0}) {
     refuse("{} has an attribute _Unsigned that is neither true nor false; correct it", what);
