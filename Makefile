@@ -51,8 +51,8 @@ LIBRARY_SOURCES := $(filter-out src/cli/%,$(wildcard src/*/*.cpp)) $(filter-out 
 CLI_SOURCES := $(wildcard src/cli/*.cpp)
 UNIT_SOURCES := $(wildcard tests/unit/*.cpp tests/unit/*/*.cpp)
 EXTRA_OBJECTS :=
-# Each back end adds its own sources and rules, and to RECORDED_FLAGS whatever should rebuild them when it changes.
 RECORDED_FLAGS = $(CXX) $(COMPILE)
+# Each back end adds its own sources and rules.
 include $(wildcard src/device/*/build.mk)
 
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
@@ -72,8 +72,10 @@ record_compile := $(RECORDED_FLAGS)
 record_description := $(DESCRIPTION)
 record_library := $(LIBRARY_SOURCES) $(EXTRA_OBJECTS)
 record_tessera := $(LDFLAGS) $(LIBRARIES) $(CLI_SOURCES)
+record_tessera-cpu := $(record_tessera)
+record_nvcc := $(NVCC) $(NVCC_FLAGS)
 record_unit-tests := $(LDFLAGS) $(LIBRARIES) $(UNIT_SOURCES)
-$(addprefix $(BUILD)/records/,compile description library tessera unit-tests): FORCE | $(BUILD)/records
+$(addprefix $(BUILD)/records/,compile description library nvcc tessera tessera-cpu unit-tests): FORCE | $(BUILD)/records
 	@printf '%s\n' $(record_$(@F)) >$@.new
 	@cmp -s $@.new $@ || mv $@.new $@
 
@@ -91,7 +93,7 @@ $(BUILD)/obj/%.cpp.o: %.cpp
 	@$(LAUNCHER) $(CXX) $(COMPILE) -MMD -MP -c $< -o $@
 
 # Nothing in these folders loops over a step's work or a tensor's elements, and -O1 compiles them a third faster.
-COLD_FOLDERS := cli deck models planner/file report rundir setup train
+COLD_FOLDERS := cli deck graph measure models ops optim planner/file report rundir selftest/cases setup train
 ifeq ($(CXXFLAGS),-O2)
 $(addprefix $(BUILD)/obj/src/,$(addsuffix /%,$(COLD_FOLDERS))): OWN_FLAGS += -O1
 endif
@@ -102,10 +104,10 @@ $(BUILD)/obj/tests/%: OWN_FLAGS += -O0 -Itests/unit -Isrc $(CATCH2_INCLUDES)
 $(BUILD)/libtessera.a: $(call objects,$(LIBRARY_SOURCES)) $(EXTRA_OBJECTS) $(BUILD)/records/library
 	@rm -f $@ && $(AR) qcs $@ $(filter %.o,$^)
 
-$(BUILD)/bin/tessera: $(call objects,$(CLI_SOURCES))
+$(BUILD)/bin/tessera $(BUILD)/bin/tessera-cpu: $(call objects,$(CLI_SOURCES))
 $(BUILD)/bin/unit-tests: $(call objects,$(UNIT_SOURCES))
 $(BUILD)/bin/unit-tests: LIBRARIES += $(call pkg_config,--libs catch2)
-$(BUILD)/bin/tessera $(BUILD)/bin/unit-tests: $(BUILD)/bin/%: $(BUILD)/libtessera.a $(BUILD)/records/%
+$(addprefix $(BUILD)/bin/,tessera tessera-cpu unit-tests): $(BUILD)/bin/%: $(BUILD)/libtessera.a $(BUILD)/records/%
 	@mkdir -p $(@D)
 	@echo "LINK $@"
 	@$(CXX) -fopenmp $(SANITIZERS) $(LDFLAGS) $(filter %.o,$^) $(BUILD)/libtessera.a $(LIBRARIES) -o $@

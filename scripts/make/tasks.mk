@@ -12,11 +12,19 @@ PYTEST := TESSERA=$(abspath $(BUILD))/bin/tessera $(PYTHON) -m pytest -q
 SYSTEM_TESTS = $(PYTEST) --numprocesses=auto --maxprocesses=8 --dist=loadfile tests/system $(ARGS)
 MPIRUN := mpirun --allow-run-as-root --oversubscribe --bind-to none
 
+# The CUDA back end is a quarter of the build, so a demo on the CPU runs before it is compiled.
+DEMO_BEFORE_CUDA := $(if $(cuda_obstacle)$(findstring cuda,$(ARGS))$(wildcard $(BUILD)/bin/tessera),,yes)
+DEMO := $(BUILD)/bin/tessera$(if $(DEMO_BEFORE_CUDA),-cpu)
+
 demo: ## Train a small Llama on this repository's text, on two ranks
 	@$(SETUP) build cuda
-	@$(MAKE) all
+	@$(MAKE) $(DEMO) $(if $(DEMO_BEFORE_CUDA),CUDA=no)
 	@rm -rf $(BUILD)/demo
-	$(MPIRUN) -n 2 $(BUILD)/bin/tessera train inputs/demo.ini run.directory=$(BUILD)/demo $(ARGS)
+	$(MPIRUN) -n 2 $(DEMO) train inputs/demo.ini run.directory=$(BUILD)/demo $(ARGS)
+ifneq ($(DEMO_BEFORE_CUDA),)
+	@echo "The demo is done. Now building $(BUILD)/bin/tessera, with the CUDA back end."
+	@rm $(DEMO) && $(MAKE) all
+endif
 
 test: ## Run the unit tests and the system tests
 	@$(SETUP) build cuda test

@@ -50,7 +50,7 @@ NVCC_FLAGS := -ccbin $(CXX) -std=c++20 -O2 -lineinfo --expt-relaxed-constexpr -I
   $(foreach sm,$(CUDA_ARCHITECTURES),-gencode arch=compute_$(sm),code=sm_$(sm)) \
   -gencode arch=compute_$(newest_architecture),code=compute_$(newest_architecture) \
   -Xptxas -warn-spills,-warn-lmem-usage $(if $(WERROR),-Werror all-warnings)
-RECORDED_FLAGS += $(NVCC) $(NVCC_FLAGS)
+$(patsubst %,$(BUILD)/obj/%.o,$(filter $(cuda_folder)/%,$(LIBRARY_SOURCES)) $(cuda_graph_test)) $(EXTRA_OBJECTS): $(BUILD)/records/nvcc
 
 $(BUILD)/obj/%.cu.o: %.cu
 	@mkdir -p $(@D)
