@@ -1,5 +1,4 @@
 #include "common.hpp"
-#include "tessera/ops/network_ops.hpp"
 
 namespace tessera::ops {
 namespace {
