@@ -1,6 +1,7 @@
 """A folder of the source may include only itself and the folders before it."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 from harness import ROOT
@@ -26,6 +27,17 @@ def violations(root: Path) -> list[str]:
 
 def test_folders_include_only_earlier_ones():
     assert violations(ROOT) == []
+
+
+def test_the_architecture_page_lists_the_folders_in_order():
+    table = (ROOT / "docs/internals/architecture.md").read_text().split("## Folders")[1].split("##")[0]
+    assert re.findall(r"^\| `(\w+)` ", table, re.MULTILINE) == ORDER
+
+
+def test_no_folder_but_ops_has_more_than_24_sources():
+    sources = [file for base in ("src", "include") for file in (ROOT / base).rglob("*.[ch]*")]
+    counts = Counter(str(file.parent.relative_to(ROOT)) for file in sources)
+    assert {folder for folder, count in counts.items() if count > 24} <= {"src/ops"}
 
 
 def test_a_later_folder_is_noticed(tmp_path):
