@@ -11,7 +11,7 @@ struct IssueOrder {
   // Indices of earlier instructions, or -1.
   struct Prerequisites {
     int finished = -1;  // An exchange counts as finished once the earlier ones on its stream are too.
-    int launched = -1;  // Communication that need only be free to start.
+    int launched = -1;  // Communication that must have been launched, but need not have finished.
   };
 
   std::vector<std::vector<int>> lanes;       // Instructions that follow one another.
@@ -22,8 +22,8 @@ struct IssueOrder {
 // thing at a time.
 IssueOrder order_on_gpu(const Program& program);
 
-// A CPU has one lane, which runs all but an exchange to its end. It stops for messages only at a wait, or at further
-// work on their stream.
+// A CPU has one lane, on which only exchanges are asynchronous. It blocks on their messages only at a wait, or at
+// further work on their stream.
 IssueOrder order_on_cpu(const Program& program);
 
 }  // namespace tessera::simulator

@@ -8,7 +8,7 @@ namespace tessera::simulator {
 
 struct Price {
   double BusySeconds::*kind = nullptr;  // Null for a record or a wait.
-  // Of communication, only what the rank's own cores spend on a message: the rest depends on its partners.
+  // For communication, only the rank's own CPU time on messages: the rest depends on its peers.
   double seconds = 0;
 
   bool crosses_host_link() const { return kind == &BusySeconds::to_device || kind == &BusySeconds::to_host; }

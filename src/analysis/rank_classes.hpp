@@ -15,11 +15,11 @@ struct Seat {
 };
 
 struct GroupClass {
-  int rank_classes = 0;  // How many its members have.
+  int rank_classes = 0;  // The number of distinct rank classes among its members.
   Spread spread;
 };
 
-// Ranks of one class act alike, so one can be played for all: they share a program, and on each communicator their
+// Ranks of one class act alike, so one can be simulated for all: they share a program, and on each communicator their
 // groups are of one class.
 struct RankClasses {
   int count = 0;

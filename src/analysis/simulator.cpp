@@ -21,11 +21,11 @@ using namespace simulator;
 
 constexpr double unknown = -1;
 
-// Each rank's own.
+// The links that each rank has.
 enum OwnLink : uint8_t { node_out, node_in, port_out, port_in, to_device, to_host, own_links };
 
-// One rank of each class goes through its program. It runs ahead through whatever depends on itself alone, and stops at
-// transfers, whose times depend on partners and on each other: `Traffic` settles those in the order of time.
+// Simulates one rank of each class. A rank runs ahead until it reaches a transfer, whose time depends on its peers and
+// on link contention. `Traffic` resolves the transfers in time order.
 class Simulator {
  public:
   Simulator(const JobProgram& job, const Cluster& cluster, std::span<const int> nodes)
@@ -65,7 +65,7 @@ class Simulator {
   struct Lane {
     size_t next = 0;
     double free = 0;
-    int awaited = -1;  // The transfer that it is in.
+    int awaited = -1;  // The last instruction started, which must finish before the next.
   };
 
   struct OpenExchange {

@@ -58,7 +58,7 @@ struct SlotSummary {
 using RoutineSummary = std::vector<SlotSummary>;
 RoutineSummary check_routine(const Routine& routine);
 
-// Where the ranks that share a program stand in one communicator.
+// The group size and positions, in one communicator, of the ranks that share a program.
 struct Standing {
   int size = 0;                  // Of their groups. 0 if they are in none.
   std::vector<Range> positions;  // All that occur, in runs.

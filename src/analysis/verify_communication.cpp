@@ -9,8 +9,8 @@
 namespace tessera::verifier {
 namespace {
 
-// Plays the job with each rank stopping at every collective and exchange until that is complete. Progress never
-// disables other progress, so if this one order gets through, all do; and real streams only wait for less.
+// Runs the job with each rank blocking at every collective and exchange. Progress never disables other progress, so if
+// this one order completes, all do. Real streams block less, so they cannot deadlock either.
 class SerialRun {
  public:
   SerialRun(const JobProgram& job, const Memberships& memberships)

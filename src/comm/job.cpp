@@ -35,16 +35,16 @@ bool has_launcher() {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-// Time for work that fails everywhere to do so, which is then not blamed on one rank.
+// A grace period, so that an error that hits every rank is not blamed on the first to report it.
 constexpr auto patience_of_workers = 1s;
-// For a rank that has no heartbeat at which to leave, as in one long fsync.
+// How long a failed rank waits for one that cannot be interrupted at a heartbeat, as in one long fsync.
 constexpr auto patience_of_the_failed = 5s;
 
-// Unwinds work that another rank's failure has made useless. It is no std::exception, so that the work lets it pass.
+// Unwinds work that another rank's failure has made useless. Not a std::exception, so the work does not catch it.
 struct Abandoned {};
 
-// Finds out which ranks have failed. A rank that is still at work abstains now and then, without waiting. A round
-// thus ends only if every rank has voted or advanced, and so counts as progress for those that wait.
+// Finds out which ranks have failed, by rounds of non-blocking all-reduce. A rank still at work joins a round at a
+// heartbeat ("abstains"). A finished round thus shows that every rank is done or advancing, and counts as progress.
 class Ballot {
  public:
   // Each is the minimum over the ranks.

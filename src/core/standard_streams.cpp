@@ -24,7 +24,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Open MPI's mpirun passes the ranks' output on, and ends the job when its own pipe has broken under ten writes.
+// Open MPI's mpirun forwards the ranks' output, and ends the job after ten writes to its own broken pipe.
 bool launcher_lost_its_reader(int descriptor) {
   if (std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr) return false;
   const std::string path = fmt::format("/proc/{}/fd/{}", getppid(), descriptor);
@@ -75,7 +75,7 @@ class Courier {
     if (!behind) changed_.wait_for(held, 250ms, [&] { return idle(); });
   }
 
-  // Waits for as long as the reader takes something. A file is slow at worst, so it gets all.
+  // Gives up once the reader stalls for 2 s. A regular file cannot stall for ever, so it is always waited for.
   void drain() {
     struct stat status {};
     const bool is_file = fstat(descriptor_, &status) == 0 && S_ISREG(status.st_mode);

@@ -23,7 +23,7 @@ std::vector<fs::path> files_matching(const std::string& pattern, DataFormat form
   }
 }
 
-// A Megatron pair goes by its tokens.
+// A Megatron pair is identified by its .bin file.
 std::pair<dev_t, ino_t> inode_of(fs::path file) {
   if (file.extension() == ".idx") file.replace_extension(".bin");
   struct stat status {};

@@ -44,8 +44,8 @@ constexpr int origin_mark = 0;
 int start_mark(int instruction) { return 2 * instruction + 1; }
 int finish_mark(int instruction) { return 2 * instruction + 2; }
 
-// A device may run a kernel to prepare it. Indices that a collective would have delivered are still rubbish then, and
-// would lead it out of its operands.
+// A device may run a kernel to prepare it. Index operands that a collective would fill are still uninitialised then,
+// and would cause out-of-bounds accesses.
 void zero_indices(const Kernel& kernel, Device& device) {
   for (const Operand& operand : operands_of(kernel)) {
     if (operand.elements.content == Content::index)
@@ -66,7 +66,7 @@ void Executor::resize(int64_t device_bytes, int64_t host_bytes) {
   heartbeat("allocating memory");
   device_arena_.reset();
   host_arena_.reset();
-  job_.barrier();  // Ranks draw on the same memory.
+  job_.barrier();  // Ranks may share memory, so all free before any allocates.
   job_.agree([&] {
     device_arena_ = device_.allocate(Pool::device, device_bytes);
     heartbeat();
@@ -210,7 +210,7 @@ void Executor::run(const Program& program, const IssueListener& listener) { issu
 std::vector<TimeSpan> Executor::run_traced(const Program& program, const IssueListener& listener) {
   const auto count = static_cast<int>(program.instructions.size());
   const std::unique_ptr<Marks> times = device_.make_marks(start_mark(count), true);
-  job_.barrier();  // The ranks' clocks have nothing else in common.
+  job_.barrier();  // Gives the ranks' clocks a common origin.
   times->place(origin_mark, compute_stream);
   device_.synchronize();
   issue_all(program, times.get(), listener);

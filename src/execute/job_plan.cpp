@@ -81,7 +81,7 @@ class JobPlanner {
     return model;
   }
 
-  // The first rank searches. All then lower the plan from its text, so that none can know more of it than another.
+  // Rank 0 searches. All ranks then lower the plan from its JSON, so that they get identical programs.
   void share(PlannedModel& model) {
     std::string json = model.json;
     job_.broadcast(json);
@@ -117,7 +117,7 @@ class JobPlanner {
     return choices;
   }
 
-  // The most of any rank.
+  // The maximum over the ranks.
   int64_t library_bytes(const CompiledModel& model) const {
     const StateLayout& state = model.states[own_pipeline_rank(model)];
     const int64_t arenas = state.device_bytes + (device_.pools_share_memory() ? state.host_bytes : 0);

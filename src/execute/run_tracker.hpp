@@ -12,7 +12,7 @@ namespace tessera {
 // in communication, so each collective and exchange is followed by a mark that shows when it is over.
 class RunTracker {
  public:
-  // The marks are used in turn. A launch queue is full before they are all in use.
+  // A ring of marks, large enough that the GPU's launch queue fills first.
   static constexpr int marks_needed = 1024;
   RunTracker(const Program& program, Marks& marks);
 

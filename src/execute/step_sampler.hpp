@@ -14,7 +14,7 @@ namespace tessera {
 // waits for a mark. Another stream's work thus counts only for as long as it holds up the compute stream.
 class StepSampler {
  public:
-  // Of a job's steps, counted from 1.
+  // Whether this step of the job, counted from 1, is sampled.
   static bool samples(uint64_t step);
 
   StepSampler(const JobProgram& step, const StateLayout& layout, const Mesh& mesh, Device& device, const Job& job);

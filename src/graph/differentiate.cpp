@@ -72,7 +72,7 @@ std::vector<bool> needs_gradients(const Graph& graph) {
   return needed;
 }
 
-// Each gradient counts as an equal part of the backward pass, as it is in a product.
+// Each gradient counts as an equal part of the backward pass, as it is in a GEMM.
 Cost training_cost(const Graph& graph, const Node& node, const std::vector<bool>& needed) {
   int possible = 0, wanted = 0;
   for (const TensorId input : node.inputs) {

@@ -8,7 +8,7 @@
 namespace tessera::lowering {
 namespace {
 
-// How `layout` deals a tensor of this type out.
+// How the ranks' parts interleave in a tensor of this type that `layout` splits.
 kernels::Interleaving interleaving(const TensorType& type, const Layout& layout, int parts) {
   const std::vector<int64_t> segments = layout.segments.empty() ? std::vector<int64_t>{1} : layout.segments;
   kernels::Interleaving shape{element_count(Shape(type.shape.begin(), type.shape.begin() + layout.dimension)), parts};
@@ -60,7 +60,7 @@ class StepWriter {
     return copy;
   }
 
-  // Collectives want each member's part in one piece.
+  // Collectives need each member's part to be contiguous.
   Ref regrouped(Ref value, const TensorType& type, const Layout& layout, bool to_parts) {
     if (layout.kind != Layout::Kind::split) return value;
     const kernels::Interleaving shape = interleaving(type, layout, parts_);

@@ -105,7 +105,7 @@ class ListEmitter : public Emitter {
 
   void enter(size_t index, Pass pass) {
     index_ = index;
-    // A conversion serves one section, so that none keeps another's memory or sends it to another stage.
+    // Conversions are cached for one section only, so that none stays live across sections or crosses stages.
     if (std::exchange(writer_.section, node().section) != node().section) converted_.clear();
     writer_.pass = pass;
   }
@@ -120,7 +120,7 @@ class ListEmitter : public Emitter {
     return found != known.end() ? *found : known.emplace_back(convert(tensor, held_[tensor], wanted));
   }
 
-  // The last stage does it, whichever has computed the rows.
+  // The last stage copies the rows to the host, whichever stage computed them.
   void deliver(const Result& result) {
     const ShardedValue& host = held_[result.host];
     const ShardedValue rows = converted(result.tensor, host.sharding);
@@ -145,7 +145,7 @@ class ListEmitter : public Emitter {
         .count = type.elements(), .type = type.dtype, .b_type = type.dtype, .a = a.ref, .b = b.ref, .out = sum});
   }
 
-  // To the sharding in which the tensor's writer needs it.
+  // Converts a gradient to the sharding in which the tensor's producer needs it.
   void hand_back(TensorId gradient) {
     held_[gradient] = convert(gradient, held_[gradient], wanted_gradient_.at(sharded_.gradients.primal[gradient]));
   }
@@ -168,8 +168,8 @@ class ListEmitter : public Emitter {
     }
   }
 
-  // The weights' gradient hides the first communication of the input's. Without any it goes first, so that the input
-  // gradient's kernel is the last to need the output's gradient.
+  // The weight gradient overlaps the input gradient's first collective. If there is none, the weight gradient goes
+  // first, so that the input gradient's kernel is the last reader of the output's gradient.
   void both_gradients() {
     std::vector<Item>& items = writer_.list.items;
     const auto start = std::ssize(items);

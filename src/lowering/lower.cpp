@@ -50,7 +50,7 @@ class RankLowering {
   StateLayout state;
   std::map<std::string, UnplacedProgram> programs;  // By entry point.
 
-  // The policy counts bytes, and the arena also has gaps. Where those take it past the limit, the policy gets less.
+  // The policy ignores fragmentation. If that takes the arena past the limit, retry with a smaller budget.
   void place() {
     constexpr int most_attempts = 8;
     const int64_t limit = context_.sharded.plan.placement.device_bytes;
@@ -61,7 +61,7 @@ class RankLowering {
       if (counted > options.device_bytes) break;
       options.device_bytes = counted - std::max(state.device_bytes - limit, limit / 256 << attempt);
     }
-    // The least that the policy can take does not depend on the limit, so a refusal can name a budget that works.
+    // The policy's minimum does not depend on the limit, so a refusal can name a budget that works.
     options.device_bytes = 0;
     place_within(options);
   }
@@ -116,8 +116,7 @@ std::vector<RankLowering> write_all(const Context& context, const Schedule& sche
   return pipeline_ranks;
 }
 
-// The host and the device round differently, so the pipeline ranks that share a chunk must step it in the same kind of
-// place.
+// Host and device round differently, so pipeline ranks that share a chunk must all offload its update, or none.
 void place_all(const CompiledModel& model, std::vector<RankLowering>& pipeline_ranks) {
   for (std::vector<bool> stale(pipeline_ranks.size(), true); std::ranges::count(stale, true) > 0;) {
     for (size_t pipeline_rank = 0; pipeline_rank < pipeline_ranks.size(); ++pipeline_rank) {
@@ -139,7 +138,7 @@ void place_all(const CompiledModel& model, std::vector<RankLowering>& pipeline_r
   }
 }
 
-// Each would update its copy with its own microbatches, and the result would depend on the plan.
+// Several holders would each update a copy with their own microbatches, so the result would depend on the plan.
 void require_one_holder_of_states(const CompiledModel& model, const std::vector<RankLowering>& pipeline_ranks) {
   for (const StateTensor& state : model.graph.states) {
     const int buffer = model.ports.places.at(state.tensor).buffer;

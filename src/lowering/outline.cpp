@@ -45,8 +45,8 @@ class Outliner {
     return graph_.sections[item.section] + passes.at(static_cast<size_t>(item.pass));
   }
 
-  // A run is one routine's kernels, or one other item. Kernels that a collective leaves free to start are a run of
-  // their own, so that they need not wait for it.
+  // A run is one routine's kernels, or one other item. Kernels that do not depend on a pending collective form a run of
+  // their own, so that they overlap it.
   void find_runs() {
     std::set<int> arriving;
     const Item* previous = nullptr;

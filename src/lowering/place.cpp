@@ -31,8 +31,8 @@ int64_t place_pool(Program& program, Pool pool, const std::vector<Lifetime>& lif
 
 }  // namespace
 
-// An instruction beside the compute stream counts as running until that stream needs its result, unless `held_until`
-// says otherwise. Reusing its buffers any sooner would be safe, but would make computation wait for it.
+// An instruction on a side stream keeps its buffers live until the compute stream needs its result, unless `held_until`
+// says otherwise. Reusing them sooner would be safe, but would stall the compute stream.
 std::vector<Lifetime> lifetimes_of(const UnplacedProgram& unplaced) {
   const Program& program = unplaced.program;
   const std::vector<std::vector<Touch>> touches = touches_of(program);

@@ -41,7 +41,7 @@ PortLayout lay_out_ports(const ShardedGraph& sharded);
 // A program without events, whose transient buffers have no place yet.
 struct UnplacedProgram {
   Program program;
-  // Buffers that another stream uses last, and the instruction through which they keep their place for it.
+  // By buffer whose last use is on a side stream: the instruction through which it stays live.
   std::map<int, int> held_until;
 
   int size() const { return static_cast<int>(program.instructions.size()); }
@@ -51,8 +51,8 @@ struct UnplacedProgram {
   }
 };
 
-// A pipeline rank's actions and messages, as if all model state were always whole on it. The first buffers only stand
-// for that state, at the numbers that Placeholders gives.
+// A pipeline rank's actions and messages, as if all model state were always whole on its device. The first buffers are
+// placeholders for that state, numbered as in Placeholders.
 struct SymbolicProgram : UnplacedProgram {
   std::vector<ProgramPoint> points;  // One for each instruction.
 };
@@ -70,7 +70,7 @@ struct Placeholders {
   int chunks, ports;
 };
 
-// One for each pipeline rank. The two ends of a message take its place from one timeline, so they cannot disagree.
+// One for each pipeline rank. Both ends of a message order it by one shared timeline, so they always match.
 std::vector<SymbolicProgram> write_symbolic_programs(const Context& context, const OutlinedCode& outline,
                                                      const Schedule& schedule);
 AccessTrace trace_accesses(const Context& context, const SymbolicProgram& symbolic, int pipeline_rank);
@@ -78,8 +78,7 @@ AccessTrace trace_accesses(const Context& context, const SymbolicProgram& symbol
 // `used` says of each placeholder whether any of the rank's symbolic programs touches it.
 StateLayout lay_out_state(const Context& context, const std::vector<bool>& used, int pipeline_rank,
                           std::vector<ChunkPlacement> placements);
-// Adds to the symbolic program all that moves, reduces and updates model state. Without training, a step only sums the
-// loss.
+// Adds the instructions that move, reduce and update model state. Without training, a step only sums the loss.
 UnplacedProgram build_step(const Context& context, const SymbolicProgram& symbolic, int pipeline_rank,
                            const StateLayout& state, const std::vector<Residency>& residencies, bool training);
 UnplacedProgram build_weight_sync(const Context& context, int pipeline_rank, const StateLayout& state);

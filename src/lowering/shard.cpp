@@ -20,7 +20,7 @@ ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const P
     if (result.host != no_tensor) shardings[result.host] = rows_sharding(plan.mesh);
   }
   std::set<TensorId> states_seen;
-  // Backwards, so that a parameter's first user has the last word.
+  // Backwards, so that a parameter's first user decides its sharding.
   for (size_t index = graph.nodes.size(); index-- > 0;) {
     const Node& node = graph.nodes[index];
     const Strategy& strategy = plan.strategies[index];

@@ -36,7 +36,7 @@ void StateWriter::communicate(const Collective& collective) {
   unplaced.program.instructions.push_back({communicator_stream(collective.communicator), collective});
 }
 
-// Copies along these axes are about to be summed.
+// Zeroes all but the first replica along these axes, so that the sum that follows counts the data once.
 void StateWriter::keep_first(Axes axes, Ref data, int64_t bytes) {
   if (axes == 0) return;
   const Ref position = position_along(axes, context_.model.graph);
@@ -112,18 +112,18 @@ void StateWriter::add_squares(Stream stream, int chunk, Ref shard) {
   launch(stream, sum);
 }
 
-// The squares are apart from the loss, so that the streams that add to them need not wait for each other.
+// The gradient's sum of squares has its own buffer, so that streams adding to it and to the loss need not wait.
 void StateWriter::begin_step(bool training) {
   copy(port(PortLayout::host_feeds), port(PortLayout::feeds), port_bytes(PortLayout::feeds));
   launch(compute_stream, kernels::Zero{.bytes = port_bytes(PortLayout::totals), .out = port(PortLayout::totals)});
   if (!training) return;
-  // Here rather than after the update, so that the forward pass hides it.
+  // Here rather than after the update, so that the all-gathers overlap the forward pass.
   gather_lasting_weights(false);
   squares_ = unplaced.add_buffer("gradient squares", sizeof(double), BufferUse::scratch);
   launch(compute_stream, kernels::Zero{.bytes = sizeof(double), .out = squares_});
 }
 
-// Each pipeline rank gets the same bits, and so takes the same step. The first counts them in the norm.
+// Every holder gets the same bits, and so makes the same update. Only the first adds them to the gradient norm.
 void StateWriter::sum_across_pipeline(int chunk) {
   const std::vector<int>& pipeline_ranks = context_.model.chunk_pipeline_ranks[chunk];
   const int64_t bytes = gradient_shard_bytes(chunk);
@@ -179,7 +179,7 @@ Ref StateWriter::rounded_weights(int chunk) {
   if (own.compute == DType::f32) return {};
   if (!on_host(chunk) || state_.placements[chunk].weights == WeightPlacement::host_shard)
     return state_.chunks[chunk].shard;
-  // Three take turns, so that the host steps one chunk while others travel.
+  // Triple buffering, so that the host updates one chunk while others are copied to the device.
   staged_.push_back(add_weights(chunk, "leaving", own.shard_elements() * size_of(own.compute), Pool::host));
   if (staged_.size() > 3) staged_.pop_front();
   for (const Ref& staged : staged_) unplaced.held_until[staged.slot] = unplaced.size();

@@ -22,14 +22,13 @@ class StateWriter {
   const std::vector<Ref>& draining() const { return draining_; }
 
   void begin_step(bool training);
-  // Sums the gradients of chunks that several pipeline ranks hold, then the results and the gradient norm over all
-  // ranks.
+  // All-reduces the gradients of chunks that pipeline ranks share, then the results and the gradient norm.
   void sum_totals(bool training);
   bool trains(int chunk) const { return state_.chunks[chunk].master && !chunk_at(chunk).frozen(); }
   void update(int chunk);
   // From the master weights to this rank's shard.
   void sync_weights(int chunk);
-  // From the shards to the chunks that are always whole.
+  // All-gathers the chunks that are always kept whole.
   void gather_lasting_weights(bool frozen_too);
 
  private:

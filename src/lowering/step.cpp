@@ -28,7 +28,7 @@ class StepBuilder {
     std::vector<const Residency*> last_gradient(state_.chunks.size());
     for (const Residency& residency : residencies) {
       arriving[residency.from].push_back(&residency);
-      if (!residency.gradient) continue;  // Weights are clean, and are dropped.
+      if (!residency.gradient) continue;  // Weights are unmodified, so they need no write-back.
       leaving[residency.last_use].push_back(&residency);
       last_gradient[residency.chunk] = &residency;
     }
@@ -73,7 +73,7 @@ class StepBuilder {
   StateWriter writer_;
   UnplacedProgram& unplaced_;
   std::vector<Ref> real_;                   // For each of the symbolic program's buffers, what it is at this point.
-  std::vector<std::pair<Ref, int>> holds_;  // A buffer, and the point through which it keeps its place.
+  std::vector<std::pair<Ref, int>> holds_;  // A buffer, and the point through which it stays live.
 };
 
 }  // namespace

@@ -11,7 +11,7 @@
 namespace tessera::lowering {
 namespace {
 
-// Where a value is that is not an activation, and how far that moves from one microbatch to the next.
+// The location of a value other than an activation, and its stride from one microbatch to the next.
 struct Place {
   Ref ref;
   int64_t stride = 0;
@@ -37,7 +37,7 @@ std::map<int, Place> lasting_places(const Context& context) {
   return places;
 }
 
-// Only the order of these estimates matters: to speed, and to how long a received tensor waits.
+// These estimates only order the messages, which affects speed and how long a received tensor stays live.
 std::vector<std::vector<Span>> estimated_times(const ShardedGraph& sharded, const Schedule& schedule) {
   // Without backward passes to hold it back, a cheaper stage would run ever further ahead, and its results pile up.
   const auto is_forward = [](const Action& action) { return action.pass == Pass::forward; };
@@ -78,8 +78,7 @@ struct PendingMessage {
   int peer = 0, value = 0, microbatch = 0;
 };
 
-// The messages between two pipeline ranks at one time are one exchange, and every pipeline rank takes its exchanges in
-// this order.
+// The messages between two pipeline ranks at one time form one exchange. All ranks issue exchanges in this order.
 struct ExchangeOrder {
   int64_t time = 0;
   int order = 0;  // Upstream first, so that a pipeline rank can receive its next input before it sends its last result.
@@ -140,8 +139,8 @@ class SymbolicWriter {
     symbolic_.program.buffers.assign(Placeholders(context.model).count(), {.persistent = true});
   }
 
-  // Whatever a message depends on has an earlier place in the order, so there is no deadlock. A receive precedes the
-  // action during which it is due.
+  // Whatever a message depends on has an earlier place in the order, so there is no deadlock. A receive is posted
+  // before the action during which it is expected to arrive.
   SymbolicProgram run(const std::vector<Action>& actions) {
     const auto& pending = messages_.pending[pipeline_rank_];
     auto next = pending.begin();
@@ -185,7 +184,7 @@ class SymbolicWriter {
   }
 
   void exchange(const std::vector<PendingMessage>& pending) {
-    // Two communicators take the links in turn, so that traffic with one neighbour does not queue behind the other's.
+    // Links alternate between two communicators, so that one neighbour's traffic does not queue behind the other's.
     const auto [low, high] = std::minmax(pipeline_rank_, pending.front().peer);
     const bool odd = (high == low + 1 ? low : high) % 2 == 1;
     Exchange exchange{context_.communicators.across_pipeline(0, odd ? "odd links" : "even links")};
@@ -234,7 +233,7 @@ class SymbolicWriter {
     return found->second;
   }
 
-  // From the code and the stages' places alone, so that the verifier checks the schedule against them.
+  // Derived from the code and the stages' ranks alone, so that the verifier's check of the schedule is independent.
   void expect_all_work() {
     const auto is_call = [](const auto& part) { return std::holds_alternative<RoutineCall>(part); };
     for (const auto& [part, code] : outline_.code) {
@@ -256,7 +255,7 @@ class SymbolicWriter {
   ProgramPoint now_;
   std::map<std::pair<int, int>, Ref> activations_;  // By microbatch and value.
   std::map<int, int> routines_;                     // From the outline's numbers to the program's.
-  std::vector<int> sent_;                           // Buffers that may be on their way until the action ends.
+  std::vector<int> sent_;                           // Buffers whose sends may be in flight until the action ends.
 };
 
 }  // namespace

@@ -22,7 +22,7 @@ void settle(ChunkPlacement& placement, const ChunkBytes& chunk, const PlacementO
     placement.keep_gradient = KeepFor::step;  // It is its own shard.
 }
 
-// From the end, because the last layers' gradients are finished first and have longest to travel.
+// From the end, because the last layers' gradients are finished first and have the most time to transfer.
 std::vector<bool> last_share(const AccessTrace& trace, double fraction, int64_t ChunkBytes::*bytes) {
   double wanted = 0;
   for (const ChunkBytes& chunk : trace.chunks) wanted += fraction * static_cast<double>(chunk.*bytes);
@@ -53,7 +53,7 @@ std::vector<ChunkPlacement> static_placements(const AccessTrace& trace, const Pl
   return placements;
 }
 
-// Each step down takes one more chunk's optimizer state to the host, from the end, and then one more chunk's weights.
+// Each step offloads one more chunk's optimizer state, from the end; after all of those, one more chunk's weights.
 std::vector<ChunkPlacement> placements_after(int64_t steps, const AccessTrace& trace, const PlacementOptions& options) {
   const int64_t count = std::ssize(trace.chunks);
   std::vector<ChunkPlacement> placements(

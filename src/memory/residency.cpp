@@ -9,7 +9,7 @@ namespace tessera {
 namespace {
 
 constexpr int none = -1;
-constexpr int farthest_visits = 2;  // By which a transfer may lead or trail its computation.
+constexpr int farthest_visits = 2;  // Sections by which a transfer may lead or trail its computation.
 
 // A chunk's weights are copy 2 * chunk, and its gradient the next.
 std::vector<int64_t> copy_bytes(const AccessTrace& trace, const std::vector<ChunkPlacement>& placements) {
@@ -72,7 +72,7 @@ class ResidencyPlanner {
     return kept_for(copy) != KeepFor::microbatch || points_[use].microbatch == points_[next].microbatch;
   }
 
-  // Belady's rule. A copy that is chosen to leave has in fact left after its last use.
+  // Belady's rule. An evicted copy's residency ends at its last use, not at the point of eviction.
   void fetch_on_demand(int64_t limit) {
     std::vector<std::vector<int>> coming_uses(bytes_.size());
     for (int now = static_cast<int>(points_.size()); now-- > 0;) {
@@ -148,7 +148,7 @@ class ResidencyPlanner {
     }
   }
 
-  // A copy that would come back as soon as it has left stays instead, unless the user wants gradients reduced.
+  // Merges back-to-back residencies of a copy, except for gradients that are reduced every microbatch.
   std::vector<Residency> joined_residencies() const {
     std::vector<Residency> joined;
     std::vector<size_t> place(residencies_.size());
@@ -188,7 +188,7 @@ Residencies plan_residencies(const AccessTrace& trace, const std::vector<ChunkPl
   return ResidencyPlanner(trace, placements, options).run();
 }
 
-// What a usual section needs, once on its way in and once on its way out.
+// Twice the bytes of a typical section (the upper quartile): once for prefetch and once for write-back.
 int64_t transfer_room(const AccessTrace& trace, const std::vector<ChunkPlacement>& placements,
                       const PlacementOptions& options) {
   const std::vector<int64_t> bytes = copy_bytes(trace, placements);

@@ -122,7 +122,7 @@ class RankBalancer {
     return rounded;
   }
 
-  // The ranks from the dearest down, and then the dearest stage.
+  // Compared lexicographically: the ranks' loads in descending order, then the largest stage cost.
   std::vector<int64_t> badness(const std::vector<int>& starts) const {
     std::vector<int64_t> order = loads(starts);
     std::ranges::sort(order, std::greater());
@@ -133,7 +133,7 @@ class RankBalancer {
     return order;
   }
 
-  // From a stage of a dearest rank to a stage nearby, which shifts the cuts between them.
+  // From a stage of a most loaded rank to a stage nearby, which shifts the cuts between them.
   bool move_one_section(std::vector<int>& starts) const {
     const std::vector<int64_t> now = loads(starts);
     const int stages = static_cast<int>(rank_of_.size()), reach = std::min(ranks_, 16);

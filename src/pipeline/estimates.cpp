@@ -6,8 +6,8 @@
 namespace tessera::pipeline {
 namespace {
 
-// With few microbatches, a step lasts as long as the first one's way there and back. `path` is the share of a
-// microbatch's work that lies on that way.
+// With few microbatches, the step time is bounded by the first one's forward and backward passes through all stages.
+// `path` is the share of a microbatch's work that lies on that critical path.
 double at_least_the_path(double idle, const Counts& counts, double path) {
   const double followers = (counts.microbatches - 1) * path / counts.virtual_stages;
   return std::max(idle, counts.ranks * path + followers + (1 - path) / counts.virtual_stages - counts.microbatches);
@@ -35,7 +35,7 @@ Figures estimate_interleaved(const Counts& counts, int rank) {
 
 Figures estimate_chimera(const Counts& counts, int rank) {
   const auto units = static_cast<double>(ceil_divide(counts.microbatches, counts.ranks));
-  const int odd = counts.microbatches % 2;  // It costs as much as a pair.
+  const int odd = counts.microbatches % 2;  // An unpaired microbatch costs as much as a pair.
   const double unfilled = units - static_cast<double>(counts.microbatches + odd) / counts.ranks;
   const double idle = odd + (counts.ranks - 2) * ((units + 1) / 3 + unfilled / 2);
   const int from_end = std::min(rank, counts.ranks - 1 - rank);

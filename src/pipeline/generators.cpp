@@ -61,8 +61,8 @@ std::vector<Action> interleaved(const Counts& counts, int rank) {
   return alternate(in_rounds(counts, rank, rounds), before_last_lap + 2 * (counts.ranks - 1 - rank));
 }
 
-// Even microbatches travel from rank 0 and odd ones towards it. Each has an entry slot and moves on by one stage in
-// every slot, there and back, so the order of the slots respects all dependencies.
+// Even microbatches enter at rank 0 and odd ones at the last. Each has an entry slot and moves on by one stage in every
+// slot, there and back, so the order of the slots respects all dependencies.
 std::vector<Action> chimera(const Counts& counts, int rank) {
   const int ranks = counts.ranks;
   std::vector<std::pair<int, Action>> slots;
@@ -79,7 +79,7 @@ std::vector<Action> chimera(const Counts& counts, int rank) {
   return actions;
 }
 
-// 1F1B, in which rank d keeps d weight gradients back to fill the time when the pipeline drains.
+// 1F1B, in which rank d defers d weight gradients to fill the bubble when the pipeline drains.
 std::vector<Action> zero_bubble_h1(const Counts& counts, int rank) {
   std::vector<Action> actions;
   int finished = 0;

@@ -20,7 +20,7 @@ std::vector<Action> chimera(const Counts& counts, int rank);
 std::vector<Action> zero_bubble_h1(const Counts& counts, int rank);
 std::vector<Action> zero_bubble_v(const Counts& counts, int rank);
 
-// What each of those comes to: see ScheduleOutline.
+// One rank's closed-form figures: see ScheduleEstimate.
 struct Figures {
   double idle = 0;
   int held = 0;

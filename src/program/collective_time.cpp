@@ -8,7 +8,7 @@
 namespace tessera {
 namespace {
 
-// Rounds that double or halve the data.
+// Rounds of recursive doubling or halving.
 double rounds_for(int64_t members) { return static_cast<double>(std::bit_width(static_cast<uint64_t>(members - 1))); }
 
 // Each rank sends every part to its owner at once.
@@ -28,8 +28,8 @@ TransferCost shift_cost(double bytes, const Spread& group, const Cluster& cluste
   return {cluster.between_nodes.latency + std::max(within, between), within, between};
 }
 
-// A gather or a scatter: each rank passes on all parts but one. There is a ring for each member of a node, and each
-// ring leaves the node through another member's port.
+// An all-gather or a reduce-scatter: each rank passes on all parts but one. There is a ring for each member of a node,
+// and each ring leaves the node through another member's port.
 TransferCost ring_cost(double bytes, const Spread& group, const Cluster& cluster) {
   const double moved = bytes * (group.members - 1) / group.members;
   const double leaving = group.nodes > 1 ? moved / group.fewest : 0;

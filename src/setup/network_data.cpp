@@ -142,7 +142,7 @@ class NetworkData {
     }
   }
 
-  // The deck may ask for more or less than the weights came with.
+  // Stored statistics are reused where the deck asks for them; those that are missing are measured.
   Normalization for_training(const SampleData& train) const {
     const Normalize wanted = setup_.settings.data.normalize;
     const bool inputs = wanted == Normalize::inputs || wanted == Normalize::both;

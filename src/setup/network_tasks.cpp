@@ -79,7 +79,7 @@ class NetworkTask : public Task {
   }
   std::optional<int64_t> tokens_per_sample(const DataSettings& /*data*/) const override { return std::nullopt; }
 
-  // Weights from model.init_from suit the values that they were trained on, so a deck that is silent keeps to those.
+  // Weights from model.init_from expect the normalisation of their training, so data.normalize defaults to that.
   void inherit_settings(RunSetup& setup) const override {
     const std::string key = "data.normalize";
     const std::optional<std::filesystem::path>& source = setup.settings.model.init_from;

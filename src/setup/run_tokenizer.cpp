@@ -22,7 +22,7 @@ TokenReadingModel model_at_start(const RunSetup& setup) {
     const auto unchanged = [&](const char* key) { return same_value(setup.header.deck, current, key); };
     model.name = setup.checkpoint->string();
     model.files = stored_model_files(setup.header);
-    // A run that goes on with the data from which it has learnt everything cannot be misled by it.
+    // A run trained from scratch that resumes on the same data cannot have a tokenizer mismatch.
     model.trained = !setup.training || settings.init_from || !unchanged("data.train") || !unchanged("data.format");
     model.takes_tokenizer &= setup.training;
     reads_deck = setup.training && !unchanged("model.tokenizer");

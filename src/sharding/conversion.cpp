@@ -18,7 +18,7 @@ std::optional<CollectiveKind> collective_between(const Layout& from, const Layou
   return to.kind == split ? CollectiveKind::all_to_all : CollectiveKind::all_gather;
 }
 
-// An earlier axis cuts a dimension first, so it cannot change one that a later axis has cut and goes on cutting.
+// Earlier axes split a dimension first, so a step cannot change a dimension that a later axis keeps split.
 bool cuts_last(const Sharding& start, const ConversionStep& step) {
   for (int axis = std::countr_zero(step.axes); axis < most_axes; ++axis) {
     const Layout& later = start[axis];

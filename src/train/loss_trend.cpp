@@ -6,7 +6,7 @@
 namespace tessera {
 namespace {
 
-// Noise goes both ways, unlike a trend. A loss that has fallen far below the first wanders more for its size.
+// Noise is the smaller of the mean rise and fall, which excludes a trend. `wander` allows for a very small loss.
 double loss_bound(const LossTrend& trend, double factor, double noises) {
   const double wander = std::min(trend.first / 100, trend.lowest / 2);
   return factor * trend.lowest + noises * std::min(trend.rise, trend.fall) + wander;
@@ -38,7 +38,7 @@ void follow_loss(LossTrend& trend, int64_t step, double loss, int64_t last_saved
     move(trend.rise, std::max(change, 0.0), 0.05);
     move(trend.fall, std::max(-change, 0.0), 0.05);
   }
-  // The longer a run, the luckier its best few steps, so the level is taken over more of them.
+  // The minimum of a noisy mean drifts down as a run gets longer, so the level averages over more steps.
   if (trend.blew_up_at == 0) move(trend.level, value, std::clamp(10 / static_cast<double>(trend.steps), 0.005, 0.1));
   trend.lowest = std::min(trend.lowest, trend.level);
   trend.last = loss;

@@ -6,7 +6,7 @@
 
 namespace tessera {
 
-// Adds the training loss of a step. It is that of the weights before the step, so a usual one vouches for `last_saved`.
+// Adds a step's training loss. It is measured before the update, so a normal one marks `last_saved` as good.
 void follow_loss(LossTrend& trend, int64_t step, double loss, int64_t last_saved);
 
 // Whether the last loss was near the lowest, allowing for noise.

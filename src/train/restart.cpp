@@ -20,7 +20,7 @@ std::string full_name(const fs::path& file) {
   return error ? file.string() : full.string();
 }
 
-// The same line starts a branch and continues it, so the key may stay in the deck.
+// The same command starts a branch and continues it, so the key may stay in the deck.
 void require_same_beginning(const RunSetup& setup, const DeckValues& current) {
   const std::optional<fs::path>& source = setup.settings.checkpoint.restart_from;
   const std::string& began = setup.header.branched_from;
@@ -48,7 +48,7 @@ void begin_branch(const RunSetup& setup, int64_t last_step, CheckpointHeader& he
   header.trend = {};
 }
 
-// The checkpoint's deck, in this job's spelling where one has `auto` and the other the step that it stands for.
+// The checkpoint's deck, with this job's value wherever one has `auto` and the other the step that it resolves to.
 DeckValues respelt(const CheckpointHeader& stored, const CheckpointHeader& current) {
   DeckValues deck = stored.deck;
   const auto respell = [&](const char* key, const auto& meaning_of_auto) {
@@ -135,7 +135,7 @@ void forget_loss_trend(CheckpointHeader& header) {
   header.trend = {};
 }
 
-// A job that leaves these keys out removes nothing that the one before would have kept.
+// If the deck omits these keys, keep every checkpoint that the previous job would have kept.
 void inherit_retention(RunSetup& setup) {
   const DeckValues& stored = setup.header.deck;
   const auto inherit = [&](const char* key) {
@@ -147,7 +147,7 @@ void inherit_retention(RunSetup& setup) {
   setup.settings = setup.deck.settings(setup.training);
 }
 
-// To forget an override is not to ask that what it kept be removed.
+// Dropping a command-line checkpoint.keep must not delete the checkpoints that it kept.
 bool falls_back_to_fewer(const RunSetup& setup) {
   const int64_t before = std::stoll(setup.header.deck.at("checkpoint.keep")), now = setup.settings.checkpoint.keep;
   return drops_override(setup, "checkpoint.keep") && now > 0 && (before == 0 || before > now);

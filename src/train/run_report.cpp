@@ -104,7 +104,7 @@ MetricsFile open_metrics(const std::filesystem::path& file, const RunReport::Fac
 
 RunReport::RunReport(std::filesystem::path directory, const Facts& facts, const std::string& plan)
     : directory_(std::move(directory)), facts_(facts), metrics_(open_metrics(directory_ / "metrics.csv", facts)) {
-  // If this job is killed, an earlier one's verdict must not stand for it.
+  // If this job is killed, an earlier job's summary must not be mistaken for its own.
   make_way(directory_ / "summary.json", summary_output);
   std::filesystem::remove(directory_ / "summary.json");
   make_way(directory_ / "jobs.csv", job_list_output);

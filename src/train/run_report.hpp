@@ -12,8 +12,7 @@
 
 namespace tessera {
 
-// What one job tells its user: the progress line, plan.json, metrics.csv, jobs.csv and summary.json. Only rank 0 has
-// one.
+// One job's progress line, plan.json, metrics.csv, jobs.csv and summary.json. Only rank 0 has one.
 class RunReport {
  public:
   struct Facts {

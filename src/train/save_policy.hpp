@@ -9,12 +9,12 @@
 
 namespace tessera {
 
-// Which steps the deck wants saved for their own sake, and which are kept. Clocks and the user's requests are
-// StopControl's.
+// Which steps are saved by step count or validation loss, and which are kept. StopControl handles saves by time and on
+// request.
 class SavePolicy {
  public:
   SavePolicy() = default;
-  // Makes a milestone of a best step in `header` that no longer compares. `validation` may be null.
+  // If the validation data has changed, turns `header`'s best step into a milestone. `validation` may be null.
   SavePolicy(const Settings& settings, const DataSource* validation, CheckpointHeader& header);
 
   // Whether the step that `header` has just reached is the best so far, which it then records there.
@@ -22,7 +22,7 @@ class SavePolicy {
   // Whether that step is to be saved. Also records it if it is the best.
   bool wants(CheckpointHeader& header, std::optional<double> validation_loss) const;
 
-  // While the job goes on, the last checkpoint that is known to be good stays: the next loss may condemn a newer one.
+  // During the job the last known good checkpoint is kept, since the next loss may show a newer one to be bad.
   Retention retention(const CheckpointHeader& header) const;
   Retention final_retention(const CheckpointHeader& header, bool finished) const;
 

@@ -33,7 +33,7 @@ bool mpirun_would_cut_off(double seconds) {
   return terminal >= 0 && seconds > 1;
 }
 
-// `touch` and `echo` leave nothing in it. Anything more may be a file of the user's that has the name by chance.
+// `touch` and `echo` write at most a newline. A larger file may be the user's own, with this name by chance.
 void withdraw_request(const fs::path& file, std::error_code& error) {
   if (!fs::is_regular_file(file, error) || fs::file_size(file, error) <= 1) {
     fs::remove(file, error);

@@ -21,7 +21,7 @@ bool is_ignored(int number) {
   return sigaction(number, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
 }
 
-// A script's background job is started with SIGINT ignored, to spare it the script's Ctrl-C. `kill` still means it.
+// A script's background job is started with SIGINT ignored, to spare it the script's Ctrl-C. `kill -INT` still counts.
 bool is_meant_for_this_job(const siginfo_t& interrupt) {
   return !keyboard_is_ignored || interrupt.si_code != SI_KERNEL;
 }
@@ -56,7 +56,7 @@ void listen_for_interrupts() {
 
 }  // namespace
 
-// No handler may interrupt a kernel: oneDNN's products point the stack into the heap, which a signal's frame would
+// No handler may interrupt a kernel: oneDNN's GEMMs point the stack into the heap, which a signal's frame would
 // overwrite. So the signals stay blocked in this thread and in all that it starts. The handler only serves threads that
 // a library started while it was being loaded.
 void catch_stop_signals() {

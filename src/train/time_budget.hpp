@@ -5,7 +5,7 @@
 
 namespace tessera {
 
-// What a job must keep in hand to take one more step and still save before its limit. Times are in seconds.
+// Whether a job can take one more step and still save before its time limit. Times are in seconds.
 class TimeBudget {
  public:
   TimeBudget(double limit, int64_t checkpoint_bytes, int64_t validation_batches)

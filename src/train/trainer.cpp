@@ -71,7 +71,7 @@ class Trainer {
   }
 
  private:
-  // A job that died between its last save and its summary leaves that much to do.
+  // A job that died between its last save and its summary still has the summary to write.
   bool nothing_to_do() const {
     if (unsaved_ || header_.step < last_step_) return false;
     std::array<int64_t, 1> reported = {job_.rank() == 0 && RunReport::says_finished(directory(), header_.step)};
@@ -91,7 +91,7 @@ class Trainer {
     if (claim_ != nullptr) claim_->require_held();
   }
 
-  // Rank 0 changes the run directory, as long as that is this job's.
+  // Rank 0 writes to the run directory, after checking that this job still holds its claim.
   void write(const std::function<void()>& change) const {
     job_.on_first_rank([&] {
       require_claim();
@@ -110,7 +110,7 @@ class Trainer {
     require_room_for_checkpoints(directory(), saves ? files : 0, bytes, job_);
   }
 
-  // Gives up the checkpoint that was held back in case of a blow-up, or says that there was one.
+  // Removes the extra checkpoint that was kept in case of a loss blow-up, or reports the blow-up.
   void conclude(Ending& ending) {
     const bool finished = ending.status == ExitStatus::finished;
     if (holds_back_) rotate(policy_.final_retention(header_, finished));
@@ -344,7 +344,7 @@ class Trainer {
   std::unique_ptr<StopControl> control_;
 };
 
-// A directory that may not be written needs no guard, and may hold a finished run.
+// A directory that may not be written needs no claim, and may hold a finished run.
 std::unique_ptr<RunClaim> claim_directory(const std::filesystem::path& directory, const Job& job) {
   std::unique_ptr<RunClaim> claim;
   job.on_first_rank([&] {

@@ -12,13 +12,13 @@
 namespace tessera {
 namespace {
 
-// One reading of data.train.
+// One interpretation of data.train: its files and its packing.
 struct TrainingChoice {
   HeldOut files;
   bool truncates_text = false;
 };
 
-// First the reading of a new run, then those with which the checkpoint's run may have begun.
+// First a new run's interpretation, then those with which the checkpoint's run may have begun.
 std::vector<TrainingChoice> choices_for(const RunSetup& setup) {
   const DataSettings& data = setup.settings.data;
   std::vector<TrainingChoice> choices = {{hold_out(data.train, data.validation, data.format)}};
@@ -31,7 +31,7 @@ std::vector<TrainingChoice> choices_for(const RunSetup& setup) {
   return choices;
 }
 
-// Such a run needs a trial of both packings only if its list has conversations.
+// Older runs truncated long texts under automatic packing. That only matters if the data has documents.
 bool may_truncate_text(const RunSetup& setup, const RunData& data) {
   return setup.header.data.truncates_text && setup.settings.data.packing == Packing::automatic && data.has_documents &&
          std::ranges::count(setup.settings.run.allow_change, "data.packing") == 0;
@@ -76,7 +76,7 @@ std::vector<HashedItems> hash_files(const DataSource& data, const Job& job) {
   return rehashed(data, std::move(files), job);
 }
 
-// Where the items differ from the hashes, by their first.
+// The first item of each range whose hash has changed.
 std::vector<int64_t> differences(const std::vector<HashedItems>& before, const std::vector<HashedItems>& now) {
   std::vector<int64_t> starts;
   for (size_t file = 0; file < before.size(); ++file) {
@@ -114,7 +114,7 @@ void TrainingData::open(const RunSetup& setup) {
       if (older) choices.insert(choices.begin() + static_cast<int64_t>(index) + 1, {choice.files, true});
       const bool same = found == setup.header.data_fingerprint;
       if (index > 0 && !same) continue;
-      // Where both packings give the same samples, the run need not be told apart any longer.
+      // If both packings give the same samples, the run no longer needs the `truncates_text` flag.
       const bool differs = !data_.train || found != fingerprint_ || opened.train->samples() != train().samples();
       record_ = {.held_out = choice.files.left_out, .truncates_text = choice.truncates_text && differs};
       data_ = std::move(opened);

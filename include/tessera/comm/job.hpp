@@ -17,7 +17,7 @@ class SharedError : public Error {
   using Error::Error;
 };
 
-// A group of MPI ranks, for the host's own agreements. Every call but the getters is collective.
+// A group of MPI ranks, for host-side coordination. Every call but the getters is collective.
 class Job {
  public:
   // Starts MPI on first use. Only the thread that did so may communicate.
@@ -45,8 +45,8 @@ class Job {
   // Empty on the other ranks.
   std::vector<std::string> gather_on_first(const std::string& text) const;
 
-  // Runs `work`, which must not communicate, on every rank. If it throws anywhere, every rank throws the lowest
-  // such rank's error as a SharedError. Ranks that are done have heartbeats for as long as all the others do.
+  // Runs `work`, which must not communicate, on every rank. If it throws anywhere, every rank throws the lowest such
+  // rank's error as a SharedError. Waiting ranks keep their heartbeat while all the working ones advance.
   void agree(const std::function<void()>& work) const;
   // The same, with rank 0 alone doing the work.
   void on_first_rank(const std::function<void()>& work) const;

@@ -50,7 +50,7 @@ struct BFloat16 {
   TESSERA_SHARED explicit operator float() const { return same_bits<float>(static_cast<uint32_t>(bits) << 16); }
 };
 
-// For code that takes whatever is not bf16 for f32. Unlike a comparison, it fails on any third type.
+// For code that handles only bf16 and f32. Unlike a comparison, it fails on any other type.
 inline bool is_bf16(DType type) {
   switch (type) {
     case DType::bf16: return true;

@@ -4,7 +4,7 @@
 
 namespace tessera {
 
-// Only one rank speaks for a job; the others are silenced at start-up.
+// Only rank 0 logs; the others are silenced at start-up.
 void silence_log();
 
 // Where standard output carries a JSON document, notes move to standard error.

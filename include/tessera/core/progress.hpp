@@ -7,8 +7,8 @@
 // What this rank is doing, and whether it still advances. The watchdog and the crash report read it.
 namespace tessera {
 
-// The rank has advanced. Any thread may say so, for a few nanoseconds; every loop that can take long must.
-// Within Job::agree, the beats of the main thread also count for the ranks that wait for this one.
+// Records progress. It takes nanoseconds, on any thread; every loop that can take long must call it. Within Job::agree,
+// the beats of the main thread also count for the ranks that wait for this one.
 void heartbeat();
 // The same, and from now on the rank is doing `activity`: a literal such as "saving a checkpoint".
 void heartbeat(const char* activity);

@@ -7,10 +7,10 @@ namespace tessera {
 
 enum class StandardStream { output, error };
 
-// Call it first. The next file to be opened would otherwise get a closed one's number, and the log with it.
+// Call it first. Otherwise the next file opened would reuse a closed stream's descriptor, and receive the log.
 void occupy_closed_streams();
 
-// From now on nothing waits long for a reader. What a blocked stream does not take is kept for it, up to 1 MiB.
+// From now on writes do not block for long. Up to 1 MiB is buffered for each blocked stream.
 void never_wait_for_readers();
 
 // Never throws. Any thread may call it.

@@ -62,8 +62,8 @@ class DataSource {
   // Changes with the samples, not with the files' names, places or formats. It costs a bounded number of reads.
   virtual std::string fingerprint() const = 0;
   virtual std::vector<DataFile> files() const = 0;
-  // Of these items, however the files cut or store them. It costs a bounded number of reads. Checkpoints store it, so
-  // it can never change.
+  // A hash of these items, however the files cut or store them. It costs a bounded number of reads. Checkpoints store
+  // it, so it can never change.
   virtual uint64_t hash(Range items) const = 0;
   // For the log, such as "1.2M tokens in 4687 samples".
   virtual std::string summary() const = 0;

@@ -12,8 +12,7 @@
 
 namespace tessera {
 
-// Refuses an existing file, unless it is empty or holds only /predictions, and none of the patterns `inputs` matches
-// it.
+// Refuses an existing file that holds anything but /predictions, or that one of the patterns `inputs` matches.
 void require_replaceable(const std::filesystem::path& file, std::span<const std::string> inputs);
 
 // One process writes a network's outputs as /predictions, in the targets' own units and axis order. The file gets its

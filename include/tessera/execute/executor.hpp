@@ -13,8 +13,8 @@
 
 namespace tessera {
 
-// Told of each kernel just before it is issued, and, without a kernel, of each instruction that has none. After the
-// last, and before the host waits for the streams, it is told of the index past the end.
+// Called just before each kernel is issued, and with a null kernel for each instruction that has none. Called last with
+// the index past the end, before the host waits for the streams.
 using IssueListener = std::function<void(int instruction, const Kernel* kernel)>;
 
 // Owns a rank's arenas and communicators, and issues its programs. It knows nothing of models or schedules.
@@ -29,8 +29,8 @@ class Executor {
   // Collective. Replaces the communicators, keeping the connections of those whose groups are the same.
   void connect(std::span<const Partition> communicators);
 
-  // Collective. Sets up every kernel and connection that the program uses, so that a step does neither. It leaves
-  // rubbish in the arenas, so it comes before any state is loaded. Returns the choices that the device reports.
+  // Collective. Sets up every kernel and connection that the program uses, so that a step does neither. It overwrites
+  // the arenas, so call it before any state is loaded. Returns the choices that the device reports.
   std::vector<std::string> prepare(const Program& program);
 
   // Returns when all streams have finished.
@@ -68,8 +68,8 @@ class Executor {
   Allocation device_arena_, host_arena_;
   std::vector<Connection> connections_;
   std::unique_ptr<Marks> marks_;
-  std::vector<std::byte*> slots_;  // Of the routine in hand.
-  std::vector<Message> messages_;  // Of the exchange in hand.
+  std::vector<std::byte*> slots_;  // Of the current routine.
+  std::vector<Message> messages_;  // Of the current exchange.
 };
 
 }  // namespace tessera

@@ -40,8 +40,8 @@ class ModelState : public StateShards {
   ShardMap map_of(size_t tensor, int rank) const;
   Ref port_of(TensorId tensor, int rank) const;
   Ref buffer_of(const Location& location, const std::string& slot) const;
-  // These two count from the start of the whole tensor's shard, as the rank computes with it. The first is what the
-  // rank's buffer spans, and the second what the rank keeps of these elements.
+  // Both are ranges of the tensor's shard, as the rank computes with it. `stored_range` is what the rank's buffer
+  // spans, and `kept` is the part of `within` that the rank stores.
   Range stored_range(size_t tensor, int rank) const;
   Range kept(size_t tensor, Range within, int rank) const;
   std::byte* address(size_t tensor, const std::string& slot, Range within, int64_t count) const;

@@ -74,9 +74,9 @@ class TimeAccount {
   };
 
   void end_start_up();
-  // Every step's program is timed as a whole, and their sum is divided as the samples' is.
+  // Every step is timed as a whole, and the total is divided among activities in the sampled steps' proportions.
   void add_step(double seconds) { step_seconds_ += seconds; }
-  // The second replaces the first, since a job's first step is not typical.
+  // The second sample replaces the first, since a job's first step is not typical.
   void add_sample(const ActivitySeconds& sample);
 
   // Collective. Only rank 0 gets rows.

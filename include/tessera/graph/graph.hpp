@@ -14,7 +14,7 @@
 
 namespace tessera {
 
-// A tensor as files know it, and a run of consecutive elements in its parameter.
+// A named tensor in checkpoints and exports. It is a contiguous range of its parameter.
 struct Piece {
   std::string name;
   Shape shape;
@@ -31,10 +31,10 @@ struct Parameter {
   std::vector<Piece> pieces;
 };
 
-// It stays on the device, sharded as its ops want it. They must keep the ranks' copies equal.
+// It stays on the device, in the sharding that its ops need. Those ops must keep the replicas equal.
 struct StateTensor {
   TensorId tensor = no_tensor;
-  // With this it is fp32, and files hold it among the weights. Without, it starts each job as zeros.
+  // If set, the tensor is fp32 and is saved with the weights. Otherwise it starts each job as zeros.
   std::optional<Piece> stored;
 };
 

@@ -32,7 +32,7 @@ struct Layout {
   bool operator==(const Layout&) const = default;
 };
 
-// A mesh's axes are numbered from 0. The first shares out the batch.
+// A mesh's axes are numbered from 0. The first splits the batch.
 inline constexpr int data_axis = 0, most_axes = 4;
 
 // A set of mesh axes, a bit each.

@@ -11,7 +11,7 @@
 
 namespace tessera {
 
-// How ranks share out one dimension. They also share a program, so which part is whose is data.
+// How one dimension is split over ranks. They share a program, so a rank's part index is a run-time value.
 struct Split {
   Axes axes = 0;
   int64_t parts = 1;
@@ -23,7 +23,7 @@ struct View {
   Ref ref;
   TensorType type;
   std::vector<Split> splits;  // By dimension.
-  int64_t run_samples = 0;    // Of a derived feed: each run of so many samples was derived on its own.
+  int64_t run_samples = 0;    // For a derived feed: the number of consecutive samples that are derived together.
 };
 
 // Where an op finds its operands and puts its kernels.
@@ -43,8 +43,8 @@ class Emitter {
 
   virtual Ref temporary(const std::string& name, int64_t bytes) = 0;
   virtual void emit(Kernel kernel) = 0;
-  // Among the ranks that hold the split's parts. `count` is Collective's. The result is a temporary, or `in` itself
-  // where there is only one part.
+  // Runs among the ranks that hold the split's parts. `count` is as in Collective. The result is a temporary, or `in`
+  // itself where there is only one part.
   Ref collective(CollectiveKind kind, DType type, int64_t count, Ref in, const Split& among);
   // `result` is `source` under another name, at no cost.
   virtual void alias(const View& result, const View& source) = 0;

@@ -11,8 +11,8 @@
 
 namespace tessera {
 
-// Two of these are one buffer where they would hold the same in the same pool: on one rank, and in fp32.
-// All are absent on a pipeline rank that does not hold the chunk.
+// Two of these alias where they would hold the same bytes in the same pool, as with one rank or in fp32. All are absent
+// on a pipeline rank that does not hold the chunk.
 struct ChunkBuffers {
   Ref gathered;            // The whole chunk, in its compute type, if it is kept whole.
   Ref shard;               // This rank's part of it.
@@ -22,7 +22,7 @@ struct ChunkBuffers {
 
 // Where a feed, a result, a constant or a state tensor lies.
 struct Port {
-  int buffer = 0;  // Of PortLayout's.
+  int buffer = 0;  // Index into PortLayout::buffers.
   int64_t offset = 0;
   int64_t stride = 0;       // From one microbatch's rows to the next one's.
   int64_t run_samples = 0;  // See View.
@@ -30,13 +30,13 @@ struct Port {
 
 // The persistent buffers other than the chunks'. Rows that are streamed, either way, have one each on the host.
 struct PortLayout {
-  // All other feeds share a buffer, which starts with StepValues. All sums share one, which starts with StepTotals.
-  // A step copies the first from its twin on the host, and the second to its twin.
+  // All other feeds share a buffer, which starts with StepValues. All sums share one, which starts with StepTotals. A
+  // step copies `host_feeds` to `feeds`, and `totals` to `host_totals`.
   enum Shared : int { feeds, host_feeds, totals, host_totals, shared_count };
 
   std::vector<Buffer> buffers;
   std::map<TensorId, Port> places;
-  int microbatches = 0;  // For which rows have room.
+  int microbatches = 0;  // How many microbatches' rows the buffers hold.
 };
 
 // One pipeline rank's persistent buffers. They are the first buffers of each of its programs, in the same places.
@@ -53,8 +53,8 @@ struct StateLayout {
 namespace entry {
 inline constexpr const char* train = "train";  // Only with an optimizer.
 inline constexpr const char* evaluate = "evaluate";
-// Brings the weights that kernels read up to date with the master weights: after loading, and between a training
-// step, which leaves its gathers to the next, and an evaluation.
+// Brings the weights that kernels read up to date with the master weights: after loading, and between a training step,
+// which defers its all-gathers to the next step, and an evaluation.
 inline constexpr const char* sync_weights = "sync_weights";
 }  // namespace entry
 
@@ -64,12 +64,12 @@ struct CompiledModel {
   std::vector<Sharding> shardings;  // By tensor: as it is written or stored.
   ChunkLayout chunk_layout;
   std::vector<std::vector<int>> chunk_pipeline_ranks;  // Those that hold each chunk, ascending.
-  std::vector<std::vector<std::string>> chunk_slots;   // The names of each chunk's.
+  std::vector<std::vector<std::string>> chunk_slots;   // The names of each chunk's optimizer slots.
   PortLayout ports;
   std::vector<StateLayout> states;
   std::vector<int> output_pipeline_ranks;  // By microbatch: the one that gets the results that are rows.
   std::map<std::string, JobProgram> entry_points;
-  // The most of any rank.
+  // The maximum over the ranks.
   int64_t device_bytes = 0, host_bytes = 0;
   int64_t offload_bytes = 0;  // Model state that a step copies between host and device.
 

@@ -21,7 +21,7 @@ struct Plan {
   int64_t microbatch_size = 0;  // Of one data rank.
   int microbatches = 0;
   int64_t chunk_bytes = 0;
-  bool search_chunk_bytes = false;   // Then chunk_bytes is only the most.
+  bool search_chunk_bytes = false;   // Then chunk_bytes is an upper bound.
   std::vector<Strategy> strategies;  // One for each node.
   std::string schedule = "1f1b";
   std::optional<int> virtual_stages;

@@ -17,7 +17,7 @@ struct Arrangement {
   int64_t bytes = 0;
 };
 
-// Aligned places such that no two that are live together overlap. Larger ones choose first, and take the lowest.
+// Aligned offsets such that buffers with overlapping live ranges are disjoint. First fit, largest first.
 Arrangement pack(std::span<const Lifetime> lifetimes);
 
 }  // namespace tessera

@@ -12,9 +12,9 @@ namespace tessera {
 
 // What the parameters of one chunk have in common.
 struct ChunkKind {
-  std::vector<int> stages;   // That use them.
-  Axes replicas = 0;         // Along these, ranks compute with the same values, and share out the state.
-  Axes copied_gradient = 0;  // Along these, ranks hold copies of the gradient, not terms of it.
+  std::vector<int> stages;   // The stages that use them.
+  Axes replicas = 0;         // Axes along which the weights are replicated, and their state is sharded.
+  Axes copied_gradient = 0;  // Axes along which the gradient is replicated, not partial.
   int ranks = 1;             // How many `replicas` spans.
   DType compute = DType::f32;
   ParameterGroup group{};
@@ -30,7 +30,7 @@ struct ParameterShard {
   int section = 0;
 };
 
-// Parameters that are stored, reduced, stepped and gathered together. Each rank's shard is an equal, aligned part.
+// Parameters that are stored, reduced, updated and gathered together. Each rank's shard is an equal, aligned part.
 struct Chunk : ChunkKind {
   int64_t elements = 0;
 

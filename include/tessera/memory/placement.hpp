@@ -15,16 +15,16 @@ struct ChunkBytes {
   int64_t weights = 0, gradient = 0;  // Whole. A chunk of another pipeline rank has none of either.
   int64_t optimizer = 0;              // This rank's master weights and optimizer slots.
   bool weights_are_master = false;    // In fp32, a shard and its master are one where they live together.
-  bool must_offload = false;  // Another pipeline rank steps its copy on the host, and copies must keep the same bits.
-  bool frozen = false;        // It has no gradient and no optimizer, and its master weights take nothing of the device.
+  bool must_offload = false;  // Another pipeline rank updates its replica on the host, and their bits must match.
+  bool frozen = false;        // No gradient or optimizer state, and no device memory for master weights.
 };
 
 // One instruction of a step.
 struct ProgramPoint {
   int action = 0, microbatch = 0;
-  int visit = 0;  // Counts the sections that the step has entered: the measure of how far ahead a transfer starts.
+  int visit = 0;                        // Sections entered so far in the step: the unit of prefetch distance.
   std::vector<int> weights, gradients;  // The chunks that it uses.
-  int64_t other_bytes = 0;              // All that is live and is not model state.
+  int64_t other_bytes = 0;              // Live bytes other than model state.
 };
 
 struct AccessTrace {
@@ -39,26 +39,26 @@ enum class KeepFor : uint8_t { step, while_room, microbatch, action };
 
 struct ChunkPlacement {
   WeightPlacement weights = WeightPlacement::gathered;
-  Pool optimizer = Pool::device;  // It is stepped there, and the gradient's shard is summed there.
+  Pool optimizer = Pool::device;  // Where the update runs and the gradient's shard is accumulated.
   KeepFor keep_weights = KeepFor::action, keep_gradient = KeepFor::step;
 };
 
 struct PlacementOptions {
   std::string policy = "static";
   double shard_param_frac = 0, offload_optim_frac = 0, offload_param_frac = 0;
-  // Auto: give up optimizer state before whole weights and gradients, which is best with many microbatches.
+  // For auto: offload optimizer state before sharding weights and gradients. Best with many microbatches.
   bool prefer_whole_copies = false;
   ReduceGradients reduce_gradients = ReduceGradients::automatic;
   int max_prefetch = INT32_MAX;
   int64_t device_bytes = INT64_MAX;
 };
 
-// A policy gives each chunk's placement. Where nothing fits, it gives the placements that take least of the device.
+// A policy gives each chunk's placement. Where nothing fits, it gives the placements that take the least device memory.
 using PlacementPolicy = std::vector<ChunkPlacement> (*)(const AccessTrace&, const PlacementOptions&);
 // Refuses an unknown name, listing the known ones.
 PlacementPolicy placement_policy(const std::string& name);
 
-// What a chunk takes of the device throughout, and while each of its whole copies is there, staging included.
+// A chunk's device bytes: for the whole step, and while its whole weights or gradient are resident, staging included.
 struct ChunkFootprint {
   int64_t lasting = 0, weights = 0, gradient = 0;
 };
@@ -74,13 +74,13 @@ struct Residency {
 
 struct Residencies {
   std::vector<Residency> residencies;  // In order of first use.
-  int64_t peak_bytes = 0;              // Past the limit only if some point's own needs are.
+  int64_t peak_bytes = 0;              // Exceeds the limit only if a single point's needs do.
 };
 
-// Where room is short, the copy whose next use is farthest away leaves. Spare room goes to starting transfers early.
+// When memory is short, evicts the copy whose next use is farthest away. Spare memory goes to prefetching.
 Residencies plan_residencies(const AccessTrace& trace, const std::vector<ChunkPlacement>& placements,
                              const PlacementOptions& options);
-// The room that is kept for transfers to run beside computation.
+// The bytes reserved so that transfers can overlap computation.
 int64_t transfer_room(const AccessTrace& trace, const std::vector<ChunkPlacement>& placements,
                       const PlacementOptions& options);
 

@@ -28,9 +28,9 @@ class Optimizer {
   // The fp32 tensors that it keeps beside each weight of a trained group, by their names in checkpoints. They start
   // as zeros.
   virtual std::vector<std::string> slots(ParameterGroup group) const = 0;
-  // They must change nothing unless the totals are finite.
+  // The kernels must skip the update unless the totals are finite.
   virtual std::vector<Kernel> kernels(const Update& update) const = 0;
-  // Fills in what else its kernels read. `updates` counts those since the slots were zeros, this one included.
+  // Fills in other values that its kernels read. `updates` counts from when the slots were zeros, this one included.
   virtual void complete(StepValues& /*values*/, int64_t /*updates*/) const {}
 };
 

@@ -23,9 +23,8 @@ char letter_of(Pass pass);
 // Such as "F3 of stage 1".
 std::string describe(const Action& action);
 
-// A rank here is a pipeline rank. A schedule splits either every backward pass or none. All passes of one
-// microbatch through one stage are on one rank, and there each pass of a stage takes its microbatches in ascending
-// order.
+// A rank here is a pipeline rank. A schedule splits either every backward pass or none. All passes of a microbatch
+// through a stage are on one rank, where each pass of a stage takes its microbatches in ascending order.
 struct Schedule {
   int stages = 1;
   int microbatches = 1;

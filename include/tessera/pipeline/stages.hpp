@@ -30,10 +30,10 @@ struct Stages {
 // `starts` has each stage's first section, ascending from 0. Works on any graph.
 Stages stage_policy(const Graph& graph, std::span<const int> starts);
 
-// The starts that make the dearest stage as cheap as can be, and then the rest as even as can be: with the least sum of
-// squares. Every stage has a section. With fewer sections than stages, it refuses with what would work.
+// The starts that minimise the largest stage cost, and then the sum of the costs' squares. Every stage has a section.
+// With fewer sections than stages, it refuses with what would work.
 std::vector<int> balanced_cuts(std::span<const double> section_costs, int stages);
-// Where a rank has several stages, the dearest rank sets the pace: sections then move until none can lighten it.
+// With several stages a rank, the slowest rank sets the step time, so sections move while that reduces its load.
 std::vector<int> balanced_cuts(std::span<const double> section_costs, const Schedule& schedule);
 // The same, by Op::cost.
 std::vector<int> balanced_cuts(const Graph& graph, const Schedule& schedule);

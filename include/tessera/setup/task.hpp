@@ -13,20 +13,20 @@ class Task {
  public:
   virtual ~Task() = default;
 
-  // For messages: what its data consists of, and that data.train holds as many of those as before, but other ones.
+  // For messages: the name of its data's items, and the text for a data.train of the same length but other contents.
   virtual std::string_view items() const = 0;
   virtual std::string_view changed_data() const = 0;
   // For the rate in the log. Empty where samples are not made of tokens.
   virtual std::optional<int64_t> tokens_per_sample(const DataSettings& data) const = 0;
 
-  // Takes over from the checkpoint or model.init_from what suits their weights, where the deck is silent.
+  // Inherits from the checkpoint or model.init_from the settings that the weights need and the deck does not give.
   virtual void inherit_settings(RunSetup& /*setup*/) const {}
-  // Adds to the checkpoint's header what its version did not record of the training data.
+  // Fills in what an older checkpoint's header did not record about the training data.
   virtual void complete_header(RunSetup& /*setup*/, const Job& /*job*/) const {}
   // Puts in a header what its weights need in order to be used with other data.
   virtual void record(const RunData& data, CheckpointHeader& header) const = 0;
 
-  // The training data only if the setup is for training. `train_packing` stands in for data.packing there.
+  // Opens the training data only if the setup is for training. `train_packing` overrides data.packing for it.
   virtual RunData open_data(const RunSetup& setup, const Job& job, std::optional<Packing> train_packing) const = 0;
   // Inputs without targets, in place of the validation data. Refuses where there is nothing to predict.
   virtual RunData open_inputs(const RunSetup& setup, const std::filesystem::path& file, const Job& job) const = 0;

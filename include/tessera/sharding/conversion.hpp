@@ -22,7 +22,7 @@ struct ConversionStep {
 // A collective among the ranks along these axes. `bytes` is its larger side.
 double seconds_along(Axes axes, CollectiveKind kind, int64_t bytes, const Mesh& mesh, const Cluster& cluster);
 
-// The steps that take the least time on this cluster. A layout can only become partial if it ends so.
+// The steps that take the least time on this cluster. An axis becomes partial only if it is partial in `to`.
 std::vector<ConversionStep> cheapest_conversion(const TensorType& whole, const Sharding& from, const Sharding& to,
                                                 const Mesh& mesh, const Cluster& cluster);
 

@@ -21,7 +21,7 @@ struct MeshAxis {
 // axis varies fastest, so that its groups lie within a node.
 struct Mesh {
   int pipeline;
-  std::vector<MeshAxis> axes;  // That shard tensors: "data" first and "tensor" last.
+  std::vector<MeshAxis> axes;  // The sharding axes: "data" first and "tensor" last.
   std::vector<int> indices;    // By rank: its place in the grid. Empty: its own number.
 
   // NOLINTNEXTLINE(google-explicit-constructor): {2} and {2, 4, 8} are both meshes.
@@ -36,24 +36,24 @@ struct Mesh {
   int axis_count() const { return static_cast<int>(axes.size()); }
   int ranks() const { return pipeline * size(all_axes); }
   int size(Axes along) const;
-  // Those with more than one rank.
+  // The axes with more than one rank.
   Axes wide_axes() const;
   // From a rank to its neighbour along the last of these axes.
   int stride(Axes along) const;
 
   int pipeline_rank_of(int rank) const { return index_of(rank) / size(all_axes); }
-  // Among the ranks that differ from it only along these axes.
+  // The rank's index among those that differ from it only along these axes.
   int position(Axes along, int rank) const;
 
-  // Groups of ranks that differ only along these axes, and in which of `pipeline_ranks` they have. Without any, each
-  // pipeline rank has groups of its own. Members are in order of pipeline rank, then of position.
+  // Groups of ranks that differ only along these axes, each spanning `pipeline_ranks`. If that is empty, each pipeline
+  // rank has groups of its own. Members are in order of pipeline rank, then of position.
   std::vector<std::vector<int>> groups(Axes along, std::span<const int> pipeline_ranks = {}) const;
 
  private:
   int index_of(int rank) const { return indices.empty() ? rank : indices[rank]; }
 };
 
-// Puts the ranks of each node side by side, however the launcher dealt them out. `nodes` names each rank's.
+// Puts the ranks of each node side by side, however the launcher placed them. `nodes` names each rank's.
 std::vector<int> order_by_node(std::span<const int> nodes);
 
 }  // namespace tessera

@@ -17,20 +17,20 @@ struct Strategy {
 
   Sharding input(const Node& node, size_t index) const;
   Sharding output(const Node& node, size_t index) const;
-  // That in which the op's kernels produce, or need, the gradient of an operand.
+  // The sharding in which the op's kernels produce, or need, the gradient of an operand.
   Sharding gradient(const Sharding& operand) const;
   // "b o", "b _": in the order of the axes.
   std::string name(const Mesh& mesh) const;
   bool operator==(const Strategy&) const = default;
 };
 
-// All under which the node's sizes divide. Partial sums are offered only where they can save a reduction.
+// All strategies under which the node's sizes divide. Partial sums are offered only where they can save a reduction.
 std::vector<Strategy> strategies_of(const Graph& graph, const Node& node, const Mesh& mesh);
 
 // One for each node. Samples are split on the data axis. On the tensor axis, weights are split by outputs, and what
-// follows stays split until a product sums over it. The rest is split along the sequence, or not at all.
-// Partial sums are added before they are reduced. Any other axis splits the first of its own factors that an op has.
-// What does not divide stays whole.
+// follows stays split until a GEMM sums over it. The rest is split along the sequence, or not at all. Partial sums are
+// added before they are reduced. Any other axis splits the first of its own factors that an op has. What does not
+// divide stays whole.
 std::vector<Strategy> megatron_strategies(const Graph& graph, const Mesh& mesh, bool sequence_parallel);
 std::vector<Strategy> random_strategies(const Graph& graph, const Mesh& mesh, uint64_t seed);
 

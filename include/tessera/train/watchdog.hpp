@@ -15,7 +15,7 @@ void start_watchdog();
 // Once MPI runs and the deck is read. 0 is off.
 void set_stall_timeout(double seconds);
 
-// Only leaving remains, so a stall from now on ends the process with this status.
+// The job's work is done, so a stall from now on ends the process with this status.
 void settle_exit_status(ExitStatus status);
 
 // While it lives, a stall also calls `on_stall` with the cause, on a thread of its own. The process ends a few seconds

@@ -86,7 +86,7 @@ struct SampleData::State {
     return std::max<int64_t>(bytes / ((input_size + target_size) * int64_t{sizeof(float)} + bookkeeping), 1);
   }
 
-  // Asking for more at once spares chunks and files, so one plain file needs little.
+  // Large blocks save decompressing chunks and opening files again, which one contiguous file does not need.
   int64_t block() const {
     const int64_t memory = files->request().memory_bytes;
     return samples_in(files->chunked() || files->file_count() > 1 ? memory / 2 : memory / 32);
@@ -189,7 +189,7 @@ uint64_t SampleData::hash(Range items) const {
   if (state.input_size + state.target_size <= file_window_values) {
     return state.hash(items, file_windows, file_window_values);
   }
-  // With one large sample a file, whole samples would be all the data.
+  // Hash only the middle of large samples: with one sample a file, whole ones would mean reading all the data.
   uint64_t hash = 0;
   for (const Range window : spread_windows(items, file_windows, 1)) {
     const std::vector<double> values = state.files->read_middle(window.begin, file_window_values);

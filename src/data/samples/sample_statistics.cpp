@@ -13,7 +13,7 @@
 namespace tessera {
 namespace {
 
-// The samples are cut into parts by these two alone, and the parts joined in order, so ranks cannot change a bit.
+// Only these two constants decide the parts, which are merged in order, so the rank count cannot change the result.
 constexpr int64_t most_parts = 4096;
 constexpr int64_t most_moments = int64_t{1} << 20;
 
@@ -56,7 +56,7 @@ class Survey {
 
   // By part and channel, as bytes.
   std::string measure(Range parts, int64_t block) {
-    // From a channel's first value, a large mean costs no digits, and a constant channel is exactly 0.
+    // Measured from each channel's first value, so a large mean loses no precision and a constant has variance 0.
     read({0, 1}, [&](int64_t channel, const FieldValues& found, int64_t own) {
       origins_[channel] = found.channel(own).front();
     });

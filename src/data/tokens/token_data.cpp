@@ -36,7 +36,7 @@ uint64_t hash_tokens(TokenStream& stream, std::span<const Range> windows, uint64
   return hash;
 }
 
-// Half of every uint32 token of a small vocabulary is 0, and no other check would notice.
+// Detects uint32 tokens read as uint16: with a small vocabulary every upper half is 0, and passes all other checks.
 void refuse_wider_tokens(TokenStream& stream, const TokenStream::Part& part) {
   constexpr int64_t looked_at = 256;
   if (part.format != DataFormat::uint16 || part.size < looked_at) return;
@@ -50,7 +50,7 @@ void refuse_wider_tokens(TokenStream& stream, const TokenStream::Part& part) {
       part.file.string());
 }
 
-// Stops at the first, so only data that has none is read whole.
+// Stops at the first scored target, so only data that has none is read whole.
 bool has_scored_target(TokenStream& stream, const TokenPacking& packing) {
   if (!std::ranges::all_of(stream.parts(), &TokenStream::Part::masked)) return true;
   for (int64_t sample = 0; sample < packing.samples(); ++sample) {

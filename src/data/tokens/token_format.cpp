@@ -67,7 +67,7 @@ bool starts_like_an_archive(std::string_view signature) {
       file.string());
 }
 
-// No data.format makes tokens of an archive, and only `text` takes the bytes of text for what they are.
+// No data.format can read an archive, and only `text` can read plain text.
 void refuse_untokenized(const fs::path& file, std::string_view signature, DataFormat format) {
   const bool records = has_record_extension(file);
   if (records && starts_like_an_archive(signature)) ask_for_tokens(file);
@@ -120,7 +120,7 @@ DataFormat guess_format(const fs::path& file, std::string_view signature) {
   return DataFormat::hdf5;
 }
 
-// A Megatron .bin file may be read without its index, but not against it.
+// A Megatron .bin file may be read as flat tokens, but only at the token width that its index gives.
 void check_width_of_index(const fs::path& file, DataFormat format) {
   if (!has_index_beside_it(file)) return;
   int64_t width = 0;
@@ -129,7 +129,7 @@ void check_width_of_index(const fs::path& file, DataFormat format) {
   } catch (const Error&) {
     return;  // Another program's index, or a damaged one, which this format does not need.
   }
-  if (format == DataFormat::text) {  // Runs that began so must be able to go on.
+  if (format == DataFormat::text) {  // Only a warning, so that such runs can still resume.
     if (width == 1) return;
     warn(
         fmt::format("{}: its Megatron index gives {} bytes a token, but data.format = text takes each byte as one; "

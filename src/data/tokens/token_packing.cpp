@@ -77,7 +77,7 @@ void TokenPacking::add_documents_of(const TokenStream::Part& part) {
   add_documents({not_added, end});
 }
 
-// A conversation begins with a prompt, which is not scored. Its rest would teach replies to a prompt that is not there.
+// A conversation starts with an unscored prompt. It must not be split: later samples would have replies but no prompt.
 bool TokenPacking::is_text(int64_t start) const {
   std::vector<int64_t> tokens(std::min<int64_t>(length_, 256));
   std::vector<uint8_t> scored(tokens.size());
