@@ -101,6 +101,9 @@ endif
 CATCH2_INCLUDES := $(patsubst -I%,-isystem %,$(call pkg_config,--cflags catch2))
 $(BUILD)/obj/tests/%: OWN_FLAGS += -O0 -Itests/unit -Isrc $(CATCH2_INCLUDES)
 
+# The op harness runs each op some thousand times.
+$(BUILD)/obj/tests/unit/ops/UnifiedSource.cpp.o: OWN_FLAGS += -O1
+
 $(BUILD)/libtessera.a: $(call objects,$(LIBRARY_SOURCES)) $(EXTRA_OBJECTS) $(BUILD)/records/library
 	@rm -f $@ && $(AR) qcs $@ $(filter %.o,$^)
 

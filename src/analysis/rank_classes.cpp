@@ -34,7 +34,7 @@ class Classifier {
     classes_.of_rank = job.program_of_rank;
     for (int rank = 0; rank < std::ssize(job.program_of_rank); ++rank)
       classes_.nodes.push_back(nodes.empty() ? rank / cluster.node_devices : nodes[rank]);
-    classes_.seats.assign(job.program_of_rank.size(), std::vector<Seat>(job.communicators.size()));
+    classes_.places.assign(job.program_of_rank.size(), std::vector<GroupPlace>(job.communicators.size()));
   }
 
   RankClasses classify() {
@@ -69,7 +69,7 @@ class Classifier {
         classes_.groups.resize(number.count());
         classes_.groups[group_class] = {static_cast<int>(members.size()), spread};
         for (int position = 0; position < std::ssize(group); ++position) {
-          classes_.seats[group[position]][communicator] = {&group, position, group_class};
+          classes_.places[group[position]][communicator] = {&group, position, group_class};
         }
       }
     }
@@ -88,8 +88,8 @@ class Classifier {
     for (size_t rank = 0; rank < classes_.of_rank.size(); ++rank) {
       std::vector<int> description = {classes_.of_rank[rank]};
       for (size_t communicator = 0; communicator < has_messages_.size(); ++communicator) {
-        const Seat& seat = classes_.seats[rank][communicator];
-        description.insert(description.end(), {seat.group_class, has_messages_[communicator] ? seat.position : 0});
+        const GroupPlace& place = classes_.places[rank][communicator];
+        description.insert(description.end(), {place.group_class, has_messages_[communicator] ? place.position : 0});
       }
       classes_.of_rank[rank] = number(description);
     }

@@ -8,7 +8,7 @@
 namespace tessera::simulator {
 
 // A rank's place in one communicator.
-struct Seat {
+struct GroupPlace {
   const std::vector<int>* group = nullptr;  // Null if it has none.
   int position = 0;
   int group_class = -1;  // Groups of one class act alike. No two communicators have a class in common.
@@ -23,9 +23,9 @@ struct GroupClass {
 // groups are of one class.
 struct RankClasses {
   int count = 0;
-  std::vector<int> nodes;                // By rank.
-  std::vector<int> of_rank;              // Numbered in the order of their first ranks.
-  std::vector<std::vector<Seat>> seats;  // By rank and communicator.
+  std::vector<int> nodes;                       // By rank.
+  std::vector<int> of_rank;                     // Numbered in the order of their first ranks.
+  std::vector<std::vector<GroupPlace>> places;  // By rank and communicator.
   std::vector<GroupClass> groups;
 };
 

@@ -40,23 +40,23 @@ class Simulator {
       orders_.push_back(overlaps_ ? order_on_gpu(program) : order_on_cpu(program));
     }
     for (int rank = 0; rank < std::ssize(job.program_of_rank); ++rank) {
-      if (classes_.of_rank[rank] == std::ssize(players_)) add_player(rank);
-      players_[classes_.of_rank[rank]].times.ranks.push_back(rank);
+      if (classes_.of_rank[rank] == std::ssize(ranks_)) add_player(rank);
+      ranks_[classes_.of_rank[rank]].times.ranks.push_back(rank);
     }
   }
 
   Simulation run() {
-    for (Player& player : players_) advance(player);
+    for (RankState& state : ranks_) advance(state);
     while (const std::optional<Traffic::Finished> transfer = traffic_.next()) finish(*transfer);
     Simulation result{.distinct_of_rank = classes_.of_rank};
-    for (const Player& player : players_) {
-      if (const auto stuck = std::ranges::find(player.finished, unknown); stuck != player.finished.end())
-        fail("the ranks deadlock: rank {} waits at instruction {}", player.rank, stuck - player.finished.begin());
-      for (const double time : player.finished) result.step_seconds = std::max(result.step_seconds, time);
+    for (const RankState& state : ranks_) {
+      if (const auto stuck = std::ranges::find(state.finished, unknown); stuck != state.finished.end())
+        fail("the ranks deadlock: rank {} waits at instruction {}", state.rank, stuck - state.finished.begin());
+      for (const double time : state.finished) result.step_seconds = std::max(result.step_seconds, time);
     }
-    for (Player& player : players_) {
-      measure_overlap(player, result.step_seconds);
-      result.distinct.push_back(std::move(player.times));
+    for (RankState& state : ranks_) {
+      measure_overlap(state, result.step_seconds);
+      result.distinct.push_back(std::move(state.times));
     }
     return result;
   }
@@ -73,7 +73,7 @@ class Simulator {
     std::vector<TimeSpan> spans;
   };
 
-  struct Player {
+  struct RankState {
     int rank = 0;
     const Program* program = nullptr;
     std::vector<Lane> lanes;
@@ -84,10 +84,10 @@ class Simulator {
   };
 
   struct Party {
-    Player* player;
+    RankState* state;
     int instruction;
 
-    double arrival() const { return player->launched[instruction]; }
+    double arrival() const { return state->launched[instruction]; }
   };
 
   // The messages from one rank to another, which go one at a time.
@@ -106,66 +106,66 @@ class Simulator {
   void add_player(int rank) {
     const int index = job_.program_of_rank[rank];
     const size_t count = job_.programs[index].instructions.size();
-    players_.push_back({.rank = rank,
-                        .program = &job_.programs[index],
-                        .lanes = std::vector<Lane>(orders_[index].lanes.size()),
-                        .launched = std::vector(count, unknown),
-                        .finished = std::vector(count, unknown),
-                        .times = {.program = index, .instructions = std::vector<TimeSpan>(count)}});
+    ranks_.push_back({.rank = rank,
+                      .program = &job_.programs[index],
+                      .lanes = std::vector<Lane>(orders_[index].lanes.size()),
+                      .launched = std::vector(count, unknown),
+                      .finished = std::vector(count, unknown),
+                      .times = {.program = index, .instructions = std::vector<TimeSpan>(count)}});
   }
 
-  const Price& price_of(const Player& player, size_t index) const { return prices_[player.times.program][index]; }
-  int link_of(const Player& player, OwnLink link) const { return classes_.of_rank[player.rank] * own_links + link; }
+  const Price& price_of(const RankState& state, size_t index) const { return prices_[state.times.program][index]; }
+  int link_of(const RankState& state, OwnLink link) const { return classes_.of_rank[state.rank] * own_links + link; }
 
-  const Seat& seat_of(const Player& player, int communicator) const {
-    const Seat& seat = classes_.seats[player.rank].at(communicator);
-    if (seat.group == nullptr) fail("rank {} is in no group of communicator {}", player.rank, communicator);
-    return seat;
+  const GroupPlace& seat_of(const RankState& state, int communicator) const {
+    const GroupPlace& place = classes_.places[state.rank].at(communicator);
+    if (place.group == nullptr) fail("rank {} is in no group of communicator {}", state.rank, communicator);
+    return place;
   }
 
-  void advance(Player& player) {
+  void advance(RankState& state) {
     for (bool moved = true; moved;) {
       moved = false;
-      for (size_t lane = 0; lane < player.lanes.size(); ++lane) {
-        while (take_next(player, lane)) moved = true;
+      for (size_t lane = 0; lane < state.lanes.size(); ++lane) {
+        while (take_next(state, lane)) moved = true;
       }
     }
   }
 
   // False if the lane must wait.
-  bool take_next(Player& player, size_t number) {
-    const IssueOrder& order = orders_[player.times.program];
-    Lane& lane = player.lanes[number];
+  bool take_next(RankState& state, size_t number) {
+    const IssueOrder& order = orders_[state.times.program];
+    Lane& lane = state.lanes[number];
     if (lane.next == order.lanes[number].size()) return false;
     const int index = order.lanes[number][lane.next];
     const auto time_of = [](const std::vector<double>& times, int earlier) { return earlier < 0 ? 0 : times[earlier]; };
-    const auto [earliest, start] = std::minmax({lane.free, time_of(player.finished, lane.awaited),
-                                                time_of(player.finished, order.prerequisites[index].finished),
-                                                time_of(player.launched, order.prerequisites[index].launched)});
+    const auto [earliest, start] = std::minmax({lane.free, time_of(state.finished, lane.awaited),
+                                                time_of(state.finished, order.prerequisites[index].finished),
+                                                time_of(state.launched, order.prerequisites[index].launched)});
     if (earliest == unknown) return false;
 
-    const double seconds = price_of(player, index).seconds;
-    player.launched[index] = start;
+    const double seconds = price_of(state, index).seconds;
+    state.launched[index] = start;
     lane = {lane.next + 1, start + seconds, index};
-    const Party party{&player, index};
-    const auto& operation = player.program->instructions[index].operation;
+    const Party party{&state, index};
+    const auto& operation = state.program->instructions[index].operation;
     if (const auto* collective = std::get_if<Collective>(&operation)) {
       join(party, *collective);
     } else if (const auto* exchange = std::get_if<Exchange>(&operation)) {
       post(party, *exchange);
       if (!overlaps_) lane.awaited = -1;
-    } else if (overlaps_ && price_of(player, index).crosses_host_link()) {
+    } else if (overlaps_ && price_of(state, index).crosses_host_link()) {
       copy(party);
     } else {
       complete(party, {start, start + seconds}, seconds);
-      player.finished[index] = start + seconds;
+      state.finished[index] = start + seconds;
     }
     return true;
   }
 
   void complete(const Party& party, TimeSpan span, double busy) {
-    RankTimes& times = party.player->times;
-    if (const auto kind = price_of(*party.player, party.instruction).kind) times.busy.*kind += busy;
+    RankTimes& times = party.state->times;
+    if (const auto kind = price_of(*party.state, party.instruction).kind) times.busy.*kind += busy;
     times.instructions[party.instruction] = span;
   }
 
@@ -182,7 +182,7 @@ class Simulator {
         deliver(party, finished.span);
       } else {
         complete(party, finished.span, finished.span.seconds());
-        party.player->finished[party.instruction] = finished.span.finish;
+        party.state->finished[party.instruction] = finished.span.finish;
       }
     }
     if (Channel* channel = transfer.channel) {
@@ -190,17 +190,17 @@ class Simulator {
       channel->free = finished.span.finish;
       send_next(*channel);
     }
-    for (const Party& party : transfer.parties) advance(*party.player);
+    for (const Party& party : transfer.parties) advance(*party.state);
   }
 
   void copy(const Party& party) {
-    const Price& price = price_of(*party.player, party.instruction);
-    const int link = link_of(*party.player, price.kind == &BusySeconds::to_host ? to_host : to_device);
+    const Price& price = price_of(*party.state, party.instruction);
+    const int link = link_of(*party.state, price.kind == &BusySeconds::to_host ? to_host : to_device);
     begin({{party}}, 0, price.seconds, std::array{Traffic::Use{link, price.seconds - cluster_.host_link.latency}});
   }
 
   void join(const Party& party, const Collective& collective) {
-    const int group_class = seat_of(*party.player, collective.communicator).group_class;
+    const int group_class = seat_of(*party.state, collective.communicator).group_class;
     const GroupClass& group = classes_.groups[group_class];
     std::vector<Party>& arrived = meetings_[group_class];
     arrived.push_back(party);
@@ -212,24 +212,24 @@ class Simulator {
     std::vector<Traffic::Use> uses;
     for (const Party& member : arrived) {
       for (const OwnLink link : {node_out, node_in, port_out, port_in})
-        uses.push_back({link_of(*member.player, link), link < port_out ? cost.within_node : cost.between_nodes});
+        uses.push_back({link_of(*member.state, link), link < port_out ? cost.within_node : cost.between_nodes});
     }
     begin({std::exchange(arrived, {})}, 0, cost.seconds, uses);
   }
 
   void post(const Party& party, const Exchange& exchange) {
-    Player& player = *party.player;
-    const Stream stream = player.program->instructions[party.instruction].stream;
-    player.exchanges[stream][party.instruction].messages_left = exchange.messages.size();
+    RankState& state = *party.state;
+    const Stream stream = state.program->instructions[party.instruction].stream;
+    state.exchanges[stream][party.instruction].messages_left = exchange.messages.size();
     if (exchange.messages.empty()) {
       complete(party, {party.arrival(), party.arrival()}, 0);
-      return close_exchanges(player, stream);
+      return close_exchanges(state, stream);
     }
-    const Seat& seat = seat_of(player, exchange.communicator);
+    const GroupPlace& place = seat_of(state, exchange.communicator);
     for (const Message& message : exchange.messages) {
-      Channel& channel = channels_[message.send ? std::tuple(seat.group_class, seat.position, message.peer)
-                                                : std::tuple(seat.group_class, message.peer, seat.position)];
-      channel.between_nodes = classes_.nodes[player.rank] != classes_.nodes[seat.group->at(message.peer)];
+      Channel& channel = channels_[message.send ? std::tuple(place.group_class, place.position, message.peer)
+                                                : std::tuple(place.group_class, message.peer, place.position)];
+      channel.between_nodes = classes_.nodes[state.rank] != classes_.nodes[place.group->at(message.peer)];
       (message.send ? channel.senders : channel.receivers).push_back(party);
       if (message.send) channel.sizes.push_back(message.bytes);
       send_next(channel);
@@ -246,38 +246,38 @@ class Simulator {
     channel.sizes.pop_front();
     channel.busy = true;
     begin({{sender, receiver}, &channel}, channel.free, seconds,
-          std::array{Traffic::Use{link_of(*sender.player, channel.between_nodes ? port_out : node_out), filling},
-                     Traffic::Use{link_of(*receiver.player, channel.between_nodes ? port_in : node_in), filling}});
+          std::array{Traffic::Use{link_of(*sender.state, channel.between_nodes ? port_out : node_out), filling},
+                     Traffic::Use{link_of(*receiver.state, channel.between_nodes ? port_in : node_in), filling}});
   }
 
   void deliver(const Party& party, TimeSpan message) {
-    const Stream stream = party.player->program->instructions[party.instruction].stream;
-    OpenExchange& exchange = party.player->exchanges[stream].at(party.instruction);
+    const Stream stream = party.state->program->instructions[party.instruction].stream;
+    OpenExchange& exchange = party.state->exchanges[stream].at(party.instruction);
     exchange.spans.push_back(message);
     if (--exchange.messages_left > 0) return;
     std::ranges::sort(exchange.spans, {}, &TimeSpan::start);
     Coverage moving;
     for (const TimeSpan& span : exchange.spans) moving.add(span);
     complete(party, {exchange.spans.front().start, message.finish}, moving.total());
-    close_exchanges(*party.player, stream);
+    close_exchanges(*party.state, stream);
   }
 
-  static void close_exchanges(Player& player, Stream stream) {
-    std::map<int, OpenExchange>& open = player.exchanges[stream];
-    double& time = player.exchanges_finished[stream];
+  static void close_exchanges(RankState& state, Stream stream) {
+    std::map<int, OpenExchange>& open = state.exchanges[stream];
+    double& time = state.exchanges_finished[stream];
     for (auto first = open.begin(); first != open.end() && first->second.messages_left == 0; first = open.erase(first))
-      player.finished[first->first] = time = std::max(time, player.times.instructions[first->first].finish);
+      state.finished[first->first] = time = std::max(time, state.times.instructions[first->first].finish);
   }
 
-  void measure_overlap(Player& player, double step_seconds) const {
-    RankTimes& times = player.times;
+  void measure_overlap(RankState& state, double step_seconds) const {
+    RankTimes& times = state.times;
     Coverage computing;
     std::vector<TimeSpan> transfers;
     for (size_t index = 0; index < times.instructions.size(); ++index) {
-      const Price& price = price_of(player, index);
+      const Price& price = price_of(state, index);
       if (price.kind == &BusySeconds::collectives || price.crosses_host_link()) {
         transfers.push_back(times.instructions[index]);
-      } else if (price.kind == &BusySeconds::compute && player.program->instructions[index].stream == compute_stream) {
+      } else if (price.kind == &BusySeconds::compute && state.program->instructions[index].stream == compute_stream) {
         computing.add(times.instructions[index]);
       }
     }
@@ -293,7 +293,7 @@ class Simulator {
   Traffic traffic_;
   std::vector<std::vector<Price>> prices_;                 // By program.
   std::vector<IssueOrder> orders_;                         // By program.
-  std::vector<Player> players_;                            // By class.
+  std::vector<RankState> ranks_;                           // By class.
   std::map<std::tuple<int, int, int>, Channel> channels_;  // By group class, and the sender's and receiver's positions.
   std::map<int, Transfer> under_way_;                      // By tag.
   int begun_ = 0;

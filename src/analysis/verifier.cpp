@@ -40,25 +40,25 @@ std::map<std::pair<int, std::vector<int>>, std::vector<int>> alike_ranks(const J
   return alike;
 }
 
-Standing standing_of(const std::vector<int>& ranks, const std::vector<std::optional<Membership>>& of_rank) {
-  Standing standing;
+GroupPositions positions_of(const std::vector<int>& ranks, const std::vector<std::optional<Membership>>& of_rank) {
+  GroupPositions members;
   std::set<int> positions;
   for (const int rank : ranks) {
     if (const std::optional<Membership>& member = of_rank[rank]) {
-      standing.size = member->size;
+      members.size = member->size;
       positions.insert(member->position);
     }
   }
-  for (const int position : positions) append(standing.positions, {position, position + 1});
-  return standing;
+  for (const int position : positions) append(members.positions, {position, position + 1});
+  return members;
 }
 
 void check_job(const JobProgram& job) {
   const Memberships memberships = checked_memberships(job);
   for (const auto& alike : alike_ranks(job, memberships)) {
     const std::vector<int>& ranks = alike.second;
-    std::vector<Standing> standings;
-    for (const auto& of_rank : memberships) standings.push_back(standing_of(ranks, of_rank));
+    std::vector<GroupPositions> communicators;
+    for (const auto& of_rank : memberships) communicators.push_back(positions_of(ranks, of_rank));
     located(
         [&] {
           return fmt::format("rank {}{}", ranks.front(), ranks.size() > 1 ? " or one with the same program" : "");
@@ -67,7 +67,7 @@ void check_job(const JobProgram& job) {
           const Program& program = entry(job.programs, job.program_of_rank[ranks.front()], "program");
           check_layout(program);
           check_work(program);
-          check_flow(program, standings);
+          check_flow(program, communicators);
         });
   }
   check_communication(job, memberships);

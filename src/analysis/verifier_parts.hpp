@@ -59,18 +59,18 @@ using RoutineSummary = std::vector<SlotSummary>;
 RoutineSummary check_routine(const Routine& routine);
 
 // The group size and positions, in one communicator, of the ranks that share a program.
-struct Standing {
+struct GroupPositions {
   int size = 0;                  // Of their groups. 0 if they are in none.
   std::vector<Range> positions;  // All that occur, in runs.
 };
 
 // All that an instruction does to memory, once its operands are found sound.
 std::vector<Use> checked_uses(const Program& program, const Instruction& instruction,
-                              std::span<const RoutineSummary> routines, std::span<const Standing> standings);
+                              std::span<const RoutineSummary> routines, std::span<const GroupPositions> communicators);
 
 void check_layout(const Program& program);
-// Follows the instructions' data and events. There is one standing for each communicator.
-void check_flow(const Program& program, std::span<const Standing> standings);
+// Follows the instructions' data and events. `communicators` has an entry for each of the job's.
+void check_flow(const Program& program, std::span<const GroupPositions> communicators);
 void check_work(const Program& program);
 
 // By communicator, then by rank.

@@ -20,8 +20,9 @@ struct Contents {
 
 class Flow {
  public:
-  Flow(const Program& program, std::span<const Standing> standings) : program_(program), standings_(standings) {
-    const Stream streams = communicator_stream(static_cast<int>(standings.size()));
+  Flow(const Program& program, std::span<const GroupPositions> communicators)
+      : program_(program), positions_(communicators) {
+    const Stream streams = communicator_stream(static_cast<int>(communicators.size()));
     clocks_.assign(streams, Clock(streams, none));
     records_.resize(std::max(program.events, 0));
     for (const Routine& routine : program.routines) {
@@ -34,7 +35,7 @@ class Flow {
     const Instruction& instruction = program_.instructions[index];
     entry(clocks_, instruction.stream, "stream");
     advance(clocks_[instruction.stream], index);
-    const std::vector<Use> uses = checked_uses(program_, instruction, routines_, standings_);
+    const std::vector<Use> uses = checked_uses(program_, instruction, routines_, positions_);
     for (const Use& use : uses) {
       if (use.reads()) read(use, index);
     }
@@ -110,7 +111,7 @@ class Flow {
   const std::string& name(int buffer) const { return program_.buffers[buffer].name; }
 
   const Program& program_;
-  std::span<const Standing> standings_;
+  std::span<const GroupPositions> positions_;
   std::vector<RoutineSummary> routines_;
   std::vector<Clock> clocks_;   // By stream.
   std::vector<Clock> records_;  // By event. Empty until it is recorded.
@@ -119,8 +120,8 @@ class Flow {
 
 }  // namespace
 
-void check_flow(const Program& program, std::span<const Standing> standings) {
-  Flow flow(program, standings);
+void check_flow(const Program& program, std::span<const GroupPositions> communicators) {
+  Flow flow(program, communicators);
   for (int index = 0; index < std::ssize(program.instructions); ++index) {
     located([&] { return instruction_place(program, index); }, [&] { flow.follow(index); });
   }

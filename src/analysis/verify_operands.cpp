@@ -8,8 +8,8 @@ bool overlap(const Use& a, const Use& b) { return a.space == b.space && !interse
 class InstructionUses {
  public:
   InstructionUses(const Program& program, Stream stream, std::span<const RoutineSummary> routines,
-                  std::span<const Standing> standings)
-      : program_(program), stream_(stream), routines_(routines), standings_(standings) {}
+                  std::span<const GroupPositions> communicators)
+      : program_(program), stream_(stream), routines_(routines), positions_(communicators) {}
 
   std::vector<Use> operator()(const Launch& launch) const {
     if (stream_ != host_stream) {
@@ -59,20 +59,20 @@ class InstructionUses {
   }
 
   std::vector<Use> operator()(const Collective& collective) const {
-    const Standing& standing = standing_in(collective.communicator);
+    const GroupPositions& members = positions_in(collective.communicator);
     const bool gathers = collective.kind == CollectiveKind::all_gather;
     if (is_reduction(collective.kind) && collective.type == DType::i32)
       fail("only bf16, fp32 and fp64 can be summed, not {}", name_of(collective.type));
     if (collective.count < 1) fail("its count is not positive");
-    checked_multiply(collective.count, standing.size * size_of(collective.type));
+    checked_multiply(collective.count, members.size * size_of(collective.type));
     if (!(gathers ? collective.out : collective.in)) fail("{} is missing", gathers ? "the output" : "the input");
     std::vector<Use> uses;
-    for (const Range positions : standing.positions) add_sides(uses, collective, standing.size, positions);
+    for (const Range positions : members.positions) add_sides(uses, collective, members.size, positions);
     return uses;
   }
 
   std::vector<Use> operator()(const Exchange& exchange) const {
-    const int size = standing_in(exchange.communicator).size;
+    const int size = positions_in(exchange.communicator).size;
     std::vector<Use> uses;
     for (const Message& message : exchange.messages) {
       if (message.peer < 0 || message.peer >= size) fail("there is no peer {} in a group of {}", message.peer, size);
@@ -112,11 +112,11 @@ class InstructionUses {
     return use;
   }
 
-  const Standing& standing_in(int communicator) const {
-    const Standing& standing = entry(standings_, communicator, "communicator");
-    if (standing.size == 0) fail("the rank is in no group of communicator {}", communicator);
+  const GroupPositions& positions_in(int communicator) const {
+    const GroupPositions& members = entry(positions_, communicator, "communicator");
+    if (members.size == 0) fail("the rank is in no group of communicator {}", communicator);
     if (stream_ != communicator_stream(communicator)) fail("it is not on the stream of communicator {}", communicator);
-    return standing;
+    return members;
   }
 
   // Whatever one of these positions reads or writes. Each must be safe, so nothing is lost by taking them together.
@@ -144,7 +144,7 @@ class InstructionUses {
   const Program& program_;
   Stream stream_;
   std::span<const RoutineSummary> routines_;
-  std::span<const Standing> standings_;
+  std::span<const GroupPositions> positions_;
 };
 
 }  // namespace
@@ -189,13 +189,13 @@ std::vector<Use> checked_uses(const Kernel& kernel, const std::function<Use(cons
 }
 
 std::vector<Use> checked_uses(const Program& program, const Instruction& instruction,
-                              std::span<const RoutineSummary> routines, std::span<const Standing> standings) {
+                              std::span<const RoutineSummary> routines, std::span<const GroupPositions> communicators) {
   const auto& [stream, operation] = instruction;
   if (stream == host_stream && !std::holds_alternative<Launch>(operation) &&
       !std::holds_alternative<Record>(operation) && !std::holds_alternative<Wait>(operation)) {
     fail("the host stream takes only launches, records and waits");
   }
-  return std::visit(InstructionUses(program, stream, routines, standings), operation);
+  return std::visit(InstructionUses(program, stream, routines, communicators), operation);
 }
 
 }  // namespace tessera::verifier

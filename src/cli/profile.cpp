@@ -9,14 +9,11 @@
 namespace tessera::cli {
 namespace {
 
-constexpr double stall_seconds = 600;
-
 ExitStatus profile(const Arguments& arguments) {
   std::map<std::string, std::string> options = arguments.options;
   options.emplace("device", "auto");
   const Job& job = Job::world();
-  start_watchdog();
-  set_stall_timeout(stall_seconds);
+  set_stall_timeout(default_stall_seconds);
   DeviceRequest request{.share_gpu = options.contains("share-gpu")};
   job.agree([&] {
     request.kind = parse_device(options["device"]);
@@ -37,6 +34,7 @@ const Registration profile_command({
                 {"share-gpu", nullptr, "Let several ranks use one GPU"}},
     .parallel = true,
     .run = profile,
+    .before_mpi = start_watchdog,
 });
 
 }  // namespace

@@ -36,16 +36,16 @@ using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
 // A grace period, so that an error that hits every rank is not blamed on the first to report it.
-constexpr auto patience_of_workers = 1s;
+constexpr auto worker_grace_period = 1s;
 // How long a failed rank waits for one that cannot be interrupted at a heartbeat, as in one long fsync.
-constexpr auto patience_of_the_failed = 5s;
+constexpr auto failure_timeout = 5s;
 
 // Unwinds work that another rank's failure has made useless. Not a std::exception, so the work does not catch it.
 struct Abandoned {};
 
 // Finds out which ranks have failed, by rounds of non-blocking all-reduce. A rank still at work joins a round at a
 // heartbeat ("abstains"). A finished round thus shows that every rank is done or advancing, and counts as progress.
-class Ballot {
+class FailureVote {
  public:
   // Each is the minimum over the ranks.
   struct Votes {
@@ -53,7 +53,7 @@ class Ballot {
     int first_failed;  // The job's size if none has.
   };
 
-  explicit Ballot(const Job& job) : job_(job) {}
+  explicit FailureVote(const Job& job) : job_(job) {}
 
   void abstain() {
     if (!round_is_over() || Clock::now() - last_round_ < 100ms) return;
@@ -62,7 +62,7 @@ class Ballot {
     start_round({0, 0, job_.size()});
   }
 
-  bool work_is_useless() const { return failure_seen_ && Clock::now() - *failure_seen_ >= patience_of_workers; }
+  bool work_is_useless() const { return failure_seen_ && Clock::now() - *failure_seen_ >= worker_grace_period; }
 
   // Empty if the others are not done by the deadline. Nothing collective can follow then.
   std::optional<Votes> vote(bool failed, std::optional<Clock::time_point> deadline) {
@@ -104,13 +104,13 @@ class Ballot {
 };
 
 // Returns this rank's own error, if it has one.
-std::optional<Error> attempt(const std::function<void()>& work, Ballot& ballot, bool alone) {
+std::optional<Error> attempt(const std::function<void()>& work, FailureVote& failure_vote, bool alone) {
   try {
     const HeartbeatListener listener([&] {
       if (alone) return;
-      ballot.abstain();
+      failure_vote.abstain();
       // No exception may leave a parallel region, or a destructor that another one is running.
-      if (ballot.work_is_useless() && omp_get_level() == 0 && std::uncaught_exceptions() == 0) throw Abandoned{};
+      if (failure_vote.work_is_useless() && omp_get_level() == 0 && std::uncaught_exceptions() == 0) throw Abandoned{};
     });
     work();
     return std::nullopt;
@@ -126,14 +126,14 @@ std::optional<Error> attempt(const std::function<void()>& work, Ballot& ballot, 
 }
 
 void agree_on(const Job& job, const std::function<void()>& work, bool names_rank) {
-  Ballot ballot(job);
-  const std::optional<Error> error = attempt(work, ballot, job.size() == 1);
+  FailureVote failure_vote(job);
+  const std::optional<Error> error = attempt(work, failure_vote, job.size() == 1);
   auto status = static_cast<int>(error ? error->status() : ExitStatus::finished);
   std::string message = error ? error->what() : "";
   // After other errors the job may go on, as it does past a damaged checkpoint.
   const bool fatal = error && error->status() == ExitStatus::failed;
   const auto votes =
-      ballot.vote(error.has_value(), fatal ? std::optional(Clock::now() + patience_of_the_failed) : std::nullopt);
+      failure_vote.vote(error.has_value(), fatal ? std::optional(Clock::now() + failure_timeout) : std::nullopt);
   if (!votes) {
     write_to_stream(StandardStream::error, fmt::format("error on {}: {}\n", Job::world().rank_and_host(), message));
     flush_streams();

@@ -54,9 +54,9 @@ void write_whole(int descriptor, std::string_view text) {
 }
 
 // Writes on a thread of its own, which alone is held up when the reader pauses.
-class Courier {
+class BackgroundWriter {
  public:
-  explicit Courier(int descriptor) : descriptor_(descriptor) {
+  explicit BackgroundWriter(int descriptor) : descriptor_(descriptor) {
     // The thread inherits the mask. It keeps SIGPIPE and SIGTTOU from ending or stopping the process.
     sigset_t all, before;
     sigfillset(&all);
@@ -125,7 +125,7 @@ class Courier {
 };
 
 // By stream. They are never destroyed, since their threads outlive `main`.
-std::array<Courier*, 2> couriers{};
+std::array<BackgroundWriter*, 2> writers{};
 
 }  // namespace
 
@@ -136,18 +136,18 @@ void occupy_closed_streams() {
   }
 }
 
-void never_wait_for_readers() { couriers = {new Courier(STDOUT_FILENO), new Courier(STDERR_FILENO)}; }
+void never_wait_for_readers() { writers = {new BackgroundWriter(STDOUT_FILENO), new BackgroundWriter(STDERR_FILENO)}; }
 
 void write_to_stream(StandardStream stream, std::string_view text) {
-  if (Courier* courier = couriers.at(static_cast<size_t>(stream))) return courier->send(text);
+  if (BackgroundWriter* writer = writers.at(static_cast<size_t>(stream))) return writer->send(text);
   std::FILE* file = stream == StandardStream::output ? stdout : stderr;
   std::fwrite(text.data(), 1, text.size(), file);
   std::fflush(file);  // A batch job's output is a file, which someone is following.
 }
 
 bool flush_streams() {
-  if (couriers.front() == nullptr) return std::fflush(stdout) == 0 && std::ferror(stdout) == 0;
-  for (Courier* courier : couriers) courier->drain();
+  if (writers.front() == nullptr) return std::fflush(stdout) == 0 && std::ferror(stdout) == 0;
+  for (BackgroundWriter* writer : writers) writer->drain();
   // A library may have printed too.
   pollfd room{.fd = STDOUT_FILENO, .events = POLLOUT};
   if (poll(&room, 1, 0) > 0) std::fflush(stdout);

@@ -98,7 +98,7 @@ void Deck::inherit(const DeckValues& stored, const std::string& origin) {
   if (packing == stored.end() || packing->second == "stream") supply("data.packing", "stream", origin);
 }
 
-std::vector<std::string> Deck::doubts() const {
+std::vector<std::string> Deck::comment_warnings() const {
   std::vector<std::string> sentences;
   for (const auto& [key, entry] : entries_) {
     if (entry.doubtful_comment.empty()) continue;

@@ -66,7 +66,7 @@ void Ports::stage(const Batch& batch, const StepValues& values) const {
   for (const Feed& feed : graph.feeds) {
     const Tensor& tensor = graph.tensors[feed.tensor];
     const auto found = batch.feeds.find(tensor.name);
-    if (found == batch.feeds.end() && batch.lacks_targets) continue;
+    if (found == batch.feeds.end() && batch.lacks_targets && !feed.model_input) continue;
     if (found == batch.feeds.end()) fail("the model reads the feed {}, which its data lacks", tensor.name);
     const int64_t bytes = model_.ports.places.at(feed.tensor).stride * model_.ports.microbatches;
     const auto copy = [&]<class Element>(const std::vector<Element>& rows) {

@@ -1,10 +1,10 @@
 #include "tessera/sharding/shard.hpp"
 
-#include <algorithm>
 #include <numeric>
 
 #include "kernel_list.hpp"
 #include "tessera/core/error.hpp"
+#include "tessera/pipeline/stages.hpp"
 
 namespace tessera::lowering {
 
@@ -41,10 +41,8 @@ ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const P
         run->second = std::gcd(run->second, shard_type(graph.type(tensor), wanted, plan.mesh).shape[0]);
     }
   }
-  for (int section = 0; section < std::ssize(graph.sections); ++section) {
-    sharded.stage_of.push_back(
-        static_cast<int>(std::ranges::upper_bound(plan.stage_starts, section) - plan.stage_starts.begin()) - 1);
-  }
+  for (int section = 0; section < std::ssize(graph.sections); ++section)
+    sharded.stage_of.push_back(stage_of(plan.stage_starts, section));
   return sharded;
 }
 

@@ -14,16 +14,16 @@ constexpr int most_rounds_within = 7, most_rounds_between = 3;
 // Bandwidths that differ by more than these factors differ by more than noise.
 constexpr double uneven_ratio = 1.5, faster_ratio = 1.1;
 
-// One round of a round-robin tournament, by the circle method: opposite seats of an odd circle pair up, and the odd one
-// meets the player outside the circle, if there is one.
+// One round of a round-robin tournament, by the circle method: opposite places of an odd circle pair up, and the odd
+// one meets the player outside the circle, if there is one.
 std::vector<RankPair> tournament_round(int players, int round) {
   const int circle = players % 2 == 1 ? players : players - 1;
   std::vector<RankPair> pairs;
   if (round >= circle) return pairs;
-  for (int seat = 0; seat < circle; ++seat) {
-    const int opposite = (round - seat + circle) % circle;
-    if (seat < opposite) pairs.push_back({seat, opposite});
-    if (seat == opposite && circle < players) pairs.push_back({seat, circle});
+  for (int place = 0; place < circle; ++place) {
+    const int opposite = (round - place + circle) % circle;
+    if (place < opposite) pairs.push_back({place, opposite});
+    if (place == opposite && circle < players) pairs.push_back({place, circle});
   }
   return pairs;
 }
@@ -77,8 +77,8 @@ std::vector<std::vector<RankPair>> pairing_rounds(const std::vector<int>& nodes,
   }
   for (int round = 0; round < (thorough ? most_rounds_between : 1); ++round) {
     for (const auto [first, second] : tournament_round(static_cast<int>(members.size()), round)) {
-      for (size_t seat = 0; seat < std::min(members[first].size(), members[second].size()); ++seat) {
-        const auto [low, high] = std::minmax(members[first][seat], members[second][seat]);
+      for (size_t place = 0; place < std::min(members[first].size(), members[second].size()); ++place) {
+        const auto [low, high] = std::minmax(members[first][place], members[second][place]);
         rounds[most_rounds_within + round].push_back({low, high});
       }
     }

@@ -38,7 +38,7 @@ class Taken {
 // A segment tree over time, so that a search meets a few joined sets and not every buffer that is live.
 class Occupancy {
  public:
-  explicit Occupancy(int64_t moments) : whole_{0, moments}, nodes_(2 * moments) {}
+  explicit Occupancy(int64_t points) : whole_{0, points}, nodes_(2 * points) {}
 
   // At the lowest offset that is free throughout.
   Range place(Range life, int64_t bytes) {

@@ -123,13 +123,13 @@ class RankBalancer {
   }
 
   // Compared lexicographically: the ranks' loads in descending order, then the largest stage cost.
-  std::vector<int64_t> badness(const std::vector<int>& starts) const {
+  std::vector<int64_t> imbalance(const std::vector<int>& starts) const {
     std::vector<int64_t> order = loads(starts);
     std::ranges::sort(order, std::greater());
-    double dearest = 0;
+    double slowest = 0;
     for (size_t stage = 0; stage < rank_of_.size(); ++stage)
-      dearest = std::max(dearest, before_[starts[stage + 1]] - before_[starts[stage]]);
-    order.push_back(std::llround(1e9 * dearest / before_.back()));
+      slowest = std::max(slowest, before_[starts[stage + 1]] - before_[starts[stage]]);
+    order.push_back(std::llround(1e9 * slowest / before_.back()));
     return order;
   }
 
@@ -137,13 +137,13 @@ class RankBalancer {
   bool move_one_section(std::vector<int>& starts) const {
     const std::vector<int64_t> now = loads(starts);
     const int stages = static_cast<int>(rank_of_.size()), reach = std::min(ranks_, 16);
-    auto best = std::pair(badness(starts), starts);
+    auto best = std::pair(imbalance(starts), starts);
     for (int from = 0; from < stages; ++from) {
       if (now[rank_of_[from]] < best.first.front() || starts[from + 1] - starts[from] < 2) continue;
       for (int to = std::max(from - reach, 0); to <= std::min(from + reach, stages - 1); ++to) {
         std::vector<int> moved = starts;
         for (int cut = std::min(from, to) + 1; cut <= std::max(from, to); ++cut) moved[cut] += to > from ? -1 : 1;
-        if (std::vector<int64_t> found = badness(moved); found < best.first) best = {std::move(found), moved};
+        if (std::vector<int64_t> found = imbalance(moved); found < best.first) best = {std::move(found), moved};
       }
     }
     return std::exchange(starts, best.second) != best.second;

@@ -24,16 +24,17 @@ std::vector<Stage> empty_stages(std::span<const int> starts, int sections) {
 
 }  // namespace
 
+int stage_of(std::span<const int> starts, int section) {
+  return static_cast<int>(std::ranges::upper_bound(starts, section) - starts.begin()) - 1;
+}
+
 Stages stage_policy(const Graph& graph, std::span<const int> starts) {
   Stages result{.stages = empty_stages(starts, static_cast<int>(graph.sections.size()))};
-  const auto stage_of = [&](int section) {
-    return static_cast<int>(std::ranges::upper_bound(starts, section) - starts.begin()) - 1;
-  };
 
   // Nodes are in the order of their sections, so each tensor's stages come out ascending.
   std::vector<std::vector<int>> readers(graph.tensors.size());
   for (const Node& node : graph.nodes) {
-    const int stage = stage_of(node.section);
+    const int stage = stage_of(starts, node.section);
     for (const TensorId input : node.inputs) {
       if (readers[input].empty() || readers[input].back() != stage) readers[input].push_back(stage);
     }
@@ -41,16 +42,16 @@ Stages stage_policy(const Graph& graph, std::span<const int> starts) {
 
   for (TensorId id = 0; id < std::ssize(graph.tensors); ++id) {
     const Role role = graph.tensors[id].role;
-    const int home = stage_of(graph.tensors[id].section);
+    const int writer = stage_of(starts, graph.tensors[id].section);
     for (const int reader : readers[id]) {
       Stage& stage = result.stages[reader];
       if (role == Role::parameter) stage.parameters.push_back(id);
       if (role == Role::constant) stage.buffers.push_back(id);
-      if (role == Role::activation && reader != home) stage.inputs.push_back(id);
+      if (role == Role::activation && reader != writer) stage.inputs.push_back(id);
     }
     if (role == Role::parameter && readers[id].size() > 1) result.shared.push_back({id, readers[id]});
-    if (role == Role::activation && !readers[id].empty() && readers[id].back() != home) {
-      result.stages[home].outputs.push_back(id);
+    if (role == Role::activation && !readers[id].empty() && readers[id].back() != writer) {
+      result.stages[writer].outputs.push_back(id);
     }
   }
   return result;

@@ -9,9 +9,9 @@
 namespace tessera {
 namespace {
 
-class Player {
+class TimelineBuilder {
  public:
-  Player(const Schedule& schedule, const std::function<int64_t(const Action&)>& ticks)
+  TimelineBuilder(const Schedule& schedule, const std::function<int64_t(const Action&)>& ticks)
       : schedule_(schedule), ticks_(ticks), passes_(passes_of(schedule)), spans_(schedule.actions.size()) {
     states_.resize(passes_.size() * schedule.stages * schedule.microbatches);
   }
@@ -108,9 +108,9 @@ class Player {
       for (int stage = 0; stage < schedule_.stages; ++stage) {
         for (int microbatch = 0; microbatch < schedule_.microbatches; ++microbatch) {
           const Action action{pass, stage, microbatch};
-          const int rank = state_of(action).rank, home = state_of({Pass::forward, stage, microbatch}).rank;
+          const int rank = state_of(action).rank, holder = state_of({Pass::forward, stage, microbatch}).rank;
           if (rank == nowhere) fail("{} is missing{}", describe(action), draw_waits());
-          if (rank != home) fail("{} is on rank {}, but its activations are on {}", describe(action), rank, home);
+          if (rank != holder) fail("{} is on rank {}, but its activations are on {}", describe(action), rank, holder);
         }
       }
     }
@@ -136,7 +136,7 @@ class Player {
 }  // namespace
 
 std::vector<std::vector<Span>> timeline(const Schedule& schedule, const std::function<int64_t(const Action&)>& ticks) {
-  return Player(schedule, ticks).play();
+  return TimelineBuilder(schedule, ticks).play();
 }
 
 int64_t nominal_ticks(const Action& action) { return action.pass == Pass::backward ? 2 : 1; }

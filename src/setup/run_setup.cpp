@@ -61,7 +61,7 @@ RunSetup read_deck(const std::filesystem::path& file, std::span<const std::strin
   job.agree([&] {
     setup.deck = Deck::read(file, overrides, layer_kinds());
     setup.settings = setup.deck.settings(training);
-    for (const std::string& doubt : setup.deck.doubts()) warn(doubt);
+    for (const std::string& warning : setup.deck.comment_warnings()) warn(warning);
   });
   return setup;
 }

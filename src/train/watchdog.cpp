@@ -20,7 +20,6 @@ namespace {
 using Seconds = std::chrono::duration<double>;
 
 constexpr Seconds tick(0.1);
-constexpr double default_stall_seconds = 600;
 constexpr int unsettled = -1;
 
 struct Watch {

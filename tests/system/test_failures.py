@@ -65,10 +65,11 @@ def test_a_stopped_rank_trips_the_watchdog(tmp_path, failing_mpi):
     assert "nothing has advanced for 4 s" in summary["cause"]
 
 
-@pytest.mark.parametrize("command", ["train", "evaluate"])
+@pytest.mark.parametrize("command", ["train", "evaluate", "profile"])
 def test_the_watchdog_covers_the_start_of_mpi(tmp_path, hanging_mpi, command):
     environment = {"LD_PRELOAD": str(hanging_mpi), "HANG": "MPI_Init_thread"}
-    result = tessera(command, tiny_deck(tmp_path), env=environment, status=1)
+    arguments = ["--output", tmp_path / "cluster.ini"] if command == "profile" else [tiny_deck(tmp_path)]
+    result = tessera(command, *arguments, env=environment, status=1)
     assert f"({HOST}): nothing has advanced for 600 s (run.stall_timeout): starting MPI" in result.stderr
 
 

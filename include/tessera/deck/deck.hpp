@@ -46,7 +46,7 @@ class Deck {
   Architecture architecture(const std::optional<Architecture>& supplied, const std::string& source) const;
 
   // Comments that may have been meant as the rest of a path, one sentence each. Refuses one if that path exists.
-  std::vector<std::string> doubts() const;
+  std::vector<std::string> comment_warnings() const;
   // Keys that the deck sets to no effect, one sentence each.
   std::vector<std::string> warnings(const Architecture& architecture) const;
 

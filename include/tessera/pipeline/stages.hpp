@@ -29,6 +29,7 @@ struct Stages {
 
 // `starts` has each stage's first section, ascending from 0. Works on any graph.
 Stages stage_policy(const Graph& graph, std::span<const int> starts);
+int stage_of(std::span<const int> starts, int section);
 
 // The starts that minimise the largest stage cost, and then the sum of the costs' squares. Every stage has a section.
 // With fewer sections than stages, it refuses with what would work.

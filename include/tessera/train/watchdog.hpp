@@ -9,7 +9,9 @@
 // which the launcher ends the job. All of this is called on the main thread.
 namespace tessera {
 
-// Watches until the process ends, at first with run.stall_timeout's default. It needs no MPI, whose start can hang too.
+inline constexpr double default_stall_seconds = 600;  // As run.stall_timeout's.
+
+// Watches until the process ends, at first with the default. It needs no MPI, whose start can hang too.
 void start_watchdog();
 
 // Once MPI runs and the deck is read. 0 is off.

@@ -136,8 +136,8 @@ const GraphPrices::OpPrice& GraphPrices::op_price(int node, const Strategy& stra
     const Sharding wanted = strategy.input(own, input);
     if (origins_[tensor].node == example) price.state.add(state_price(tensor, wanted));
     if (origins_[tensor].node >= 0 || graph_.tensors[tensor].role == Role::state) continue;
-    const Sharding home = graph_.find_feed(tensor) != nullptr ? rows_sharding(mesh_) : Sharding();
-    price.conversions.forward += conversion_seconds(graph_.type(tensor), home, wanted);
+    const Sharding stored = graph_.find_feed(tensor) != nullptr ? rows_sharding(mesh_) : Sharding();
+    price.conversions.forward += conversion_seconds(graph_.type(tensor), stored, wanted);
   }
   return price;
 }

@@ -27,12 +27,12 @@ planner::StateShares planner::shares_of(const CompiledModel& model) {
     const auto own_elements = static_cast<double>(chunk.elements);
     const double bytes = own_elements * static_cast<double>(size_of(chunk.compute));
     for (const int pipeline_rank : model.chunk_pipeline_ranks[index]) {
-      const ChunkPlacement& home = model.states[pipeline_rank].placements[index];
+      const ChunkPlacement& placement = model.states[pipeline_rank].placements[index];
       weights += bytes;
       elements += chunk.frozen() ? 0 : own_elements;
-      sums.sharded_weights += home.weights != WeightPlacement::gathered ? bytes : 0;
-      sums.offloaded_weights += home.weights == WeightPlacement::host_shard ? bytes : 0;
-      sums.offloaded_optimizer += home.optimizer == Pool::host && !chunk.frozen() ? own_elements : 0;
+      sums.sharded_weights += placement.weights != WeightPlacement::gathered ? bytes : 0;
+      sums.offloaded_weights += placement.weights == WeightPlacement::host_shard ? bytes : 0;
+      sums.offloaded_optimizer += placement.optimizer == Pool::host && !chunk.frozen() ? own_elements : 0;
     }
   }
   weights = std::max(weights, 1.0);

@@ -240,16 +240,16 @@ TEST_CASE("a key without effect gets a warning", "[deck]") {
 }
 
 TEST_CASE("a comment that may be the rest of a path is pointed out", "[deck]") {
-  const auto doubts = [](const std::string& line, const Words& overrides = {}) {
-    return Deck::parse("[data]\n" + line, "a.ini", overrides, layer_kinds()).doubts();
+  const auto comment_warnings = [](const std::string& line, const Words& overrides = {}) {
+    return Deck::parse("[data]\n" + line, "a.ini", overrides, layer_kinds()).comment_warnings();
   };
   for (const char* line : {"train = my file #2.txt", "train = a.txt, my ;2/b c.txt"}) {
-    REQUIRE(doubts(line).size() == 1);
-    CHECK(doubts(line).front().starts_with("a.ini:2: "));
-    CHECK(doubts(line, {"data.train=b"}).empty());
+    REQUIRE(comment_warnings(line).size() == 1);
+    CHECK(comment_warnings(line).front().starts_with("a.ini:2: "));
+    CHECK(comment_warnings(line, {"data.train=b"}).empty());
   }
   for (const char* line : {"train = a # b", "train = a ## b", "train = a #", "train = 'a #2' #b", "shuffle = no #b"}) {
-    CHECK(doubts(line).empty());
+    CHECK(comment_warnings(line).empty());
   }
 }
 

@@ -20,7 +20,7 @@ namespace {
 // What each rank gave to each collective. Ranks run one after another, so an op runs again for each of its collectives.
 using Gathered = std::map<size_t, std::map<int, Values>>;
 
-struct Seat {
+struct RankContext {
   Device& device;
   const Mesh& mesh;
   int rank;
@@ -38,14 +38,15 @@ Values decode(const void* data, const TensorType& type) {
 // Runs each kernel as it is emitted. Slots are inputs, outputs, the inputs' gradients, the output's, then temporaries.
 class ImmediateEmitter : public Emitter {
  public:
-  ImmediateEmitter(const Seat& seat, size_t inputs, size_t outputs) : seat_(seat), inputs_(inputs), outputs_(outputs) {}
+  ImmediateEmitter(const RankContext& context, size_t inputs, size_t outputs)
+      : context_(context), inputs_(inputs), outputs_(outputs) {}
 
   void add(const TensorType& whole, const Sharding& sharding, const Values& values) {
-    View view{.type = shard_type(whole, sharding, seat_.mesh), .run_samples = 1};
+    View view{.type = shard_type(whole, sharding, context_.mesh), .run_samples = 1};
     for (int dimension = 0; dimension < std::ssize(whole.shape); ++dimension) {
       const Axes axes = axes_splitting(sharding, dimension);
-      view.splits.push_back({axes, seat_.mesh.size(axes), temporary("", sizeof(int32_t))});
-      *reinterpret_cast<int32_t*>(memory_.back().data()) = seat_.mesh.position(axes, seat_.rank);
+      view.splits.push_back({axes, context_.mesh.size(axes), temporary("", sizeof(int32_t))});
+      *reinterpret_cast<int32_t*>(memory_.back().data()) = context_.mesh.position(axes, context_.rank);
     }
     view.ref = temporary("", view.type.bytes());
     const HostArray data(memory_.back().data(), view.type.dtype);
@@ -63,19 +64,19 @@ class ImmediateEmitter : public Emitter {
     return views_[inputs_ + outputs_ + index];
   }
   View output_gradient(int /*index*/) const override {
-    REQUIRE(seat_.wanted != 0);
+    REQUIRE(context_.wanted != 0);
     return views_.back();
   }
-  bool needs_gradient(int index) const override { return (seat_.wanted >> index & 1) != 0; }
+  bool needs_gradient(int index) const override { return (context_.wanted >> index & 1) != 0; }
 
   void communicate(const Collective& collective, const CollectiveSides& sides, Axes axes) override {
     const auto values_in = [&](int64_t bytes) { return bytes / size_of(collective.type); };
-    std::map<int, Values>& given = seat_.gathered[collectives_++];
-    given[seat_.rank] =
+    std::map<int, Values>& given = context_.gathered[collectives_++];
+    given[context_.rank] =
         decode(memory_[sides.in.slot].data() + sides.in.offset, {{values_in(sides.in_bytes)}, collective.type});
-    const Mesh& mesh = seat_.mesh;
-    const std::vector<int> group = mesh.groups(axes)[mesh.position(~axes, seat_.rank)];
-    const int64_t members = std::ssize(group), own = mesh.position(axes, seat_.rank), count = collective.count;
+    const Mesh& mesh = context_.mesh;
+    const std::vector<int> group = mesh.groups(axes)[mesh.position(~axes, context_.rank)];
+    const int64_t members = std::ssize(group), own = mesh.position(axes, context_.rank), count = collective.count;
     const auto from = [&](int64_t member, int64_t index) {
       const auto found = given.find(group[(member + members) % members]);
       return found == given.end() ? 0 : found->second[index];
@@ -104,17 +105,18 @@ class ImmediateEmitter : public Emitter {
 
   void emit(Kernel kernel) override {
     rewrite_operands(kernel, [&](const Operand& operand) {
-      REQUIRE(operand.ref.offset + operand.bytes <= std::ssize(memory_[operand.ref.slot]));
+      if (operand.ref.offset + operand.bytes > std::ssize(memory_[operand.ref.slot]))
+        FAIL(operand.name << " is out of bounds");
       return Ref::at(memory_[operand.ref.slot].data() + operand.ref.offset);
     });
-    const int64_t bytes = workspace_grant(kernel, seat_.device.target());
-    const Allocation workspace = seat_.device.allocate(Pool::device, bytes + 1);
+    const int64_t bytes = workspace_grant(kernel, context_.device.target());
+    const Allocation workspace = context_.device.allocate(Pool::device, bytes + 1);
     if (bytes > 0) *workspace_of(kernel) = {Ref::at(workspace.get()), bytes};
-    seat_.device.launch(kernel, compute_stream);
+    context_.device.launch(kernel, compute_stream);
   }
 
  private:
-  Seat seat_;
+  RankContext context_;
   size_t inputs_, outputs_, collectives_ = 0;
   std::vector<View> views_;
   std::deque<std::vector<std::byte>> memory_;
@@ -261,17 +263,17 @@ class OpCheck {
   }
 
   // Gradients start at 1: a parameter's must be added to, and an activation's overwritten.
-  ImmediateEmitter load_shards(const Strategy& strategy, const Seat& seat) const {
-    ImmediateEmitter at(seat, inputs_.size(), node_.outputs.size());
+  ImmediateEmitter load_shards(const Strategy& strategy, const RankContext& context) const {
+    ImmediateEmitter at(context, inputs_.size(), node_.outputs.size());
     const auto add = [&](TensorId tensor, const Sharding& sharding, const Values* whole, bool sums = false) {
       Values part;
-      for (const int64_t element : held_elements(graph_.type(tensor), sharding, seat.mesh, seat.rank)) {
+      for (const int64_t element : held_elements(graph_.type(tensor), sharding, context.mesh, context.rank)) {
         part.push_back(whole == nullptr ? 1 : (*whole)[element]);
       }
       // The terms of a partial sum add up to the value.
-      const Axes summed = whole == nullptr ? 0 : axes_with(sharding, Layout::Kind::partial, seat.mesh);
-      const int term = seat.mesh.position(summed, seat.rank);
-      for (double& value : part) value *= term > 0 ? -0.25 : 0.75 + 0.25 * seat.mesh.size(summed);
+      const Axes summed = whole == nullptr ? 0 : axes_with(sharding, Layout::Kind::partial, context.mesh);
+      const int term = context.mesh.position(summed, context.rank);
+      for (double& value : part) value *= term > 0 ? -0.25 : 0.75 + 0.25 * context.mesh.size(summed);
       const auto length =
           graph_.tensors[tensor].name == "order" ? static_cast<size_t>(graph_.type(tensor).columns()) : 0;
       for (size_t first = 0; length > 0 && first < part.size(); first += length) {
