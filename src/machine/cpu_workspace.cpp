@@ -117,7 +117,7 @@ ConvolutionLayout::ConvolutionLayout(const kernels::WindowShape& shape, Kind kin
     return reversed ? Side{ceil_divide(axis.size, axis.stride), ceil_divide(axis.kernel, axis.stride), 1}
                     : Side{axis.out(), axis.kernel, axis.stride};
   };
-  const Side rows = side(shape.rows), columns = side(shape.columns);
+  const Side rows = side(shape.rows()), columns = side(shape.columns());
   const int64_t sources = reversed ? shape.out_channels : shape.channels;
   const int64_t results = round_up(reversed ? shape.channels : shape.out_channels, MatmulLayout::widest_panel);
   const int64_t terms = sources * rows.taps * columns.taps;
@@ -200,6 +200,7 @@ struct Grants {
   int64_t each_thread(int64_t count) const { return checked_multiply(count, threads); }
   int64_t column_sums(int64_t columns) const { return each_thread(whole_lines(columns)); }
   int64_t convolution(const WindowShape& shape, Kind kind) const {
+    if (shape.has_depth()) return WindowLayout(shape, true, threads).floats;
     const int64_t in_onednn = is_bf16(shape.type) ? WindowLayout(shape, true, threads).floats : 0;
     return std::max(ConvolutionLayout(shape, kind, threads).floats, in_onednn);
   }

@@ -5,16 +5,16 @@
 namespace tessera::ops {
 namespace {
 
-class Pool2d : public Op {
+class WindowPool : public Op {
  public:
-  Pool2d(const Window& window, bool maximum) : window_(window), maximum_(maximum) {}
+  WindowPool(Window window, bool maximum) : window_(std::move(window)), maximum_(maximum) {}
 
  private:
   std::string_view type() const override { return maximum_ ? "max_pool" : "avg_pool"; }
-  std::string rule() const override { return "x[b,c,_,_] -> y[b,c,_,_]"; }
+  std::string rule() const override { return fmt::format("x[b,c{0}] -> y[b,c{0}]", whole_axes(window_)); }
   Cost cost(std::span<const TensorType> inputs) const override {
     const auto taps = static_cast<double>(shape(inputs[0]).taps());
-    return per_element(result_of(shape(inputs[0])), taps, taps);
+    return per_element(window_result(inputs[0], inputs[0].shape[1], window_), taps, taps);
   }
 
   void forward(Emitter& at) const override {
@@ -41,9 +41,14 @@ class Pool2d : public Op {
 
 TensorId pool(Graph& graph, const std::string& name, TensorId x, const Window& window, bool maximum) {
   require_window_fits(graph, x, window);
+  // Otherwise a window could hold nothing but padding.
+  if (!std::ranges::equal(window.padding, window.kernel,
+                          [](int64_t padding, int64_t kernel) { return 2 * padding <= kernel; }))
+    refuse_shape("has padding of {}, which is more than half of its kernel of {}", describe(window.padding),
+                 describe(window.kernel));
   const TensorType in = graph.type(x);
-  return graph.add_node(name, std::make_shared<Pool2d>(window, maximum), {x},
-                        {result_of(window_shape(in, in.shape.at(1), window))});
+  return graph.add_node(name, std::make_shared<WindowPool>(window, maximum), {x},
+                        {window_result(in, in.shape[1], window)});
 }
 
 }  // namespace

@@ -22,21 +22,13 @@ inline std::string describe_input(const Graph& graph, TensorId x) {
                      describe(Shape(shape.begin() + 1, shape.end())));
 }
 
-inline void require_image(const Graph& graph, TensorId x) {
+inline void require_image(const Graph& graph, TensorId x, size_t axes = 2) {
   const size_t rank = graph.type(x).shape.size();
-  if (rank == 4) return;
-  const bool lacks_channels = rank == 3 && section_of(graph, x) == "input";
-  refuse_shape("takes samples of shape [channels, height, width], but {}{}", describe_input(graph, x),
+  if (rank == 2 + axes) return;
+  constexpr std::array names{"length", "height, width", "depth, height, width"};
+  const bool lacks_channels = rank == 1 + axes && section_of(graph, x) == "input";
+  refuse_shape("takes samples of shape [channels, {}], but {}{}", names.at(axes - 1), describe_input(graph, x),
                lacks_channels ? ". If each dataset is one channel, set data.channel_axis = none" : "");
-}
-
-inline void require_window_fits(const Graph& graph, TensorId x, const Window& window) {
-  require_image(graph, x);
-  const Shape shape = graph.type(x).shape;
-  const Shape padded{shape[2] + 2 * window.padding[0], shape[3] + 2 * window.padding[1]};
-  if (window.kernel[0] <= padded[0] && window.kernel[1] <= padded[1]) return;
-  refuse_shape("has a kernel of {}, but {}, whose height and width with any padding are only {}",
-               describe({window.kernel[0], window.kernel[1]}), describe_input(graph, x), describe(padded));
 }
 
 // `dim` as an index into the shape of `x`.

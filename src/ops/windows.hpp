@@ -1,18 +1,47 @@
 #pragma once
 
-#include "tessera/ops/ops.hpp"
+#include <algorithm>
+
+#include "shape_checks.hpp"
 
 namespace tessera::ops {
 
-inline kernels::WindowShape window_shape(const TensorType& x, int64_t out_channels, const Window& window) {
-  const auto axis = [&](size_t side) {
-    return kernels::WindowAxis{x.shape.at(2 + side), window.kernel[side], window.stride[side], window.padding[side]};
+inline void require_window_fits(const Graph& graph, TensorId x, const Window& window) {
+  const size_t axes = window.kernel.size();
+  const auto valid = [&](const Shape& list, int64_t least) {
+    return list.size() == axes && std::ranges::min(list) >= least;
   };
-  return {x.shape.at(0), x.shape.at(1), out_channels, axis(0), axis(1), x.dtype};
+  if (axes < 1 || axes > 3 || !valid(window.kernel, 1) || !valid(window.stride, 1) || !valid(window.padding, 0)) {
+    refuse_shape("has a kernel of {}, a stride of {} and padding of {}, which make no window of one to three axes",
+                 describe(window.kernel), describe(window.stride), describe(window.padding));
+  }
+  require_image(graph, x, axes);
+  Shape padded;
+  for (size_t i = 0; i < axes; ++i) padded.push_back(graph.type(x).shape[2 + i] + 2 * window.padding[i]);
+  if (std::ranges::equal(window.kernel, padded, std::less_equal())) return;
+  constexpr std::array names{"length", "height and width", "depth, height and width"};
+  refuse_shape("has a kernel of {}, but {}, whose {} with any padding {} only {}", describe(window.kernel),
+               describe_input(graph, x), names[axes - 1], axes == 1 ? "is" : "are", describe(padded));
 }
 
-inline TensorType result_of(const kernels::WindowShape& shape) {
-  return {{shape.samples, shape.out_channels, shape.rows.out(), shape.columns.out()}, shape.type};
+inline kernels::WindowShape window_shape(const TensorType& x, int64_t out_channels, const Window& window) {
+  kernels::WindowShape shape{
+      .samples = x.shape.at(0), .channels = x.shape.at(1), .out_channels = out_channels, .type = x.dtype};
+  const std::span axes = std::span(shape.axes).last(window.kernel.size());
+  for (size_t i = 0; i < axes.size(); ++i)
+    axes[i] = {x.shape.at(2 + i), window.kernel[i], window.stride[i], window.padding[i]};
+  return shape;
 }
+
+inline TensorType window_result(const TensorType& x, int64_t out_channels, const Window& window) {
+  const kernels::WindowShape shape = window_shape(x, out_channels, window);
+  TensorType y{{shape.samples, out_channels}, x.dtype};
+  for (const kernels::WindowAxis& axis : std::span(shape.axes).last(window.kernel.size()))
+    y.shape.push_back(axis.out());
+  return y;
+}
+
+// For a rule: no rank can do without its neighbour's pixels, so a window's axes stay whole.
+inline std::string whole_axes(const Window& window) { return std::string(",_,_,_", 2 * window.kernel.size()); }
 
 }  // namespace tessera::ops

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <array>
+#include <functional>
+#include <vector>
+
 #include "tessera/kernels/description.hpp"
 
 // The shapes that several families of kernels share.
@@ -45,30 +49,58 @@ struct AttentionShape {
 
 // How a window moves along one axis of an image, which has `padding` more pixels at either end.
 struct WindowAxis {
-  int64_t size = 0, kernel = 1, stride = 1, padding = 0;
+  int64_t size = 1, kernel = 1, stride = 1, padding = 0;
 
   TESSERA_SHARED int64_t out() const { return (size + 2 * padding - kernel) / stride + 1; }
   bool operator==(const WindowAxis&) const = default;
 };
 
-// From images x to images y, both [samples, channels, height, width].
-// Weights are [out_channels, channels, rows.kernel, columns.kernel].
+// Depth, rows and columns. Leading axes that are not given have one pixel, so a 1-D window is a 2-D one with one row.
+struct WindowAxes : std::array<WindowAxis, 3> {
+  WindowAxes() = default;
+  // NOLINTNEXTLINE(google-explicit-constructor): one axis is listed in braces, as two and three are.
+  WindowAxes(WindowAxis columns) : WindowAxes({}, {}, columns) {}
+  WindowAxes(WindowAxis rows, WindowAxis columns) : WindowAxes({}, rows, columns) {}
+  WindowAxes(WindowAxis depth, WindowAxis rows, WindowAxis columns) : array{depth, rows, columns} {}
+};
+
+// From images x to images y, both [samples, channels, axes...]. Weights are [out_channels, channels, kernels...].
 struct WindowShape {
   int64_t samples = 0, channels = 0, out_channels = 0;
-  WindowAxis rows, columns;
+  WindowAxes axes;
   DType type{};
 
-  TESSERA_SHARED LineShape x() const { return {samples, channels, rows.size * columns.size, type}; }
-  TESSERA_SHARED LineShape y() const { return {samples, out_channels, rows.out() * columns.out(), type}; }
-  TESSERA_SHARED int64_t taps() const { return rows.kernel * columns.kernel; }
+  TESSERA_SHARED const WindowAxis& depth() const { return axes[0]; }
+  TESSERA_SHARED const WindowAxis& rows() const { return axes[1]; }
+  TESSERA_SHARED const WindowAxis& columns() const { return axes[2]; }
+  bool has_depth() const { return depth() != WindowAxis{}; }
+
+  // These lists are as oneDNN and cuDNN take them: with two axes, or three if there is depth.
+  std::vector<int64_t> per_axis(auto member, std::vector<int64_t> list = {}) const {
+    for (size_t i = has_depth() ? 0 : 1; i < axes.size(); ++i) list.push_back(std::invoke(member, axes[i]));
+    return list;
+  }
+  std::vector<int64_t> x_sizes() const { return per_axis(&WindowAxis::size, {samples, channels}); }
+  std::vector<int64_t> y_sizes() const { return per_axis(&WindowAxis::out, {samples, out_channels}); }
+  std::vector<int64_t> weight_sizes() const { return per_axis(&WindowAxis::kernel, {out_channels, channels}); }
+
+  TESSERA_SHARED LineShape x() const { return {samples, channels, depth().size * rows().size * columns().size, type}; }
+  TESSERA_SHARED LineShape y() const {
+    return {samples, out_channels, depth().out() * rows().out() * columns().out(), type};
+  }
+  TESSERA_SHARED int64_t taps() const { return depth().kernel * rows().kernel * columns().kernel; }
   TESSERA_SHARED int64_t weights() const { return out_channels * channels * taps(); }
   // Of any one of a convolution's three kernels, with a multiply-add as two.
   double operations() const { return 2 * static_cast<double>(y().lines()) * static_cast<double>(weights()); }
   KernelWork convolution_work() const { return {.matmul_operations = operations(), .matmul_type = type}; }
   std::string details() const {
-    return format_text("{}x{}x{}x{} {} to {} kernel={}x{} stride={}x{} padding={}x{}",
-                       {samples, channels, rows.size, columns.size, type, out_channels, rows.kernel, columns.kernel,
-                        rows.stride, columns.stride, rows.padding, columns.padding});
+    const auto text = [&](int64_t WindowAxis::*member) {
+      return (has_depth() ? format_text("{}x", {depth().*member}) : "") +
+             format_text("{}x{}", {rows().*member, columns().*member});
+    };
+    return format_text("{}x{}x", {samples, channels}) + text(&WindowAxis::size) +
+           format_text(" {} to {} kernel=", {type, out_channels}) + text(&WindowAxis::kernel) +
+           " stride=" + text(&WindowAxis::stride) + " padding=" + text(&WindowAxis::padding);
   }
   bool operator==(const WindowShape&) const = default;
 };

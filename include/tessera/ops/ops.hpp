@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <span>
 #include <string>
 #include <vector>
@@ -63,13 +62,13 @@ TensorId attention(Graph& graph, const std::string& name, TensorId qkv, Heads he
 TensorId output_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, int64_t classes,
                      int64_t logit_bytes);
 
-// Pairs are height and width.
+// Each list has an entry for each axis of x after its channels: one to three, outermost first.
 struct Window {
-  std::array<int64_t, 2> kernel{}, stride{}, padding{};
+  Shape kernel, stride, padding;
 };
 
-// `weight` is [out channels, in channels, height, width].
-TensorId conv2d(Graph& graph, const std::string& name, TensorId x, TensorId weight, const Window& window);
+// `weight` is [out channels, in channels, kernel...].
+TensorId convolution(Graph& graph, const std::string& name, TensorId x, TensorId weight, const Window& window);
 TensorId channel_bias(Graph& graph, const std::string& name, TensorId x, TensorId bias);
 TensorId max_pool(Graph& graph, const std::string& name, TensorId x, const Window& window);
 TensorId avg_pool(Graph& graph, const std::string& name, TensorId x, const Window& window);

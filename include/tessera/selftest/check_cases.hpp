@@ -55,7 +55,7 @@ Kernels mean_poolings(const kernels::WindowShape& shape);
 
 inline kernels::WindowShape square(int64_t samples, int64_t channels, int64_t out_channels,
                                    const kernels::WindowAxis& side, DType type) {
-  return {samples, channels, out_channels, side, side, type};
+  return {samples, channels, out_channels, {side, side}, type};
 }
 
 struct NormOptions {

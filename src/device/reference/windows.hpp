@@ -10,12 +10,19 @@ namespace tessera::reference {
 // Calls visit(pixel of x, tap) for what the window of this pixel of y covers, but for padding.
 template <class Visit>
 void for_window(const kernels::WindowShape& s, int64_t out_pixel, const Visit& visit) {
-  const int64_t top = out_pixel / s.columns.out() * s.rows.stride - s.rows.padding;
-  const int64_t left = out_pixel % s.columns.out() * s.columns.stride - s.columns.padding;
-  for (int64_t row = std::max<int64_t>(top, 0); row < std::min(top + s.rows.kernel, s.rows.size); ++row) {
-    for (int64_t column = std::max<int64_t>(left, 0); column < std::min(left + s.columns.kernel, s.columns.size);
-         ++column) {
-      visit(row * s.columns.size + column, (row - top) * s.columns.kernel + column - left);
+  std::array<int64_t, 3> start{}, first{}, last{};  // The window's corner, and its taps that lie within the image.
+  for (const int i : {2, 1, 0}) {
+    const kernels::WindowAxis& axis = s.axes[i];
+    start[i] = out_pixel % axis.out() * axis.stride - axis.padding;
+    first[i] = std::max<int64_t>(-start[i], 0);
+    last[i] = std::min(axis.kernel, axis.size - start[i]) - 1;
+    out_pixel /= axis.out();
+  }
+  for (int64_t d = first[0]; d <= last[0]; ++d) {
+    for (int64_t r = first[1]; r <= last[1]; ++r) {
+      const int64_t pixel = ((start[0] + d) * s.rows().size + start[1] + r) * s.columns().size + start[2];
+      const int64_t tap = (d * s.rows().kernel + r) * s.columns().kernel;
+      for (int64_t c = first[2]; c <= last[2]; ++c) visit(pixel + c, tap + c);
     }
   }
 }

@@ -17,10 +17,8 @@ struct LayerRow {
 };
 
 ops::Window window_of(At at) {
-  const auto pair = [&](const char* key) { return std::array{at.list(key).at(0), at.list(key).at(1)}; };
-  ops::Window window{pair("kernel"), pair("stride")};
-  if (at.layer.attributes.contains("padding")) window.padding = pair("padding");
-  return window;
+  return {at.list("kernel"), at.list("stride"),
+          at.layer.attributes.contains("padding") ? at.list("padding") : Shape{0, 0}};
 }
 
 TensorId build_linear(At at) {
@@ -34,7 +32,7 @@ TensorId build_conv2d(At at) {
   const int64_t out = at.integer("channels");
   const Shape shape{out, at.x_shape()[1], window.kernel[0], window.kernel[1]};
   const int64_t fan_in = element_count(shape) / out;
-  const TensorId y = ops::conv2d(at.graph, "", at.x(), at.uniform("weight", shape, fan_in), window);
+  const TensorId y = ops::convolution(at.graph, "", at.x(), at.uniform("weight", shape, fan_in), window);
   return at.flag("bias") ? ops::channel_bias(at.graph, "biased", y, at.uniform("bias", {out}, fan_in)) : y;
 }
 

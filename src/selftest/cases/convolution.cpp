@@ -15,17 +15,22 @@ namespace {
 
 void add_convolutions(Cases& cases, DType type) {
   Fusion fusion = Fusion::plain;
-  for (const WindowShape& shape : {square(1, 1, 1, {1, 1, 1, 0}, type),
-                                   square(3, 1, 16, {9, 3, 1, 1}, type),
-                                   square(2, 3, 5, {7, 7, 1, 0}, type),  // The kernel is the image.
-                                   square(2, 16, 32, {6, 3, 1, 1}, type),
-                                   square(2, 17, 1, {8, 3, 2, 1}, type),
-                                   square(2, 8, 20, {7, 1, 2, 0}, type),
-                                   square(1, 4, 4, {11, 2, 4, 0}, type),  // Some pixels are in no window.
-                                   square(2, 2, 3, {2, 5, 1, 2}, type),   // The kernel is larger than the image.
-                                   square(1, 5, 2, {3, 1, 1, 2}, type),   // Some windows hold only padding.
-                                   {2, 3, 4, {5, 2, 1, 1}, {13, 4, 3, 0}, type},
-                                   square(11, 2, 2, {50, 2, 1, 0}, type)}) {  // A CPU takes this in unequal slices.
+  for (const WindowShape& shape :
+       {square(1, 1, 1, {1, 1, 1, 0}, type),
+        square(3, 1, 16, {9, 3, 1, 1}, type),
+        square(2, 3, 5, {7, 7, 1, 0}, type),  // The kernel is the image.
+        square(2, 16, 32, {6, 3, 1, 1}, type),
+        square(2, 17, 1, {8, 3, 2, 1}, type),
+        square(2, 8, 20, {7, 1, 2, 0}, type),
+        square(1, 4, 4, {11, 2, 4, 0}, type),  // Some pixels are in no window.
+        square(2, 2, 3, {2, 5, 1, 2}, type),   // The kernel is larger than the image.
+        square(1, 5, 2, {3, 1, 1, 2}, type),   // Some windows hold only padding.
+        {2, 3, 4, {{5, 2, 1, 1}, {13, 4, 3, 0}}, type},
+        square(11, 2, 2, {50, 2, 1, 0}, type),  // A CPU takes this in unequal slices.
+        {3, 5, 7, {{37, 5, 3, 2}}, type},
+        {2, 3, 5, {{5, 3, 2, 1}, {4, 2, 1, 0}, {7, 4, 3, 2}}, type},
+        {3, 17, 9, {{3, 3, 1, 1}, {4, 3, 1, 1}, {2, 3, 1, 1}}, type},
+        {2, 2, 3, {{4, 1, 2, 2}, {1, 1, 1, 0}, {5, 2, 1, 0}}, type}}) {  // Layers of padding.
     fusion = fusion == Fusion::plain ? Fusion::fused : Fusion::plain;
     add(cases, convolutions(shape, fusion));
   }

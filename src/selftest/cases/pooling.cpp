@@ -26,12 +26,15 @@ void add_poolings(Cases& cases, DType type) {
                                    square(2, 3, 3, {7, 2, 2, 0}, type),
                                    square(3, 5, 5, {14, 2, 2, 0}, type),
                                    square(1, 2, 2, {28, 2, 2, 0}, type),
-                                   {2, 17, 17, {5, 2, 2, 0}, {75, 2, 2, 0}, type},
+                                   {2, 17, 17, {{5, 2, 2, 0}, {75, 2, 2, 0}}, type},
                                    square(2, 18, 18, {9, 3, 2, 1}, type),
                                    square(3, 2, 2, {5, 5, 5, 0}, type),
                                    square(1, 4, 4, {11, 2, 4, 0}, type),
-                                   {2, 3, 3, {5, 2, 1, 1}, {13, 4, 3, 0}, type},
-                                   square(11, 1, 1, {50, 3, 1, 0}, type)}) {
+                                   {2, 3, 3, {{5, 2, 1, 1}, {13, 4, 3, 0}}, type},
+                                   square(11, 1, 1, {50, 3, 1, 0}, type),
+                                   {3, 5, 5, {{37, 5, 3, 2}}, type},
+                                   {2, 3, 3, {{5, 2, 2, 0}, {4, 2, 2, 0}, {7, 2, 2, 0}}, type},
+                                   {2, 17, 17, {{5, 3, 2, 1}, {4, 2, 1, 0}, {7, 4, 3, 2}}, type}}) {
     add(cases, mean_poolings(shape));
     add(cases, max_poolings(shape, Fusion::plain));
     add(cases, max_poolings(shape, Fusion::fused).back());

@@ -86,13 +86,18 @@ void convolve(const kernels::WindowShape& shape, float beta, const cuda::WindowC
 void run_described(const cuda::WindowDescriptors& d, const cuda::WindowCall& at) {
   using cuda::WindowWork;
   const bool pools = d.work == WindowWork::pooling || d.work == WindowWork::pooling_gradient;
-  const auto axis = [&](int side) {
-    return kernels::WindowAxis{d.x[2 + side], pools ? d.window[side] : d.filter[2 + side], d.stride[side],
-                               d.padding[side]};
-  };
-  const kernels::WindowShape s{d.x[0], d.x[1], d.filter[0], axis(0), axis(1), d.type};
-  const bool sizes_agree = d.filter[1] == s.channels && d.y[0] == s.samples && d.y[1] == s.out_channels &&
-                           d.y[2] == s.rows.out() && d.y[3] == s.columns.out();
+  const size_t axes = d.window.size();
+  if (axes != 2 && axes != 3) fail("cuDNN's windows have two or three axes");
+  const bool ranks_agree = d.stride.size() == axes && d.padding.size() == axes && d.x.size() == 2 + axes &&
+                           d.y.size() == 2 + axes && d.filter.size() == 2 + axes;
+  if (!ranks_agree) fail("the descriptors' ranks do not match");
+  kernels::WindowShape s{.samples = d.x[0], .channels = d.x[1], .out_channels = d.filter[0], .type = d.type};
+  bool sizes_agree = d.filter[1] == s.channels && d.y[0] == s.samples && d.y[1] == s.out_channels;
+  for (size_t i = 0; i < axes; ++i) {
+    kernels::WindowAxis& axis = s.axes[3 - axes + i];
+    axis = {d.x[2 + i], pools ? d.window[i] : d.filter[2 + i], d.stride[i], d.padding[i]};
+    sizes_agree = sizes_agree && d.y[2 + i] == axis.out();
+  }
   if (!sizes_agree) fail("the descriptors do not match");
   if (d.tensor_cores && d.type == DType::f32) fail("fp32 would become TF32");
   if (d.work != WindowWork::convolution && d.beta != (d.work == WindowWork::weight_gradient ? 1 : 0))

@@ -112,7 +112,7 @@ TEST_CASE("Caches and arithmetic count where a processor has figures for them", 
 TEST_CASE("A convolution takes the time of its product, with channels padded to whole vectors", "[simulator]") {
   const Processor processor = {.fp32_rate = 2, .memory_bandwidth = 1e30, .kind = DeviceKind::cpu};
   const auto seconds = [&](int64_t out_channels) {
-    return kernel_seconds(Convolution{{2, 16, out_channels, {8, 3, 1, 1}, {8, 3, 1, 1}, f32}, some, some, some},
+    return kernel_seconds(Convolution{{2, 16, out_channels, {{8, 3, 1, 1}, {8, 3, 1, 1}}, f32}, some, some, some},
                           processor);
   };
   CHECK(seconds(32) == 2 * 64 * 16 * 32 * 9);

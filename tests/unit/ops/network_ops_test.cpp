@@ -15,14 +15,75 @@ namespace {
 using Inputs = std::vector<Values>;
 constexpr int64_t side = 12;
 
-// Windows of 3x2 over an image of 5x6, which give 3x2 results.
-constexpr ops::Window window{.kernel = {3, 2}, .stride = {2, 3}, .padding = {1, 0}};
-constexpr int64_t height = 5, width = 6, out_height = 3, out_width = 2, taps = 6;
+// A window over an image, with the sizes of its results.
+struct Sweep {
+  Shape image;
+  ops::Window window;
+  Shape out;
+  int64_t pixels = element_count(image), results = element_count(out), taps = element_count(window.kernel);
 
-// What a tap of a result's window sees in one plane.
-double seen(const Values& x, int64_t plane, int64_t result, int64_t tap, double padding) {
-  const int64_t row = result / out_width * 2 - 1 + tap / 2, column = result % out_width * 3 + tap % 2;
-  return row < 0 || row >= height ? padding : x[(plane * height + row) * width + column];
+  // What a tap of a result's window sees in one plane.
+  double seen(const Values& x, int64_t plane, int64_t result, int64_t tap, double padding) const {
+    int64_t pixel = 0, distance = 1;
+    for (size_t i = image.size(); i-- > 0;) {
+      const int64_t place = result % out[i] * window.stride[i] - window.padding[i] + tap % window.kernel[i];
+      if (place < 0 || place >= image[i]) return padding;
+      pixel += place * distance;
+      distance *= image[i];
+      result /= out[i];
+      tap /= window.kernel[i];
+    }
+    return x[plane * pixels + pixel];
+  }
+};
+
+Sweep sweep_of(int axes) {
+  if (axes == 1) return {{8}, {.kernel = {4}, .stride = {3}, .padding = {2}}, {3}};
+  if (axes == 2) return {{5, 6}, {.kernel = {3, 2}, .stride = {2, 3}, .padding = {1, 0}}, {3, 2}};
+  return {{3, 2, 4}, {.kernel = {2, 1, 3}, .stride = {2, 1, 3}, .padding = {1, 0, 1}}, {2, 2, 2}};
+}
+
+Shape prefixed(Shape first, const Shape& rest) {
+  first.insert(first.end(), rest.begin(), rest.end());
+  return first;
+}
+
+void check_convolution(int axes, int64_t out_channels) {
+  constexpr int64_t channels = 12;
+  const Sweep s = sweep_of(axes);
+  OneOp graph;
+  const TensorId x = graph.images(prefixed({channels}, s.image));
+  const TensorId y =
+      ops::convolution(graph, "op", x, graph.weight(prefixed({out_channels, channels}, s.window.kernel)), s.window);
+  CHECK(graph.type(y).shape == prefixed({samples, out_channels}, s.out));
+  CHECK(graph.nodes.back().op->type() == "conv" + std::to_string(axes) + "d");
+  check_op(graph, [&](const Inputs& in) {
+    return matrix(samples * out_channels, s.results, [&](int64_t plane, int64_t result) {
+      return sum(channels * s.taps, [&](int64_t w) {
+        return s.seen(in[0], plane / out_channels * channels + w / s.taps, result, w % s.taps, 0) *
+               in[1][plane % out_channels * channels * s.taps + w];
+      });
+    });
+  });
+  CHECK(graph.cost().forward == 2 * samples * out_channels * s.results * channels * s.taps);
+}
+
+void check_poolings(int axes) {
+  const Sweep s = sweep_of(axes);
+  for (const bool maximum : {true, false}) {
+    OneOp graph;
+    const TensorId y =
+        (maximum ? ops::max_pool : ops::avg_pool)(graph, "op", graph.images(prefixed({side}, s.image)), s.window);
+    CHECK(graph.type(y).shape == prefixed({samples, side}, s.out));
+    check_op(graph, [&](const Inputs& in) {
+      return matrix(samples * side, s.results, [&](int64_t plane, int64_t result) {
+        const Values pixels = matrix(
+            1, s.taps, [&](int64_t, int64_t tap) { return s.seen(in[0], plane, result, tap, maximum ? -1e9 : 0); });
+        return maximum ? std::ranges::max(pixels)
+                       : sum(s.taps, [&](int64_t tap) { return pixels[tap] / static_cast<double>(s.taps); });
+      });
+    });
+  }
 }
 
 PlainLoop each_element(const std::function<double(double)>& function) {
@@ -40,34 +101,31 @@ double standardised(const double* values, int64_t count, int64_t index, double e
 
 }  // namespace
 
-TEST_CASE("op: conv2d", "[ops]") {
-  constexpr int64_t channels = 12, out_channels = 24;
-  OneOp graph;
-  ops::conv2d(graph, "op", graph.images({channels, height, width}), graph.weight({out_channels, channels, 3, 2}),
-              window);
-  check_op(graph, [](const Inputs& in) {
-    return matrix(samples * out_channels, out_height * out_width, [&](int64_t plane, int64_t result) {
-      return sum(channels * taps, [&](int64_t w) {
-        return seen(in[0], plane / out_channels * channels + w / taps, result, w % taps, 0) *
-               in[1][plane % out_channels * channels * taps + w];
-      });
-    });
-  });
-  CHECK(graph.cost().forward == 2 * samples * out_channels * out_height * out_width * channels * taps);
-}
+TEST_CASE("op: conv1d", "[ops]") { check_convolution(1, 24); }
+TEST_CASE("op: conv2d", "[ops]") { check_convolution(2, 24); }
+TEST_CASE("op: conv3d", "[ops]") { check_convolution(3, 12); }
 
-TEST_CASE("op: max_pool and avg_pool", "[ops]") {
-  for (const bool maximum : {true, false}) {
-    OneOp graph;
-    (maximum ? ops::max_pool : ops::avg_pool)(graph, "op", graph.images({side, height, width}), window);
-    check_op(graph, [&](const Inputs& in) {
-      return matrix(samples * side, out_height * out_width, [&](int64_t plane, int64_t result) {
-        const Values pixels =
-            matrix(1, taps, [&](int64_t, int64_t tap) { return seen(in[0], plane, result, tap, maximum ? -1e9 : 0); });
-        return maximum ? std::ranges::max(pixels) : sum(taps, [&](int64_t tap) { return pixels[tap] / taps; });
-      });
-    });
-  }
+TEST_CASE("op: max_pool and avg_pool in 1-D", "[ops]") { check_poolings(1); }
+TEST_CASE("op: max_pool and avg_pool", "[ops]") { check_poolings(2); }
+TEST_CASE("op: max_pool and avg_pool in 3-D", "[ops]") { check_poolings(3); }
+
+TEST_CASE("Convolution and pooling refuse windows that do not suit their input", "[ops]") {
+  OneOp graph;
+  graph.begin_section("before");
+  const TensorId line = graph.images({3, 8}), volume = graph.images({3, 4, 5, 6});
+  const auto pool = [&](TensorId x, const ops::Window& window) { ops::max_pool(graph, "op", x, window); };
+  const ops::Window along = sweep_of(1).window, cube{{5, 5, 5}, {1, 1, 1}, {0, 0, 0}};
+  CHECK_ERROR(bad_input, pool(volume, along), "takes samples of shape [channels, length], but before gives");
+  CHECK_ERROR(bad_input, pool(line, cube), "[channels, depth, height, width]");
+  CHECK_ERROR(bad_input, pool(volume, cube), "whose depth, height and width with any padding are only");
+  CHECK_ERROR(bad_input, pool(line, {{11}, {1}, {1}}), "whose length with any padding is only");
+  CHECK_ERROR(bad_input, pool(line, {{3}, {1}, {2}}), "more than half of its kernel");
+  const Shape four(4, 1);
+  for (const ops::Window& window :
+       {ops::Window{}, {four, four, four}, {{2}, {1, 1}, {0}}, {{0}, {1}, {0}}, {{2}, {0}, {0}}, {{2}, {1}, {-1}}})
+    CHECK_ERROR(bad_input, pool(line, window), "no window of one to three axes");
+  for (const Shape& weight : {Shape{5, 2, 4}, {5, 3, 3}, {5, 3, 1, 4}})
+    CHECK_ERROR(bad_input, ops::convolution(graph, "op", line, graph.weight(weight), along), "has weights of shape");
 }
 
 TEST_CASE("op: channel_bias", "[ops]") {

@@ -5,7 +5,7 @@
 #include "../tiles/staging.hpp"
 #include "run.hpp"
 
-// Vectors run along the result's channels, one panel of them at a time.
+// Vectors run along the result's channels, one panel of them at a time. Windows have no depth here.
 namespace tessera::cpu {
 namespace {
 
@@ -185,8 +185,8 @@ struct WeightSums {
   const kernels::ConvolutionWeightGradient& k;
 
   const WindowShape& shape = k.shape;
-  WindowGrid grid{ceil_divide(shape.samples, Group::size), shape.channels, forward_side(shape.rows).windows,
-                  forward_side(shape.columns).windows};
+  WindowGrid grid{ceil_divide(shape.samples, Group::size), shape.channels, forward_side(shape.rows()).windows,
+                  forward_side(shape.columns()).windows};
   ConvolutionLayout layout{shape, Kind::weight_gradient, team_size()};
 
   void run() const {
@@ -196,7 +196,7 @@ struct WeightSums {
       const ImagePieces pieces(grid, layout, space_of(part));
       const auto planes = [&](int64_t group, int64_t channel) {
         const int64_t first = group * Group::size, sample = shape.channels * shape.x().inner;
-        return Group::join({k.x.as<T>() + first * sample + channel * shape.x().inner, shape.columns.size}, sample,
+        return Group::join({k.x.as<T>() + first * sample + channel * shape.x().inner, shape.columns().size}, sample,
                            shape.samples - first);
       };
       pieces.for_each(planes, layout.pixel_parts, part % layout.pixel_parts, [&](const ImagePiece& piece) {
@@ -270,8 +270,8 @@ void run(const kernels::Convolution& k) {
     using T = typename Group::Element;
     Pass<Group>{.shape = k.shape,
                 .kind = Kind::forward,
-                .rows = forward_side(k.shape.rows),
-                .columns = forward_side(k.shape.columns),
+                .rows = forward_side(k.shape.rows()),
+                .columns = forward_side(k.shape.columns()),
                 .images = k.x.as<T>(),
                 .weights = k.weight.as<T>(),
                 .bias = k.bias.as<T>(),
@@ -283,7 +283,7 @@ void run(const kernels::Convolution& k) {
 }
 
 void run(const kernels::ConvolutionInputGradient& k) {
-  const WindowAxis &rows = k.shape.rows, &columns = k.shape.columns;
+  const WindowAxis &rows = k.shape.rows(), &columns = k.shape.columns();
   for (int64_t row = 0; row < std::min(rows.stride, rows.size); ++row) {
     for (int64_t column = 0; column < std::min(columns.stride, columns.size); ++column) {
       with_grouping(k.shape.type, [&]<class Group>(Group) {

@@ -13,9 +13,9 @@ namespace {
 // Calls body(where the two rows start in x, where their row starts in y).
 template <class Body>
 void for_row_pairs(const kernels::WindowShape& s, int64_t plane, const Body& body) {
-  const int64_t rows = s.rows.size / 2, columns = s.columns.size / 2;
+  const int64_t rows = s.rows().size / 2, columns = s.columns().size / 2;
   for (int64_t row = 0; row < rows; ++row)
-    body((plane * s.rows.size + 2 * row) * s.columns.size, (plane * rows + row) * columns);
+    body((plane * s.rows().size + 2 * row) * s.columns().size, (plane * rows + row) * columns);
 }
 
 template <class Body>
@@ -56,12 +56,12 @@ void sum_blocks(const T* in, T* out, int64_t columns, Scale scale) {
 }  // namespace
 
 bool is_2x2(const kernels::WindowShape& shape) {
-  return shape.rows == kernels::WindowAxis{shape.rows.size, 2, 2, 0} &&
-         shape.columns == kernels::WindowAxis{shape.columns.size, 2, 2, 0};
+  return !shape.has_depth() && shape.rows() == kernels::WindowAxis{shape.rows().size, 2, 2, 0} &&
+         shape.columns() == kernels::WindowAxis{shape.columns().size, 2, 2, 0};
 }
 
 void pool_2x2(const kernels::Pooling& k) {
-  const int64_t width = k.shape.columns.size;
+  const int64_t width = k.shape.columns().size;
   for_planes(k.shape, [&]<class T>(T, int64_t plane) {
     for_row_pairs(k.shape, plane, [&](int64_t large, int64_t small) {
       const auto pool = [&](auto combine) {
@@ -77,7 +77,7 @@ void pool_2x2(const kernels::Pooling& k) {
 }
 
 void pool_2x2(const kernels::PoolingBackward& k) {
-  const int64_t height = k.shape.rows.size, width = k.shape.columns.size;
+  const int64_t height = k.shape.rows().size, width = k.shape.columns().size;
   const float least_passed = k.rectified ? 0 : -std::numeric_limits<float>::infinity();
   for_planes(k.shape, [&]<class T>(T, int64_t plane) {
     // An odd row or column is in no window.

@@ -45,8 +45,8 @@ Description describe_tensor(const Dimensions& dimensions, DType type, Tag tag) {
 // Chooses the primitives for slices of one size.
 class SliceBuilder {
  public:
-  SliceBuilder(const dnnl::engine& engine, const WindowShape& slice, int64_t workspace_bytes)
-      : sequence(engine, workspace_bytes), engine_(engine), s_(slice) {
+  SliceBuilder(const dnnl::engine& engine, const WindowShape& slice, DType factors, int64_t workspace_bytes)
+      : sequence(engine, workspace_bytes), engine_(engine), s_(slice), factors_(factors) {
     attributes_.set_scratchpad_mode(dnnl::scratchpad_mode::user);
   }
 
@@ -58,49 +58,49 @@ class SliceBuilder {
     if (k.rectified) ending.append_eltwise(1, dnnl::algorithm::eltwise_relu, 0, 0);
 #endif
     attributes_.set_post_ops(ending);
-    std::vector<Argument> arguments = {{DNNL_ARG_SRC, x_place, Flow::in, x(s_.type, Tag::nchw), true},
-                                       {DNNL_ARG_WEIGHTS, weight_place, Flow::in, weight(s_.type, Tag::oihw), false},
-                                       {DNNL_ARG_DST, y_place, Flow::out, y(s_.type, Tag::nchw), true}};
+    std::vector<Argument> arguments = {{DNNL_ARG_SRC, x_place, Flow::in, x(s_.type, plain_), true},
+                                       {DNNL_ARG_WEIGHTS, weight_place, Flow::in, weight(s_.type, plain_), false},
+                                       {DNNL_ARG_DST, y_place, Flow::out, y(s_.type, plain_), true}};
     if (k.bias) arguments.push_back({DNNL_ARG_BIAS, bias_place, Flow::in, bias(s_.type), false});
     forward_convolution(adding(arguments), k.bias ? bias(DType::f32) : Description());
   }
 
   void add(const ConvolutionInputGradient&) {
     choose<dnnl::convolution_backward_data>(
-        adding({{DNNL_ARG_DIFF_DST, y_place, Flow::in, y(s_.type, Tag::nchw), true},
-                {DNNL_ARG_WEIGHTS, weight_place, Flow::in, weight(s_.type, Tag::oihw), false},
-                {DNNL_ARG_DIFF_SRC, x_place, Flow::out, x(s_.type, Tag::nchw), true}}),
-        std::tuple(forward_convolution(any_will_do, {})), direct, x(DType::f32), weight(s_.type), y(s_.type), strides(),
-        padding(), padding());
+        adding({{DNNL_ARG_DIFF_DST, y_place, Flow::in, y(s_.type, plain_), true},
+                {DNNL_ARG_WEIGHTS, weight_place, Flow::in, weight(s_.type, plain_), false},
+                {DNNL_ARG_DIFF_SRC, x_place, Flow::out, x(s_.type, plain_), true}}),
+        std::tuple(forward_convolution(any_will_do, {})), direct, x(DType::f32), weight(factors_), y(factors_),
+        strides(), padding(), padding());
   }
 
   void add(const ConvolutionWeightGradient& k) {
     std::vector<Argument> arguments = {
-        {DNNL_ARG_SRC, x_place, Flow::in, x(s_.type, Tag::nchw), true},
-        {DNNL_ARG_DIFF_DST, y_place, Flow::in, y(s_.type, Tag::nchw), true},
-        {DNNL_ARG_DIFF_WEIGHTS, weight_place, Flow::added, weight(DType::f32, Tag::oihw), false}};
+        {DNNL_ARG_SRC, x_place, Flow::in, x(s_.type, plain_), true},
+        {DNNL_ARG_DIFF_DST, y_place, Flow::in, y(s_.type, plain_), true},
+        {DNNL_ARG_DIFF_WEIGHTS, weight_place, Flow::added, weight(DType::f32, plain_), false}};
     if (k.dbias) arguments.push_back({DNNL_ARG_DIFF_BIAS, bias_place, Flow::added, bias(DType::f32), false});
     const Description dbias = k.dbias ? bias(DType::f32) : Description();
     choose<dnnl::convolution_backward_weights>(adding(arguments), std::tuple(forward_convolution(any_will_do, dbias)),
-                                               direct, x(s_.type), weight(DType::f32), dbias, y(s_.type), strides(),
+                                               direct, x(factors_), weight(DType::f32), dbias, y(factors_), strides(),
                                                padding(), padding());
   }
 
   void add(const Pooling& k) {
-    forward_pooling(adding({{DNNL_ARG_SRC, x_place, Flow::in, x(s_.type, Tag::nchw), true},
-                            {DNNL_ARG_DST, y_place, Flow::out, y(s_.type, Tag::nchw), true}}),
+    forward_pooling(adding({{DNNL_ARG_SRC, x_place, Flow::in, x(s_.type, plain_), true},
+                            {DNNL_ARG_DST, y_place, Flow::out, y(s_.type, plain_), true}}),
                     dnnl::prop_kind::forward_inference, k.maximum);
   }
 
   // oneDNN's record of where each maximum was has a layout of its own, so it is made again here and not saved.
   void add(const PoolingBackward& k) {
-    const Accept again = adding({{DNNL_ARG_SRC, weight_place, Flow::in, x(s_.type, Tag::nchw), true},
-                                 {DNNL_ARG_DST, y_place, Flow::dropped, y(s_.type, Tag::nchw), true}});
+    const Accept again = adding({{DNNL_ARG_SRC, weight_place, Flow::in, x(s_.type, plain_), true},
+                                 {DNNL_ARG_DST, y_place, Flow::dropped, y(s_.type, plain_), true}});
     const auto forward = forward_pooling(k.maximum ? again : any_will_do, dnnl::prop_kind::forward_training, k.maximum);
-    choose<BackwardPooling>(adding({{DNNL_ARG_DIFF_DST, y_place, Flow::in, y(s_.type, Tag::nchw), true},
-                                    {DNNL_ARG_DIFF_SRC, x_place, Flow::out, x(s_.type, Tag::nchw), true}}),
-                            std::tuple(forward), pooling(k.maximum), x(DType::f32, Tag::nchw), y(DType::f32, Tag::nchw),
-                            strides(), window(), Dimensions{0, 0}, padding(), padding());
+    choose<BackwardPooling>(adding({{DNNL_ARG_DIFF_DST, y_place, Flow::in, y(s_.type, plain_), true},
+                                    {DNNL_ARG_DIFF_SRC, x_place, Flow::out, x(s_.type, plain_), true}}),
+                            std::tuple(forward), pooling(k.maximum), x(DType::f32, plain_), y(DType::f32, plain_),
+                            strides(), window(), no_dilation(), padding(), padding());
   }
 
   PrimitiveSequence sequence;
@@ -139,34 +139,30 @@ class SliceBuilder {
 
   dnnl::convolution_forward::primitive_desc forward_convolution(const Accept& accept, const Description& own_bias) {
     return choose<dnnl::convolution_forward>(accept, std::tuple(), dnnl::prop_kind::forward_training, direct,
-                                             x(s_.type), weight(s_.type), own_bias, y(DType::f32), strides(), padding(),
-                                             padding());
+                                             x(factors_), weight(factors_), own_bias, y(DType::f32), strides(),
+                                             padding(), padding());
   }
   ForwardPooling::primitive_desc forward_pooling(const Accept& accept, dnnl::prop_kind purpose, bool maximum) {
-    return choose<ForwardPooling>(accept, std::tuple(), purpose, pooling(maximum), x(DType::f32, Tag::nchw),
-                                  y(DType::f32, Tag::nchw), strides(), window(), Dimensions{0, 0}, padding(),
-                                  padding());
+    return choose<ForwardPooling>(accept, std::tuple(), purpose, pooling(maximum), x(DType::f32, plain_),
+                                  y(DType::f32, plain_), strides(), window(), no_dilation(), padding(), padding());
   }
   static dnnl::algorithm pooling(bool maximum) {
     return maximum ? dnnl::algorithm::pooling_max : dnnl::algorithm::pooling_avg_include_padding;
   }
 
-  Description x(DType type, Tag tag = Tag::any) const {
-    return describe_tensor({s_.samples, s_.channels, s_.rows.size, s_.columns.size}, type, tag);
-  }
-  Description y(DType type, Tag tag = Tag::any) const {
-    return describe_tensor({s_.samples, s_.out_channels, s_.rows.out(), s_.columns.out()}, type, tag);
-  }
-  Description weight(DType type, Tag tag = Tag::any) const {
-    return describe_tensor({s_.out_channels, s_.channels, s_.rows.kernel, s_.columns.kernel}, type, tag);
-  }
+  Description x(DType type, Tag tag = Tag::any) const { return describe_tensor(s_.x_sizes(), type, tag); }
+  Description y(DType type, Tag tag = Tag::any) const { return describe_tensor(s_.y_sizes(), type, tag); }
+  Description weight(DType type, Tag tag = Tag::any) const { return describe_tensor(s_.weight_sizes(), type, tag); }
   Description bias(DType type) const { return describe_tensor({s_.out_channels}, type, Tag::x); }
-  Dimensions window() const { return {s_.rows.kernel, s_.columns.kernel}; }
-  Dimensions strides() const { return {s_.rows.stride, s_.columns.stride}; }
-  Dimensions padding() const { return {s_.rows.padding, s_.columns.padding}; }
+  Dimensions window() const { return s_.per_axis(&WindowAxis::kernel); }
+  Dimensions strides() const { return s_.per_axis(&WindowAxis::stride); }
+  Dimensions padding() const { return s_.per_axis(&WindowAxis::padding); }
+  Dimensions no_dilation() const { return Dimensions(window().size()); }
 
   dnnl::engine engine_;
   WindowShape s_;
+  DType factors_;  // What a convolution multiplies in.
+  Tag plain_ = s_.has_depth() ? Tag::abcde : Tag::abcd;
   dnnl::primitive_attr attributes_;
 };
 
@@ -207,7 +203,8 @@ struct Windows::State {
     WindowShape slice = k.shape;
     slice.samples = WindowLayout(k.shape, !pools<K>, team_size()).slice_samples;
     for (int64_t done = 0; done < k.shape.samples; slice.samples = k.shape.samples - done) {
-      SliceBuilder builder(engine, slice, k.workspace.bytes);
+      // Many processors have no bf16 convolution in oneDNN, so there the reorders widen its factors.
+      SliceBuilder builder(engine, slice, bf16_in_library ? slice.type : DType::f32, k.workspace.bytes);
       builder.add(k);
       builder.sequence.compile();
       const int64_t slices = (k.shape.samples - done) / slice.samples;
@@ -221,7 +218,7 @@ struct Windows::State {
   template <Windowed K>
   bool needs_library(const K& k) const {
     if constexpr (pools<K>) return !is_2x2(k.shape);
-    return bf16_in_library && is_bf16(k.shape.type);
+    return k.shape.has_depth() || (bf16_in_library && is_bf16(k.shape.type));
   }
 
   template <Windowed K>
@@ -229,7 +226,7 @@ struct Windows::State {
     if constexpr (pools<K>) {
       if (!needs_library(k)) return pool_2x2(k);
     } else {
-      if (!needs_library(k) || prepared(k).slow) return run_kernel(k);
+      if (!needs_library(k) || (prepared(k).slow && !k.shape.has_depth())) return run_kernel(k);
     }
     constexpr bool pools_backward = std::is_same_v<K, PoolingBackward>;
     const int64_t x_bytes = k.shape.x().bytes() / k.shape.samples, y_bytes = k.shape.y().bytes() / k.shape.samples;

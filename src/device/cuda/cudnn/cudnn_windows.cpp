@@ -17,17 +17,17 @@ static_assert(CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1 == 1 && CUDNN_CONVOLUTION_BWD_
 struct Api {
   const SharedLibrary& library = cudnn_library();
   TESSERA_IMPORT(cudnnCreateTensorDescriptor);
-  TESSERA_IMPORT(cudnnSetTensor4dDescriptor);
+  TESSERA_IMPORT(cudnnSetTensorNdDescriptorEx);
   TESSERA_IMPORT(cudnnDestroyTensorDescriptor);
   TESSERA_IMPORT(cudnnCreateFilterDescriptor);
-  TESSERA_IMPORT(cudnnSetFilter4dDescriptor);
+  TESSERA_IMPORT(cudnnSetFilterNdDescriptor);
   TESSERA_IMPORT(cudnnDestroyFilterDescriptor);
   TESSERA_IMPORT(cudnnCreateConvolutionDescriptor);
-  TESSERA_IMPORT(cudnnSetConvolution2dDescriptor);
+  TESSERA_IMPORT(cudnnSetConvolutionNdDescriptor);
   TESSERA_IMPORT(cudnnSetConvolutionMathType);
   TESSERA_IMPORT(cudnnDestroyConvolutionDescriptor);
   TESSERA_IMPORT(cudnnCreatePoolingDescriptor);
-  TESSERA_IMPORT(cudnnSetPooling2dDescriptor);
+  TESSERA_IMPORT(cudnnSetPoolingNdDescriptor);
   TESSERA_IMPORT(cudnnDestroyPoolingDescriptor);
   TESSERA_IMPORT(cudnnGetConvolutionForwardAlgorithm_v7);
   TESSERA_IMPORT(cudnnGetConvolutionBackwardDataAlgorithm_v7);
@@ -59,11 +59,13 @@ Owned<Object> make_descriptor(cudnnStatus_t (*create)(Object**), cudnnStatus_t (
 
 cudnnDataType_t data_type(DType type) { return is_bf16(type) ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT; }
 
-Owned<cudnnTensorStruct> describe_tensor(const std::array<int, 4>& sizes, DType type) {
+int length(const std::vector<int>& list) { return static_cast<int>(list.size()); }
+
+Owned<cudnnTensorStruct> describe_tensor(const std::vector<int>& sizes, DType type) {
   auto tensor = make_descriptor(api().cudnnCreateTensorDescriptor, api().cudnnDestroyTensorDescriptor);
-  check(api().cudnnSetTensor4dDescriptor(tensor.get(), CUDNN_TENSOR_NCHW, data_type(type), sizes[0], sizes[1], sizes[2],
-                                         sizes[3]),
-        "describing an image");
+  check(
+      api().cudnnSetTensorNdDescriptorEx(tensor.get(), CUDNN_TENSOR_NCHW, data_type(type), length(sizes), sizes.data()),
+      "describing an image");
   return tensor;
 }
 
@@ -100,19 +102,20 @@ class CudnnWindows::Described {
     const WindowDescriptors& d = wanted_;
     const cudnnPoolingMode_t mode =
         d.maximum ? CUDNN_POOLING_MAX_DETERMINISTIC : CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING;
-    check(api().cudnnSetPooling2dDescriptor(pooling_.get(), mode, CUDNN_PROPAGATE_NAN, d.window[0], d.window[1],
-                                            d.padding[0], d.padding[1], d.stride[0], d.stride[1]),
+    check(api().cudnnSetPoolingNdDescriptor(pooling_.get(), mode, CUDNN_PROPAGATE_NAN, length(d.window),
+                                            d.window.data(), d.padding.data(), d.stride.data()),
           "describing a pooling");
     algorithms_ = {0};
   }
 
   void describe_convolution() {
     const WindowDescriptors& d = wanted_;
-    check(api().cudnnSetFilter4dDescriptor(filter_.get(), data_type(d.type), CUDNN_TENSOR_NCHW, d.filter[0],
-                                           d.filter[1], d.filter[2], d.filter[3]),
+    check(api().cudnnSetFilterNdDescriptor(filter_.get(), data_type(d.type), CUDNN_TENSOR_NCHW, length(d.filter),
+                                           d.filter.data()),
           "describing a convolution's weights");
-    check(api().cudnnSetConvolution2dDescriptor(convolution_.get(), d.padding[0], d.padding[1], d.stride[0],
-                                                d.stride[1], 1, 1, CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT),
+    constexpr std::array dilation{1, 1, 1};
+    check(api().cudnnSetConvolutionNdDescriptor(convolution_.get(), length(d.window), d.padding.data(), d.stride.data(),
+                                                dilation.data(), CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT),
           "describing a convolution");
     check(api().cudnnSetConvolutionMathType(convolution_.get(), d.tensor_cores ? CUDNN_TENSOR_OP_MATH : CUDNN_FMA_MATH),
           "choosing a convolution's arithmetic");

@@ -17,10 +17,7 @@ int64_t wide_bytes(const kernels::LineShape& tensor, int64_t samples) {
   return round_up(samples * sample_elements(tensor) * size_of(DType::f32), buffer_alignment);
 }
 
-template <class... Sizes>
-std::array<int, sizeof...(Sizes)> narrowed(Sizes... sizes) {
-  return {static_cast<int>(sizes)...};
-}
+std::vector<int> narrowed(const std::vector<int64_t>& sizes) { return {sizes.begin(), sizes.end()}; }
 
 }  // namespace
 
@@ -60,12 +57,12 @@ bool fits_descriptors(const kernels::WindowShape& shape) {
 WindowDescriptors descriptors_of(const WindowCall& call) {
   const kernels::WindowShape& s = call.shape;
   return {.work = call.work,
-          .x = narrowed(s.samples, s.channels, s.rows.size, s.columns.size),
-          .y = narrowed(s.samples, s.out_channels, s.rows.out(), s.columns.out()),
-          .filter = narrowed(s.out_channels, s.channels, s.rows.kernel, s.columns.kernel),
-          .window = narrowed(s.rows.kernel, s.columns.kernel),
-          .stride = narrowed(s.rows.stride, s.columns.stride),
-          .padding = narrowed(s.rows.padding, s.columns.padding),
+          .x = narrowed(s.x_sizes()),
+          .y = narrowed(s.y_sizes()),
+          .filter = narrowed(s.weight_sizes()),
+          .window = narrowed(s.per_axis(&kernels::WindowAxis::kernel)),
+          .stride = narrowed(s.per_axis(&kernels::WindowAxis::stride)),
+          .padding = narrowed(s.per_axis(&kernels::WindowAxis::padding)),
           .type = s.type,
           .maximum = call.maximum,
           .tensor_cores = is_bf16(s.type),

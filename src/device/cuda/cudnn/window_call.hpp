@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "tessera/kernels/convolution.hpp"
@@ -34,11 +33,12 @@ struct Widening {
   int64_t dy_offset = 0, end = 0;
 };
 
-// What cuDNN's descriptors are set to. Tensors are dense NCHW, pairs are height and width, and sums are fp32.
+// What cuDNN's descriptors are set to. Tensors are dense NCHW or NCDHW, since cuDNN convolves and pools over two
+// or three axes. Sums are fp32.
 struct WindowDescriptors {
   WindowWork work{};
-  std::array<int, 4> x{}, y{}, filter{};
-  std::array<int, 2> window{}, stride{}, padding{};
+  std::vector<int> x, y, filter;
+  std::vector<int> window, stride, padding;  // Outermost axis first.
   DType type{};
   bool maximum = false;
   bool tensor_cores = false;  // They would round fp32 to TF32.

@@ -7,15 +7,26 @@
 // where cuDNN offers no algorithm.
 namespace tessera::cuda {
 
-// An element of x or y.
-struct Pixel {
-  int64_t sample, channel, row, column;
+// A place in an image or a window, or the sizes of one.
+struct Point {
+  int64_t layer, row, column;
 };
 
-TESSERA_DEVICE Pixel pixel_of(int64_t index, int64_t channels, int64_t rows, int64_t columns) {
-  const Place in_row = place_of(index, columns), in_plane = place_of(in_row.row, rows),
-              in_sample = place_of(in_plane.row, channels);
-  return {in_sample.row, in_sample.column, in_plane.column, in_row.column};
+// An element of x or y.
+struct Pixel {
+  int64_t sample, channel;
+  Point at;
+};
+
+TESSERA_DEVICE Pixel pixel_of(int64_t index, int64_t channels, const Point& sizes) {
+  const Place in_row = place_of(index, sizes.column), in_layer = place_of(in_row.row, sizes.row),
+              in_image = place_of(in_layer.row, sizes.layer), in_sample = place_of(in_image.row, channels);
+  return {in_sample.row, in_sample.column, {in_image.column, in_layer.column, in_row.column}};
+}
+
+TESSERA_DEVICE int64_t index_of(const Pixel& pixel, int64_t channels, const Point& sizes) {
+  const int64_t layer = (pixel.sample * channels + pixel.channel) * sizes.layer + pixel.at.layer;
+  return (layer * sizes.row + pixel.at.row) * sizes.column + pixel.at.column;
 }
 
 // Where a window's tap lies along one side, or -1 in the padding.
@@ -32,14 +43,18 @@ TESSERA_DEVICE int64_t covering(const kernels::WindowAxis& side, int64_t place, 
   return window.column == 0 && window.row * side.stride + side.kernel <= side.size + 2 * side.padding ? window.row : -1;
 }
 
-// Calls visit(tap, row, column) for each tap that `find` places on both sides.
+// Calls visit(tap, point) for each tap that `find` places on every side.
 template <class Find, class Visit>
-TESSERA_DEVICE void for_taps(const kernels::WindowShape& s, int64_t row, int64_t column, Find find, Visit visit) {
-  for (int64_t down = 0; down < s.rows.kernel; ++down) {
-    const int64_t found_row = find(s.rows, row, down);
-    for (int64_t across = 0; found_row >= 0 && across < s.columns.kernel; ++across) {
-      const int64_t found_column = find(s.columns, column, across);
-      if (found_column >= 0) visit(down * s.columns.kernel + across, found_row, found_column);
+TESSERA_DEVICE void for_taps(const kernels::WindowShape& s, const Point& from, Find find, Visit visit) {
+  for (int64_t deep = 0; deep < s.depth().kernel; ++deep) {
+    const int64_t layer = find(s.depth(), from.layer, deep);
+    for (int64_t down = 0; layer >= 0 && down < s.rows().kernel; ++down) {
+      const int64_t row = find(s.rows(), from.row, down);
+      for (int64_t across = 0; row >= 0 && across < s.columns().kernel; ++across) {
+        const int64_t column = find(s.columns(), from.column, across);
+        if (column >= 0)
+          visit((deep * s.rows().kernel + down) * s.columns().kernel + across, Point{layer, row, column});
+      }
     }
   }
 }
@@ -47,16 +62,17 @@ TESSERA_DEVICE void for_taps(const kernels::WindowShape& s, int64_t row, int64_t
 template <class T>
 struct PlainWindowBody {
   WindowCall call;
-  int64_t out_rows, out_columns;
+  Point x_sizes{call.shape.depth().size, call.shape.rows().size, call.shape.columns().size};
+  Point y_sizes{call.shape.depth().out(), call.shape.rows().out(), call.shape.columns().out()};
 
   template <int N>
   TESSERA_DEVICE void at(int64_t index) const {
     const kernels::WindowShape& s = call.shape;
     if (call.dx) {
-      const Pixel in = pixel_of(index, s.channels, s.rows.size, s.columns.size);
+      const Pixel in = pixel_of(index, s.channels, x_sizes);
       call.dx.as<T>()[index] = T(call.weight ? input_gradient(in) : pooling_gradient(in, index));
     } else {
-      const Pixel out = pixel_of(index, s.out_channels, out_rows, out_columns);
+      const Pixel out = pixel_of(index, s.out_channels, y_sizes);
       const float before = call.adds ? element<T>(call.y, index) : 0;
       call.y.as<T>()[index] = T(call.weight ? before + convolution(out) : pooling(out));
     }
@@ -66,13 +82,14 @@ struct PlainWindowBody {
   template <class Team>
   TESSERA_DEVICE void line(Team team, int64_t number) const {
     const kernels::WindowShape& s = call.shape;
-    const Pixel tap =
-        pixel_of(number, s.channels, s.rows.kernel, s.columns.kernel);  // Its sample is an output channel.
-    const float sum = team.sum(s.samples * out_rows * out_columns, [&](int64_t index) {
-      const Pixel out = pixel_of(index, 1, out_rows, out_columns);
-      const int64_t row = covered(s.rows, out.row, tap.row), column = covered(s.columns, out.column, tap.column);
-      if (row < 0 || column < 0) return 0.0F;
-      return x({out.sample, tap.channel, row, column}) * dy({out.sample, tap.sample, out.row, out.column});
+    // Its sample is an output channel.
+    const Pixel tap = pixel_of(number, s.channels, {s.depth().kernel, s.rows().kernel, s.columns().kernel});
+    const float sum = team.sum(s.samples * y_sizes.layer * y_sizes.row * y_sizes.column, [&](int64_t index) {
+      const Pixel out = pixel_of(index, 1, y_sizes);
+      const Point in{covered(s.depth(), out.at.layer, tap.at.layer), covered(s.rows(), out.at.row, tap.at.row),
+                     covered(s.columns(), out.at.column, tap.at.column)};
+      if (in.layer < 0 || in.row < 0 || in.column < 0) return 0.0F;
+      return x({out.sample, tap.channel, in}) * dy({out.sample, tap.sample, out.at});
     });
     if (team.member() == 0) call.weight.as<float>()[number] += sum;
   }
@@ -81,30 +98,29 @@ struct PlainWindowBody {
   template <class Visit>
   TESSERA_DEVICE void for_covered(const Pixel& out, Visit visit) const {
     for_taps(
-        call.shape, out.row, out.column,
+        call.shape, out.at,
         [](const kernels::WindowAxis& side, int64_t at, int64_t tap) { return covered(side, at, tap); }, visit);
   }
   template <class Visit>
   TESSERA_DEVICE void for_covering(const Pixel& in, Visit visit) const {
     for_taps(
-        call.shape, in.row, in.column,
+        call.shape, in.at,
         [](const kernels::WindowAxis& side, int64_t at, int64_t tap) { return covering(side, at, tap); }, visit);
   }
 
   TESSERA_DEVICE float convolution(const Pixel& out) const {
     float sum = 0;
-    for_covered(out, [&](int64_t tap, int64_t row, int64_t column) {
-      for (int64_t c = 0; c < call.shape.channels; ++c)
-        sum += x({out.sample, c, row, column}) * weight(out.channel, c, tap);
+    for_covered(out, [&](int64_t tap, const Point& point) {
+      for (int64_t c = 0; c < call.shape.channels; ++c) sum += x({out.sample, c, point}) * weight(out.channel, c, tap);
     });
     return sum;
   }
 
   TESSERA_DEVICE float input_gradient(const Pixel& in) const {
     float sum = 0;
-    for_covering(in, [&](int64_t tap, int64_t row, int64_t column) {
+    for_covering(in, [&](int64_t tap, const Point& point) {
       for (int64_t o = 0; o < call.shape.out_channels; ++o)
-        sum += dy({in.sample, o, row, column}) * weight(o, in.channel, tap);
+        sum += dy({in.sample, o, point}) * weight(o, in.channel, tap);
     });
     return sum;
   }
@@ -112,14 +128,14 @@ struct PlainWindowBody {
   TESSERA_DEVICE float pooling(const Pixel& out) const {
     if (call.maximum) return element<T>(call.x, first_largest(out));
     float sum = 0;
-    for_covered(out, [&](int64_t, int64_t row, int64_t column) { sum += x({out.sample, out.channel, row, column}); });
+    for_covered(out, [&](int64_t, const Point& point) { sum += x({out.sample, out.channel, point}); });
     return sum / static_cast<float>(call.shape.taps());
   }
 
   TESSERA_DEVICE float pooling_gradient(const Pixel& in, int64_t index) const {
     float sum = 0;
-    for_covering(in, [&](int64_t, int64_t row, int64_t column) {
-      const Pixel out{in.sample, in.channel, row, column};
+    for_covering(in, [&](int64_t, const Point& point) {
+      const Pixel out{in.sample, in.channel, point};
       if (!call.maximum || first_largest(out) == index) sum += dy(out);
     });
     return call.maximum ? sum : sum / static_cast<float>(call.shape.taps());
@@ -127,22 +143,18 @@ struct PlainWindowBody {
 
   TESSERA_DEVICE int64_t first_largest(const Pixel& out) const {
     int64_t largest = -1;
-    for_covered(out, [&](int64_t, int64_t row, int64_t column) {
-      const Pixel in{out.sample, out.channel, row, column};
-      if (largest < 0 || x(in) > element<T>(call.x, largest)) largest = index_of(in);
+    for_covered(out, [&](int64_t, const Point& point) {
+      const Pixel in{out.sample, out.channel, point};
+      if (largest < 0 || x(in) > element<T>(call.x, largest)) largest = index_of(in, call.shape.channels, x_sizes);
     });
     return largest;
   }
 
-  TESSERA_DEVICE int64_t index_of(const Pixel& in) const {
-    const kernels::WindowShape& s = call.shape;
-    return ((in.sample * s.channels + in.channel) * s.rows.size + in.row) * s.columns.size + in.column;
+  TESSERA_DEVICE float x(const Pixel& in) const {
+    return element<T>(call.x, index_of(in, call.shape.channels, x_sizes));
   }
-  TESSERA_DEVICE float x(const Pixel& in) const { return element<T>(call.x, index_of(in)); }
   TESSERA_DEVICE float dy(const Pixel& out) const {
-    return element<T>(
-        call.dy,
-        ((out.sample * call.shape.out_channels + out.channel) * out_rows + out.row) * out_columns + out.column);
+    return element<T>(call.dy, index_of(out, call.shape.out_channels, y_sizes));
   }
   TESSERA_DEVICE float weight(int64_t out_channel, int64_t channel, int64_t tap) const {
     return element<T>(call.weight, (out_channel * call.shape.channels + channel) * call.shape.taps() + tap);
@@ -153,11 +165,10 @@ template <class Launcher>
 void run_plainly(Launcher& launcher, const WindowCall& call) {
   const kernels::WindowShape& s = call.shape;
   if (call.work == WindowWork::weight_gradient) {
-    return map_lines(launcher, PlainWindowBody<float>{call, s.rows.out(), s.columns.out()}, s.weights(), s.y().lines());
+    return map_lines(launcher, PlainWindowBody<float>{call}, s.weights(), s.y().lines());
   }
   with_real_type(s.type, [&]<class T>(T) {
-    map_range<1>(launcher, PlainWindowBody<T>{call, s.rows.out(), s.columns.out()},
-                 {0, (call.dx ? s.x() : s.y()).elements()});
+    map_range<1>(launcher, PlainWindowBody<T>{call}, {0, (call.dx ? s.x() : s.y()).elements()});
   });
 }
 

@@ -5,15 +5,15 @@
 namespace tessera::ops {
 namespace {
 
-class Conv2d : public Op {
+class Conv : public Op {
  public:
-  explicit Conv2d(const Window& window) : window_(window) {}
+  explicit Conv(Window window) : window_(std::move(window)) {}
 
  private:
   enum Input { x, weight };
 
-  std::string_view type() const override { return "conv2d"; }
-  std::string rule() const override { return "x[b,i,_,_] w[o,i,_,_] -> y[b,o,_,_]"; }
+  std::string_view type() const override { return std::array{"conv1d", "conv2d", "conv3d"}[window_.kernel.size() - 1]; }
+  std::string rule() const override { return fmt::format("x[b,i{0}] w[o,i{0}] -> y[b,o{0}]", whole_axes(window_)); }
   Cost cost(std::span<const TensorType> inputs) const override {
     const double operations = window_shape(inputs[x], inputs[weight].shape[0], window_).operations();
     return {operations, 2 * operations};
@@ -47,10 +47,17 @@ class Conv2d : public Op {
 
 }  // namespace
 
-TensorId conv2d(Graph& graph, const std::string& name, TensorId x, TensorId weight, const Window& window) {
+TensorId convolution(Graph& graph, const std::string& name, TensorId x, TensorId weight, const Window& window) {
   require_window_fits(graph, x, window);
-  const TensorType y = result_of(window_shape(graph.type(x), graph.type(weight).shape.at(0), window));
-  return graph.add_node(name, std::make_shared<Conv2d>(window), {x, weight}, {y});
+  const Shape given = graph.type(weight).shape;
+  Shape wanted{given.empty() ? 1 : given[0], graph.type(x).shape[1]};
+  wanted.insert(wanted.end(), window.kernel.begin(), window.kernel.end());
+  if (given != wanted) {
+    refuse_shape("has weights of shape {}, but {}, so they must be {}", describe(given), describe_input(graph, x),
+                 describe(wanted));
+  }
+  const TensorType y = window_result(graph.type(x), wanted[0], window);
+  return graph.add_node(name, std::make_shared<Conv>(window), {x, weight}, {y});
 }
 
 }  // namespace tessera::ops
