@@ -168,9 +168,18 @@ WindowLayout::WindowLayout(const kernels::WindowShape& shape, bool has_weights, 
   const int64_t windows =
       has_weights ? std::min(checked_multiply(shape.channels * shape.taps(), shape.y().inner), largest_windows) : 0;
   const int64_t own = weights + std::max(windows, 2 * std::min(sample, largest_windows)) + bookkeeping_floats;
+  int64_t scratch = checked_multiply(threads, own);
+  if (has_weights && shape.has_depth()) {
+    // oneDNN may multiply the windows of a whole layer of y, beside four copies of the weights. Given one sample at a
+    // time, it needs those once and not for each thread.
+    const int64_t layer = checked_multiply(shape.channels * shape.taps(), shape.rows().out() * shape.columns().out());
+    const int64_t unfolded = checked_add(layer, 4 * weights + bookkeeping_floats);
+    if (unfolded > own) slice_samples = 1;
+    scratch = std::max(scratch, unfolded);
+  }
   // A maximum's gradient also holds the pooled pixels and their places.
   const int64_t slices = checked_multiply(slice_samples * (has_weights ? 1 : 3), sample);
-  floats = checked_add(slices, checked_add(weights, checked_multiply(threads, own)));
+  floats = checked_add(slices, checked_add(weights, scratch));
 }
 
 namespace {

@@ -76,12 +76,14 @@ TEST_CASE("windows of random shapes with depth fit their workspace on any team",
 }
 
 TEST_CASE("the usual layers with depth get oneDNN's fast code within their grants", "[device]") {
-  for (const int threads : {48, 2}) {
+  for (const int threads : {48, 8, 1, 2}) {
     omp_set_num_threads(threads);
     cpu::Windows windows(false);
     for (const auto& [channels, out_channels, side] : {std::tuple{1, 32, WindowAxis{128, 3, 1, 1}},
                                                        {4, 32, {96, 3, 1, 1}},
-                                                       {32, 32, {64, 3, 1, 1}},
+                                                       {32, 32, {128, 3, 1, 1}},
+                                                       {16, 16, {64, 5, 1, 2}},
+                                                       {16, 16, {8, 3, 1, 1}},
                                                        {32, 64, {64, 3, 2, 1}},
                                                        {256, 256, {8, 3, 1, 1}},
                                                        {32, 3, {64, 1, 1, 0}}}) {
@@ -99,9 +101,9 @@ TEST_CASE("the usual layers with depth get oneDNN's fast code within their grant
 TEST_CASE("a window's listing shows its depth only if it has one", "[device]") {
   const WindowAxis rows{10, 3, 2, 1}, columns{21, 5, 4, 2};
   CHECK(WindowShape{2, 3, 4, {rows, columns}, DType::f32}.details() ==
-        "2x3x10x21 f32 to 4 kernel=3x5 stride=2x4 padding=1x2");
+        "2x3x10x21 fp32 to 4 kernel=3x5 stride=2x4 padding=1x2");
   CHECK(WindowShape{2, 3, 4, {{8, 2, 1, 0}, rows, columns}, DType::f32}.details() ==
-        "2x3x8x10x21 f32 to 4 kernel=2x3x5 stride=1x2x4 padding=0x1x2");
+        "2x3x8x10x21 fp32 to 4 kernel=2x3x5 stride=1x2x4 padding=0x1x2");
 }
 
 TEST_CASE("convolutions in bands, of several panels, and with more terms than one block", "[device]") {
