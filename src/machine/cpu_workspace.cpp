@@ -117,7 +117,7 @@ ConvolutionLayout::ConvolutionLayout(const kernels::WindowShape& shape, Kind kin
     return reversed ? Side{ceil_divide(axis.size, axis.stride), ceil_divide(axis.kernel, axis.stride), 1}
                     : Side{axis.out(), axis.kernel, axis.stride};
   };
-  const Side rows = side(shape.rows), columns = side(shape.columns);
+  const Side rows = side(shape.rows()), columns = side(shape.columns());
   const int64_t sources = reversed ? shape.out_channels : shape.channels;
   const int64_t results = round_up(reversed ? shape.channels : shape.out_channels, MatmulLayout::widest_panel);
   const int64_t terms = sources * rows.taps * columns.taps;
@@ -168,9 +168,18 @@ WindowLayout::WindowLayout(const kernels::WindowShape& shape, bool has_weights, 
   const int64_t windows =
       has_weights ? std::min(checked_multiply(shape.channels * shape.taps(), shape.y().inner), largest_windows) : 0;
   const int64_t own = weights + std::max(windows, 2 * std::min(sample, largest_windows)) + bookkeeping_floats;
+  int64_t scratch = checked_multiply(threads, own);
+  if (has_weights && shape.has_depth()) {
+    // oneDNN may multiply the windows of a whole layer of y, beside four copies of the weights. Given one sample at a
+    // time, it needs those once and not for each thread.
+    const int64_t layer = checked_multiply(shape.channels * shape.taps(), shape.rows().out() * shape.columns().out());
+    const int64_t unfolded = checked_add(layer, 4 * weights + bookkeeping_floats);
+    if (unfolded > own) slice_samples = 1;
+    scratch = std::max(scratch, unfolded);
+  }
   // A maximum's gradient also holds the pooled pixels and their places.
   const int64_t slices = checked_multiply(slice_samples * (has_weights ? 1 : 3), sample);
-  floats = checked_add(slices, checked_add(weights, checked_multiply(threads, own)));
+  floats = checked_add(slices, checked_add(weights, scratch));
 }
 
 namespace {
@@ -200,6 +209,7 @@ struct Grants {
   int64_t each_thread(int64_t count) const { return checked_multiply(count, threads); }
   int64_t column_sums(int64_t columns) const { return each_thread(whole_lines(columns)); }
   int64_t convolution(const WindowShape& shape, Kind kind) const {
+    if (shape.has_depth()) return WindowLayout(shape, true, threads).floats;
     const int64_t in_onednn = is_bf16(shape.type) ? WindowLayout(shape, true, threads).floats : 0;
     return std::max(ConvolutionLayout(shape, kind, threads).floats, in_onednn);
   }
