@@ -93,7 +93,7 @@ $(BUILD)/obj/%.cpp.o: %.cpp
 	@$(LAUNCHER) $(CXX) $(COMPILE) -MMD -MP -c $< -o $@
 
 # Nothing in these folders loops over a step's work or a tensor's elements, and -O1 compiles them a third faster.
-COLD_FOLDERS := cli deck graph measure models ops optim planner/file report rundir selftest/cases setup train
+COLD_FOLDERS := cli deck graph measure models optim planner/file report rundir selftest/cases train
 ifeq ($(CXXFLAGS),-O2)
 $(addprefix $(BUILD)/obj/src/,$(addsuffix /%,$(COLD_FOLDERS))): OWN_FLAGS += -O1
 endif

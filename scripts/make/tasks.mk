@@ -18,6 +18,11 @@ DEMO := $(BUILD)/bin/tessera$(if $(DEMO_BEFORE_CUDA),-cpu)
 
 demo: ## Train a small Llama on this repository's text, on two ranks
 	@$(SETUP) build cuda
+	@$(MAKE) run-demo
+
+# In a make of its own, which finds what the set-up has installed.
+.PHONY: run-demo
+run-demo:
 	@$(MAKE) $(DEMO) $(if $(DEMO_BEFORE_CUDA),CUDA=no)
 	@rm -rf $(BUILD)/demo
 	$(MPIRUN) -n 2 $(DEMO) train inputs/demo.ini run.directory=$(BUILD)/demo $(ARGS)

@@ -6,7 +6,12 @@ namespace {
 // Each rule absorbs `next` into `kept`, the kernel just before it, and says whether it did.
 class Fuser {
  public:
-  explicit Fuser(const KernelList& list) : uses_(uses_of(list)) {}
+  explicit Fuser(const KernelList& list) : uses_(uses_of(list)) {
+    for (const Item& item : list.items) {
+      const auto* weights = std::get_if<kernels::ConvolutionWeightGradient>(item.kernel());
+      if (weights != nullptr) convolution_gradients_.insert(weights->dy.slot);
+    }
+  }
 
   bool absorb(Item& kept, const Item& next) const {
     return kept.kernel() != nullptr && next.kernel() != nullptr && kept.pass == next.pass &&
@@ -65,10 +70,11 @@ class Fuser {
     return true;
   }
 
-  // The kernel that writes a biased tensor's gradient can sum it on the way.
-  static bool bias_gradient(Item& kept, const Item& next) {
+  // The kernel that writes a biased tensor's gradient can sum it on the way. A convolution sums its own, even
+  // where its output is a single pixel.
+  bool bias_gradient(Item& kept, const Item& next) const {
     const auto* sum = std::get_if<kernels::ChannelSum>(next.kernel());
-    if (sum == nullptr || sum->shape.inner != 1) return false;
+    if (sum == nullptr || sum->shape.inner != 1 || convolution_gradients_.contains(sum->in.slot)) return false;
     if (auto* gelu = std::get_if<kernels::ActivateBackward>(kept.kernel())) {
       if (gelu->function != kernels::ActivationFunction::gelu_tanh || gelu->dx_sums || sum->in != gelu->dx)
         return false;
@@ -126,6 +132,7 @@ class Fuser {
   }
 
   std::vector<Uses> uses_;
+  std::set<int> convolution_gradients_;  // The values that are a convolution's dy.
 };
 
 }  // namespace

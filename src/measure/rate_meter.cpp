@@ -17,14 +17,14 @@ namespace {
 constexpr double most_repeats = 200;
 constexpr int64_t least_block = 16 * MiB, pattern_bytes = 64 * KiB;
 
-struct Patience {
+struct TimingLimits {
   int probe_rounds, transfer_rounds;
   double batch_seconds;
   double long_transfer_seconds;  // Messages grow no further, which bounds the time on a slow network.
 };
 
-Patience time_limit_for(Effort effort) {
-  return effort == Effort::quick ? Patience{5, 3, 5e-4, 1e-3} : Patience{21, 7, 3e-3, 8e-3};
+TimingLimits limits_for(Effort effort) {
+  return effort == Effort::quick ? TimingLimits{5, 3, 5e-4, 1e-3} : TimingLimits{21, 7, 3e-3, 8e-3};
 }
 
 bool is_gpu(const Device& device) { return device.target().kind == DeviceKind::cuda; }
@@ -111,7 +111,7 @@ std::vector<double> RateMeter::probe_seconds(std::vector<Probe> probes, Pool poo
         device_.launch(bound(kernel, pool, probe.reach, workspace.get()), stream);
     });
   }
-  std::vector<double> times = usual_seconds(issues, time_limit_for(effort_).probe_rounds);
+  std::vector<double> times = usual_seconds(issues, limits_for(effort_).probe_rounds);
   for (double& seconds : times) seconds = longest(seconds);
   return times;
 }
@@ -160,7 +160,7 @@ std::vector<double> RateMeter::usual_seconds(const std::vector<std::function<voi
   for (size_t index = 0; index < issues.size(); ++index) {
     // The first time may have had to open a connection, or to make code.
     const double once = longest(std::min(batch(index, 1), batch(index, 1)));
-    repeats.push_back(static_cast<int>(std::clamp(time_limit_for(effort_).batch_seconds / once, 1.0, most_repeats)));
+    repeats.push_back(static_cast<int>(std::clamp(limits_for(effort_).batch_seconds / once, 1.0, most_repeats)));
   }
   std::vector<std::vector<double>> times(issues.size());
   for (int round = 0; round < rounds; ++round) {
@@ -175,15 +175,14 @@ std::vector<double> RateMeter::usual_seconds(const std::vector<std::function<voi
 }
 
 double RateMeter::transfer_seconds(const std::function<void()>& issue) {
-  return usual_seconds({issue}, time_limit_for(effort_).transfer_rounds).front();
+  return usual_seconds({issue}, limits_for(effort_).transfer_rounds).front();
 }
 
 // Sizes in between are left out: changes of protocol bend the line there.
 std::vector<TransferTime> RateMeter::sweep(const std::function<void(int64_t)>& issue) {
   const auto timed = [&](int64_t bytes) { return TransferTime{bytes, transfer_seconds([&] { issue(bytes); })}; };
   std::vector<TransferTime> times = {timed(64), timed(KiB), timed(256 * KiB)};
-  while (times.back().bytes < block_bytes_ &&
-         longest(times.back().seconds) < time_limit_for(effort_).long_transfer_seconds)
+  while (times.back().bytes < block_bytes_ && longest(times.back().seconds) < limits_for(effort_).long_transfer_seconds)
     times.push_back(timed(std::min(4 * times.back().bytes, block_bytes_)));
   if (times.size() > 4) times.erase(times.begin() + 2, times.end() - 2);
   return times;

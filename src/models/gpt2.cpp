@@ -35,7 +35,7 @@ class Gpt2Builder : TransformerBuilder {
 
     branch = norm("ffn.norm", stored + "ln_2", x);
     branch = affine("ffn.up", stored + "mlp.c_fc", branch, sizes.ffn_width, request.init_std);
-    branch = ops::gelu(graph, "ffn.gelu", branch);
+    branch = ops::activation(graph, "ffn.gelu", branch, ops::ActivationFunction::gelu_tanh);
     branch = affine("ffn.down", stored + "mlp.c_proj", branch, sizes.width, residual_std);
     return residual("ffn", x, branch);
   }

@@ -3,8 +3,6 @@
 namespace tessera::ops {
 namespace {
 
-using kernels::ActivationFunction;
-
 // Lowering lets the result overwrite the input whenever nothing else reads that, so `in_place` only changes the report.
 class Activation : public RuledOp {
  public:
@@ -40,36 +38,11 @@ class Activation : public RuledOp {
   bool in_place_;
 };
 
-TensorId activation(Graph& graph, const std::string& name, TensorId x, ActivationFunction function,
-                    bool in_place = false) {
-  return graph.add_node(name, std::make_shared<Activation>(elementwise_rule(Factors(graph, x)), function, in_place),
-                        {x}, {graph.type(x)});
-}
-
 }  // namespace
 
-TensorId relu(Graph& graph, const std::string& name, TensorId x, bool in_place) {
-  return activation(graph, name, x, ActivationFunction::relu, in_place);
-}
-
-TensorId gelu(Graph& graph, const std::string& name, TensorId x) {
-  return activation(graph, name, x, ActivationFunction::gelu_tanh);
-}
-
-TensorId exact_gelu(Graph& graph, const std::string& name, TensorId x) {
-  return activation(graph, name, x, ActivationFunction::gelu);
-}
-
-TensorId silu(Graph& graph, const std::string& name, TensorId x) {
-  return activation(graph, name, x, ActivationFunction::silu);
-}
-
-TensorId tanh(Graph& graph, const std::string& name, TensorId x) {
-  return activation(graph, name, x, ActivationFunction::tanh);
-}
-
-TensorId sigmoid(Graph& graph, const std::string& name, TensorId x) {
-  return activation(graph, name, x, ActivationFunction::sigmoid);
+TensorId activation(Graph& graph, const std::string& name, TensorId x, ActivationFunction function, bool in_place) {
+  return graph.add_node(name, std::make_shared<Activation>(elementwise_rule(Factors(graph, x)), function, in_place),
+                        {x}, {graph.type(x)});
 }
 
 }  // namespace tessera::ops

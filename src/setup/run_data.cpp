@@ -4,18 +4,12 @@
 #include <cmath>
 
 #include "tasks.hpp"
-#include "tessera/core/error.hpp"
 #include "tessera/data/held_out.hpp"
 
 namespace tessera {
 
 const Task& task_of(const Architecture& architecture) {
-  if (architecture.family != Family::network) return next_token_task();
-  switch (architecture.network.loss) {
-    case LossKind::cross_entropy: return classification_task();
-    case LossKind::mse: return regression_task();
-  }
-  fail("a network has an unknown loss");
+  return architecture.family == Family::network ? network_task() : next_token_task();
 }
 
 int64_t last_step_of(const TrainSettings& train, int64_t samples, int64_t offset) {

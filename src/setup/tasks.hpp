@@ -5,7 +5,6 @@
 namespace tessera {
 
 const Task& next_token_task();
-const Task& classification_task();
-const Task& regression_task();
+const Task& network_task();
 
 }  // namespace tessera

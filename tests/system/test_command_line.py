@@ -9,7 +9,7 @@ USAGES = [
     "train DECK [KEY=VALUE...]",
     "evaluate DECK [KEY=VALUE...] [--checkpoint FILE|best|last|initial] [--json]",
     "predict DECK [KEY=VALUE...] [--checkpoint FILE|best|last|initial] --input H5 --output H5",
-    "plan DECK [KEY=VALUE...] --ranks N [--ranks-per-node N] [--json] [--explain] [--save FILE] [--trace FILE]",
+    "plan DECK [KEY=VALUE...] --ranks N [--ranks-per-node N] [--json] [--explain] [--program] [--save FILE]",
     "profile --output FILE",
     "schedule NAME --stages P --microbatches M [--virtual-stages V] [--json]",
     "export SOURCE DIR [--dtype fp32|bf16]",

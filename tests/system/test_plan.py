@@ -230,3 +230,13 @@ def test_a_damaged_plan_is_refused_by_name(saved, tmp_path, old, new):
 )
 def test_bad_requests_are_refused(words, cause):
     assert cause in tessera("plan", GPT2, *words.split(), status=2).stderr
+
+
+def test_the_log_says_whether_the_tensor_ranks_split_any_layer(tmp_path):
+    deck = NETWORKS["resnet"].deck(tmp_path, **{"train.steps": 1, "parallel.tensor": 2})
+    plan = tessera_json("plan", deck, "parallel.sharding=megatron", "--ranks", 2)
+    for strategy, line in [(None, "layers split over 2 ranks"), ("_ _", "no layer split over the 2 tensor ranks")]:
+        ops = [op | {"strategy": strategy or op["strategy"]} for op in plan["ops"]]
+        (tmp_path / "given.json").write_text(json.dumps(plan | {"ops": ops}))
+        run = f"run.directory={tmp_path / str(bool(strategy))}"
+        assert line in tessera("train", deck, run, f"parallel.plan={tmp_path / 'given.json'}", ranks=2).stdout

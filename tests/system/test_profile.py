@@ -67,6 +67,6 @@ def test_a_missing_file_and_one_for_another_device_are_refused(tmp_path):
     assert SHIPPED
     for cluster in SHIPPED:
         result = tessera("train", deck, f"parallel.cluster={cluster}", status=2)
-        assert f"{cluster}:6: device.kind is cuda, but this job runs on cpu" in result.stderr
+        assert f"{cluster}:7: device.kind is cuda, but this job runs on cpu" in result.stderr
     result = tessera("train", deck, f"parallel.cluster={tmp_path / 'absent.ini'}", ranks=2, status=2)
     assert result.stderr.count(f"parallel.cluster: {tmp_path / 'absent.ini'}: cannot be read") == 1

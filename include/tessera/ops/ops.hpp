@@ -38,7 +38,9 @@ TensorId layer_norm(Graph& graph, const std::string& name, TensorId x, TensorId 
                     DType result);
 TensorId rms_norm(Graph& graph, const std::string& name, TensorId x, TensorId gain, double epsilon, DType result);
 
-TensorId gelu(Graph& graph, const std::string& name, TensorId x);
+using kernels::ActivationFunction;
+TensorId activation(Graph& graph, const std::string& name, TensorId x, ActivationFunction function,
+                    bool in_place = false);
 // Of the gate and the value, side by side.
 TensorId swiglu(Graph& graph, const std::string& name, TensorId x);
 // The mask is a function of the seed, the node's full name, the step and the element's global position.
@@ -74,12 +76,7 @@ TensorId max_pool(Graph& graph, const std::string& name, TensorId x, const Windo
 TensorId avg_pool(Graph& graph, const std::string& name, TensorId x, const Window& window);
 TensorId upsample(Graph& graph, const std::string& name, TensorId x, int64_t scale);
 
-TensorId relu(Graph& graph, const std::string& name, TensorId x, bool in_place);
 TensorId leaky_relu(Graph& graph, const std::string& name, TensorId x, double negative_slope);
-TensorId exact_gelu(Graph& graph, const std::string& name, TensorId x);
-TensorId silu(Graph& graph, const std::string& name, TensorId x);
-TensorId tanh(Graph& graph, const std::string& name, TensorId x);
-TensorId sigmoid(Graph& graph, const std::string& name, TensorId x);
 // A negative `dim` counts from the end, here and in concat.
 TensorId softmax(Graph& graph, const std::string& name, TensorId x, int64_t dim);
 // The gain and the bias are fp32.

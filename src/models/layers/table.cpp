@@ -10,6 +10,7 @@ namespace tessera {
 namespace {
 
 using At = const LayerBuilder&;
+using Function = ops::ActivationFunction;
 
 struct LayerRow {
   LayerKind kind;
@@ -34,6 +35,11 @@ TensorId build_conv2d(At at) {
   const int64_t fan_in = element_count(shape) / out;
   const TensorId y = ops::convolution(at.graph, "", at.x(), at.uniform("weight", shape, fan_in), window);
   return at.flag("bias") ? ops::channel_bias(at.graph, "biased", y, at.uniform("bias", {out}, fan_in)) : y;
+}
+
+template <Function function>
+TensorId build_activation(At at) {
+  return ops::activation(at.graph, "", at.x(), function);
 }
 
 std::array<TensorId, 2> gain_and_bias(At at, int64_t size) {
@@ -83,14 +89,14 @@ std::vector<LayerRow> make_rows() {
        [](At at) { return ops::upsample(at.graph, "", at.x(), at.integer("scale")); }},
       {{"relu", "nn.ReLU",
         {key("inplace", {boolean}, "false", "Write the output over the input, if nothing else needs that")}},
-       [](At at) { return ops::relu(at.graph, "", at.x(), at.flag("inplace")); }},
+       [](At at) { return ops::activation(at.graph, "", at.x(), Function::relu, at.flag("inplace")); }},
       {{"leaky_relu", "nn.LeakyReLU", {key("negative_slope", {real, -100, 100}, "0.01", "The slope below 0")}},
        [](At at) { return ops::leaky_relu(at.graph, "", at.x(), at.real("negative_slope")); }},
-      {{"gelu", "nn.GELU"}, [](At at) { return ops::exact_gelu(at.graph, "", at.x()); }},
-      {{"gelu_tanh", "nn.GELU with the tanh approximation"}, [](At at) { return ops::gelu(at.graph, "", at.x()); }},
-      {{"silu", "nn.SiLU"}, [](At at) { return ops::silu(at.graph, "", at.x()); }},
-      {{"tanh", "nn.Tanh"}, [](At at) { return ops::tanh(at.graph, "", at.x()); }},
-      {{"sigmoid", "nn.Sigmoid"}, [](At at) { return ops::sigmoid(at.graph, "", at.x()); }},
+      {{"gelu", "nn.GELU"}, build_activation<Function::gelu>},
+      {{"gelu_tanh", "nn.GELU with the tanh approximation"}, build_activation<Function::gelu_tanh>},
+      {{"silu", "nn.SiLU"}, build_activation<Function::silu>},
+      {{"tanh", "nn.Tanh"}, build_activation<Function::tanh>},
+      {{"sigmoid", "nn.Sigmoid"}, build_activation<Function::sigmoid>},
       {{"softmax", "nn.Softmax", {dim("-1")}},
        [](At at) { return ops::softmax(at.graph, "", at.x(), at.integer("dim")); }},
       {{.name = "layer_norm", .meaning = "nn.LayerNorm over the last axis", .uses_norm_epsilon = true},

@@ -57,7 +57,16 @@ std::vector<std::string> describe_plan(const PlannedModel& model) {
   std::vector<std::string> lines = {fmt::format("{} data rank(s) x {} microbatch(es) x {} sample(s), {} a rank",
                                                 plan.mesh.data(), plan.microbatches, plan.microbatch_size,
                                                 format_bytes(compiled.device_bytes))};
-  if (plan.mesh.tensor() > 1) lines.push_back(fmt::format("each layer split over {} ranks", plan.mesh.tensor()));
+  const auto splits_layer = [&](const Strategy& strategy) {
+    const char factor = strategy.factors[plan.mesh.tensor_axis()];
+    return factor != FactorRule::sample && factor != FactorRule::whole;
+  };
+  if (std::ranges::any_of(plan.strategies, splits_layer)) {
+    lines.push_back(fmt::format("layers split over {} ranks", plan.mesh.tensor()));
+  } else if (plan.mesh.tensor() > 1) {
+    lines.push_back(fmt::format("no layer split over the {} tensor ranks, which divide samples or repeat work",
+                                plan.mesh.tensor()));
+  }
   if (model.sharding == "solver") lines.emplace_back("each op's strategy is the solver's");
   if (plan.stage_starts.size() > 1) {
     std::vector<std::string> starts;

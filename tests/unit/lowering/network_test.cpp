@@ -49,6 +49,23 @@ int count_messages(const JobProgram& job) {
 
 }  // namespace
 
+TEST_CASE("A convolution sums its bias's gradient, even where its output is one pixel", "[lowering]") {
+  const Setup setup{.plan = {.microbatch_size = 2, .microbatches = 1, .chunk_bytes = MiB}};
+  Layer whole = convolution();
+  whole.attributes["kernel"] = Shape{side, side};
+  whole.attributes["padding"] = Shape{0, 0};
+  const Layer enlarge{.type = "upsample", .attributes = {{"scale", side}}};
+  const CompiledModel model = setup.compile(chain({whole, {.type = "gelu_tanh"}, enlarge}, LossKind::mse, setup.plan));
+  int fused = 0;
+  for (const Routine& routine : model.step().programs[0].routines) {
+    for (const Kernel& kernel : routine.kernels) {
+      const auto* weights = std::get_if<kernels::ConvolutionWeightGradient>(&kernel);
+      fused += weights != nullptr && weights->dbias ? 1 : 0;
+    }
+  }
+  CHECK(fused == 1);
+}
+
 TEST_CASE("Random networks with skips and frozen layers verify under any cuts, schedule and placement", "[lowering]") {
   std::mt19937 random(5);
   const auto below = [&](size_t count) { return static_cast<int>(random() % count); };

@@ -31,7 +31,8 @@ Graph skipping_graph(int sections) {
     graph.begin_section(fmt::format("block.{}", section));
     const TensorId mixed =
         ops::linear(graph, "mix", results.back(), matrix(graph.sections.back()), ops::WeightOrder::out_in);
-    results.push_back(ops::add(graph, "skip", results[results.size() - 2], ops::gelu(graph, "gelu", mixed)));
+    results.push_back(ops::add(graph, "skip", results[results.size() - 2],
+                               ops::activation(graph, "gelu", mixed, ops::ActivationFunction::gelu_tanh)));
   }
   graph.begin_section("head");
   ops::output_head(graph, "loss", ops::add(graph, "long skip", results.front(), results.back()), table, width, MiB);

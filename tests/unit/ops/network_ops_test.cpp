@@ -147,17 +147,16 @@ TEST_CASE("op: upsample", "[ops]") {
 }
 
 TEST_CASE("op: relu, exact_gelu, silu, tanh and sigmoid", "[ops]") {
-  const auto check = [](const auto& add, const std::function<double(double)>& function) {
+  const auto check = [](ops::ActivationFunction which, const std::function<double(double)>& function) {
     OneOp graph;
-    add(graph, "op", graph.images({side, side}));
+    ops::activation(graph, "op", graph.images({side, side}), which, true);
     check_op(graph, each_element(function));
   };
-  check([](Graph& graph, const char* name, TensorId x) { ops::relu(graph, name, x, true); },
-        [](double x) { return std::max(x, 0.0); });
-  check(ops::exact_gelu, [](double x) { return x / 2 * (1 + std::erf(x / std::sqrt(2.0))); });
-  check(ops::silu, [](double x) { return x / (1 + std::exp(-x)); });
-  check(ops::tanh, [](double x) { return std::tanh(x); });
-  check(ops::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); });
+  check(ops::ActivationFunction::relu, [](double x) { return std::max(x, 0.0); });
+  check(ops::ActivationFunction::gelu, [](double x) { return x / 2 * (1 + std::erf(x / std::sqrt(2.0))); });
+  check(ops::ActivationFunction::silu, [](double x) { return x / (1 + std::exp(-x)); });
+  check(ops::ActivationFunction::tanh, [](double x) { return std::tanh(x); });
+  check(ops::ActivationFunction::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); });
 }
 
 TEST_CASE("op: leaky_relu", "[ops]") {
@@ -305,8 +304,8 @@ TEST_CASE("op: dropout on vectors and images", "[ops]") {
 TEST_CASE("ReLU and softmax cost one operation an element, each way", "[ops]") {
   OneOp graph;
   const TensorId x = graph.add_tensor("x", {{4, 16, 64, 64}, DType::f32}, Role::activation);
-  ops::relu(graph, "plain", x, false);
-  ops::relu(graph, "in_place", x, true);
+  ops::activation(graph, "plain", x, ops::ActivationFunction::relu, false);
+  ops::activation(graph, "in_place", x, ops::ActivationFunction::relu, true);
   ops::softmax(graph, "softmax", x, 3);
   for (const Node& node : graph.nodes) {
     const Cost cost = node.op->cost(graph.types(node.inputs));
@@ -319,8 +318,8 @@ TEST_CASE("ReLU and softmax cost one operation an element, each way", "[ops]") {
 
 TEST_CASE("A network's rules name no sequence, whatever a tensor's rank", "[ops]") {
   OneOp graph;
-  ops::gelu(graph, "op", graph.images({3, 4}));
+  ops::activation(graph, "op", graph.images({3, 4}), ops::ActivationFunction::gelu_tanh);
   CHECK(graph.nodes.back().op->rule() == "x[b,c,w] -> y[b,c,w]");
-  ops::gelu(graph, "op", graph.images(Shape(11, 1)));
+  ops::activation(graph, "op", graph.images(Shape(11, 1)), ops::ActivationFunction::gelu_tanh);
   CHECK(graph.nodes.back().op->rule().starts_with("x[b,c,_,_,t,u,x,y,z,d,h,w]"));
 }

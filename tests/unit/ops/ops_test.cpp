@@ -110,7 +110,7 @@ TEST_CASE("op: layer_norm and rms_norm", "[ops]") {
 
 TEST_CASE("op: gelu", "[ops]") {
   OneOp graph(sequence);
-  ops::gelu(graph, "op", graph.activation(width));
+  ops::activation(graph, "op", graph.activation(width), ops::ActivationFunction::gelu_tanh);
   check_op(graph, [](const std::vector<Values>& in) {
     return matrix(1, tokens * width, [&](int64_t, int64_t i) {
       const double x = in[0][i];

@@ -104,8 +104,10 @@ TEST_CASE("Several tensors may cross a cut, and one may skip a stage", "[pipelin
   Graph graph(1, "first");
   const TensorId table = graph.add_parameter("table", {{8, 8}, DType::f32}, {});
   const TensorId skip = ops::embedding(graph, "skip", ops::token_feed(graph, 4), table);
-  const TensorId left = ops::gelu(graph, "left", ops::gelu(graph, "inner", skip));
-  const TensorId right = ops::gelu(graph, "right", skip);
+  const TensorId left =
+      ops::activation(graph, "left", ops::activation(graph, "inner", skip, ops::ActivationFunction::gelu_tanh),
+                      ops::ActivationFunction::gelu_tanh);
+  const TensorId right = ops::activation(graph, "right", skip, ops::ActivationFunction::gelu_tanh);
   graph.begin_section("second");
   const TensorId sum = ops::add(graph, "sum", left, right);
   const TensorId mixed = ops::linear(graph, "mixed", sum, table, ops::WeightOrder::out_in);

@@ -66,13 +66,8 @@ class ChannelErrors : public OutputMetric {
   int64_t per_channel_ = 0;
 };
 
+// Classification or regression, by the network's loss.
 class NetworkTask : public Task {
- protected:
-  static RunData run_data(NetworkSets sets) {
-    return {std::move(sets.train), std::move(sets.validation), std::move(sets.normalization)};
-  }
-
- private:
   std::string_view items() const override { return "samples"; }
   std::string_view changed_data() const override {
     return "data.train holds as many samples as before, but other ones";
@@ -98,40 +93,29 @@ class NetworkTask : public Task {
     header.normalization = to_text(data.normalization);
   }
 
+  RunData open_data(const RunSetup& setup, const Job& job, std::optional<Packing> /*train_packing*/) const override {
+    auto [train, validation, normalization] = open_network_data(setup, std::nullopt, job);
+    std::unique_ptr<OutputMetric> rmse;
+    if (validation && setup.architecture.network.loss == LossKind::mse)
+      rmse = std::make_unique<ChannelErrors>(*validation, normalization, setup.settings.data.targets);
+    return {.train = std::move(train),
+            .validation = std::move(validation),
+            .normalization = normalization,
+            .rmse = std::move(rmse)};
+  }
   RunData open_inputs(const RunSetup& setup, const std::filesystem::path& file, const Job& job) const override {
-    return run_data(open_network_data(setup, file, job));
+    NetworkSets sets = open_network_data(setup, file, job);
+    return {.validation = std::move(sets.validation), .normalization = sets.normalization};
   }
   int64_t count_samples(const RunSetup& setup, const Job& job) const override {
     return count_network_samples(setup, job);
   }
 };
 
-class Classification : public NetworkTask {
-  RunData open_data(const RunSetup& setup, const Job& job, std::optional<Packing> /*train_packing*/) const override {
-    return run_data(open_network_data(setup, std::nullopt, job));
-  }
-};
-
-class Regression : public NetworkTask {
-  RunData open_data(const RunSetup& setup, const Job& job, std::optional<Packing> /*train_packing*/) const override {
-    NetworkSets sets = open_network_data(setup, std::nullopt, job);
-    const SampleData* validation = sets.validation.get();
-    RunData data = run_data(std::move(sets));
-    if (validation != nullptr)
-      data.rmse = std::make_unique<ChannelErrors>(*validation, data.normalization, setup.settings.data.targets);
-    return data;
-  }
-};
-
 }  // namespace
 
-const Task& classification_task() {
-  static const Classification task;
-  return task;
-}
-
-const Task& regression_task() {
-  static const Regression task;
+const Task& network_task() {
+  static const NetworkTask task;
   return task;
 }
 
