@@ -118,6 +118,16 @@ def write_tokens(path: Path, tokens: ArrayLike, loss_mask: ArrayLike | None = No
     return path
 
 
+def write_documents(path: Path, documents: Sequence[tuple[ArrayLike, ArrayLike]], pairs: bool = False) -> Path:
+    """Writes an HDF5 token file of documents, each given as its tokens and their loss mask."""
+    write_tokens(path, *(np.concatenate([np.asarray(document[part]) for document in documents]) for part in (0, 1)))
+    with h5py.File(path, "a") as file:
+        file["document_offsets"] = np.cumsum([0, *(np.size(tokens) for tokens, _ in documents)])
+        if pairs:
+            file["pairs"] = len(documents) // 2
+    return path
+
+
 def read_metrics(run: Path) -> dict[str, np.ndarray]:
     """The columns of a run's metrics.csv, with NaN for an empty cell."""
     with (run / "metrics.csv").open(newline="") as file:

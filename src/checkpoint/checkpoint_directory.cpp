@@ -4,6 +4,7 @@
 
 #include "checkpoint_file.hpp"
 #include "tessera/checkpoint/checkpoint_index.hpp"
+#include "tessera/checkpoint/state_subset.hpp"
 #include "tessera/comm/ask_first_rank.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/storage/disk_space.hpp"
@@ -44,7 +45,7 @@ class CheckpointDirectory {
     try {
       change([&] { prepare(); });
       add_milestones(header, every);
-      write_checkpoint_file(partial, header, state, job_);
+      write_checkpoint_file(partial, header, StateSubset(state, [&](size_t tensor) { return !state.in_base(tensor); }), job_);
       verify_checkpoint(partial, job_);
       const bool taken = std::ranges::count(steps_newest_first(), header.step) > 0;
       if (taken && !find_damage(header.step).empty()) change([&] { set_damaged_aside(file); });
@@ -57,6 +58,23 @@ class CheckpointDirectory {
     }
     verdicts()[file] = true;
     return file;
+  }
+
+  std::string save_base(const StateShards& base) const {
+    const fs::path partial = partial_path(path_ / "base.h5");
+    try {
+      change([&] { prepare(); });
+      write_checkpoint_file(partial, {}, base, job_);
+      verify_checkpoint(partial, job_);
+      std::string name = ask_first_rank(job_, [&] {
+        return fmt::format("base-{:016x}.h5", hash_of_weights(read_checkpoint_index(partial)));
+      });
+      change([&] { rename_durably(partial, path_ / name); });
+      return name;
+    } catch (const SharedError& error) {
+      if (job_.rank() == 0 && has_claim()) remove_or_warn(partial);
+      throw SharedError(ExitStatus::failed, fmt::format("the frozen base was not saved: {}", error.what()));
+    }
   }
 
   // On one rank. The next save removes the probe if this is killed.
@@ -219,6 +237,7 @@ class CheckpointDirectory {
   void prepare() const {
     make_directories(path_);
     for (const int64_t step : list(partial_path(""))) remove_or_warn(partial_path(file_of(step)));
+    remove_or_warn(partial_path(path_ / "base.h5"));
   }
 
   static void set_damaged_aside(const fs::path& file) {
@@ -246,6 +265,12 @@ fs::path save_checkpoint(const fs::path& run_directory, const CheckpointHeader& 
   keep.every = 0;  // The save has just listed the milestones.
   rotate_checkpoints(run_directory, stored, keep, job, require_claim);
   return file;
+}
+
+std::string save_base(const fs::path& run_directory, const StateShards& state, const Job& job,
+                      const std::function<void()>& require_claim) {
+  const StateSubset base(state, [&](size_t tensor) { return state.in_base(tensor); });
+  return base.tensors().empty() ? "" : CheckpointDirectory(run_directory, job, require_claim).save_base(base);
 }
 
 void rotate_checkpoints(const fs::path& run_directory, const CheckpointHeader& newest, Retention keep, const Job& job,

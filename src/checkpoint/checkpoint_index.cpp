@@ -222,6 +222,15 @@ std::string group_of(const std::string& slot) {
 
 uint64_t checksum(std::span<const std::byte> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
 
+uint64_t hash_of_weights(const CheckpointIndex& index) {
+  uint64_t hash = 0;
+  for (const StoredArray& array : index.arrays) {
+    if (array.path.starts_with(group_of(weights_slot)))
+      hash = XXH64(array.checksums.data(), array.checksums.size() * sizeof(uint64_t), hash);
+  }
+  return hash;
+}
+
 void lay_out_checkpoint(const fs::path& file, CheckpointIndex& index, int64_t page_bytes) {
   const auto held = hdf5::lock();
   const std::string what = fmt::format("{}: cannot be written", file.string());

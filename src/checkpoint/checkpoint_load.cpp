@@ -3,6 +3,7 @@
 #include "block_exchange.hpp"
 #include "checkpoint_file.hpp"
 #include "tessera/checkpoint/checkpoint_reader.hpp"
+#include "tessera/checkpoint/state_subset.hpp"
 #include "tessera/comm/ask_first_rank.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
@@ -73,6 +74,25 @@ std::unique_ptr<CheckpointReader> open_on_all_ranks(const fs::path& file, const 
   return reader;
 }
 
+Restore load_file(const fs::path& file, const CheckpointReader& reader, Restore what, StateShards& state,
+                  const Job& job) {
+  const CheckpointIndex& index = reader.index();
+  const std::optional<std::string> obstacle = obstacle_to_moments(index, state);
+  const auto slots = what == Restore::everything && !obstacle ? state.slots() : std::vector{weights_slot};
+  job.agree([&] {
+    for (const std::string& slot : slots) require_same_tensors(file, index, slot, state);
+    if (what == Restore::everything && obstacle) {
+      warn(fmt::format("{}: {}; this optimizer's moments start at zero", file.string(), *obstacle));
+      zero_moments(state, job.rank());
+    }
+  });
+  const ArrayFinder position_of(index, state);
+  scatter_blocks(state, slots, index.block_bytes / 4, job, [&](const StateBlock& block, std::span<float> values) {
+    reader.read_block(index.arrays[position_of(block)], block.number, std::as_writable_bytes(values));
+  });
+  return obstacle ? Restore::weights : what;
+}
+
 }  // namespace
 
 void verify_checkpoint(const fs::path& file, const Job& job) {
@@ -87,21 +107,23 @@ void verify_checkpoint(const fs::path& file, const Job& job) {
 Restore load_checkpoint(const fs::path& file, Restore what, StateShards& state, const Job& job) {
   heartbeat("loading a checkpoint");
   const auto reader = open_on_all_ranks(file, job);
-  const CheckpointIndex& index = reader->index();
-  const std::optional<std::string> obstacle = obstacle_to_moments(index, state);
-  const auto slots = what == Restore::everything && !obstacle ? state.slots() : std::vector{weights_slot};
+  const fs::path base_file = ask_first_rank(job, [&] { return reader->base_file().value_or("").string(); });
+  if (base_file.empty()) return load_file(file, *reader, what, state, job);
+  const auto base = open_on_all_ranks(base_file, job);
+  std::set<std::string> names;
+  for (const StoredTensor& tensor : base->index().members(group_of(weights_slot))) names.insert(tensor.name);
+  const auto is_in_base = [&](size_t tensor) { return names.contains(state.tensors()[tensor].name); };
+  StateSubset frozen(state, is_in_base), rest(state, std::not_fn(is_in_base));
   job.agree([&] {
-    for (const std::string& slot : slots) require_same_tensors(file, index, slot, state);
-    if (what == Restore::everything && obstacle) {
-      warn(fmt::format("{}: {}; this optimizer's moments start at zero", file.string(), *obstacle));
-      zero_moments(state, job.rank());
+    for (size_t tensor = 0; what == Restore::everything && tensor < state.tensors().size(); ++tensor) {
+      if (is_in_base(tensor) == state.in_base(tensor)) continue;
+      refuse("{}: {} is {} in this run, which lora.rank and lora.also_train cannot change; use model.init_from for a new run",
+             file.string(), state.tensors()[tensor].name, is_in_base(tensor) ? "frozen" : "not in the frozen base");
     }
   });
-  const ArrayFinder position_of(index, state);
-  scatter_blocks(state, slots, index.block_bytes / 4, job, [&](const StateBlock& block, std::span<float> values) {
-    reader->read_block(index.arrays[position_of(block)], block.number, std::as_writable_bytes(values));
-  });
-  return obstacle ? Restore::weights : what;
+  const Restore restored = load_file(file, *reader, what, rest, job);
+  load_file(base_file, *base, Restore::weights, frozen, job);
+  return restored;
 }
 
 }  // namespace tessera

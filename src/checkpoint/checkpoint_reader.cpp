@@ -5,6 +5,8 @@
 #include <iterator>
 #include <sstream>
 
+#include "tessera/comm/number_bytes.hpp"
+
 namespace tessera {
 namespace {
 
@@ -23,6 +25,10 @@ constexpr const char* packing_path = "/run/packing";
 constexpr const char* trend_path = "/run/loss_trend";
 constexpr const char* init_path = "/run/init_fingerprint";
 constexpr const char* overrides_path = "/run/overrides";
+constexpr const char* base_path = "/run/base";
+constexpr const char* tokens_path = "/run/tokens_seen";
+constexpr const char* plateau_path = "/run/plateau";
+constexpr const char* references_group = "/run/references/";
 constexpr const char* model_files_group = "/model_files/";
 
 // Not JSON, which cannot hold a file name that is not UTF-8.
@@ -114,7 +120,6 @@ CheckpointHeader CheckpointReader::header() const {
                           .plan = text(plan_path),
                           .provenance = text(provenance_path),
                           .moments_start = index_.moments_start};
-  const auto has = [&](const char* path) { return std::ranges::count(index_.arrays, path, &StoredArray::path) > 0; };
   if (has(best_path)) header.best = best_from_text(text(best_path));
   if (has(milestones_path)) header.milestones = steps_from_text(text(milestones_path));
   if (has(normalization_path)) header.normalization = text(normalization_path);
@@ -128,6 +133,15 @@ CheckpointHeader CheckpointReader::header() const {
   if (has(init_path)) header.init_fingerprint = text(init_path);
   if (has(overrides_path)) header.overrides = names_from_text(text(overrides_path));
   if (!data.position) header.overrides = {"checkpoint.keep"};
+  if (has(base_path)) header.base = text(base_path);
+  if (has(tokens_path)) std::istringstream(text(tokens_path)) >> header.tokens_seen.emplace();
+  if (has(plateau_path)) {
+    Plateau& plateau = header.plateau.emplace();
+    std::istringstream(text(plateau_path)) >> plateau.lowest_loss >> plateau.validations >>
+        plateau.data_fingerprint;
+  }
+  for (const StoredTensor& list : index_.members(references_group))
+    header.references[list.name] = numbers_from<float>(text(references_group + list.name));
   for (const StoredTensor& file : index_.members(model_files_group)) {
     header.model_files[file.name] = text(model_files_group + file.name);
   }
@@ -143,13 +157,34 @@ void CheckpointReader::read_block(const StoredArray& array, size_t number, std::
   }
 }
 
-void CheckpointReader::stream(const std::string& path, const std::function<void(std::span<const float>)>& take) const {
+std::optional<std::filesystem::path> CheckpointReader::base_file() const {
+  if (!has(base_path)) return std::nullopt;
+  std::error_code error;
+  const std::filesystem::path name = std::filesystem::path(text(base_path)).filename();
+  // A link to a checkpoint has its base beside the link's target.
+  for (const std::filesystem::path& own : {file_.path(), canonical(file_.path(), error)}) {
+    if (exists(own.parent_path() / name, error)) return own.parent_path() / name;
+  }
+  refuse("{}: holds LoRA adapters, and their frozen base, {}, is not in the same folder; copy it there from the run",
+         file_.path().string(), name.string());
+}
+
+void CheckpointReader::read(const std::string& path, int64_t first, std::span<float> values) const {
   const StoredArray& array = find(path);
-  std::vector<float> values;
-  for (size_t number = 0; number < array.checksums.size(); ++number) {
-    values.resize(index_.block(array, number).size() / sizeof(float));
-    read_block(array, number, std::as_writable_bytes(std::span(values)));
-    take(values);
+  const int64_t block_elements = index_.block_bytes / int64_t{sizeof(float)};
+  while (!values.empty()) {
+    const int64_t number = first / block_elements, within = first % block_elements;
+    if (kept_block_ != std::pair(&array, number)) {
+      kept_block_ = {};
+      kept_values_.resize(index_.block(array, number).size() / sizeof(float));
+      read_block(array, number, std::as_writable_bytes(std::span(kept_values_)));
+      kept_block_ = {&array, number};
+    }
+    const int64_t count = std::min(std::ssize(values), std::ssize(kept_values_) - within);
+    if (count <= 0) fail("{}: {} has no element {}", file_.path().string(), path, first);
+    std::copy_n(kept_values_.begin() + within, count, values.begin());
+    values = values.subspan(count);
+    first += count;
   }
 }
 
@@ -162,6 +197,10 @@ void CheckpointReader::verify(int part, int parts) const {
         read_block(array, number, std::span(staging).first(index_.block(array, number).size()));
     }
   }
+}
+
+bool CheckpointReader::has(const std::string& path) const {
+  return std::ranges::count(index_.arrays, path, &StoredArray::path) > 0;
 }
 
 const StoredArray& CheckpointReader::find(const std::string& path) const {
@@ -198,6 +237,13 @@ std::map<std::string, std::string> header_texts(const CheckpointHeader& header) 
   }
   if (header.trend.steps > 0) texts[trend_path] = trend_to_text(header.trend);
   if (!header.init_fingerprint.empty()) texts[init_path] = header.init_fingerprint;
+  if (!header.base.empty()) texts[base_path] = header.base;
+  if (header.tokens_seen) texts[tokens_path] = std::to_string(*header.tokens_seen);
+  if (const std::optional<Plateau>& plateau = header.plateau) {
+    texts[plateau_path] = fmt::format("{} {} {}", plateau->lowest_loss, plateau->validations,
+                                      plateau->data_fingerprint);
+  }
+  for (const auto& [key, values] : header.references) texts[references_group + key] = string_of<float>(values);
   for (const auto& [name, contents] : header.model_files) texts[model_files_group + name] = contents;
   return texts;
 }

@@ -16,7 +16,8 @@ namespace fs = std::filesystem;
 // Lays the file out and writes all but the tensors. Their checksums are still 0.
 CheckpointIndex start_file(const fs::path& path, const CheckpointHeader& header, const StateShards& state,
                            int64_t block_bytes, int64_t page_bytes) {
-  CheckpointIndex index{.step = header.step,
+  CheckpointIndex index{.format_version = header.base.empty() ? 1 : 2,
+ .step = header.step,
                         .decay_end = header.decay_end,
                         .moments_start = header.moments_start,
                         .block_bytes = block_bytes};

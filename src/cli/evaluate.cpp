@@ -5,6 +5,7 @@
 
 #include "command.hpp"
 #include "tessera/core/log.hpp"
+#include "tessera/core/units.hpp"
 #include "tessera/train/inference.hpp"
 #include "tessera/train/watchdog.hpp"
 #include "weights_option.hpp"
@@ -16,14 +17,23 @@ std::string as_json(int64_t step, const Assessment& result) {
   std::string text = fmt::format(R"({{"step": {}, "loss": {}, "samples": {}, "scored_targets": {})", step,
                                  result.loss(), result.samples, result.scored_targets);
   if (const auto accuracy = result.metric("accuracy")) text += fmt::format(R"(, "accuracy": {})", *accuracy);
+  if (const auto margin = result.metric("margin")) text += fmt::format(R"(, "margin": {})", *margin);
+  std::vector<std::string> losses;
+  for (const std::optional<double> loss : result.entry_losses) losses.push_back(loss ? fmt::format("{}", *loss) : "null");
+  if (!losses.empty()) text += fmt::format(R"(, "entry_losses": [{}])", fmt::join(losses, ", "));
   if (!result.rmse.empty()) text += fmt::format(R"(, "rmse": [{}])", fmt::join(result.rmse, ", "));
   return text + "}";
 }
 
 std::string as_line(int64_t step, const Assessment& result) {
-  std::string text = fmt::format("step {}  loss {:.6f} over {} samples", step, result.loss(), result.samples);
+  std::string text = fmt::format("step {}  loss {} over {} samples", step, format_loss(result.loss(), 6), result.samples);
+  if (const auto margin = result.metric("margin")) text += fmt::format("  margin {:.4g}", *margin);
   if (const auto accuracy = result.metric("accuracy")) text += fmt::format("  accuracy {:.2f}%", 100 * *accuracy);
   if (!result.rmse.empty()) text += fmt::format("  rmse {:.6g}", fmt::join(result.rmse, ", "));
+  for (size_t entry = 0; entry < result.entry_losses.size(); ++entry) {
+    const std::optional<double> loss = result.entry_losses[entry];
+    text += fmt::format("\n  loss {} on {}", loss ? format_loss(*loss, 6) : "none", result.entries[entry]);
+  }
   return text;
 }
 
@@ -32,7 +42,7 @@ ExitStatus run_evaluate(const Arguments& arguments) {
   RunSetup setup = read_deck(arguments.positional[0], arguments.overrides, false, job);
   set_stall_timeout(setup.settings.run.stall_timeout);
   job.agree([&] {
-    if (!setup.settings.data.validation.empty()) return;
+    if (setup.settings.data.has_validation()) return;
     refuse("{}: evaluate needs data.validation", setup.deck.origin("data.validation"));
   });
   choose_weights(setup, named_weights(arguments), job);

@@ -42,7 +42,7 @@ ExitStatus run_export(const Arguments& arguments) {
   const fs::path checkpoint = checkpoint_at(source, which, job);
   const fs::path newest = checkpoint == source ? "" : checkpoint_of_step(source, checkpoint_steps(source, job).at(0));
   job.agree([&] {
-    if (job.rank() == 0) export_model(checkpoint, folder, dtype, newest);
+    if (job.rank() == 0) export_model(checkpoint, folder, {dtype, arguments.options.contains("adapter"), newest});
     note(fmt::format("exported {} to {} in {}", checkpoint.string(), folder.string(), name_of(dtype)));
   });
   return ExitStatus::finished;
@@ -54,7 +54,8 @@ const Registration export_command({
     .positional = {"SOURCE", "DIR"},
     .options = {{"dtype", "fp32|bf16", "The type of the weights (default fp32)"},
                 {"checkpoint", "best|last",
-                 "The step of a run directory (default best under checkpoint.keep_best, else last)"}},
+                 "The step of a run directory (default best under checkpoint.keep_best, else last)"},
+ {"adapter", nullptr, "Write a LoRA run's adapters as a PEFT folder, and not the merged model"}},
     .parallel = true,
     .run = run_export,
 });

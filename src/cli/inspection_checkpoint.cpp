@@ -66,6 +66,7 @@ Inspection describe_checkpoint(const fs::path& file) {
   text += row("model", describe_model(header.deck.at("model.family"), architecture_of(header.deck, layer_kinds())));
   text += row("parameters", fmt::format("{} in {} tensors", parameters, tensors.size()));
   text += row("optimizer state", list(moments)) + row("model files", list(model_files));
+  if (!header.base.empty()) text += row("frozen base", header.base + ", which must be in the same folder");
   text += row("data fingerprint", header.data_fingerprint);
   if (!header.branched_from.empty()) text += row("branched from", header.branched_from);
   if (header.best)
@@ -80,6 +81,7 @@ Inspection describe_checkpoint(const fs::path& file) {
                      {"step", header.step},
                      {"parameters", parameters},
                      {"tensors", tensors},
+ {"base", header.base},
                      {"optimizer_state", moments},
                      {"model_files", model_files},
                      {"data_fingerprint", header.data_fingerprint},

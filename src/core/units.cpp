@@ -33,4 +33,8 @@ std::string format_duration(double seconds) {
   return fmt::format("{}d{:02}h", whole / 86400, whole / 3600 % 24);
 }
 
+std::string format_loss(double loss, int digits) {
+  return loss == 0 || std::abs(loss) >= 0.1 ? fmt::format("{:.{}f}", loss, digits) : fmt::format("{:#.{}g}", loss, digits);
+}
+
 }  // namespace tessera

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "tessera/core/error.hpp"
 #include "tessera/core/progress.hpp"
@@ -44,14 +45,37 @@ HeldOut hold_out(std::span<const std::string> list, std::span<const std::string>
     for (const fs::path& file : files_matching(pattern, format)) taken.insert(inode_of(file));
   }
   taken.erase(std::pair<dev_t, ino_t>());
-  HeldOut result;
-  for (const std::string& pattern : list) {
+  HeldOut result{.entries = {list.begin(), list.end()}};
+  for (size_t entry = 0; entry < list.size(); ++entry) {
+    const std::string& pattern = list[entry];
     const bool yields = !taken.empty() && is_glob(pattern) && std::ranges::count(others, pattern) == 0;
     const std::vector<fs::path> files = yields ? files_matching(pattern, format) : std::vector<fs::path>{};
     if (files.empty()) result.kept.push_back(pattern);
     for (const fs::path& file : files) (taken.contains(inode_of(file)) ? result.left_out : result.kept).push_back(file);
+    result.entry_of.resize(result.kept.size(), entry);
   }
   return result;
+}
+
+std::vector<int64_t> files_by_entry(const HeldOut& list, DataFormat format) {
+  std::vector<int64_t> counts(list.entries.size());
+  for (size_t index = 0; index < list.kept.size(); ++index)
+    counts[list.entry_of[index]] += std::ssize(files_matching(list.kept[index], format));
+  return counts;
+}
+
+std::vector<DataEntry> entries_of(const DataSource& data, const HeldOut& list, DataFormat format) {
+  if (list.entries.size() == 1) return {{list.entries.front(), {0, data.samples()}}};
+  const std::vector<DataFile> files = data.files();
+  const std::vector<int64_t> counts = files_by_entry(list, format);
+  std::vector<DataEntry> entries;
+  int64_t next_file = 0, first = 0;
+  for (size_t entry = 0; entry < counts.size(); ++entry) {
+    next_file += counts[entry];
+    const int64_t end = next_file < std::ssize(files) ? data.first_sample_from(files[next_file].items.begin) : data.samples();
+    entries.push_back({list.entries[entry], {std::exchange(first, end), end}});
+  }
+  return entries;
 }
 
 }  // namespace tessera

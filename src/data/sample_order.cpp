@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <utility>
 
 #include "tessera/core/random.hpp"
@@ -23,20 +24,43 @@ uint64_t feistel(uint64_t value, int half_bits, uint64_t key, uint64_t epoch) {
   return (left << half_bits) | right;
 }
 
-}  // namespace
-
-std::optional<int64_t> sample_at(int64_t position, int64_t samples, const SampleOrder& order) {
-  if (position >= samples && !order.repeat) return std::nullopt;
-  if (!order.shuffle) return position % samples;
+int64_t shuffled(int64_t position, int64_t samples, uint64_t key) {
   const auto last = static_cast<uint64_t>(samples - 1);
   const int half_bits = std::max(least_half_bits, static_cast<int>(std::bit_width(last) + 1) / 2);
-  const uint64_t key = random_key(order.seed, "sample order");
   // The network permutes a power of four. Following its cycle until it comes back in range permutes the samples.
   uint64_t sample = position % samples;
   do {
     sample = feistel(sample, half_bits, key, position / samples);
   } while (sample > last);
   return static_cast<int64_t>(sample);
+}
+
+// Each part takes its share of the positions that the earlier parts leave, as evenly spread as whole numbers allow.
+// Returns the part, and how many positions it has had before this one.
+std::pair<size_t, int64_t> place_in_mixture(int64_t position, std::span<const SampleOrder::Part> parts) {
+  const double largest = std::ranges::max(parts, {}, &SampleOrder::Part::weight).weight;
+  const auto units = [&](const SampleOrder::Part& part) { return std::llround(part.weight / largest * 0x1p40); };
+  int64_t rest = 0;
+  for (const SampleOrder::Part& part : parts) rest += units(part);
+  for (size_t index = 0;; rest -= units(parts[index++])) {
+    const auto taken = [&](int64_t count) {
+      return static_cast<int64_t>((__int128_t{count} * units(parts[index]) + rest / 2) / rest);
+    };
+    if (taken(position + 1) > taken(position)) return {index, taken(position)};
+    position -= taken(position);
+  }
+}
+
+}  // namespace
+
+std::optional<int64_t> sample_at(int64_t position, int64_t samples, const SampleOrder& order) {
+  if (position >= std::min(samples, order.end) && !order.repeat) return std::nullopt;
+  if (order.mixture.empty())
+    return order.shuffle ? shuffled(position, samples, random_key(order.seed, "sample order")) : position % samples;
+  const auto [part, count] = place_in_mixture(position, order.mixture);
+  const Range own = order.mixture[part].samples;
+  if (!order.shuffle) return own.begin + count % own.size();
+  return own.begin + shuffled(count, own.size(), random_key(order.seed, "sample order " + std::to_string(part)));
 }
 
 }  // namespace tessera

@@ -5,6 +5,7 @@
 #include "names.hpp"
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
+#include "text.hpp"
 #include "values.hpp"
 #include "warnings.hpp"
 
@@ -24,6 +25,12 @@ constexpr std::array<std::pair<const char*, int64_t Architecture::*>, 8> sizes{{
     {"model.vocab_size", &Architecture::vocab_size},
     {"model.context_length", &Architecture::context_length},
 }};
+
+constexpr std::array<std::string_view, 8> extensible_keys = {
+    "model.context_length",           "model.vocab_size",
+    "model.rope_theta",               "model.rope_scaling",
+    "model.rope_factor",              "model.rope_original_context",
+    "model.rope_low_frequency_factor", "model.rope_high_frequency_factor"};
 
 // Keys that a model does not use keep their defaults, so that equal models have equal decks.
 DeckValues without_unused(DeckValues values, const Architecture& model) {
@@ -188,22 +195,67 @@ void require_same_layers(const DeckValues& given, const Architecture& model, Lay
       origin(key), key, ours, source, theirs);
 }
 
+// The source's keys, with the deck's values for those that model.extend names.
+DeckValues extended(const Architecture& supplied, const DeckValues& given, const Origin& origin) {
+  DeckValues values = spell_out(supplied);
+  const Values deck_values(given);
+  const std::vector<std::string> keys = deck::extended_keys(deck_values, origin("model.extend"));
+  if (supplied.family == Family::network) return values;
+  for (const std::string& key : keys) {
+    if (given.contains(key) && (deck_values.has(key) || key == "model.rope_scaling")) {
+      values[key] = given.at(key);
+    } else if (key == "model.context_length") {
+      values[key] = std::to_string(std::max(supplied.context_length, deck_values.count("data.sequence_length")));
+    }
+  }
+  // Another scaling has keys that the source has no value for.
+  for (const std::string_view key : extensible_keys) {
+    const auto own = given.find(std::string(key));
+    if (own != given.end() && std::ranges::count(keys, "model.rope_scaling") > 0) values.insert(*own);
+  }
+  if (const int64_t size = Values(values).count("model.vocab_size"); size < supplied.vocab_size) {
+    refuse("{}: model.vocab_size is {}, but model.extend can only add to the model's {} tokens",
+           origin("model.vocab_size"), size, supplied.vocab_size);
+  }
+  return values;
+}
+
+void refuse_on_network(const Values& values, const Origin& origin) {
+  for (const char* key : {"lora.rank", "model.adapter", "train.objective", "train.z_loss"}) {
+    if (values.text(key) != deck::default_value(*find_key(key)))
+      refuse("{}: {} is for language models, and this is a network; remove the key", origin(key), key);
+  }
+}
+
 }  // namespace
+
+std::vector<std::string> deck::extended_keys(const Values& values, const std::string& origin) {
+  std::vector<std::string> keys;
+  for (const std::string& name : values.list("model.extend")) {
+    const std::string& key = keys.emplace_back(lower_case(name).starts_with("model.") ? lower_case(name) : "model." + lower_case(name));
+    if (std::ranges::count(extensible_keys, key) > 0) continue;
+    refuse("{}: model.extend names {}, which cannot differ from model.init_from's. These can: {}", origin,
+           ascii_excerpt(name), join({extensible_keys.begin(), extensible_keys.end()}, ", ", " and "));
+  }
+  return keys;
+}
 
 Architecture Deck::architecture(const std::optional<Architecture>& supplied, const std::string& source) const {
   const Values values(written());
   const Origin origin_of = [&](const std::string& key) { return origin(key); };
-  Architecture model = supplied ? complete_foreign(spell_out(*supplied), layer_kinds_, source)
+  Architecture model = supplied ? complete_foreign(extended(*supplied, written(), origin_of), layer_kinds_, source)
                                 : complete(written(), layer_kinds_, origin_of);
   require_same_layers(written(), model, layer_kinds_, origin_of, supplied ? source : origin("model.family"));
   for (const auto& [key, value] : supplied ? spell_out(model) : DeckValues{}) {
     if (!key.starts_with(deck::layer_prefix) && entries_.contains(key) &&
         (values.has(key) || key == "model.rope_scaling") && values.text(key) != value) {
-      refuse("{}: {} is {}, but {} has {}, and a model's architecture cannot change; remove the key or match it",
-             origin(key), key, values.text(key), source, value);
+      refuse("{}: {} is {}, but {} has {}, and a model's architecture cannot change; remove the key or match it{}",
+             origin(key), key, values.text(key), source, value,
+             std::ranges::count(extensible_keys, key) > 0 ? ". A new run may name it in model.extend" : "");
     }
   }
   if (model.family == Family::network) {
+    refuse_on_network(values, origin_of);
     if (is_network() || !values.has("data.sequence_length")) return model;
     refuse("{}: data.sequence_length is for language models, but {} is a network; remove the key",
            origin("data.sequence_length"), source);
@@ -212,9 +264,10 @@ Architecture Deck::architecture(const std::optional<Architecture>& supplied, con
     deck::require_values(values, {"data.sequence_length"}, file_.string(), "a language model needs it");
   }
   if (const int64_t length = values.count("data.sequence_length"); length > model.context_length) {
-    refuse("{}: data.sequence_length is {}, but can be at most model.context_length, which is {} ({})",
+    refuse("{}: data.sequence_length is {}, but can be at most model.context_length, which is {} ({}){}",
            origin("data.sequence_length"), length, model.context_length,
-           supplied ? source : origin("model.context_length"));
+           supplied ? source : origin("model.context_length"),
+           supplied ? ". A new run may name context_length in model.extend" : "");
   }
   return model;
 }

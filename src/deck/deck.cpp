@@ -93,9 +93,14 @@ void Deck::inherit(const DeckValues& stored, const std::string& origin) {
   if (model.family == Family::network) return;
   // Its default follows data.sequence_length, which may change where the architecture may not.
   supply("model.context_length", std::to_string(model.context_length), origin);
+  // These decide which tensors the checkpoint has and what they mean. They may have come from model.init_from's adapter.
+  for (const char* key : {"lora.rank", "lora.alpha", "lora.rslora", "lora.targets", "lora.also_train"}) {
+    if (lora_settings(stored).rank > 0) replace_default(key, stored.at(key), origin);
+  }
   // Versions before this key existed always packed as a stream.
   const auto packing = stored.find("data.packing");
-  if (packing == stored.end() || packing->second == "stream") supply("data.packing", "stream", origin);
+  const bool pairs = deck::Values(written()).text("train.objective") == "dpo";
+  if (!pairs && (packing == stored.end() || packing->second == "stream")) supply("data.packing", "stream", origin);
 }
 
 std::vector<std::string> Deck::comment_warnings() const {

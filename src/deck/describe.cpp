@@ -31,6 +31,7 @@ TypeWords words_for(const ValueType& type) {
     case ValueKind::paths: return {"paths", "a list of files or glob patterns"};
     case ValueKind::keys: return {"keys", "a list of keys"};
     case ValueKind::counts: return {"counts", "a list of whole numbers " + range};
+    case ValueKind::reals: return {"numbers", "a list of numbers " + range};
     case ValueKind::ranges: return {"ranges", "a list of steps " + range + ", or ranges of them"};
     case ValueKind::names: return {"names", "a list of names"};
     case ValueKind::integer: return {"integer", "an integer " + range};

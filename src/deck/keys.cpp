@@ -62,8 +62,11 @@ std::vector<Key> make_keys() {
                                            {"hdf5", DataFormat::hdf5},
                                            {"llmc", DataFormat::llmc},
                                            {"megatron", DataFormat::megatron}});
-  const auto packings =
-      one_of<Packing>({{"auto", Packing::automatic}, {"stream", Packing::stream}, {"documents", Packing::documents}});
+  const auto packings = one_of<Packing>({{"auto", Packing::automatic},
+                                         {"stream", Packing::stream},
+                                         {"documents", Packing::documents},
+                                         {"packed", Packing::packed}});
+  const auto objectives = one_of<Objective>({{"next_token", Objective::next_token}, {"dpo", Objective::dpo}});
   const auto channel_axes =
       one_of<ChannelAxis>({{"first", ChannelAxis::first}, {"last", ChannelAxis::last}, {"none", ChannelAxis::none}});
   const auto normalized = one_of<Normalize>({{"none", Normalize::none},
@@ -109,6 +112,11 @@ std::vector<Key> make_keys() {
       {"model.init_from", path, "none", mathematics,
        "A Hugging Face folder or a Tessera checkpoint: weights only. It supplies the whole architecture, and a value "
        "in the deck that contradicts it is an error"},
+      {"model.adapter", path, "none", mathematics,
+       "A PEFT folder with a LoRA adapter for init_from. It is trained further with lora.rank, and otherwise merged",
+       "init_from's"},
+      {"model.extend", names, "none", mathematics,
+       "Keys that may differ from init_from's: the RoPE keys, context_length, and a larger vocab_size"},
       {"model.tokenizer", path, "none", free, "A folder whose tokenizer files are kept in checkpoints, for export",
        "init_from's"},
       {"model.layers", count(1, 4096), "", architecture, "Transformer blocks"},
@@ -146,17 +154,31 @@ std::vector<Key> make_keys() {
       {"model.loss", losses, "none", architecture,
        "Required for a network: logits against class numbers, or the mean square error over all elements, after normalisation"},
 
+      {"lora.rank", count(0, 1 << 14), "0", mathematics, "Above 0: train LoRA adapters of this rank, and freeze all else"},
+      {"lora.alpha", factor, "auto", mathematics, "An adapter's output is multiplied by alpha/rank", "2*rank"},
+      {"lora.dropout", fraction, "0", mathematics, "On each adapter's input"},
+      {"lora.rslora", boolean, "false", mathematics, "Multiply by alpha/sqrt(rank) instead"},
+      {"lora.targets", names, "auto", mathematics, "Module names as PEFT takes them, such as q_proj, v_proj",
+       "every projection in the blocks"},
+      {"lora.also_train", names, "none", mathematics,
+       "Glob patterns of parameter names, such as *norm.weight. These are trained whole"},
+
       {"data.train", paths, "", free,
        "Each pattern's matches are sorted bytewise, and none is an error. A pattern leaves out validation files. A restart "
        "compares the data, not its names"},
-      {"data.validation", paths, "none", free, "Files on which the validation loss is measured"},
+      {"data.weights", {ValueKind::reals, 0, 1e15}, "auto", mathematics,
+       "One number for each entry of data.train: its share of the samples", "by size"},
+      {"data.validation", paths, "none", free,
+       "Files on which the validation loss is measured. With several entries, each also gets a loss of its own"},
+      {"data.validation_fraction", fraction, "0", mathematics,
+       "Hold out this share of data.train for validation, in whole documents where there are any"},
       {"data.format", formats, "auto", free,
        "In text each byte is a token; uint16 and uint32 have no header. For megatron, name the .bin, the .idx or "
        "their prefix. auto goes by a file's signature or a text extension"},
       {"data.sequence_length", features, "", mathematics, "Language models: tokens in one sample"},
       {"data.packing", packings, "auto", mathematics,
        "stream cuts samples from all tokens end to end. documents makes one padded sample of each document, and longer "
-       "ones lose their end. auto makes one of each conversation, and cuts all text into as many as it needs"},
+       "ones lose their end. packed fills each sample with whole documents that do not see one another. auto makes one of each conversation, and cuts all text into as many as it needs"},
       {"data.shuffle", boolean, "true", mathematics, "A new permutation of the samples in each epoch"},
       {"data.skip_steps", {ValueKind::ranges, 1, most_steps}, "none", free,
        "Steps, such as 8100-8200, that draw their batches from a second sample order, to get round a loss spike"},
@@ -182,6 +204,12 @@ std::vector<Key> make_keys() {
        "The global batch in samples. Never altered; it need not be a multiple of the rank count"},
       {"train.evaluate_every", step, "0", free,
        "Steps between validations; one always follows the last step if there is validation data"},
+      {"train.patience", step, "0", free, "Finish after so many validations in a row without a lower loss; 0 is off"},
+      {"train.objective", objectives, "next_token", mathematics,
+       "Language models: dpo trains on pairs of a chosen and a rejected reply, and a sample is then a pair"},
+      {"train.dpo_beta", factor, "0.1", mathematics, "DPO: the larger, the closer the model stays to its initial weights"},
+      {"train.z_loss", {ValueKind::real, 0, 1}, "0", mathematics,
+       "Also minimise this factor times the mean square of the logits' log-sum-exp"},
 
       {"optimizer.type", optimizers, "adamw", mathematics, "The updates of torch.optim"},
       {"optimizer.learning_rate", real(0), "3e-4", mathematics, "The peak rate"},

@@ -12,7 +12,7 @@ namespace {
 void refuse_unknown_mathematics(const DeckValues& stored, std::span<const Key> of_layers) {
   for (const auto& [name, value] : stored) {
     const std::string section = name.substr(0, name.find('.'));
-    const bool mathematics = section == "model" || section == "data" || section == "train" || section == "optimizer" ||
+    const bool mathematics = section == "model" || section == "lora" || section == "data" || section == "train" || section == "optimizer" ||
                              (section == "layer" && name != deck::layer_order);
     if (mathematics && find_key(name, of_layers) == nullptr) {
       refuse(

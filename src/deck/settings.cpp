@@ -1,5 +1,7 @@
 #include "tessera/deck/settings.hpp"
 
+#include <cmath>
+
 #include "tessera/core/error.hpp"
 #include "values.hpp"
 
@@ -33,14 +35,27 @@ RunSettings run_settings(const Values& values) {
   return run;
 }
 
-ModelSettings model_settings(const Values& values) {
+ModelSettings model_of(const Values& values, const std::string& origin_of_extend) {
   ModelSettings model;
   read_optional(values, "model.init_from", &Values::path, model.init_from);
+  read_optional(values, "model.adapter", &Values::path, model.adapter);
   read_optional(values, "model.tokenizer", &Values::path, model.tokenizer);
   model.init_std = values.real("model.init_std");
   model.dropout = values.real("model.dropout");
   model.freeze = values.list("model.freeze");
+  model.extend = deck::extended_keys(values, origin_of_extend);
   return model;
+}
+
+LoraSettings lora_of(const Values& values) {
+  const int64_t rank = values.count("lora.rank");
+  if (rank == 0) return {};
+  return {.rank = rank,
+          .alpha = values.has("lora.alpha") ? values.real("lora.alpha") : 2 * static_cast<double>(rank),
+          .dropout = values.real("lora.dropout"),
+          .rslora = values.flag("lora.rslora"),
+          .targets = values.list("lora.targets"),
+          .also_train = values.list("lora.also_train")};
 }
 
 DataSettings data_settings(const Values& values, bool network) {
@@ -50,11 +65,13 @@ DataSettings data_settings(const Values& values, bool network) {
           .sequence_length = network ? 1 : values.count("data.sequence_length"),
           .shuffle = values.flag("data.shuffle"),
           .skip_steps = values.ranges("data.skip_steps"),
-          .packing = values.choice<Packing>("data.packing"),
+          .packing = network ? Packing::automatic : values.choice<Packing>("data.packing"),
           .inputs = values.list("data.inputs"),
           .targets = values.list("data.targets"),
           .channel_axis = values.choice<ChannelAxis>("data.channel_axis"),
-          .normalize = values.choice<Normalize>("data.normalize")};
+          .normalize = values.choice<Normalize>("data.normalize"),
+ .weights = values.reals("data.weights"),
+ .validation_fraction = values.real("data.validation_fraction")};
 }
 
 TrainSettings train_settings(const Values& values) {
@@ -63,6 +80,10 @@ TrainSettings train_settings(const Values& values) {
   read_optional(values, "train.epochs", &Values::real, train.epochs);
   train.batch_size = values.has("train.batch_size") ? values.count("train.batch_size") : 1;
   train.evaluate_every = values.count("train.evaluate_every");
+  train.patience = values.count("train.patience");
+  train.objective = values.choice<Objective>("train.objective");
+  train.dpo_beta = values.real("train.dpo_beta");
+  train.z_loss = values.real("train.z_loss");
   return train;
 }
 
@@ -146,7 +167,7 @@ void check_length(const Deck& source, const Settings& settings, bool training) {
   if (training && !train.steps && !train.epochs) {
     refuse("{}: train.steps or train.epochs is missing; set one of the two", source.origin("train.steps"));
   }
-  if (const int64_t tokens = train.batch_size * settings.data.sequence_length; tokens > most_batch_tokens) {
+  if (const int64_t tokens = train.batch_size * settings.row_length(); tokens > most_batch_tokens) {
     refuse("{}: train.batch_size ({}) times data.sequence_length ({}) is {} tokens a step; the most is {}",
            source.origin("train.batch_size"), train.batch_size, settings.data.sequence_length, tokens,
            most_batch_tokens);
@@ -162,7 +183,41 @@ void check_decay(const Deck& source, const OptimizerSettings& optimizer) {
   }
 }
 
+void check_data(const Deck& source, const DataSettings& data) {
+  if (data.validation_fraction > 0 && !data.validation.empty()) {
+    refuse("{}: data.validation_fraction is set, and so is data.validation ({}); keep one of the two",
+           source.origin("data.validation_fraction"), source.origin("data.validation"));
+  }
+  if (data.weights.empty() || data.train.empty()) return;
+  if (data.weights.size() != data.train.size()) {
+    refuse("{}: data.weights has {} numbers, but needs one for each of the {} entries of data.train",
+           source.origin("data.weights"), data.weights.size(), data.train.size());
+  }
+  if (std::ranges::max(data.weights) == 0)
+    refuse("{}: data.weights are all 0; at least one must be above 0", source.origin("data.weights"));
+}
+
+void check_recipe(const Deck& source, const Settings& settings) {
+  const auto exclude = [&](bool both, const char* key, const char* rest) {
+    if (both) refuse("{}: {} {}", source.origin(key), key, rest);
+  };
+  const bool dpo = settings.train.objective == Objective::dpo;
+  exclude(settings.model.adapter && !settings.model.init_from, "model.adapter", "needs its base model in model.init_from");
+  exclude(settings.lora.rank > 0 && !settings.model.freeze.empty(), "model.freeze",
+          "cannot be used with lora.rank, which freezes all but the adapters; choose those with lora.targets");
+  exclude(dpo && settings.train.z_loss > 0, "train.z_loss", "cannot be used with train.objective = dpo");
+  exclude(dpo && settings.data.packing != Packing::automatic, "data.packing",
+          "cannot be set with train.objective = dpo, where each sample is one pair");
+}
+
 }  // namespace
+
+double LoraSettings::scale() const {
+  return alpha / (rslora ? std::sqrt(static_cast<double>(rank)) : static_cast<double>(rank));
+}
+
+LoraSettings lora_settings(const DeckValues& resolved) { return lora_of(Values(resolved)); }
+ModelSettings model_settings(const DeckValues& resolved) { return model_of(Values(resolved), "the checkpoint's deck"); }
 
 Settings Deck::settings(bool training) const {
   const Values values(written());
@@ -176,11 +231,13 @@ Settings Deck::settings(bool training) const {
   const bool empty = entries_.size() == 1;  // run.directory is always supplied.
   deck::require_values(values, required, file_.string(),
                        empty ? "the deck sets no key at all" : "there is no default, so the deck must give a value");
-  Settings result{run_settings(values),    model_settings(values),     data_settings(values, network),
+  Settings result{run_settings(values),    model_of(values, origin("model.extend")),     data_settings(values, network),
                   train_settings(values),  optimizer_settings(values), parallel_settings(values),
-                  memory_settings(values), checkpoint_settings(values)};
+                  memory_settings(values), checkpoint_settings(values), lora_of(values)};
   check_length(*this, result, training);
   check_decay(*this, result.optimizer);
+  check_data(*this, result.data);
+  check_recipe(*this, result);
   return result;
 }
 

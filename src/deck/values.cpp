@@ -71,7 +71,7 @@ std::string_view number_advice(const Written& value) {
   const bool whole = type.kind == ValueKind::count || type.kind == ValueKind::seed;
   if (whole && value.text.find_first_of(".,_ ") != std::string::npos)
     return "Write 10000 or 1e4, and do not group digits";
-  if (type.kind != ValueKind::counts && value.text.find(',') != std::string::npos) {
+  if (type.kind != ValueKind::counts && type.kind != ValueKind::reals && value.text.find(',') != std::string::npos) {
     return "Write a decimal point, not a comma, and do not group digits";
   }
   return "";
@@ -127,14 +127,18 @@ std::string canonical_keys(const Written& value, const std::vector<std::string>&
   return join({names.begin(), names.end()});
 }
 
-std::string canonical_counts(const Written& value, const std::vector<std::string>& items) {
+std::string canonical_list(const Written& value, const std::vector<std::string>& items, auto parse) {
   std::string text;
   for (const std::string& item : items) {
     for (const std::string& number : split_items({value.key, item, value.origin}, true)) {
-      text += fmt::format("{}{}", text.empty() ? "" : ", ", within_range(value, parse_count(lower_case(number))));
+      text += fmt::format("{}{}", text.empty() ? "" : ", ", within_range(value, parse(lower_case(number))));
     }
   }
   return text;
+}
+
+std::string canonical_counts(const Written& value, const std::vector<std::string>& items) {
+  return canonical_list(value, items, parse_count);
 }
 
 std::string canonical_pair(const Written& value, const std::vector<std::string>& items) {
@@ -191,7 +195,7 @@ std::string canonical_ranges(const Written& value, const std::vector<std::string
 
 bool is_list(ValueKind kind) {
   using enum ValueKind;
-  return kind == paths || kind == keys || kind == counts || kind == ranges || kind == names || kind == pair ||
+  return kind == paths || kind == keys || kind == counts || kind == reals || kind == ranges || kind == names || kind == pair ||
          kind == shape;
 }
 
@@ -219,6 +223,7 @@ std::string canonical_value(const Key& key, std::string_view text, const std::st
     case ValueKind::paths: return canonical_paths(value, items);
     case ValueKind::keys: return canonical_keys(value, items, of_layers);
     case ValueKind::counts: return canonical_counts(value, items);
+    case ValueKind::reals: return canonical_list(value, items, parse_real);
     case ValueKind::ranges: return canonical_ranges(value, items);
     case ValueKind::integer: return fmt::format("{}", within_range(value, parse_integer(word)));
     case ValueKind::pair: return canonical_pair(value, items);
@@ -262,6 +267,12 @@ std::vector<int64_t> Values::counts(const std::string& key) const {
   std::vector<int64_t> numbers;
   if (text(key) == scalar_shape) return numbers;
   for (const std::string& item : list(key)) numbers.push_back(parse_integer(item).value_or(0));
+  return numbers;
+}
+
+std::vector<double> Values::reals(const std::string& key) const {
+  std::vector<double> numbers;
+  for (const std::string& item : list(key)) numbers.push_back(parse_real(item).value_or(0));
   return numbers;
 }
 

@@ -41,6 +41,7 @@ class Values {
   double seconds(const std::string& key) const;
   std::vector<std::string> list(const std::string& key) const;
   std::vector<int64_t> counts(const std::string& key) const;
+  std::vector<double> reals(const std::string& key) const;
   std::vector<Range> ranges(const std::string& key) const;
   std::string path(const std::string& key) const;
 
@@ -52,6 +53,9 @@ class Values {
  private:
   DeckValues values_;
 };
+
+// The full keys that model.extend names. Refuses any that cannot differ from model.init_from's.
+std::vector<std::string> extended_keys(const Values& values, const std::string& origin);
 
 // Refuses once for all of the keys that have no value. `advice` ends the message.
 void require_values(const Values& values, const std::vector<std::string>& keys, const std::string& origin,

@@ -30,14 +30,22 @@ class Warnings {
     for (const auto& [keys, reason] : deck::unused_keys(model)) unused(true, keys, reason);
     if (model.family == Family::network) return of_network(model.network, kinds);
     unused(values_.has("model.init_from"), {"model.init_std"}, "when the weights come from model.init_from");
+    unused(!values_.has("model.init_from"), {"model.extend"}, "without model.init_from");
+    unused(!is("train.objective", "dpo"), {"train.dpo_beta"}, "unless train.objective is dpo");
     if (model.family == Family::gpt2 && spells_default("model.qkv_bias")) {
       add("model.qkv_bias", "= false has no effect on GPT-2, which has every bias");
     }
   }
 
   void of_data() {
-    unused(!values_.has("data.validation"), {"train.evaluate_every", "checkpoint.keep_best"},
-           "without data.validation");
+    const bool validates = values_.has("data.validation") || values_.real("data.validation_fraction") > 0;
+    unused(!validates, {"train.evaluate_every", "train.patience", "checkpoint.keep_best"}, "without data.validation");
+    unused(validates && is("train.evaluate_every", "0"), {"train.patience"}, "without train.evaluate_every");
+  }
+
+  void of_lora() {
+    unused(is("lora.rank", "0"), {"lora.alpha", "lora.dropout", "lora.rslora", "lora.targets", "lora.also_train"},
+           "without lora.rank");
   }
 
   void of_later_steps() {
@@ -122,7 +130,7 @@ std::vector<deck::UnusedKeys> deck::unused_keys(const Architecture& model) {
   if (model.family == Family::network) {
     return {{{"model.layers", "model.width", "model.heads", "model.kv_heads", "model.head_width", "model.ffn_width",
               "model.vocab_size", "model.context_length", "model.qkv_bias", "model.qk_norm", "model.tie_embeddings",
-              "model.tokenizer", "data.sequence_length", "data.packing"},
+              "model.tokenizer", "model.extend", "data.sequence_length", "data.packing", "train.dpo_beta"},
              "on a network"},
             {rotary, "on a network"},
             {{"model.init_std"}, "on a network, which starts as in torch.nn"},
@@ -147,6 +155,7 @@ std::vector<std::string> Deck::warnings(const Architecture& architecture) const 
   Warnings found(*this, written());
   found.of_run();
   found.of_model(architecture, layer_kinds_);
+  found.of_lora();
   found.of_data();
   found.of_later_steps();
   found.of_optimizer();

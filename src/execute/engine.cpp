@@ -50,6 +50,7 @@ std::optional<double> Scores::metric(const std::string& name) const {
 
 Engine::Engine(const RunSetup& setup, const Job& job, std::optional<int64_t> last_step)
     : settings_(with_trace_checked(setup, job)),
+      family_(setup.architecture.family),
       job_(job),
       device_(open_device(device_request(settings_.run), job)),
       executor_(*device_, job, {}, 0, 0),
@@ -67,16 +68,20 @@ Engine::Engine(const RunSetup& setup, const Job& job, std::optional<int64_t> las
 Engine::~Engine() = default;
 
 void Engine::load(const RunSetup& setup) {
+  if (!setup.checkpoint) return load_initial_weights();
   state_.reset();
-  if (setup.checkpoint) {
-    note(fmt::format("weights {}", setup.checkpoint->string()));
-    restored_ =
-        load_checkpoint(*setup.checkpoint, setup.training ? Restore::everything : Restore::weights, state_, job_);
-  } else if (const auto& source = settings_.model.init_from) {
+  note(fmt::format("weights {}", setup.checkpoint->string()));
+  restored_ = load_checkpoint(*setup.checkpoint, setup.training ? Restore::everything : Restore::weights, state_, job_);
+  run(entry::sync_weights);
+}
+
+void Engine::load_initial_weights() {
+  const std::optional<std::filesystem::path>& source = settings_.model.init_from;
+  state_.reset();
+  state_.initialise(settings_.run.seed, source.has_value());
+  if (source) {
     note(fmt::format("weights {}", source->string()));
-    load_pretrained_weights(*source, state_, job_);
-  } else {
-    state_.initialise(settings_.run.seed);
+    load_pretrained_weights(settings_.model, settings_.lora, family_, state_, job_);
   }
   run(entry::sync_weights);
 }
@@ -91,9 +96,9 @@ BatchLayout Engine::batch_layout() const {
           .derive = ports_.derivation()};
 }
 
-Shape Engine::output_shape() const {
+Shape Engine::output_shape(const char* result) const {
   const Graph& graph = model_.compiled.graph;
-  return graph.row_type(graph.result(outputs_result).tensor).shape;
+  return graph.row_type(graph.result(result).tensor).shape;
 }
 
 StepOutcome Engine::train(const Batch& batch, const StepValues& values, int64_t scored, TimeAccount& account) {
@@ -121,41 +126,44 @@ StepOutcome Engine::train(const Batch& batch, const StepValues& values, int64_t 
 }
 
 // All ranks of a data coordinate read the same samples.
-int64_t Engine::sum_over_batch(int64_t count) const {
-  std::array<int64_t, 1> total = {count};
-  job_.sum(total);
-  return total[0] / (job_.size() / model_.plan.mesh.data());
+BatchCounts Engine::counts_of(const Batch& batch) const {
+  std::array totals = {batch.scored, batch.tokens, batch.attended};
+  job_.sum(totals);
+  const int64_t copies = job_.size() / model_.plan.mesh.data();
+  return {totals[0] / copies, totals[1] / copies, totals[2] / copies};
 }
 
-Scores Engine::evaluate(const DataSource& data, const OutputHandler& take_outputs) {
+Scores Engine::evaluate(const DataSource& data, const Evaluation& what) {
   if (steps_ > 0) run(entry::sync_weights);
-  BatchReader reader(data, batch_layout(), {});
+  const Range samples = intersect(what.samples, {0, data.samples()});
+  const int64_t batch_size = settings_.train.batch_size;
+  BatchReader reader(data, batch_layout(), {.offset = samples.begin, .end = samples.end});
   Sums sums;
-  int64_t scored = 0;
-  for (int64_t index = 0; index < ceil_divide(data.samples(), settings_.train.batch_size); ++index) {
+  Batch seen;
+  for (int64_t index = 0; index < ceil_divide(samples.size(), batch_size); ++index) {
     Batch batch;
     job_.agree([&] { batch = reader.read(index); });
-    scored += batch.scored;
+    seen.scored += batch.scored;
     ports_.stage(batch, {});
     run(entry::evaluate);
     for (const auto& [name, value] : ports_.sums()) sums[name] += value;
-    for (int microbatch = 0; take_outputs && microbatch < model_.plan.microbatches; ++microbatch) {
-      take_outputs(batch, outputs_of(index, microbatch, data.samples()));
-    }
+    for (int microbatch = 0; what.take_outputs && microbatch < model_.plan.microbatches; ++microbatch)
+      what.take_outputs(batch, outputs_of(what.result, {samples.begin + index * batch_size, samples.end}, microbatch));
   }
-  return {sums, sum_over_batch(scored)};
+  return {sums, counts_of(seen).scored};
 }
 
-Outputs Engine::outputs_of(int64_t batch, int microbatch, int64_t samples) const {
+// `samples` starts with the global batch.
+Outputs Engine::outputs_of(const char* result, Range samples, int microbatch) const {
   const Mesh& mesh = model_.plan.mesh;
   const bool last_stage = model_.compiled.output_pipeline_ranks.at(microbatch) == mesh.pipeline_rank_of(job_.rank());
-  if (!last_stage || mesh.position(~only(data_axis), job_.rank()) != 0) return {output_shape()};
+  if (!last_stage || mesh.position(~only(data_axis), job_.rank()) != 0) return {output_shape(result)};
   const BatchLayout layout = batch_layout();
   const Range own = share(layout.batch_size, layout.ranks, layout.rank);
-  const int64_t start = batch * layout.batch_size + own.begin;
+  const int64_t start = samples.begin + own.begin;
   const int64_t row = microbatch * layout.microbatch_size;
-  const Range rows = {row, std::min({row + layout.microbatch_size, own.size(), samples - start})};
-  return {output_shape(), start + row, row, ports_.rows(outputs_result, rows)};
+  const Range rows = {row, std::min({row + layout.microbatch_size, own.size(), samples.end - start})};
+  return {output_shape(result), start + row, row, ports_.rows(result, rows)};
 }
 
 const Program& Engine::own(const std::string& entry_point) const {

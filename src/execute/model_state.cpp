@@ -4,6 +4,7 @@
 
 #include "tessera/core/progress.hpp"
 #include "tessera/core/random.hpp"
+#include "tessera/models/lora.hpp"
 
 namespace tessera {
 namespace {
@@ -59,11 +60,12 @@ void ModelState::reset() {
   device_.synchronize();
 }
 
-void ModelState::initialise(uint64_t seed) {
+void ModelState::initialise(uint64_t seed, bool only_adapters) {
   constexpr int64_t staged_elements = int64_t{1} << 21;
   std::vector<float> values;
   for (size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
     const Piece& piece = *locations_[tensor].piece;
+    if (only_adapters && !adapted_module(piece.name)) continue;
     const uint64_t key = random_key(seed, piece.name);
     const int64_t elements = element_count(piece.shape);
     for (int64_t first = 0; first < elements; first += staged_elements) {
@@ -91,6 +93,15 @@ std::vector<std::string> ModelState::slots() const {
 bool ModelState::has(size_t tensor, const std::string& slot) const {
   const std::optional<ChunkOffset>& place = locations_[tensor].place;
   return slot == weights_slot || (place && std::ranges::count(model_.chunk_slots[place->chunk], slot) > 0);
+}
+
+bool ModelState::in_base(size_t tensor) const {
+  const std::optional<ChunkOffset>& place = locations_[tensor].place;
+  return place && model_.chunk_layout.chunks[place->chunk].group == ParameterGroup::base;
+}
+
+DType ModelState::stored_type(size_t tensor) const {
+  return in_base(tensor) ? model_.graph.type(locations_[tensor].whole).dtype : DType::f32;
 }
 
 ShardMap ModelState::map_of(size_t tensor, int rank) const {
@@ -141,28 +152,37 @@ std::byte* ModelState::address(size_t tensor, const std::string& slot, Range wit
     fail("rank {} holds {} of elements {} to {} of {}, not {}", rank_, part.size(), within.begin, within.end,
          tensors_[tensor].name, count);
   }
-  const Buffer& buffer = layout_.buffers.at(buffer_of(locations_[tensor], slot).slot);
-  return executor_.address(buffer) + (part.begin - stored_range(tensor, rank_).begin) * sizeof(float);
+  const Buffer& buffer = layout_.buffers.at(buffer_of(tensor, slot).slot);
+  return executor_.address(buffer) + (part.begin - stored_range(tensor, rank_).begin) * size_of(stored_type(tensor));
 }
 
-Ref ModelState::buffer_of(const Location& location, const std::string& slot) const {
+Ref ModelState::buffer_of(size_t tensor, const std::string& slot) const {
+  const Location& location = locations_[tensor];
   if (!location.place) return port_of(location.whole, rank_);
   const ChunkBuffers& own = layout_.chunks[location.place->chunk];
+  if (slot == weights_slot) return in_base(tensor) ? own.shard : own.master;
   const std::vector<std::string>& names = model_.chunk_slots[location.place->chunk];
-  return slot == weights_slot ? own.master : own.slots.at(std::ranges::find(names, slot) - names.begin());
+  return own.slots.at(std::ranges::find(names, slot) - names.begin());
 }
 
 void ModelState::read(size_t tensor, const std::string& slot, Range within, std::span<float> values) const {
   if (values.empty()) return;
   const int64_t count = std::ssize(values);
-  device_.copy(values.data(), address(tensor, slot, within, count), count * size_of(DType::f32), to_host_stream);
+  const DType type = stored_type(tensor);
+  std::vector<BFloat16> narrow(is_bf16(type) ? count : 0);
+  void* to = is_bf16(type) ? static_cast<void*>(narrow.data()) : values.data();
+  device_.copy(to, address(tensor, slot, within, count), count * size_of(type), to_host_stream);
   device_.synchronize();
+  std::ranges::transform(narrow, values.begin(), [](BFloat16 value) { return static_cast<float>(value); });
 }
 
 void ModelState::write(size_t tensor, const std::string& slot, Range within, std::span<const float> values) {
   if (values.empty()) return;
   const int64_t count = std::ssize(values);
-  device_.copy(address(tensor, slot, within, count), values.data(), count * size_of(DType::f32), to_device_stream);
+  const DType type = stored_type(tensor);
+  const std::vector<BFloat16> narrow(values.begin(), is_bf16(type) ? values.end() : values.begin());
+  const void* from = is_bf16(type) ? static_cast<const void*>(narrow.data()) : values.data();
+  device_.copy(address(tensor, slot, within, count), from, count * size_of(type), to_device_stream);
   device_.synchronize();
 }
 

@@ -41,7 +41,7 @@ void ModelState::check_replicas(const Job& job) const {
         continue;
       }
       const int index = location.place->chunk;
-      if (!chunks_done.insert(index).second) continue;
+      if (in_base(tensor) || !chunks_done.insert(index).second) continue;  // No step writes to the base.
       const Chunk& chunk = model_.chunk_layout.chunks[index];
       const ChunkBuffers& own = layout_.chunks[index];
       if (chunk.ranks > 1) add("weights", own.gathered, all_axes & ~chunk.replicas);

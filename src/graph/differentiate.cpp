@@ -72,17 +72,21 @@ std::vector<bool> needs_gradients(const Graph& graph) {
   return needed;
 }
 
-// Each gradient counts as an equal part of the backward pass, as it is in a GEMM.
 Cost training_cost(const Graph& graph, const Node& node, const std::vector<bool>& needed) {
+  const std::vector<TensorType> types = graph.types(node.inputs);
   int possible = 0, wanted = 0;
-  for (const TensorId input : node.inputs) {
+  double share = 0;
+  for (size_t index = 0; index < node.inputs.size(); ++index) {
+    const TensorId input = node.inputs[index];
     const Role role = graph.tensors[input].role;
     const Feed* feed = graph.find_feed(input);
     if (role == Role::activation || role == Role::parameter || (feed != nullptr && feed->model_input)) ++possible;
-    if (needed[input]) ++wanted;
+    if (!needed[input]) continue;
+    ++wanted;
+    share += node.op->gradient_share(types, index);
   }
-  const Cost whole = node.op->cost(graph.types(node.inputs));
-  return {whole.forward, whole.backward * wanted / std::max(possible, 1)};
+  const Cost whole = node.op->cost(types);
+  return {whole.forward, share > 0 ? whole.backward * share : whole.backward * wanted / std::max(possible, 1)};
 }
 
 Gradients differentiate(Graph& graph) { return Differentiator(graph).run(); }

@@ -65,9 +65,10 @@ TensorType Graph::row_type(TensorId tensor) const {
   return row;
 }
 
-TensorId Graph::add_parameter(const std::string& name, const TensorType& type, std::vector<Piece> pieces, bool frozen) {
+TensorId Graph::add_parameter(const std::string& name, const TensorType& type, std::vector<Piece> pieces,
+ std::optional<ParameterGroup> frozen) {
   Parameter parameter{
-      .tensor = add_tensor(name, type, Role::parameter), .group = ParameterGroup::frozen, .pieces = std::move(pieces)};
+      .tensor = add_tensor(name, type, Role::parameter), .group = frozen.value_or(ParameterGroup{}), .pieces = std::move(pieces)};
   if (!frozen) {
     parameter.gradient = add_tensor(name + ".gradient", {type.shape, DType::f32}, Role::parameter_gradient);
     parameter.group = type.shape.size() >= 2 ? ParameterGroup::matrices : ParameterGroup::vectors;

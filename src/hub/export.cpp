@@ -5,6 +5,7 @@
 #include <set>
 #include <sstream>
 
+#include "adapter.hpp"
 #include "generation_ids.hpp"
 #include "model_files.hpp"
 #include "safetensors.hpp"
@@ -29,12 +30,12 @@ constexpr const char* own_files_key = "tessera_files";
 
 // transformers could load one of these instead of the exported weights, or on top of them.
 constexpr std::array rival_files = {weights_index_file, "pytorch_model.bin", "pytorch_model.bin.index.json",
-                                    adapter_config_file};
+                                    adapter_config_file, adapter_weights_file};
 
 bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
 
 bool may_be_exported(const std::string& name) {
-  return name == config_file || name == generation_config_file || name == normalization_file ||
+  return name == config_file || name == generation_config_file || name == normalization_file || name == adapter_config_file ||
          is_tokenizer_file(name) || is_module_name(name);
 }
 
@@ -68,9 +69,6 @@ ModelFiles language_model_files(const CheckpointHeader& header, const Architectu
     warn(fmt::format("transformers 5 will not load a Llama whose {} heads do not divide its width of {}", model.heads,
                      model.width));
   }
-  if (dtype == DType::bf16 && header.step > 0 && !same_value(header.deck, {}, "model.init_from")) {
-    warn("rounding to bf16 can undo much of a short fine-tune; without --dtype the export is exact");
-  }
   ModelFiles files = tokenizer_of(header.model_files);
   for (const char* name : {config_file, generation_config_file}) {
     if (header.model_files.contains(name)) files[name] = header.model_files.at(name);
@@ -83,15 +81,15 @@ ModelFiles language_model_files(const CheckpointHeader& header, const Architectu
   return files;
 }
 
-std::set<std::string> files_of_earlier_export(const fs::path& folder) {
+std::set<std::string> files_of_earlier_export(const fs::path& weights) {
   SafetensorsMetadata metadata;
   try {
-    metadata = SafetensorsFile(folder / single_weights_file).metadata();
+    metadata = SafetensorsFile(weights).metadata();
   } catch (const Error&) {
     return {};
   }
   if (!metadata.contains(own_files_key)) return {};
-  std::set<std::string> names{single_weights_file};
+  std::set<std::string> names{weights.filename()};
   std::istringstream list(metadata.at(own_files_key));
   for (std::string name; list >> name;) {
     if (may_be_exported(percent_decoded(name))) names.insert(percent_decoded(name));
@@ -110,17 +108,15 @@ void require_room(const fs::path& folder, const ModelFiles& files, const std::se
     names.emplace_back(named_templates_folder);
   for (const std::string& name : names) {
     if (own.contains(name) || !is_present(folder / name)) continue;
-    refuse("{}: holds {}, which is not from a Tessera export; export to a new or empty folder", folder.string(), name);
+    refuse("{}: holds {}, which is not from a Tessera export of this kind; export to a new or empty folder", folder.string(), name);
   }
 }
 
 // Qwen3 has biases on all four projections of attention or on none, so the one that Tessera lacks is written as zero.
-std::vector<StoredTensor> zero_tensors(const Architecture& model) {
-  std::vector<StoredTensor> tensors;
-  for (int64_t layer = 0; model.qk_norm && model.qkv_bias && layer < model.layers; ++layer) {
-    tensors.push_back({fmt::format("model.layers.{}.self_attn.o_proj.bias", layer), {model.width}});
-  }
-  return tensors;
+void add_zero_biases(const Architecture& model, StoredWeights& weights) {
+  const auto zeros = [](int64_t /*first*/, std::span<float> values) { std::ranges::fill(values, 0); };
+  for (int64_t layer = 0; model.qk_norm && model.qkv_bias && layer < model.layers; ++layer)
+    weights[fmt::format("model.layers.{}.self_attn.o_proj.bias", layer)] = {{model.width}, zeros};
 }
 
 SafetensorsMetadata metadata_of(const CheckpointHeader& header, const ModelFiles& files) {
@@ -133,67 +129,110 @@ SafetensorsMetadata metadata_of(const CheckpointHeader& header, const ModelFiles
   return metadata;
 }
 
-void write_weights(const CheckpointReader& checkpoint, const std::vector<StoredTensor>& zeros, const fs::path& path,
-                   DType dtype, const SafetensorsMetadata& metadata) {
-  const std::string group = group_of(weights_slot);
-  const std::vector<StoredTensor> tensors = checkpoint.index().members(group);
+void write_weights(const StoredWeights& weights, const fs::path& path, DType dtype, const SafetensorsMetadata& metadata) {
   File file(path, File::Mode::create);
   int64_t end = 0;
   const auto append = [&](const auto& values) {
     const auto bytes = std::as_bytes(std::span(values));
     file.write(std::exchange(end, end + std::ssize(bytes)), bytes);
   };
-  std::vector<StoredTensor> all = zeros;
-  all.insert(all.end(), tensors.begin(), tensors.end());
-  append(safetensors_header(all, dtype, metadata));
-  for (const StoredTensor& tensor : zeros) append(std::vector<std::byte>(element_count(tensor.shape) * size_of(dtype)));
+  std::vector<StoredTensor> tensors;
+  for (const auto& [name, weight] : weights) tensors.push_back({name, weight.shape});
+  append(safetensors_header(tensors, dtype, metadata));
+  std::vector<float> values;
   for (const StoredTensor& tensor : tensors) {
-    checkpoint.stream(group + tensor.name, [&](std::span<const float> values) {
+    for (const Range block : blocks_of(tensor, MiB)) {
+      values.resize(block.size());
+      weights.at(tensor.name).read(block.begin, values);
       if (is_bf16(dtype)) {
         append(std::vector<BFloat16>(values.begin(), values.end()));
       } else {
         append(values);
       }
-    });
+    }
   }
   file.sync();
 }
 
-}  // namespace
+struct ExportedFolder {
+  ModelFiles files;
+  StoredWeights weights;
+  const char* weights_file = single_weights_file;
+  const char* config = config_file;  // Without it, nothing loads the folder.
+};
 
-void export_model(const fs::path& checkpoint, const fs::path& folder, DType dtype, const fs::path& newest) {
-  const CheckpointReader reader(checkpoint);
-  CheckpointHeader header = reader.header();
-  if (!newest.empty()) {
-    CheckpointHeader later = read_checkpoint_header(newest);
-    if (!same_value(header.deck, later.deck, "model.tokenizer")) header.model_files = std::move(later.model_files);
+ExportedFolder whole_model(const fs::path& checkpoint, const CheckpointHeader& header, DType dtype) {
+  const Architecture model = architecture_of(header.deck, layer_kinds());
+  if (model.family == Family::network) return {network_files(header, checkpoint), checkpoint_weights(checkpoint)};
+  if (dtype == DType::bf16 && header.step > 0 && !same_value(header.deck, {}, "model.init_from")) {
+    warn("rounding to bf16 can undo much of a short fine-tune; without --dtype the export is exact");
+  }
+  ExportedFolder exported{language_model_files(header, model, dtype), checkpoint_weights(checkpoint)};
+  if (const LoraSettings lora = lora_settings(header.deck); lora.rank > 0)
+    merge_adapters(exported.weights, lora.scale(), model.family);
+  add_zero_biases(model, exported.weights);
+  return exported;
+}
+
+// In full if it is still there, so that the adapter loads from any working directory.
+std::string name_of_base(const ModelSettings& model) {
+  try {
+    return fs::weakly_canonical(fs::absolute(locate_pretrained(model).base));
+  } catch (const Error&) {
+    return model.init_from.value_or("");
+  }
+}
+
+ExportedFolder adapter_alone(const fs::path& checkpoint, const CheckpointHeader& header) {
+  const std::optional<Adapter> adapter = adapter_in_checkpoint(checkpoint);
+  if (!adapter) refuse("--adapter: {} is not from a run with lora.rank, so it has no adapter", checkpoint.string());
+  const ModelSettings settings = model_settings(header.deck);
+  if (!settings.init_from || !settings.extend.empty()) {
+    refuse("--adapter: the run of {} has {}, so no base model fits its adapter; export without --adapter",
+           checkpoint.string(), settings.init_from ? "model.extend" : "no model.init_from");
   }
   const Architecture model = architecture_of(header.deck, layer_kinds());
-  const ModelFiles files =
-      model.family == Family::network ? network_files(header, checkpoint) : language_model_files(header, model, dtype);
+  PeftFiles peft = peft_files(*adapter, checkpoint_weights(checkpoint), model, name_of_base(settings));
+  ModelFiles files = language_model_files(header, model, DType::f32);
+  files.erase(config_file);
+  files[adapter_config_file] = peft.config;
+  return {std::move(files), std::move(peft.tensors), adapter_weights_file, adapter_config_file};
+}
+
+}  // namespace
+
+void export_model(const fs::path& checkpoint, const fs::path& folder, const ExportOptions& options) {
+  CheckpointHeader header = read_checkpoint_header(checkpoint);
+  if (!options.newest.empty()) {
+    CheckpointHeader later = read_checkpoint_header(options.newest);
+    if (!same_value(header.deck, later.deck, "model.tokenizer")) header.model_files = std::move(later.model_files);
+  }
+  const ExportedFolder exported =
+      options.adapter ? adapter_alone(checkpoint, header) : whole_model(checkpoint, header, options.dtype);
+  const ModelFiles& files = exported.files;
+  const fs::path weights = folder / exported.weights_file;
   make_directories(folder);
-  const std::set<std::string> earlier = files_of_earlier_export(folder);
+  const std::set<std::string> earlier = files_of_earlier_export(weights);
   require_room(folder, files, earlier);
-  const fs::path weights = folder / single_weights_file;
   try {
-    write_weights(reader, zero_tensors(model), partial_path(weights), dtype, metadata_of(header, files));
+    write_weights(exported.weights, partial_path(weights), options.dtype, metadata_of(header, files));
   } catch (const Error&) {
     std::error_code ignored;
     fs::remove(partial_path(weights), ignored);
     throw;
   }
-  // If this is cut off, the folder has no config.json, so nothing loads a mixture; and exporting again completes it.
+  // If this is cut off, the folder has no configuration, so nothing loads a mixture; and exporting again completes it.
   for (const std::string& name : earlier) {
-    if (name != single_weights_file) fs::remove(folder / name);
+    if (name != exported.weights_file) fs::remove(folder / name);
     std::error_code not_empty;
     if (fs::path(name).has_parent_path()) fs::remove((folder / name).parent_path(), not_empty);
   }
   rename_durably(partial_path(weights), weights);
   for (const auto& [name, contents] : files) {
     make_directories((folder / name).parent_path());
-    if (name != config_file) write_file_atomically(folder / name, contents);
+    if (name != exported.config) write_file_atomically(folder / name, contents);
   }
-  if (files.contains(config_file)) write_file_atomically(folder / config_file, files.at(config_file));
+  if (files.contains(exported.config)) write_file_atomically(folder / exported.config, files.at(exported.config));
 }
 
 }  // namespace tessera

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <sstream>
 
+#include "adapter.hpp"
 #include "generation_ids.hpp"
 #include "model_files.hpp"
 #include "safetensors.hpp"
 #include "safetensors_weights.hpp"
 #include "tessera/core/log.hpp"
-#include "tessera/core/progress.hpp"
 #include "tessera/data/normalization_file.hpp"
 #include "tessera/data/token_file.hpp"
 #include "tessera/models/huggingface_config.hpp"
@@ -35,17 +35,6 @@ bool is_folder(const fs::path& source, const char* key) {
     refuse("{}: {}: name the folder that holds this file", key, source.string());
   }
   return fs::is_directory(status);
-}
-
-void refuse_adapter(const fs::path& folder) {
-  for (const char* name : {adapter_config_file, "adapter_model.safetensors", "adapter_model.bin"}) {
-    if (!fs::exists(folder / name)) continue;
-    refuse(
-        "model.init_from: {} holds a PEFT adapter ({}), which Tessera does not apply. Merge it into its base model "
-        "with "
-        "peft's merge_and_unload(), and save_pretrained() that to a new folder; or name a folder with the base alone",
-        folder.string(), name);
-  }
 }
 
 // Weights that cannot be read are refused when they are loaded. A plan does without them.
@@ -102,7 +91,6 @@ ModelFiles with_tokenizer(const ModelFiles& before, const fs::path& tokenizer) {
 
 Architecture read_pretrained_architecture(const fs::path& source) {
   if (!is_folder(source, "model.init_from")) return architecture_of(read_checkpoint_header(source).deck, layer_kinds());
-  refuse_adapter(source);
   const fs::path file = source / config_file;
   if (is_bare_weights(source)) {
     refuse(
@@ -121,12 +109,38 @@ Architecture read_pretrained_architecture(const fs::path& source) {
   return model;
 }
 
-std::optional<Architecture> supplied_architecture(const fs::path& source, bool network) {
-  if (!network || !is_folder(source, "model.init_from") || !is_bare_weights(source)) {
-    return read_pretrained_architecture(source);
+Pretrained locate_pretrained(const ModelSettings& model) {
+  const fs::path source = model.init_from.value_or("");
+  const bool holds_adapter = is_folder(source, "model.init_from") && has_adapter(source);
+  if (model.adapter) {
+    if (!is_folder(*model.adapter, "model.adapter"))
+      refuse("model.adapter: {} is a file; name a PEFT folder", model.adapter->string());
+    if (!holds_adapter) return {source, *model.adapter};
+    refuse("model.init_from: {} holds an adapter, and model.adapter names another; keep one of the two", source.string());
   }
-  refuse_adapter(source);
-  return std::nullopt;
+  if (!holds_adapter) return {source};
+  if (!is_bare_weights(source)) return {source, source};
+  const fs::path named = base_named_by_adapter(source);
+  for (const fs::path& base : {named, source / named}) {
+    if (std::error_code ignored; !named.empty() && fs::exists(base, ignored)) return {base, source};
+  }
+  refuse(
+      "model.init_from: {0} holds an adapter whose base model, '{1}', is not on this file system. Download that, name "
+      "it in model.init_from, and set model.adapter = {0}",
+      source.string(), named.string());
+}
+
+std::optional<LoraSettings> pretrained_lora(const ModelSettings& model) {
+  const std::optional<Adapter> adapter = pretrained_adapter(locate_pretrained(model));
+  return adapter ? std::optional(adapter->settings) : std::nullopt;
+}
+
+std::optional<Architecture> supplied_architecture(const ModelSettings& model, bool network) {
+  const Pretrained source = locate_pretrained(model);
+  if (network && source.adapter.empty() && fs::is_directory(source.base) && is_bare_weights(source.base)) return std::nullopt;
+  Architecture architecture = read_pretrained_architecture(source.base);
+  if (!source.adapter.empty() && unties_embeddings(read_adapter(source.adapter))) architecture.tie_embeddings = false;
+  return architecture;
 }
 
 std::optional<Normalization> read_pretrained_normalization(const fs::path& source) {
@@ -149,24 +163,17 @@ ModelFiles files_to_store(ModelFiles files, const DeckValues& deck) {
 }
 
 ModelFiles read_model_files(const ModelSettings& model) {
-  ModelFiles files = model.init_from ? read_files_of(*model.init_from, "model.init_from") : ModelFiles{};
+  const Pretrained source = model.init_from ? locate_pretrained(model) : Pretrained{};
+  ModelFiles files = model.init_from ? read_files_of(source.base, "model.init_from") : ModelFiles{};
+  // An adapter is often saved with the tokenizer and the chat template of its own training.
+  if (!source.adapter.empty() && source.adapter != source.base && has_tokenizer(read_files_of(source.adapter, "model.adapter")))
+    files = with_tokenizer(files, source.adapter);
   if (!model.tokenizer) return files;
   return with_tokenizer(files, *model.tokenizer);
 }
 
 ModelFiles reread_model_files(const ModelSettings& model, const ModelFiles& stored) {
   return model.init_from && model.tokenizer ? with_tokenizer(stored, *model.tokenizer) : read_model_files(model);
-}
-
-void load_pretrained_weights(const fs::path& source, StateShards& state, const Job& job) {
-  heartbeat("loading model.init_from");
-  bool folder = false;
-  job.agree([&] { folder = is_folder(source, "model.init_from"); });
-  if (folder) {
-    job.agree([&] { load_safetensors_weights(source, state, job.rank()); });
-  } else {
-    load_checkpoint(source, Restore::weights, state, job);
-  }
 }
 
 }  // namespace tessera

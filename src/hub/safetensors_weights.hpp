@@ -1,15 +1,20 @@
 #pragma once
 
-#include <filesystem>
-
-#include "tessera/checkpoint/state_shards.hpp"
+#include "safetensors.hpp"
+#include "stored_weights.hpp"
 
 namespace tessera {
 
-// Whether lm_head.weight and the embedding are both there, and differ. False if the weights cannot be read.
-bool stores_a_head_of_its_own(const std::filesystem::path& folder);
+// By their names in the file.
+StoredWeights weights_in_file(const std::shared_ptr<const SafetensorsFile>& file);
 
-// Fills this rank's weights from a model folder. Refuses a tensor that is missing, unknown, misshapen or not finite.
-void load_safetensors_weights(const std::filesystem::path& folder, StateShards& state, int rank);
+// Those of `tensors` that the folder has, in whatever shape. Refuses any that is not among them, and on rank 0 a head
+// that differs from the embedding to which the model ties it.
+StoredWeights folder_weights(const std::filesystem::path& folder, const std::vector<StoredTensor>& tensors, int rank);
+// For messages: the file that lists the folder's tensors.
+std::filesystem::path list_of_weights(const std::filesystem::path& folder);
+
+// Whether the folder holds a head and an embedding that differ. False if its weights cannot be read.
+bool stores_a_head_of_its_own(const std::filesystem::path& folder);
 
 }  // namespace tessera

@@ -38,7 +38,7 @@ class ListEmitter : public Emitter {
       run(&Op::forward);
     }
     for (const Result& result : graph_.results) {
-      if (result.host != no_tensor) deliver(result);
+      if (result.host != no_tensor && !training()) deliver(result);
     }
     for (size_t index = graph_.nodes.size(); backward_ == Backward::whole && index-- > 0;) {
       enter(index, Pass::backward);

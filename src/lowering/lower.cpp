@@ -175,7 +175,7 @@ CompiledModel lower(Graph graph, const Plan& plan, const Optimizer* optimizer) {
   CompiledModel model{.graph = std::move(graph)};
   const Schedule schedule = make_schedule(plan.schedule_request());
   for (Result& result : model.graph.results) {
-    if (optimizer != nullptr || result.kind != Result::Kind::rows) continue;
+    if (result.kind == Result::Kind::sum || (optimizer != nullptr && result.kind == Result::Kind::rows)) continue;
     result.host = model.graph.add_tensor(result.name, model.graph.type(result.tensor), Role::result);
   }
   model.output_pipeline_ranks = last_stage_ranks(schedule);

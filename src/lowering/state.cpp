@@ -36,6 +36,7 @@ class StateBuffers {
     }
     own.shard = own.gathered && chunk.ranks == 1 ? own.gathered
                                                  : add_shard("shard", chunk.compute, BufferUse::weights, shard_pool);
+    if (chunk.group == ParameterGroup::base) return own;
     const bool is_master = chunk.compute == DType::f32 && shard_pool == placement.optimizer;
     own.master = is_master ? own.shard : add_shard("master", DType::f32, BufferUse::optimizer, placement.optimizer);
     for (const std::string& slot : slots)

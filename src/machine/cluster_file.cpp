@@ -101,6 +101,9 @@ ClusterFile parse_cluster_file(std::string_view text, const std::string& file) {
     const double efficiency = given == figures.end() ? field.typical_efficiency : given->second.value;
     field.value = figures.at(field.key).value * efficiency / sharers_of(field, cluster);
   }
+  const auto peak = [&](std::string_view key) { return figures.contains(key) ? figures.at(key).value : 0; };
+  cluster.device.fp32_peak = peak("device.fp32_rate");
+  cluster.device.bf16_peak = peak("device.bf16_rate");
   for (const Field& field : refinements_of(cluster.device))
     field.value = figures.contains(field.key) ? figures.at(field.key).value : 0;
   if (const bool has_size = figures.contains("device.cache"); has_size != figures.contains("device.cache_bandwidth")) {

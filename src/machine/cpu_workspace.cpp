@@ -88,11 +88,11 @@ MatmulLayout::MatmulLayout(const kernels::Matmul& matmul, int threads) {
   if (is_bf16(matmul.in_type)) thread_floats = std::max(thread_floats, onednn_matmul_floats(rows, columns, matmul));
 }
 
-AttentionLayout::AttentionLayout(const kernels::AttentionShape& shape, bool backward)
-    : row_floats(whole_lines(shape.head_width)), held_keys(std::min(shape.sequence, 4 * key_tile)) {
-  const int64_t head = checked_multiply(shape.sequence, row_floats), tile = query_tile * row_floats;
-  const int64_t score_tile = std::min(key_tile, shape.sequence) * query_tile;
-  const int64_t key_rows = std::min(shape.sequence, held_keys + key_tile);
+AttentionLayout::AttentionLayout(const kernels::AttentionGeometry& geometry, bool backward)
+    : row_floats(whole_lines(geometry.shape.head_width)), held_keys(std::min(geometry.keys(), 4 * key_tile)) {
+  const int64_t head = checked_multiply(geometry.keys(), row_floats), tile = query_tile * row_floats;
+  const int64_t score_tile = std::min(key_tile, geometry.keys()) * query_tile;
+  const int64_t key_rows = std::min(geometry.keys(), held_keys + key_tile);
   keys = append(thread_floats, key_rows * row_floats);
   values = append(thread_floats, key_rows * row_floats);
   query_columns = append(thread_floats, tile);
@@ -192,8 +192,8 @@ struct Grants {
   int threads;
 
   int64_t of(const Matmul& k) const { return each_thread(MatmulLayout(k, threads).thread_floats); }
-  int64_t of(const Attention& k) const { return each_thread(AttentionLayout(k.shape, false).thread_floats); }
-  int64_t of(const AttentionBackward& k) const { return each_thread(AttentionLayout(k.shape, true).thread_floats); }
+  int64_t of(const Attention& k) const { return each_thread(AttentionLayout(k.geometry(), false).thread_floats); }
+  int64_t of(const AttentionBackward& k) const { return each_thread(AttentionLayout(k.geometry(), true).thread_floats); }
   int64_t of(const NormBackward& k) const { return column_sums(k.column_sums() * k.width); }
   int64_t of(const ActivateBackward& k) const { return column_sums(k.columns); }
   int64_t of(const ChannelSum& k) const { return k.shape.inner == 1 ? column_sums(k.shape.length) : 0; }

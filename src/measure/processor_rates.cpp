@@ -73,8 +73,8 @@ class ProbeList {
     kernels::AttentionShape shape = on_cpu_ ? kernels::AttentionShape{threads_, 256, 2, 2, 64, DType::f32}
                                             : kernels::AttentionShape{32, 1024, 12, 12, 64, DType::bf16};
     while (shape.qkv().bytes() > block_bytes_) shape.samples /= 2;
-    probes[attention] = {{check::with_operands(kernels::Attention{.shape = shape})}};
-    probes[its_gradient] = {{check::with_operands(kernels::AttentionBackward{.shape = shape})}};
+    probes[attention] = {{check::attentions(shape).front()}};
+    probes[its_gradient] = {{check::attentions(shape).back()}};
   }
 
   int64_t block_bytes_, threads_;

@@ -4,8 +4,10 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <set>
 
 #include "tessera/core/error.hpp"
+#include "tessera/models/lora.hpp"
 
 namespace tessera {
 namespace {
@@ -33,29 +35,86 @@ std::string advice_on(const std::string& pattern, const std::vector<std::string>
   return "";
 }
 
+bool matches_any(const std::vector<std::string>& patterns, const std::string& name) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) { return matches(pattern, name); });
+}
+
+// As in PEFT, a target is a module's name or its last parts.
+bool is_target(const std::string& target, const std::string& module) {
+  return target == "all-linear" || module == target || module.ends_with("." + target);
+}
+
+void require_matches(const char* key, const std::vector<std::string>& patterns, const std::vector<std::string>& names,
+                     const Architecture& model) {
+  for (const std::string& pattern : patterns) {
+    if (std::ranges::any_of(names, [&](const std::string& name) { return matches(pattern, name); })) continue;
+    refuse("{}: {} matches no parameter. {}The model has {}", key, pattern, advice_on(pattern, names, model),
+           show_some(names));
+  }
+}
+
+// The modules of the blocks' matrices.
+std::vector<std::string> projections_of(const Graph& graph) {
+  std::vector<std::string> modules;
+  for (const Parameter& parameter : graph.parameters) {
+    const int section = graph.tensors[parameter.tensor].section;
+    for (const Piece& piece : parameter.pieces) {
+      if (section > 0 && section + 1 < std::ssize(graph.sections) && piece.shape.size() == 2 && !adapted_module(piece.name))
+        modules.push_back(piece.name.substr(0, piece.name.rfind('.')));
+    }
+  }
+  return modules;
+}
+
+void check_targets(const Graph& graph, const ModelRequest& request) {
+  const std::vector<std::string> modules = projections_of(graph);
+  for (const std::string& target : request.lora.targets) {
+    if (std::ranges::any_of(modules, [&](const std::string& module) { return is_target(target, module); })) continue;
+    std::set<std::string> known;
+    for (const std::string& module : modules) known.insert(module.substr(module.rfind('.') + 1));
+    refuse(
+        "lora.targets: {} is no projection in this model's blocks, which have {}. To train the embedding or the head, "
+        "name its weight in lora.also_train",
+        target, fmt::join(known, ", "));
+  }
+  if (std::ranges::none_of(modules, [&](const std::string& module) { return is_adapted(request, module); }))
+    refuse("lora.also_train matches every projection that lora.targets names, so none is left for an adapter");
+}
+
 }  // namespace
 
 bool is_frozen(const ModelRequest& request, const std::string& stored_name) {
-  return std::ranges::any_of(request.freeze, [&](const std::string& pattern) { return matches(pattern, stored_name); });
+  if (request.lora.rank == 0) return matches_any(request.freeze, stored_name);
+  return !adapted_module(stored_name) && !matches_any(request.lora.also_train, stored_name);
+}
+
+bool is_adapted(const ModelRequest& request, const std::string& module) {
+  const std::vector<std::string>& targets = request.lora.targets;
+  if (request.lora.rank == 0 || !is_frozen(request, module + ".weight")) return false;
+  return targets.empty() ||
+         std::ranges::any_of(targets, [&](const std::string& target) { return is_target(target, module); });
 }
 
 TensorId add_parameter(Graph& graph, const ModelRequest& request, const std::string& name, const TensorType& type,
                        std::vector<Piece> pieces) {
-  const bool frozen = is_frozen(request, pieces.front().name);
-  return graph.add_parameter(name, type, std::move(pieces), frozen);
+  if (!is_frozen(request, pieces.front().name)) return graph.add_parameter(name, type, std::move(pieces));
+  return graph.add_parameter(name, type, std::move(pieces),
+                             request.lora.rank > 0 ? ParameterGroup::base : ParameterGroup::frozen);
 }
 
 void check_freeze(const Graph& graph, const ModelRequest& request) {
-  if (request.freeze.empty()) return;
+  if (request.freeze.empty() && request.lora.rank == 0) return;
   std::vector<std::string> names;
   for (const Parameter& parameter : graph.parameters) {
-    for (const Piece& piece : parameter.pieces) names.push_back(piece.name);
+    for (const Piece& piece : parameter.pieces) {
+      if (!adapted_module(piece.name)) names.push_back(piece.name);
+    }
   }
-  for (const std::string& pattern : request.freeze) {
-    if (std::ranges::any_of(names, [&](const std::string& name) { return matches(pattern, name); })) continue;
-    refuse("model.freeze: {} matches no parameter. {}The model has {}", pattern,
-           advice_on(pattern, names, request.architecture), show_some(names));
+  if (request.lora.rank > 0) {
+    require_matches("lora.also_train", request.lora.also_train, names, request.architecture);
+    return check_targets(graph, request);
   }
+  require_matches("model.freeze", request.freeze, names, request.architecture);
   if (std::ranges::all_of(names, [&](const std::string& name) { return is_frozen(request, name); })) {
     refuse("model.freeze is {}, which matches every parameter; leave at least one to train",
            fmt::join(request.freeze, ", "));

@@ -12,11 +12,13 @@ class Gpt2Builder : TransformerBuilder {
 
   Graph build() {
     const TensorId table = embedding_table("transformer.wte.weight");
-    const TensorId positions =
+    const TensorId places =
         parameter("position_table", DType::f32,
                   {{"transformer.wpe.weight", {sizes.context_length, sizes.width}, 0, request.init_std}});
     TensorId x = ops::embedding(graph, "lookup", tokens, table);
-    x = dropout("input", ops::add_positions(graph, "placed", x, positions));
+    x = request.packed ? ops::add(graph, "placed", x, ops::embedding(graph, "position_lookup", positions, places))
+                       : ops::add_positions(graph, "placed", x, places);
+    x = dropout("input", x);
     for (int64_t layer = 0; layer < sizes.layers; ++layer) {
       graph.begin_section(fmt::format("block.{}", layer));
       x = block(fmt::format("transformer.h.{}.", layer), x);
@@ -29,7 +31,7 @@ class Gpt2Builder : TransformerBuilder {
   TensorId block(const std::string& stored, TensorId x) {
     TensorId branch = norm("attention.norm", stored + "ln_1", x);
     branch = affine("attention.qkv", stored + "attn.c_attn", branch, 3 * sizes.width, request.init_std, {1, 1, 1});
-    branch = ops::attention(graph, "attention", branch, heads);
+    branch = ops::attention(graph, "attention", branch, heads, {.positions = positions});
     branch = affine("attention.out", stored + "attn.c_proj", branch, sizes.width, residual_std);
     x = residual("attention", x, branch);
 
@@ -52,7 +54,7 @@ class Gpt2Builder : TransformerBuilder {
     const Shape shape = {graph.type(x).columns(), out};
     const TensorId weight = parameter(name + ".weight", request.compute, {{stored + ".weight", shape, 0, deviation}});
     const TensorId bias = parameter(name + ".bias", request.compute, {{stored + ".bias", {out}}});
-    x = ops::linear(graph, name, x, weight, ops::WeightOrder::in_out, segments);
+    x = linear(name, x, weight, ops::WeightOrder::in_out, segments, {{stored, out, {0, std::ssize(segments)}}});
     return ops::bias(graph, name + ".biased", x, bias, segments);
   }
 };

@@ -43,7 +43,8 @@ class LlamaBuilder : TransformerBuilder {
         {stored + "self_attn.v_proj", sizes.kv_heads * sizes.head_width, sizes.qkv_bias}};
     x = project("attention.qkv", qkv, norm("attention.norm", stored + "input_layernorm", x), request.init_std);
     if (sizes.qk_norm) x = norm_heads(stored + "self_attn.", x);
-    x = ops::attention(graph, "attention", ops::rope(graph, "attention.rope", x, angles, heads), heads);
+    x = ops::rope(graph, "attention.rope", x, angles, heads, positions);
+    x = ops::attention(graph, "attention", x, heads, {.positions = positions});
     return project("attention.out", {{stored + "self_attn.o_proj", sizes.width}}, x, residual_std);
   }
 
@@ -68,7 +69,7 @@ class LlamaBuilder : TransformerBuilder {
     return ops::qk_norm(graph, "attention.qk_norm", qkv, query_gain, key_gain, heads, sizes.norm_epsilon);
   }
 
-  // Projections of one input are fused into one matmul, unless model.freeze names only some of them.
+  // Projections of one input are fused into one matmul, unless only some of them are frozen.
   TensorId project(const std::string& name, const std::vector<Projection>& parts, TensorId x, double deviation) {
     const auto frozen = [&](const Projection& part) {
       return std::pair(is_frozen(request, part.stored + ".weight"),
@@ -91,7 +92,11 @@ class LlamaBuilder : TransformerBuilder {
     const int64_t in = graph.type(x).columns();
     for (const Projection& part : parts) pieces.push_back({part.stored + ".weight", {part.out, in}, 0, deviation});
     const TensorId weight = parameter(name + ".weight", request.compute, std::move(pieces));
-    x = ops::linear(graph, name, x, weight, ops::WeightOrder::out_in, segments_of(parts));
+    std::vector<Module> modules;
+    modules.reserve(parts.size());
+    for (const Projection& part : parts)
+      modules.push_back({part.stored, part.out, {std::ssize(modules), std::ssize(modules) + 1}});
+    x = linear(name, x, weight, ops::WeightOrder::out_in, segments_of(parts), modules);
     return parts.front().biased ? add_bias(name, parts, x) : x;
   }
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "freeze.hpp"
+#include "tessera/models/lora.hpp"
 
 namespace tessera {
 
@@ -13,7 +14,8 @@ TransformerBuilder::TransformerBuilder(const ModelRequest& model)
       heads{sizes.heads / sizes.kv_heads, sizes.head_width},
       residual_std(model.init_std / std::sqrt(2 * static_cast<double>(sizes.layers))),
       graph(model.samples, "embedding"),
-      tokens(ops::token_feed(graph, model.sequence)) {}
+      tokens(ops::token_feed(graph, model.sequence)),
+ positions(model.packed ? ops::position_feed(graph, model.sequence) : no_tensor) {}
 
 TensorId TransformerBuilder::parameter(const std::string& name, DType type, std::vector<Piece> pieces) {
   Shape shape = pieces.front().shape;
@@ -28,11 +30,44 @@ TensorId TransformerBuilder::vocabulary_table(const std::string& name, const std
 }
 
 TensorId TransformerBuilder::embedding_table(const std::string& stored_name) {
-  return vocabulary_table("table", stored_name, sizes.tie_embeddings ? request.compute : DType::f32);
+  const bool is_base = request.lora.rank > 0 && is_frozen(request, stored_name);
+  return vocabulary_table("table", stored_name, sizes.tie_embeddings || is_base ? request.compute : DType::f32);
 }
 
 TensorId TransformerBuilder::gain(const std::string& name, const std::string& stored_name) {
   return parameter(name + ".gain", DType::f32, {{stored_name + ".weight", {sizes.width}, 1}});
+}
+
+// They start as in PEFT: A as nn.Linear's weight does, and B at 0.
+ops::Adapters::Group TransformerBuilder::adapters(const std::string& name, int64_t in,
+                                                  std::span<const Module> modules) {
+  const int64_t rank = request.lora.rank;
+  const auto own_name = [&](const Module& module) { return name + module.stored.substr(module.stored.rfind('.')); };
+  std::vector<Piece> downs;
+  for (const Module& module : modules)
+    downs.push_back({lora_a_name(module.stored), {rank, in}, 0, 1 / std::sqrt(static_cast<double>(in)), true});
+  const std::string first = own_name(modules.front());
+  ops::Adapters::Group group{.down = parameter(first + ".lora_A", request.compute, std::move(downs)),
+                             .dropout_name = first + ".lora_dropout"};
+  for (const Module& module : modules) {
+    const Piece up = {lora_b_name(module.stored), {module.out, rank}};
+    group.ups.push_back({parameter(own_name(module) + ".lora_B", request.compute, {up}), module.segments});
+  }
+  return group;
+}
+
+TensorId TransformerBuilder::linear(const std::string& name, TensorId x, TensorId weight, ops::WeightOrder order,
+                                    const ops::Segments& segments, const std::vector<Module>& modules) {
+  std::vector<Module> adapted;
+  std::ranges::copy_if(modules, std::back_inserter(adapted),
+                       [&](const Module& module) { return is_adapted(request, module.stored); });
+  if (adapted.empty()) return ops::linear(graph, name, x, weight, order, segments);
+  ops::Adapters all{.scale = request.lora.scale(), .dropout = request.lora.dropout, .seed = request.seed};
+  // Each module draws a dropout mask of its own.
+  const size_t together = request.lora.dropout > 0 ? 1 : adapted.size();
+  for (size_t first = 0; first < adapted.size(); first += together)
+    all.groups.push_back(adapters(name, graph.type(x).columns(), std::span(adapted).subspan(first, together)));
+  return ops::adapted_linear(graph, name, x, weight, order, segments, all);
 }
 
 TensorId TransformerBuilder::dropout(const std::string& name, TensorId x) {
@@ -45,7 +80,11 @@ TensorId TransformerBuilder::residual(const std::string& name, TensorId x, Tenso
 
 Graph TransformerBuilder::finish(TensorId normalised, TensorId table) {
   const TensorId weight = sizes.tie_embeddings ? table : vocabulary_table("weight", "lm_head.weight", request.compute);
-  ops::output_head(graph, "loss", normalised, weight, sizes.vocab_size, request.logit_bytes);
+  const ops::Vocabulary vocabulary = {sizes.vocab_size, request.logit_bytes};
+  switch (request.objective) {
+    case Objective::next_token: ops::output_head(graph, "loss", normalised, weight, vocabulary, request.z_loss); break;
+    case Objective::dpo: ops::preference_head(graph, "loss", normalised, weight, vocabulary, request.dpo_beta); break;
+  }
   return std::move(graph);
 }
 

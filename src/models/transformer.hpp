@@ -16,9 +16,18 @@ class TransformerBuilder {
 
   // Of several tensors that share their other dimensions, stacked along the first.
   TensorId parameter(const std::string& name, DType type, std::vector<Piece> pieces);
-  // In fp32, like the residual stream that it starts, unless the head multiplies by it.
+  // In fp32, like the residual stream that it starts, unless the head multiplies by it or it is LoRA's frozen base.
   TensorId embedding_table(const std::string& stored_name);
   TensorId gain(const std::string& name, const std::string& stored_name);
+  // A module whose outputs are some of the segments of a fused projection.
+  struct Module {
+    std::string stored;
+    int64_t out = 0;
+    Range segments;
+  };
+  // With an adapter on each of its modules that LoRA targets.
+  TensorId linear(const std::string& name, TensorId x, TensorId weight, ops::WeightOrder order,
+                  const ops::Segments& segments, const std::vector<Module>& modules);
   TensorId dropout(const std::string& name, TensorId x);
   TensorId residual(const std::string& name, TensorId x, TensorId branch);
   Graph finish(TensorId normalised, TensorId table);
@@ -28,9 +37,10 @@ class TransformerBuilder {
   const ops::Heads heads;
   const double residual_std;  // For projections into the residual stream.
   Graph graph;
-  const TensorId tokens;
+  const TensorId tokens, positions;  // The second is absent unless rows are packed.
 
  private:
+  ops::Adapters::Group adapters(const std::string& name, int64_t in, std::span<const Module> modules);
   // Padded to whole tiles, which also keeps each row of logits aligned.
   TensorId vocabulary_table(const std::string& name, const std::string& stored_name, DType type);
 };

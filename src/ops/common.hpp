@@ -7,6 +7,8 @@
 
 namespace tessera::ops {
 
+inline const TensorType sum_type = {{}, DType::f64};
+
 inline Cost per_element(const TensorType& type, double forward, double backward) {
   const auto elements = static_cast<double>(type.elements());
   return {forward * elements, backward * elements};

@@ -1,4 +1,5 @@
 #include "common.hpp"
+#include "dropout_mask.hpp"
 #include "tessera/core/random.hpp"
 
 namespace tessera::ops {
@@ -22,30 +23,12 @@ class Dropout : public RuledOp {
     }
   }
 
-  // The mask is drawn again rather than stored.
   void input_gradient(Emitter& at) const override {
     if (at.needs_gradient(x)) mask(at, at.output_gradient(0), at.input_gradient(x));
   }
 
   void mask(Emitter& at, const View& in, const View& out) const {
-    // A sample's rows are its first dimension, unless that is its only one.
-    const bool has_rows = in.type.shape.size() > 2;
-    const int64_t rows = has_rows ? in.type.shape[1] : 1;
-    const int64_t columns = in.type.elements() / in.type.shape[0] / rows;
-    const Split& across = in.splits[has_rows ? 2 : 1];
-    at.emit(kernels::Dropout{.samples = in.type.shape[0],
-                             .rows = rows,
-                             .columns = columns,
-                             .whole_columns = columns * across.parts,
-                             .rate = rate_,
-                             .type = in.type.dtype,
-                             .key = at.input(key).ref,
-                             .step = at.input(step).ref,
-                             .positions = at.input(positions).ref,
-                             .row_part = has_rows ? in.splits[1].part : Ref{},
-                             .column_part = across.part,
-                             .in = in.ref,
-                             .out = out.ref});
+    at.emit(DropoutMask{rate_, at.input(key).ref, at.input(step).ref, at.input(positions).ref}.apply(in, out.ref));
   }
 
   float rate_;
@@ -53,11 +36,34 @@ class Dropout : public RuledOp {
 
 }  // namespace
 
-TensorId dropout(Graph& graph, const std::string& name, TensorId x, double rate, uint64_t seed) {
-  // The key is data, not a kernel argument, so that all blocks share one routine.
+kernels::Dropout DropoutMask::apply(const View& in, Ref out) const {
+  // A sample's rows are its first dimension, unless that is its only one.
+  const bool has_rows = in.type.shape.size() > 2;
+  const int64_t rows = has_rows ? in.type.shape[1] : 1;
+  const int64_t columns = in.type.elements() / in.type.shape[0] / rows;
+  const Split& across = in.splits[has_rows ? 2 : 1];
+  return {.samples = in.type.shape[0],
+          .rows = rows,
+          .columns = columns,
+          .whole_columns = columns * across.parts,
+          .rate = rate,
+          .type = in.type.dtype,
+          .key = key,
+          .step = step,
+          .positions = sample_indices,
+          .row_part = has_rows ? in.splits[1].part : Ref{},
+          .column_part = across.part,
+          .in = in.ref,
+          .out = out};
+}
+
+TensorId dropout_key(Graph& graph, const std::string& name, uint64_t seed) {
   const uint64_t key = random_key(seed, fmt::format("{}.{}", graph.sections.back(), name));
-  const TensorId stored =
-      graph.add_constant(name + ".key", {{2}, DType::i32}, [key] { return constant_bytes(std::span(&key, 1)); });
+  return graph.add_constant(name + ".key", {{2}, DType::i32}, [key] { return constant_bytes(std::span(&key, 1)); });
+}
+
+TensorId dropout(Graph& graph, const std::string& name, TensorId x, double rate, uint64_t seed) {
+  const TensorId stored = dropout_key(graph, name, seed);
   const std::string rule =
       fmt::format("x[{0}] key[_] step[_] positions[b] -> y[{0}]", Factors(graph, x).whole_from(3).text());
   return graph.add_node(name, std::make_shared<Dropout>(rule, rate),

@@ -66,16 +66,20 @@ class Embedding : public Op {
   }
 };
 
-}  // namespace
-
-TensorId token_feed(Graph& graph, int64_t sequence) {
-  const TensorId tokens = graph.add_feed("tokens", {{sequence}, DType::i32});
-  graph.tensors[tokens].leading = {Dimension::sample, Dimension::sequence};
-  return tokens;
+TensorId sequence_feed(Graph& graph, const std::string& name, int64_t sequence) {
+  const TensorId feed = graph.add_feed(name, {{sequence}, DType::i32});
+  graph.tensors[feed].leading = {Dimension::sample, Dimension::sequence};
+  return feed;
 }
 
+}  // namespace
+
+TensorId token_feed(Graph& graph, int64_t sequence) { return sequence_feed(graph, "tokens", sequence); }
+TensorId position_feed(Graph& graph, int64_t sequence) { return sequence_feed(graph, "positions", sequence); }
+
 TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId table) {
-  const TensorId order = graph.add_feed("order", graph.row_type(ids), {.source = ids, .derive = sort_by_token});
+  const TensorId order = graph.add_feed(graph.tensors[ids].name + ".order", graph.row_type(ids),
+                                        {.source = ids, .derive = sort_by_token});
   Shape shape = graph.type(ids).shape;
   shape.push_back(graph.type(table).columns());
   return graph.add_node(name, std::make_shared<Embedding>(), {ids, order, table}, {{shape, DType::f32}});

@@ -57,8 +57,6 @@ class SquaredError : public RuledOp {
   }
 };
 
-const TensorType sum_type = {{}, DType::f64};
-
 }  // namespace
 
 TensorId cross_entropy(Graph& graph, const std::string& name, TensorId logits) {

@@ -1,90 +1,211 @@
 #include "common.hpp"
 #include "matmuls.hpp"
 
+// A head never holds all its logits. It forms those of a block of tokens, uses them and drops them. Ranks that split
+// the vocabulary exchange one number a token, and each counts the loss of the targets that it holds.
 namespace tessera::ops {
 namespace {
 
-// The loss's own gradient is known beforehand, so each block's logits give the loss and both gradients at once, in
-// the forward pass, and are then dropped. Ranks that split the vocabulary exchange one number a token, and each
-// counts the loss of the targets that it holds.
-class OutputHead : public Op {
+class Head : public Op {
  public:
-  OutputHead(int64_t classes, int64_t logit_bytes) : classes_(classes), logit_bytes_(logit_bytes) {}
+  explicit Head(Vocabulary vocabulary) : vocabulary_(vocabulary) {}
+
+ protected:
+  enum Input { x, weight, targets, step, scored, reference };
+
+  // What one sweep over the blocks does. Each array has an fp32 number for each token.
+  struct Sweep {
+    Ref logits, losses;
+    bool gradients = false;
+    bool has_logits = false;  // An earlier sweep has left those of the only block.
+    Ref weights;
+    float z_weight = 0;
+    Ref z_losses;
+  };
+
+  static LinearMatmuls whole(const Emitter& at) {
+    return matmuls_of(at.input(x).type, at.input(weight).type, WeightOrder::out_in);
+  }
+  static bool trains(const Emitter& at) { return at.needs_gradient(x) || at.needs_gradient(weight); }
+  static Ref per_token(Emitter& at, const std::string& name) {
+    return at.temporary(name, whole(at).tokens * size_of(DType::f32));
+  }
+  Ref logits(Emitter& at) const {
+    return at.temporary("logits", block_tokens(at) * whole(at).out * size_of(whole(at).type));
+  }
+
+  // Equal blocks of whole tiles.
+  int64_t block_tokens(const Emitter& at) const {
+    constexpr int64_t tile = 128;
+    const LinearMatmuls all = whole(at);
+    const int64_t most = std::max(vocabulary_.logit_bytes / (all.out * size_of(all.type)) / tile, int64_t{1}) * tile;
+    const int64_t blocks = ceil_divide(all.tokens, most);
+    return std::min(round_up(ceil_divide(all.tokens, blocks), tile), all.tokens);
+  }
+
+  void run(Emitter& at, const Sweep& sweep) const {
+    const LinearMatmuls all = whole(at);
+    const int64_t block = block_tokens(at);
+    const Ref w = at.input(weight).ref;
+    const Split split = at.input(weight).splits[0];
+    const Ref dx = sweep.gradients ? gradient_if_needed(at, x) : Ref{};
+    const Ref dw = sweep.gradients ? gradient_if_needed(at, weight) : Ref{};
+    for (int64_t first = 0; first < all.tokens; first += block) {
+      LinearMatmuls part = all;
+      part.tokens = std::min(block, all.tokens - first);
+      const int64_t offset = first * all.in * size_of(all.type);
+      const Ref rows = at.input(x).ref.advanced(offset);
+      const auto own = [&](const Ref& array) { return array ? array.advanced(first * size_of(DType::f32)) : Ref{}; };
+      if (!sweep.has_logits) at.emit(part.forward(rows, w, sweep.logits));
+      kernels::CrossEntropy loss{.rows = part.tokens,
+                                 .columns = all.out,
+                                 .classes = vocabulary_.classes,
+                                 .type = all.type,
+                                 .logits = sweep.logits,
+                                 .targets = at.input(targets).ref.advanced(first * size_of(DType::i32)),
+                                 .step = sweep.gradients ? at.input(step).ref : Ref{},
+                                 .losses = own(sweep.losses),
+                                 .weights = own(sweep.weights),
+                                 .z_weight = sweep.z_weight,
+                                 .z_losses = own(sweep.z_losses)};
+      if (split.parts > 1) share_log_sums(at, split, loss);
+      at.emit(loss);
+      if (dx) at.emit(part.input_gradient(sweep.logits, w, dx.advanced(offset)));
+      if (dw) at.emit(part.weight_gradient(rows, sweep.logits, dw));
+    }
+  }
 
  private:
-  enum Input { x, weight, targets, step };
-
-  std::string_view type() const override { return "output_head"; }
-  std::string rule() const override { return "x[b,s,_] w[v,_] targets[b,s] step[_] -> loss[]"; }
   Cost cost(std::span<const TensorType> inputs) const override {
-    return LinearMatmuls{inputs[x].rows(), inputs[x].columns(), classes_}.cost();
+    return LinearMatmuls{inputs[x].rows(), inputs[x].columns(), vocabulary_.classes}.cost();
   }
 
-  void forward(Emitter& at) const override {
-    const LinearMatmuls whole = matmuls_of(at.input(x).type, at.input(weight).type, WeightOrder::out_in);
-    const int64_t block = block_tokens(whole);
-    const Ref logits = at.temporary("logits", block * whole.out * size_of(whole.type));
-    const Ref losses = at.temporary("losses", whole.tokens * size_of(DType::f32));
-    const Ref w = at.input(weight).ref;
-    const Split vocabulary = at.input(weight).splits[0];
-    const Ref dx = gradient_if_needed(at, x), dw = gradient_if_needed(at, weight);
-    for (int64_t first = 0; first < whole.tokens; first += block) {
-      LinearMatmuls part = whole;
-      part.tokens = std::min(block, whole.tokens - first);
-      const int64_t offset = first * whole.in * size_of(whole.type);
-      const Ref rows = at.input(x).ref.advanced(offset);
-      at.emit(part.forward(rows, w, logits));
-      kernels::CrossEntropy loss{.rows = part.tokens,
-                                 .columns = whole.out,
-                                 .classes = classes_,
-                                 .type = whole.type,
-                                 .logits = logits,
-                                 .targets = at.input(targets).ref.advanced(first * size_of(DType::i32)),
-                                 .step = dx || dw ? at.input(step).ref : Ref{},
-                                 .losses = losses.advanced(first * size_of(DType::f32))};
-      if (vocabulary.parts > 1) share_log_sums(at, vocabulary, loss);
-      at.emit(loss);
-      if (dx) at.emit(part.input_gradient(logits, w, dx.advanced(offset)));
-      if (dw) at.emit(part.weight_gradient(rows, logits, dw));
-    }
-    at.emit(kernels::Sum{.count = whole.tokens, .in = losses, .total = at.output(0).ref});
-  }
-
-  static void share_log_sums(Emitter& at, const Split& vocabulary, kernels::CrossEntropy& loss) {
+  static void share_log_sums(Emitter& at, const Split& split, kernels::CrossEntropy& loss) {
     const Ref own = at.temporary("log_sums", loss.rows * size_of(DType::f32));
     at.emit(kernels::LogSumExp{.rows = loss.rows,
                                .columns = loss.columns,
                                .classes = loss.classes,
                                .type = loss.type,
-                               .part = vocabulary.part,
+                               .part = split.part,
                                .logits = loss.logits,
                                .log_sums = own});
-    loss.parts = vocabulary.parts;
-    loss.part = vocabulary.part;
-    loss.log_sums = at.collective(CollectiveKind::all_gather, DType::f32, loss.rows, own, vocabulary);
+    loss.parts = split.parts;
+    loss.part = split.part;
+    loss.log_sums = at.collective(CollectiveKind::all_gather, DType::f32, loss.rows, own, split);
   }
 
-  // Equal blocks of whole tiles.
-  int64_t block_tokens(const LinearMatmuls& whole) const {
-    constexpr int64_t tile = 128;
-    const int64_t most = std::max(logit_bytes_ / (whole.out * size_of(whole.type)) / tile, int64_t{1}) * tile;
-    const int64_t blocks = ceil_divide(whole.tokens, most);
-    return std::min(round_up(ceil_divide(whole.tokens, blocks), tile), whole.tokens);
-  }
-
-  int64_t classes_;
-  int64_t logit_bytes_;
+  Vocabulary vocabulary_;
 };
+
+// The loss's own gradient is known beforehand, so one sweep in the forward pass gives the loss and both gradients.
+class OutputHead : public Head {
+ public:
+  OutputHead(Vocabulary vocabulary, double z_weight) : Head(vocabulary), z_weight_(static_cast<float>(z_weight)) {}
+
+ private:
+  std::string_view type() const override { return "output_head"; }
+  std::string rule() const override {
+    return fmt::format("x[b,s,_] w[v,_] targets[b,s] step[_] -> loss[]{}", z_weight_ > 0 ? " z_loss[]" : "");
+  }
+
+  void forward(Emitter& at) const override {
+    const Sweep sweep{.logits = logits(at),
+                      .losses = per_token(at, "losses"),
+                      .gradients = trains(at),
+                      .z_weight = z_weight_,
+                      .z_losses = z_weight_ > 0 ? per_token(at, "z_losses") : Ref{}};
+    run(at, sweep);
+    const int64_t tokens = whole(at).tokens;
+    at.emit(kernels::Sum{.count = tokens, .in = sweep.losses, .total = at.output(0).ref});
+    if (sweep.z_losses) at.emit(kernels::Sum{.count = tokens, .in = sweep.z_losses, .total = at.output(1).ref});
+  }
+
+  float z_weight_;
+};
+
+// A token's weight in the gradient depends on both whole replies, so a first sweep forms only the losses.
+class PreferenceHead : public Head {
+ public:
+  PreferenceHead(Vocabulary vocabulary, double beta) : Head(vocabulary), beta_(static_cast<float>(beta)) {}
+
+ private:
+  enum Output { loss, margin, accuracy, log_ratio };
+
+  std::string_view type() const override { return "preference_head"; }
+  std::string rule() const override {
+    return "x[b,_,_] w[v,_] targets[b,_] step[_] scored[b] reference[b] -> loss[] margin[] accuracy[] log_ratio[b]";
+  }
+
+  void forward(Emitter& at) const override {
+    const int64_t tokens = whole(at).tokens, pairs = at.input(x).type.shape[0];
+    const int64_t bytes = pairs * size_of(DType::f32);
+    const Split split = at.input(weight).splits[0];
+    const Sweep first{.logits = logits(at), .losses = per_token(at, "losses")};
+    run(at, first);
+    const kernels::PreferenceLoss pair{
+        .pairs = pairs,
+        .length = tokens / pairs / 2,
+        .beta = beta_,
+        .token_losses = at.collective(CollectiveKind::all_reduce, DType::f32, tokens, first.losses, split),
+        .scored = at.input(scored).ref,
+        .references = at.input(reference).ref,
+        .log_ratios = at.output(log_ratio).ref,
+        .losses = at.temporary("pair_losses", bytes),
+        .margins = at.temporary("margins", bytes),
+        .hits = at.temporary("hits", bytes),
+        .weights = trains(at) ? per_token(at, "weights") : Ref{}};
+    at.emit(pair);
+    // Ranks that split the vocabulary all have the whole results, which must count once.
+    for (const Ref& result : {pair.log_ratios, pair.losses, pair.margins, pair.hits}) {
+      if (split.parts > 1) at.emit(kernels::KeepFirst{.bytes = bytes, .part = split.part, .data = result});
+    }
+    at.emit(kernels::Sum{.count = pairs, .in = pair.losses, .total = at.output(loss).ref});
+    at.emit(kernels::Sum{.count = pairs, .in = pair.margins, .total = at.output(margin).ref});
+    at.emit(kernels::Sum{.count = pairs, .in = pair.hits, .total = at.output(accuracy).ref});
+    if (!trains(at)) return;
+    run(at, {.logits = first.logits,
+             .losses = per_token(at, "losses.again"),
+             .gradients = true,
+             .has_logits = block_tokens(at) == tokens,
+             .weights = pair.weights});
+  }
+
+  float beta_;
+};
+
+TensorId target_feed(Graph& graph, TensorId x) {
+  return graph.add_feed("targets", {{graph.type(x).shape[1]}, DType::i32});
+}
 
 }  // namespace
 
-TensorId output_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, int64_t classes,
-                     int64_t logit_bytes) {
-  const TensorId targets = graph.add_feed("targets", {{graph.type(x).shape[1]}, DType::i32});
-  const TensorId loss = graph.add_node(name, std::make_shared<OutputHead>(classes, logit_bytes),
-                                       {x, weight, targets, graph.step}, {{{}, DType::f64}});
+TensorId output_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, Vocabulary vocabulary,
+                     double z_weight) {
+  const TensorId loss = graph.add_node(name, std::make_shared<OutputHead>(vocabulary, z_weight),
+                                       {x, weight, target_feed(graph, x), graph.step},
+                                       std::vector<TensorType>(z_weight > 0 ? 2 : 1, sum_type));
   graph.add_result(loss_result, Result::Kind::sum, loss);
+  if (z_weight > 0) graph.add_result("z_loss", Result::Kind::sum, graph.nodes.back().outputs[1]);
   return loss;
+}
+
+TensorId preference_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, Vocabulary vocabulary,
+                         double beta) {
+  const std::vector<TensorId> inputs = {x,
+                                        weight,
+                                        target_feed(graph, x),
+                                        graph.step,
+                                        graph.add_feed("scored", {{}, DType::i32}),
+                                        graph.add_feed(reference_feed, {{}, DType::f32})};
+  const TensorType per_pair = {{graph.type(x).shape[0]}, DType::f32};
+  graph.add_node(name, std::make_shared<PreferenceHead>(vocabulary, beta), inputs,
+                 {sum_type, sum_type, sum_type, per_pair});
+  const std::vector<TensorId> outputs = graph.nodes.back().outputs;
+  graph.add_result(loss_result, Result::Kind::sum, outputs[0]);
+  graph.add_result("margin", Result::Kind::sum, outputs[1]);
+  graph.add_result("accuracy", Result::Kind::sum, outputs[2]);
+  graph.add_result(log_ratio_result, Result::Kind::measured_rows, outputs[3]);
+  return outputs[0];
 }
 
 }  // namespace tessera::ops

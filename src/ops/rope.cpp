@@ -7,35 +7,38 @@ namespace {
 
 class Rope : public Op {
  public:
-  explicit Rope(Heads heads) : heads_(heads) {}
+  Rope(Heads heads, bool packed) : heads_(heads), packed_(packed) {}
 
  private:
+  enum Input { qkv, table, positions };
+
   std::string_view type() const override { return "rope"; }
   std::string rule() const override {
-    return fmt::format("qkv[b,s,{0}] table[s,_] -> y[b,s,{0}]", qkv_dimension(heads_));
+    return fmt::format("qkv[b,s,{0}] {1} -> y[b,s,{0}]", qkv_dimension(heads_),
+                       packed_ ? "table[_,_] positions[b,s]" : "table[s,_]");
   }
   Cost cost(std::span<const TensorType> inputs) const override {
     const double turned = static_cast<double>(heads_.group + 1) / static_cast<double>(heads_.group + 2);
     return per_element(inputs[0], 3 * turned, 3 * turned);
   }
 
-  void forward(Emitter& at) const override {
-    const View qkv = at.input(0);
-    at.emit(kernels::Rope{
-        .shape = attention_shape(qkv.type, heads_), .table = at.input(1).ref, .in = qkv.ref, .out = at.output(0).ref});
+  void forward(Emitter& at) const override { turn(at, false, at.input(qkv), at.output(0).ref); }
+  void input_gradient(Emitter& at) const override {
+    if (at.needs_gradient(qkv)) turn(at, true, at.output_gradient(0), at.input_gradient(qkv).ref);
   }
 
-  void input_gradient(Emitter& at) const override {
-    if (!at.needs_gradient(0)) return;
-    const View dy = at.output_gradient(0);
-    at.emit(kernels::Rope{.shape = attention_shape(dy.type, heads_),
-                          .inverse = true,
-                          .table = at.input(1).ref,
-                          .in = dy.ref,
-                          .out = at.input_gradient(0).ref});
+  void turn(Emitter& at, bool inverse, const View& in, Ref out) const {
+    at.emit(kernels::Rope{.shape = attention_shape(in.type, heads_),
+                          .inverse = inverse,
+                          .table = at.input(table).ref,
+                          .in = in.ref,
+                          .out = out,
+                          .positions = packed_ ? at.input(positions).ref : Ref{},
+                          .position_limit = packed_ ? at.input(table).type.rows() : 0});
   }
 
   Heads heads_;
+  bool packed_;
 };
 
 std::vector<float> angle_table(int64_t sequence, const std::vector<double>& frequencies) {
@@ -60,8 +63,10 @@ TensorId rope_table(Graph& graph, int64_t sequence, std::span<const double> inve
                             [=] { return constant_bytes<float>(angle_table(sequence, frequencies)); });
 }
 
-TensorId rope(Graph& graph, const std::string& name, TensorId qkv, TensorId table, Heads heads) {
-  return graph.add_node(name, std::make_shared<Rope>(heads), {qkv, table}, {graph.type(qkv)});
+TensorId rope(Graph& graph, const std::string& name, TensorId qkv, TensorId table, Heads heads, TensorId positions) {
+  std::vector<TensorId> inputs = {qkv, table};
+  if (positions != no_tensor) inputs.push_back(positions);
+  return graph.add_node(name, std::make_shared<Rope>(heads, positions != no_tensor), inputs, {graph.type(qkv)});
 }
 
 }  // namespace tessera::ops

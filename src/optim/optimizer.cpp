@@ -11,7 +11,8 @@ bool decays(ParameterGroup group) {
   switch (group) {
     case ParameterGroup::matrices: return true;
     case ParameterGroup::vectors:
-    case ParameterGroup::frozen: break;
+    case ParameterGroup::frozen:
+    case ParameterGroup::base: break;
   }
   return false;
 }
@@ -86,7 +87,7 @@ std::shared_ptr<const Optimizer> make_optimizer(const OptimizerSettings& setting
 }
 
 std::vector<std::string> slots_of(const Optimizer* optimizer, ParameterGroup group) {
-  if (optimizer == nullptr || group == ParameterGroup::frozen) return {};
+  if (optimizer == nullptr || !is_trained(group)) return {};
   return optimizer->slots(group);
 }
 

@@ -41,14 +41,19 @@ Graph graph_for(const PlanRequest& request, const Plan& plan) {
   const Mesh& mesh = plan.mesh;
   return build_model({.architecture = request.architecture,
                       .samples = plan.microbatch_size * mesh.data(),
-                      .sequence = settings.data.sequence_length,
+                      .sequence = settings.row_length(),
                       .compute = plan.compute,
                       .init_std = settings.model.init_std,
                       .dropout = settings.model.dropout,
                       .seed = settings.run.seed,
                       .logit_bytes = device_defaults(plan.target.kind).logit_bytes,
                       .vocabulary_parts = settings.parallel.random_strategies ? mesh.size(all_axes) : mesh.tensor(),
-                      .freeze = settings.model.freeze});
+                      .freeze = settings.model.freeze,
+                      .packed = settings.has_positions(),
+                      .lora = settings.lora,
+                      .objective = settings.train.objective,
+                      .dpo_beta = settings.train.dpo_beta,
+                      .z_loss = settings.train.z_loss});
 }
 
 Plan with_microbatches(Plan plan, int64_t wanted) {

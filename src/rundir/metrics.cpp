@@ -1,5 +1,6 @@
 #include "tessera/rundir/metrics.hpp"
 
+#include <fmt/ranges.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -12,9 +13,33 @@
 namespace tessera {
 namespace {
 
-constexpr int validation_loss_column = 6, validation_accuracy_column = 10;
-
 std::string cell(std::optional<double> value) { return value ? fmt::format("{:.9g}", *value) : ""; }
+
+// One row's cells, which are set by the names of their columns.
+class Cells {
+ public:
+  Cells(std::string_view row, size_t entries) : cells_(metrics_columns.size() + entries) {
+    for (std::string& own : cells_) {
+      own = row.substr(0, row.find(','));
+      row.remove_prefix(std::min(own.size() + 1, row.size()));
+    }
+  }
+
+  void set(std::string_view column, std::string text) {
+    cells_.at(std::ranges::find(metrics_columns, column) - metrics_columns.begin()) = std::move(text);
+  }
+  void set(const ValidationMetrics& validation) {
+    set("validation_loss", cell(validation.loss));
+    set("validation_accuracy", cell(validation.accuracy));
+    set("validation_margin", cell(validation.margin));
+    for (size_t entry = 0; entry < validation.entry_losses.size(); ++entry)
+      cells_.at(metrics_columns.size() + entry) = cell(validation.entry_losses[entry]);
+  }
+  std::string line() const { return fmt::format("{}\n", fmt::join(cells_, ",")); }
+
+ private:
+  std::vector<std::string> cells_;
+};
 
 // Other trainers also write a step, a loss, a norm and a rate, so a few matching columns are not enough.
 MetricsTable read_own_metrics(const std::filesystem::path& file) {
@@ -65,14 +90,15 @@ size_t start_of_last_line(std::string_view text) { return text.rfind('\n', text.
 
 }  // namespace
 
-MetricsFile::MetricsFile(std::filesystem::path file, int64_t last_step)
-    : path_(std::move(file)), text_(metrics_header()) {
+MetricsFile::MetricsFile(std::filesystem::path file, int64_t last_step, size_t entries) : path_(std::move(file)) {
   MetricsTable table = read_own_metrics(path_);
   const std::vector<int64_t> strays = drop_rows_after(last_step, table);
   if (const std::string loss = describe_loss(table, strays, last_step); !loss.empty()) {
     warn(fmt::format("{}: {}; the file as it was is in {}", path_.string(), loss, keep_copy(path_, "old")));
   }
-  for (const MetricsRow& row : table.rows) text_.append(row.text).push_back('\n');
+  entries_ = table.rows.empty() ? entries : std::max(entries, table.entries);
+  text_ = metrics_header(entries_);
+  for (const MetricsRow& row : table.rows) text_.append(row.text).append(entries_ - table.entries, ',').push_back('\n');
   if (!table.rows.empty()) last_step_ = table.rows.back().step;
   if (inode_of(path_, std::ssize(text_)) && read_file(path_, std::ssize(text_)) == text_) {
     open();
@@ -104,24 +130,31 @@ void MetricsFile::undo_outside_change() {
 
 void MetricsFile::append(const StepMetrics& row) {
   undo_outside_change();
-  const std::string line =
-      fmt::format("{},{:.9g},{:.9g},{:.9g},{:.9g},{:.9g},{},{},{},{},{}\n", row.step, row.loss, row.grad_norm,
-                  row.learning_rate, row.step_seconds, row.samples_per_second, cell(row.validation_loss),
-                  cell(row.tokens_per_second), row.scored_targets, cell(row.accuracy), cell(row.validation_accuracy));
+  Cells cells(std::to_string(row.step), entries_);
+  cells.set("loss", cell(row.loss));
+  cells.set("grad_norm", cell(row.grad_norm));
+  cells.set("learning_rate", cell(row.learning_rate));
+  cells.set("step_seconds", cell(row.step_seconds));
+  cells.set("samples_per_second", cell(row.samples_per_second));
+  cells.set("tokens_per_second", cell(row.tokens_per_second));
+  cells.set("scored_targets", std::to_string(row.scored_targets));
+  cells.set("accuracy", cell(row.accuracy));
+  cells.set("tokens_seen", row.tokens_seen ? std::to_string(*row.tokens_seen) : "");
+  cells.set("margin", cell(row.margin));
+  cells.set("z_loss", cell(row.z_loss));
+  if (row.validation) cells.set(*row.validation);
+  const std::string line = cells.line();
   file_->write(std::ssize(text_), std::as_bytes(std::span(line)));
   text_ += line;
   last_step_ = row.step;
 }
 
-void MetricsFile::set_validation(double loss, std::optional<double> accuracy) {
+void MetricsFile::set_validation(const ValidationMetrics& validation) {
   undo_outside_change();
-  const auto set = [&](int column, std::optional<double> value) {
-    size_t start = start_of_last_line(text_);
-    for (; column > 0; --column) start = text_.find(',', start) + 1;
-    text_.replace(start, text_.find_first_of(",\n", start) - start, cell(value));
-  };
-  set(validation_loss_column, loss);
-  set(validation_accuracy_column, accuracy);
+  const size_t start = start_of_last_line(text_);
+  Cells cells(std::string_view(text_).substr(start, text_.size() - start - 1), entries_);
+  cells.set(validation);
+  text_.replace(start, std::string::npos, cells.line());
   rewrite();
 }
 

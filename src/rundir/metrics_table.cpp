@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <charconv>
 
 #include "tessera/core/error.hpp"
 #include "tessera/storage/csv_reader.hpp"
@@ -16,9 +17,9 @@ constexpr size_t scored_targets_column = 8;
 constexpr std::array<size_t, 6> columns_always_filled = {1, 2, 3, 4, 5, scored_targets_column};
 
 // A cell such as "1,234" is ambiguous, so the other cells of its row decide.
-char decimal_mark_of(const CsvReader& csv) {
+char decimal_mark_of(const CsvReader& csv, size_t columns) {
   bool commas = false, points = false;
-  for (size_t column = 0; column < metrics_columns.size(); ++column) {
+  for (size_t column = 0; column < columns; ++column) {
     const std::string_view cell = csv.cell(column);
     points = points || cell.find('.') != std::string_view::npos;
     if (cell.find(',') == std::string_view::npos) continue;
@@ -46,7 +47,8 @@ bool starts_next_row(std::string_view line, const std::vector<MetricsRow>& rows)
 }
 
 void take_row(const CsvReader& csv, MetricsTable& table) {
-  const char mark = decimal_mark_of(csv);
+  const size_t columns = metrics_columns.size() + table.entries;
+  const char mark = decimal_mark_of(csv, columns);
   const int64_t step = whole_number(respell_number(csv.cell(0), mark).value_or("")).value_or(0);
   if (step == 0 || !cells_are_in_place(csv, mark)) {
     table.torn = !csv.line_is_ended() && starts_next_row(csv.line(), table.rows);
@@ -55,7 +57,7 @@ void take_row(const CsvReader& csv, MetricsTable& table) {
   }
   std::string text = std::to_string(step);
   bool damaged = false;
-  for (size_t column = 1; column < metrics_columns.size(); ++column) {
+  for (size_t column = 1; column < columns; ++column) {
     const std::string_view cell = csv.cell(column);
     const std::optional<std::string> number = cell.empty() ? "" : respell_number(cell, mark);
     damaged = damaged || !number;
@@ -116,12 +118,33 @@ std::vector<bool> misnumbered_rows(const std::vector<MetricsRow>& rows) {
   return bad;
 }
 
+constexpr std::string_view entry_prefix = "validation_loss_";
+
+// The highest number of such a column in the top lines.
+size_t entries_named_in(std::string_view bytes) {
+  constexpr size_t most = 4096;
+  bytes = bytes.substr(0, 32 * most);
+  size_t highest = 0;
+  for (size_t at = bytes.find(entry_prefix); at != std::string_view::npos; at = bytes.find(entry_prefix, at + 1)) {
+    size_t number = 0;
+    std::from_chars(bytes.data() + at + entry_prefix.size(), bytes.data() + bytes.size(), number);
+    if (number <= most) highest = std::max(highest, number);
+  }
+  return highest;
+}
+
 }  // namespace
 
-std::string metrics_header() { return fmt::format("{}\n", fmt::join(metrics_columns, ",")); }
+std::vector<std::string> metrics_column_names(size_t entries) {
+  std::vector<std::string> names(metrics_columns.begin(), metrics_columns.end());
+  for (size_t entry = 1; entry <= entries; ++entry) names.push_back(fmt::format("{}{}", entry_prefix, entry));
+  return names;
+}
 
-std::array<std::optional<double>, metrics_columns.size()> MetricsRow::values() const {
-  std::array<std::optional<double>, metrics_columns.size()> found;
+std::string metrics_header(size_t entries) { return fmt::format("{}\n", fmt::join(metrics_column_names(entries), ",")); }
+
+std::vector<std::optional<double>> MetricsRow::values() const {
+  std::vector<std::optional<double>> found(std::ranges::count(text, ',') + 1);
   std::string_view rest = text;
   for (std::optional<double>& value : found) {
     const std::string_view cell = rest.substr(0, rest.find(','));
@@ -136,9 +159,12 @@ MetricsTable read_metrics_table(const std::filesystem::path& file) {
   std::string bytes = read_file(file, 16 * GiB);
   if (metrics_header().starts_with(bytes)) return {};
   if (bytes.find_first_not_of('\0') == std::string::npos) return {.damaged_lines = {1}};
-  CsvReader csv(std::move(bytes), metrics_columns);
+  const size_t entries = entries_named_in(bytes);
+  const std::vector<std::string> names = metrics_column_names(entries);
+  const std::vector<std::string_view> columns(names.begin(), names.end());
+  CsvReader csv(std::move(bytes), columns);
   if (csv.columns_found() == 0 && csv.advance()) refuse_foreign_metrics(file);
-  MetricsTable table{.columns_found = csv.columns_found()};
+  MetricsTable table{.columns_found = csv.columns_found(), .entries = entries};
   while (csv.advance()) take_row(csv, table);
   table.has_other_text = csv.has_other_text();
   drop_rows(table, repeated_rows(table.rows));

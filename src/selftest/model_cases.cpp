@@ -58,7 +58,7 @@ void add_other_kernels(Cases& cases, const Model& model, int64_t tokens, DType t
                    attentions(shape),
                    each_with_operands(ChannelSum{.shape = {tokens, shape.qkv_width(), 1, type}})});
   if (model.llama) {
-    add_once(cases, {each_with_operands(Rope{.shape = shape}), head_norms(shape), swiglus(tokens, model.hidden, type)});
+    add_once(cases, {Kernels{rope(shape)}, attentions(shape, {.positions = present}), head_norms(shape), swiglus(tokens, model.hidden, type)});
   } else {
     add_once(cases,
              {biased_gelus(tokens, model.hidden, type),
@@ -135,7 +135,7 @@ Cases cases_of_blocks(int64_t blocks) {
              optimizer_step(count, Optimizer::adamw)},
             each_with_operands(
                 Zero{.bytes = 2 * count}, Embed{.tokens = rows, .width = columns, .rows = 1000, .table_type = type},
-                Rope{.shape = shape}, ChannelSum{.shape = {rows, columns, 1, type}},
+                Rope{.shape = shape, .positions = omitted}, ChannelSum{.shape = {rows, columns, 1, type}},
                 Sum{.count = count, .squares = true}, Slice{.shape = {rows, 2, {columns / 2, columns / 2}}})});
   return cases;
 }

@@ -75,12 +75,13 @@ class NetworkData {
 
   // Both sets' headers are checked before the long pass over the training data.
   NetworkSets open(const SampleRequest& validation_request) const {
-    std::unique_ptr<SampleData> train = setup_.training ? open_samples(request(DataSet::train)) : nullptr;
+    const bool split = data_.validation_fraction > 0 && validation_request.patterns.empty();
+    std::unique_ptr<SampleData> train = setup_.training || split ? open_samples(request(DataSet::train)) : nullptr;
     std::unique_ptr<SampleData> validation =
         validation_request.patterns.empty() ? nullptr : open_samples(validation_request);
-    Normalization normalization = train ? for_training(*train) : for_evaluation();
-    if (validation && !train && !validation_request.targets.empty()) {
-      normalization.sources = sources_of(validation->fields(), channel_axis_);
+    Normalization normalization = setup_.training ? for_training(*train) : for_evaluation();
+    if (!setup_.training && (validation || split) && !validation_request.targets.empty()) {
+      normalization.sources = sources_of((split ? train : validation)->fields(), channel_axis_);
     }
     job_.agree([&] {
       if (train) train->normalize_with(normalization);
@@ -194,9 +195,9 @@ NetworkSets open_network_data(const RunSetup& setup, const std::optional<std::fi
   return network.open(request);
 }
 
-int64_t count_network_samples(const RunSetup& setup, const Job& job) {
+std::unique_ptr<SampleData> open_network_samples(const RunSetup& setup, const Job& job) {
   const NetworkData network(setup, job);
-  return network.open_samples(network.request(DataSet::train))->samples();
+  return network.open_samples(network.request(DataSet::train));
 }
 
 std::optional<SampleShapes> shapes_in_files(const RunSetup& setup, LossKind loss) {

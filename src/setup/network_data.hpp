@@ -13,7 +13,7 @@ struct NetworkSets {
 // These are collective. `inputs` is a file without targets, which takes the place of the validation data.
 NetworkSets open_network_data(const RunSetup& setup, const std::optional<std::filesystem::path>& inputs,
                               const Job& job);
-int64_t count_network_samples(const RunSetup& setup, const Job& job);
+std::unique_ptr<SampleData> open_network_samples(const RunSetup& setup, const Job& job);
 void complete_network_header(RunSetup& setup, const Job& job);
 
 // From the headers of the first file that the command would read. Empty if the deck names none.

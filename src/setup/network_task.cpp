@@ -14,8 +14,9 @@ namespace {
 // Root mean squares, in the targets' own units and in the order of data.targets.
 class ChannelErrors : public OutputMetric {
  public:
-  ChannelErrors(const SampleData& data, Normalization normalization, std::vector<std::string> datasets)
-      : data_(data), normalization_(std::move(normalization)), datasets_(std::move(datasets)) {}
+  // `samples` of `data` will be shown.
+  ChannelErrors(const SampleData& data, int64_t samples, Normalization normalization, std::vector<std::string> datasets)
+      : data_(data), samples_(samples), normalization_(std::move(normalization)), datasets_(std::move(datasets)) {}
 
   void add(const Batch& batch, const Outputs& outputs) override {
     const int64_t elements = element_count(outputs.shape);
@@ -36,7 +37,7 @@ class ChannelErrors : public OutputMetric {
     for (const std::string& text : job.gather_all(string_of<double>(squares_))) {
       std::ranges::transform(errors, numbers_from<double>(text), errors.begin(), std::plus());
     }
-    for (double& error : errors) error = std::sqrt(error / static_cast<double>(data_.samples() * per_channel_));
+    for (double& error : errors) error = std::sqrt(error / static_cast<double>(samples_ * per_channel_));
     to_own_units(errors, job);
     std::vector<double> ordered = errors;
     std::ranges::transform(channels_in_order_of(normalization_.sources.targets, datasets_), ordered.begin(),
@@ -60,6 +61,7 @@ class ChannelErrors : public OutputMetric {
   }
 
   const SampleData& data_;
+  int64_t samples_;
   Normalization normalization_;
   std::vector<std::string> datasets_;
   std::vector<double> squares_;  // By channel, in the units that the network sees.
@@ -72,7 +74,7 @@ class NetworkTask : public Task {
   std::string_view changed_data() const override {
     return "data.train holds as many samples as before, but other ones";
   }
-  std::optional<int64_t> tokens_per_sample(const DataSettings& /*data*/) const override { return std::nullopt; }
+  bool counts_tokens() const override { return false; }
 
   // Weights from model.init_from expect the normalisation of their training, so data.normalize defaults to that.
   void inherit_settings(RunSetup& setup) const override {
@@ -93,22 +95,43 @@ class NetworkTask : public Task {
     header.normalization = to_text(data.normalization);
   }
 
-  RunData open_data(const RunSetup& setup, const Job& job, std::optional<Packing> /*train_packing*/) const override {
-    auto [train, validation, normalization] = open_network_data(setup, std::nullopt, job);
-    std::unique_ptr<OutputMetric> rmse;
-    if (validation && setup.architecture.network.loss == LossKind::mse)
-      rmse = std::make_unique<ChannelErrors>(*validation, normalization, setup.settings.data.targets);
-    return {.train = std::move(train),
-            .validation = std::move(validation),
-            .normalization = normalization,
-            .rmse = std::move(rmse)};
+  RunData open_data(const RunSetup& setup, const HeldOut& files, const Job& job,
+                    std::optional<Packing> /*train_packing*/) const override {
+    const DataSettings& settings = setup.settings.data;
+    NetworkSets sets = open_network_data(setup, std::nullopt, job);
+    const SampleData* validated = settings.validation_fraction > 0 ? sets.train.get() : sets.validation.get();
+    RunData data{.normalization = sets.normalization};
+    if (settings.validation_fraction > 0) {
+      job.agree([&] { split(std::move(sets.train), files, setup, data); });
+    } else {
+      data.train = std::move(sets.train);
+      data.validation = std::move(sets.validation);
+    }
+    if (data.validation && setup.architecture.network.loss == LossKind::mse)
+      data.rmse = std::make_unique<ChannelErrors>(*validated, data.validation->samples(), data.normalization, settings.targets);
+    find_entries(data, settings, files, job);
+    return data;
   }
   RunData open_inputs(const RunSetup& setup, const std::filesystem::path& file, const Job& job) const override {
     NetworkSets sets = open_network_data(setup, file, job);
     return {.validation = std::move(sets.validation), .normalization = sets.normalization};
   }
-  int64_t count_samples(const RunSetup& setup, const Job& job) const override {
-    return count_network_samples(setup, job);
+  int64_t count_samples(const RunSetup& setup, const HeldOut& files, const Job& job) const override {
+    RunData data{.train = open_network_samples(setup, job)};
+    if (setup.settings.data.validation_fraction > 0) job.agree([&] { split(std::move(data.train), files, setup, data); });
+    return data.train->samples();
+  }
+
+  static void split(const std::shared_ptr<const DataSource>& whole, const HeldOut& files, const RunSetup& setup,
+                    RunData& data) {
+    const double fraction = setup.settings.data.validation_fraction;
+    const std::vector<DataEntry> entries = entries_of(*whole, files, setup.settings.data.format);
+    data.train = split_samples(whole, entries, {fraction, false});
+    data.validation = split_samples(whole, entries, {fraction, true});
+    if (data.train->samples() > 0 && data.validation->samples() > 0) return;
+    refuse("{}: data.validation_fraction is {}, which leaves none of the {} samples for {}",
+           setup.deck.origin("data.validation_fraction"), fraction, whole->samples(),
+           data.train->samples() > 0 ? "validation" : "training");
   }
 };
 

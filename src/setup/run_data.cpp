@@ -9,7 +9,20 @@
 namespace tessera {
 
 const Task& task_of(const Architecture& architecture) {
-  return architecture.family == Family::network ? network_task() : next_token_task();
+  return architecture.family == Family::network ? network_task() : language_task();
+}
+
+void find_entries(RunData& data, const DataSettings& settings, const HeldOut& train, const Job& job) {
+  job.agree([&] {
+    if (data.train && !settings.weights.empty()) data.train_entries = entries_of(*data.train, train, settings.format);
+    for (size_t entry = 0; entry < data.train_entries.size(); ++entry) {
+      if (settings.weights[entry] == 0 || !data.train_entries[entry].samples.empty()) continue;
+      refuse("data.weights: {} has the weight {}, but gives no sample", train.entries[entry], settings.weights[entry]);
+    }
+    if (!data.validation) return;
+    const HeldOut list = settings.validation_fraction > 0 ? train : hold_out(settings.validation, {}, settings.format);
+    data.validation_entries = entries_of(*data.validation, list, settings.format);
+  });
 }
 
 int64_t last_step_of(const TrainSettings& train, int64_t samples, int64_t offset) {
@@ -22,8 +35,9 @@ int64_t last_step_of(const TrainSettings& train, int64_t samples, int64_t offset
 
 int64_t count_training_samples(RunSetup setup, const Job& job) {
   DataSettings& data = setup.settings.data;
-  data.train = hold_out(data.train, data.validation, data.format).kept;
-  return task_of(setup.architecture).count_samples(setup, job);
+  const HeldOut train = hold_out(data.train, data.validation, data.format);
+  data.train = train.kept;
+  return task_of(setup.architecture).count_samples(setup, train, job);
 }
 
 }  // namespace tessera

@@ -4,7 +4,10 @@
 
 namespace tessera {
 
-const Task& next_token_task();
+const Task& language_task();
 const Task& network_task();
+
+// Collective. Fills in the entries of both sources.
+void find_entries(RunData& data, const DataSettings& settings, const HeldOut& train, const Job& job);
 
 }  // namespace tessera

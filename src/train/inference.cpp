@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "references.hpp"
 #include "tessera/comm/number_bytes.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/data/predictions.hpp"
@@ -68,14 +69,33 @@ void require_small_messages(const Engine& engine) {
 
 }  // namespace
 
-Assessment assess(const RunSetup& setup, const Job& job) {
-  const RunData data = task_of(setup.architecture).open_data(setup, job, std::nullopt);
-  Engine engine(setup, job);
+Validation validate(Engine& engine, const RunData& data, const OutputHandler& take_outputs) {
   heartbeat("validating");
-  const DataSource& validation = *data.validation;
-  if (!data.rmse) return {engine.evaluate(validation), validation.samples()};
-  const Scores scores = engine.evaluate(validation, std::bind_front(&OutputMetric::add, data.rmse.get()));
-  return {scores, validation.samples(), data.rmse->finish(job)};
+  if (data.validation_entries.size() < 2) return {engine.evaluate(*data.validation, {.take_outputs = take_outputs})};
+  Sums sums;
+  int64_t scored = 0;
+  std::vector<std::optional<double>> losses;
+  for (const DataEntry& entry : data.validation_entries) {
+    const Scores own = engine.evaluate(*data.validation, {entry.samples, take_outputs});
+    for (const auto& [name, mean] : own.means) sums[name] += mean * static_cast<double>(own.scored_targets);
+    scored += own.scored_targets;
+    losses.push_back(own.scored_targets > 0 ? std::optional(own.loss()) : std::nullopt);
+  }
+  return {{sums, scored}, losses};
+}
+
+Assessment assess(const RunSetup& setup, const Job& job) {
+  const DataSettings& settings = setup.settings.data;
+  const RunData data =
+      task_of(setup.architecture).open_data(setup, hold_out(settings.train, {}, settings.format), job, std::nullopt);
+  Engine engine(setup, job);
+  References references = setup.header.references;
+  supply_references(setup, {data.validation.get()}, engine, references, job);
+  Assessment result{validate(engine, data, data.rmse ? std::bind_front(&OutputMetric::add, data.rmse.get()) : OutputHandler()),
+                    data.validation->samples()};
+  for (const DataEntry& entry : data.validation_entries) result.entries.push_back(entry.name);
+  if (data.rmse) result.rmse = data.rmse->finish(job);
+  return result;
 }
 
 int64_t predict(const RunSetup& setup, const fs::path& input, const fs::path& output, const Job& job) {
@@ -92,7 +112,7 @@ int64_t predict(const RunSetup& setup, const fs::path& input, const fs::path& ou
   });
   heartbeat("predicting");
   PredictionCollector collector(writer.get(), element_count(engine.output_shape()), job);
-  engine.evaluate(*data.validation, [&](const Batch& /*batch*/, const Outputs& outputs) { collector.add(outputs); });
+  engine.evaluate(*data.validation, {.take_outputs = [&](const Batch& /*batch*/, const Outputs& outputs) { collector.add(outputs); }});
   job.on_first_rank([&] { writer->finish(); });
   return samples;
 }

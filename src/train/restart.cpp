@@ -46,6 +46,8 @@ void begin_branch(const RunSetup& setup, int64_t last_step, CheckpointHeader& he
   header.best.reset();
   header.milestones.clear();
   header.trend = {};
+  header.base.clear();
+  header.plateau.reset();
 }
 
 // The checkpoint's deck, with this job's value wherever one has `auto` and the other the step that it resolves to.
@@ -118,7 +120,8 @@ void move_decay_end(const RunSetup& setup, int64_t last_step, CheckpointHeader& 
   if (optimizer.decay_end || optimizer.schedule == RateSchedule::constant) return;
   if (header.step >= last_step || header.decay_end == last_step) return;
   const bool other_steps = !same_value(setup.header.deck, header.deck, "train.batch_size") ||
-                           !same_value(setup.header.deck, header.deck, "data.sequence_length");
+                           !same_value(setup.header.deck, header.deck, "data.sequence_length") ||
+                           !same_value(setup.header.deck, header.deck, "data.packing");
   const bool recounted = setup.settings.train.epochs && other_steps && header.step < header.decay_end;
   const bool never_decayed = header.decay_end <= optimizer.decay_start.value_or(optimizer.warmup_steps);
   const bool idle = learning_rate(optimizer, last_step, header.decay_end) == 0;
@@ -143,7 +146,7 @@ void inherit_retention(RunSetup& setup) {
   };
   const int64_t before = std::stoll(stored.at("checkpoint.keep"));
   if (before == 0 || before > setup.settings.checkpoint.keep) inherit("checkpoint.keep");
-  if (setup.header.best && setup.deck.has("data.validation")) inherit("checkpoint.keep_best");
+  if (setup.header.best && setup.settings.data.has_validation()) inherit("checkpoint.keep_best");
   setup.settings = setup.deck.settings(setup.training);
 }
 
@@ -160,6 +163,10 @@ void check_continuation(const RunSetup& setup, Start start, const TrainingData& 
   } else {
     require_same_beginning(setup, header.deck);
   }
+  if (!same_value(setup.header.deck, header.deck, "train.objective")) {
+    refuse("{}: train.objective cannot change within a run or in a branch of it. Start a new run with model.init_from = {}",
+           setup.deck.origin("train.objective"), setup.checkpoint.value_or("").string());
+  }
   const std::vector<std::string> changes = check_changes(setup, header, data.change());
   require_same_initial_weights(setup, header);
   const auto changed = [&](const char* key) { return !same_value(setup.header.deck, header.deck, key); };
@@ -168,7 +175,8 @@ void check_continuation(const RunSetup& setup, Start start, const TrainingData& 
   }
   for (const std::string& change : changes) note("deck    " + change);
   move_decay_end(setup, last_step, header);
-  if (data.change() || changed("train.batch_size") || changed("data.sequence_length")) forget_loss_trend(header);
+  if (data.change()) header.references.clear();
+  if (data.change() || changed("data.packing") || changed("data.weights") || changed("train.batch_size") || changed("data.sequence_length")) forget_loss_trend(header);
 }
 
 }  // namespace
@@ -194,14 +202,17 @@ Start choose_training_start(RunSetup& setup, const Job& job) {
 CheckpointHeader header_for(const RunSetup& setup, Start start, const TrainingData& data, int64_t last_step,
                             const Job& job) {
   CheckpointHeader header = setup.header;
-  const std::optional<fs::path>& source = setup.settings.model.init_from;
-  header.init_fingerprint = ask_first_rank(job, [&] { return source ? weights_fingerprint(*source) : ""; });
+  const ModelSettings& model = setup.settings.model;
+  header.init_fingerprint = ask_first_rank(job, [&] { return model.init_from ? weights_fingerprint(model) : ""; });
   job.agree([&] {
     header.deck = setup.deck.resolved(setup.architecture);
     header.data_fingerprint = data.fingerprint();
     header.data = data.record();
     task_of(setup.architecture).record(data.sources(), header);
     if (header.step == 0) header.decay_end = last_step;
+    // Earlier versions kept no count.
+    if (!header.tokens_seen && task_of(setup.architecture).counts_tokens())
+      header.tokens_seen = header.data.position.value_or(0) * setup.settings.data.sequence_length;
     header.overrides = overrides_of(setup);
     if (start != Start::fresh) check_continuation(setup, start, data, last_step, header);
   });

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <numeric>
+#include <utility>
 
 #include "provenance.hpp"
 #include "tessera/core/json.hpp"
@@ -74,8 +74,17 @@ std::string describe_accuracy(std::optional<double> accuracy) {
   return accuracy ? fmt::format("  accuracy {:5.1f}%", 100 * *accuracy) : "";
 }
 
-std::string describe_validation(std::optional<double> loss, std::optional<double> accuracy) {
-  return loss ? fmt::format("  validation loss {:.4f}{}", *loss, describe_accuracy(accuracy)) : "";
+std::string describe_margin(std::optional<double> margin) { return margin ? fmt::format("  margin {:6.3f}", *margin) : ""; }
+
+std::string describe_validation(const std::optional<ValidationMetrics>& found) {
+  if (!found) return "";
+  return fmt::format("  validation loss {}{}{}", format_loss(found->loss), describe_margin(found->margin),
+                     describe_accuracy(found->accuracy));
+}
+
+template <class Number>
+Json or_null(std::optional<Number> value) {
+  return value ? Json(*value) : Json();
 }
 
 // They describe the rows that have just been set aside.
@@ -86,12 +95,13 @@ void set_earlier_run_aside(const std::filesystem::path& directory) {
 }
 
 MetricsFile open_metrics(const std::filesystem::path& file, const RunReport::Facts& facts) {
+  const size_t entries = facts.validation_entries.size() > 1 ? facts.validation_entries.size() : 0;
   if (!facts.keeps_metrics) {
     if (set_metrics_aside(file)) set_earlier_run_aside(file.parent_path());
-    return {file, 0};
+    return {file, 0, entries};
   }
   const bool existed = std::filesystem::exists(file);
-  MetricsFile metrics(file, facts.first_step);
+  MetricsFile metrics(file, facts.first_step, entries);
   const bool new_branch = facts.branch && existed && metrics.last_step() == 0;
   if (metrics.last_step() < facts.first_step && !new_branch) {
     warn(fmt::format("{}: has no rows after step {}, and the checkpoint is of step {}; those between stay missing",
@@ -112,33 +122,58 @@ RunReport::RunReport(std::filesystem::path directory, const Facts& facts, const 
   add_to_job_list(directory_ / "jobs.csv", {facts.first_step, time_now(), std::to_string(facts.ranks)});
 }
 
+void RunReport::Throughput::add(const StepMetrics& row) {
+  ++steps;
+  seconds += row.step_seconds;
+  items += row.tokens_per_second.value_or(row.samples_per_second) * row.step_seconds;
+  operations += row.operations;
+}
+
 void RunReport::add(const StepMetrics& row) {
   metrics_.append(row);
   step_seconds_.push_back(row.step_seconds);
-  if (steps_printed_ == 0 || row.step == facts_.last_step || row.validation_loss ||
-      since_line_.seconds() >= seconds_between_lines) {
+  all_.add(row);
+  unprinted_.add(row);
+  loss_ = row.loss;
+  if (row.validation) validation_loss_ = row.validation->loss;
+  if (all_.steps == 1 || row.step == facts_.last_step || row.validation || since_line_.seconds() >= seconds_between_lines)
     print_progress(row);
-  }
 }
 
-void RunReport::add_validation(double loss, std::optional<double> accuracy) {
-  if (facts_.first_step > 0 && metrics_.last_step() == facts_.first_step) metrics_.set_validation(loss, accuracy);
-  note(fmt::format("step {}{}", facts_.first_step, describe_validation(loss, accuracy)));
+void RunReport::add_validation(const ValidationMetrics& validation) {
+  if (facts_.first_step > 0 && metrics_.last_step() == facts_.first_step) metrics_.set_validation(validation);
+  validation_loss_ = validation.loss;
+  note(fmt::format("step {}{}", facts_.first_step, describe_validation(validation)));
+  print_entries(validation);
+}
+
+std::optional<double> RunReport::mfu(double rate) const {
+  return facts_.peak_rate ? std::optional(rate / facts_.ranks / *facts_.peak_rate) : std::nullopt;
 }
 
 void RunReport::print_progress(const StepMetrics& row) {
-  const auto recent = std::span(step_seconds_).subspan(steps_printed_);
-  const double mean_seconds = std::accumulate(recent.begin(), recent.end(), 0.0) / static_cast<double>(recent.size());
-  const double pace = since_start_.seconds() / static_cast<double>(step_seconds_.size());  // Saves count too.
+  const Throughput recent = std::exchange(unprinted_, {});
+  const double pace = since_start_.seconds() / all_.steps;  // Saves count too.
+  std::string speed = fmt::format("{:>7.0f} {}/s", recent.items / recent.seconds, row.tokens_per_second ? "tokens" : "samples");
+  // Once any step has had padding, so that the columns stay in place.
+  if (const auto positions = static_cast<double>(facts_.positions_per_step); all_.items < 0.999 * all_.steps * positions)
+    speed += fmt::format("  padding {:2.0f}%", std::max(100 * (1 - recent.items / (recent.steps * positions)), 0.0));
+  if (const std::optional<double> share = mfu(recent.operations / recent.seconds))
+    speed += fmt::format("  MFU {:2.0f}%", 100 * *share);
   const std::string last = std::to_string(facts_.last_step);
-  note(fmt::format("step {:>{}}/{}  loss {:7.4f}{}  {:>7.0f} {}/s  {:>6} left{}", row.step, last.size(), last, row.loss,
-                   describe_accuracy(row.accuracy),
-                   row.tokens_per_second.value_or(row.samples_per_second) * row.step_seconds / mean_seconds,
-                   row.tokens_per_second ? "tokens" : "samples",
+  note(fmt::format("step {:>{}}/{}  loss {:>7}{}{}  {}  {:>6} left{}", row.step, last.size(), last, format_loss(row.loss),
+                   describe_margin(row.margin), describe_accuracy(row.accuracy), speed,
                    format_duration(pace * static_cast<double>(facts_.last_step - row.step)),
-                   describe_validation(row.validation_loss, row.validation_accuracy)));
-  steps_printed_ = step_seconds_.size();
+                   describe_validation(row.validation)));
+  if (row.validation) print_entries(*row.validation);
   since_line_ = {};
+}
+
+void RunReport::print_entries(const ValidationMetrics& validation) const {
+  for (size_t entry = 0; entry < validation.entry_losses.size(); ++entry) {
+    const std::optional<double> loss = validation.entry_losses[entry];
+    note(fmt::format("        validation loss {} on {}", loss ? format_loss(*loss) : "none", facts_.validation_entries[entry].name));
+  }
 }
 
 void RunReport::saved(const std::filesystem::path& file, double seconds) {
@@ -146,14 +181,17 @@ void RunReport::saved(const std::filesystem::path& file, double seconds) {
   note(fmt::format("saved {} in {:.2f} s", file.string(), seconds));
 }
 
-void RunReport::finish(const Ending& ending, const TimingTable& timing) {
+void RunReport::finish(const Ending& ending, const TimingTable& timing, std::optional<int64_t> best_step) {
   const std::string_view status = status_word(ending.status);
   const double seconds = median(step_seconds_);
-  const double rate = seconds > 0 ? facts_.operations_per_step / seconds : 0;
+  const double rate = seconds > 0 ? all_.operations / all_.steps / seconds : 0;
   const int64_t step = facts_.first_step + std::ssize(step_seconds_);
   const Json summary = {{"status", status},
                         {"cause", ending.cause},
                         {"step", step},
+{"loss", or_null(loss_)},
+{"validation_loss", or_null(validation_loss_)},
+{"best_step", or_null(best_step)},
                         {"step_seconds", seconds},
                         {"save_seconds", median(save_seconds_)},
                         {"device_bytes", facts_.device_bytes},
@@ -161,6 +199,7 @@ void RunReport::finish(const Ending& ending, const TimingTable& timing) {
                         {"offload_bytes_per_step", facts_.offload_bytes},
                         {"ranks", facts_.ranks},
                         {"model_flops_per_second", rate},
+{"mfu", seconds > 0 ? or_null(mfu(rate)) : Json()},
                         {"predicted_step_seconds", facts_.predicted_seconds},
                         {"timing", json_of(timing)}};
   write_summary(directory_, summary);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "loss_trend.hpp"
+#include "patience.hpp"
 #include "tessera/core/log.hpp"
 
 namespace tessera {
@@ -11,7 +12,7 @@ SavePolicy::SavePolicy(const Settings& settings, const DataSource* validation, C
     : settings_(settings.checkpoint) {
   if (!settings_.keep_best || validation == nullptr) return;
   evaluate_every_ = settings.train.evaluate_every;
-  validation_fingerprint_ = fmt::format("{}-{}", validation->fingerprint(), settings.data.sequence_length);
+  validation_fingerprint_ = validation_fingerprint(*validation, settings);
   if (header.best && header.best->data_fingerprint != validation_fingerprint_) {
     warn(
         fmt::format("the validation samples have changed, so checkpoint.keep_best starts again; step {}, the best on "

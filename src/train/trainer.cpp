@@ -8,10 +8,13 @@
 #include <cmath>
 
 #include "loss_trend.hpp"
+#include "patience.hpp"
 #include "provenance.hpp"
+#include "references.hpp"
 #include "restart.hpp"
 #include "run_report.hpp"
 #include "save_policy.hpp"
+#include "step_work.hpp"
 #include "stop_control.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
@@ -20,12 +23,17 @@
 #include "tessera/optim/learning_rate.hpp"
 #include "tessera/rundir/run_claim.hpp"
 #include "tessera/rundir/run_files.hpp"
+#include "tessera/train/inference.hpp"
 #include "tessera/train/watchdog.hpp"
 
 namespace tessera {
 namespace {
 
 constexpr const char* divergence_advice = "A lower optimizer.learning_rate or more optimizer.warmup_steps may help";
+
+ValidationMetrics metrics_of(const Validation& found) {
+  return {found.loss(), found.metric("accuracy"), found.metric("margin"), found.entry_losses};
+}
 
 class Trainer {
  public:
@@ -41,13 +49,17 @@ class Trainer {
         header_(header_for(setup, start, data_, last_step_, job)),
         saved_step_(start == Start::continued ? header_.step : -1),
         unsaved_(start != Start::continued || !same_value(setup.header.deck, header_.deck, "model.tokenizer")) {
-    job.agree([&] { policy_ = SavePolicy(settings_, data_.validation(), header_); });
+    job.agree([&] {
+      policy_ = SavePolicy(settings_, data_.validation(), header_);
+      patience_ = Patience(settings_, data_.validation(), header_);
+    });
+    end_if_out_of_patience();
   }
 
   ExitStatus run() {
     if (nothing_to_do()) return ExitStatus::finished;
     if (header_.step < last_step_) warn_of_schedule(settings_.optimizer, last_step_, header_.decay_end);
-    note("data    " + data_.train().summary());
+    data_.describe(settings_, last_step_);
     Ending ending;
     try {
       Engine engine(setup_, job_, last_step_);
@@ -66,7 +78,7 @@ class Trainer {
       throw;
     }
     const TimingTable timing = account_.table(job_);
-    write([&] { report_->finish(ending, timing); });
+    write([&] { report_->finish(ending, timing, best_step()); });
     return ending.status;
   }
 
@@ -84,6 +96,15 @@ class Trainer {
   void note_finished() const {
     note(fmt::format("the run in {} has finished at step {}", directory().string(), header_.step));
   }
+
+  void end_if_out_of_patience() {
+    if (header_.step >= last_step_ || !patience_.has_run_out(header_)) return;
+    note(fmt::format("the run ends at step {}, after {} validations without a lower loss (train.patience)", header_.step,
+                     settings_.train.patience));
+    last_step_ = header_.step;
+  }
+
+  std::optional<int64_t> best_step() const { return header_.best ? std::optional(header_.best->step) : std::nullopt; }
 
   const std::filesystem::path& directory() const { return settings_.run.directory; }
 
@@ -108,6 +129,8 @@ class Trainer {
     const int64_t files =
         policy_.room_needed(header_, checkpoint_steps(directory(), job_), last_step_, engine.model().step_seconds);
     require_room_for_checkpoints(directory(), saves ? files : 0, bytes, job_);
+    if (const int64_t base = base_bytes(engine.model().compiled.graph); base > 0 && header_.base.empty())
+      require_room_for_checkpoints(directory(), 1, base + files * bytes, job_);
   }
 
   // Removes the extra checkpoint that was kept in case of a loss blow-up, or reports the blow-up.
@@ -131,8 +154,8 @@ class Trainer {
 
   void open_report(const Engine& engine) {
     const PlannedModel& model = engine.model();
-    const Cost cost = model.compiled.graph.cost();
-    const auto graph_samples = static_cast<double>(model.plan.microbatch_size * model.plan.mesh.data());
+    const bool counts_tokens = task_of(setup_.architecture).counts_tokens();
+    work_ = StepWork(model, settings_, counts_tokens);
     const RunReport::Facts facts{.first_step = header_.step,
                                  .keeps_metrics = start_ == Start::continued,
                                  .branch = !header_.branched_from.empty(),
@@ -141,9 +164,14 @@ class Trainer {
                                  .host_bytes = engine.peak_bytes(Pool::host),
                                  .offload_bytes = model.compiled.offload_bytes,
                                  .ranks = job_.size(),
-                                 .operations_per_step = (cost.forward + cost.backward) / graph_samples *
-                                                        static_cast<double>(settings_.train.batch_size),
-                                 .predicted_seconds = model.step_seconds};
+                                 .predicted_seconds = model.step_seconds,
+                                 .peak_rate = known_peak_rate(model, settings_),
+                                 .positions_per_step = counts_tokens ? settings_.train.batch_size * settings_.row_length() : 0,
+                                 .validation_entries = data_.sources().validation_entries};
+    if (facts.peak_rate) {
+      note(fmt::format("rates   the MFU is counted against {:.4g} TFLOP/s a rank, {}", *facts.peak_rate / 1e12,
+                       model.measured ? "the measured rate of a large GEMM" : "the cluster file's peak"));
+    }
     write([&] { report_ = std::make_unique<RunReport>(directory(), facts, model.json); });
   }
 
@@ -153,7 +181,7 @@ class Trainer {
     try {
       claim_->require_held();
       if (report_) {
-        report_->finish({error.status(), error.what()}, timing);
+        report_->finish({error.status(), error.what()}, timing, best_step());
       } else if (error.status() == ExitStatus::failed) {
         RunReport::report_failure(directory(), header_.step, error.what());
       }
@@ -163,11 +191,14 @@ class Trainer {
   }
 
   Ending take_steps(Engine& engine) {
-    data_.start(settings_, engine.batch_layout());
     const int64_t validation_batches =
         data_.validation() != nullptr ? ceil_divide(data_.validation()->samples(), settings_.train.batch_size) : 0;
     control_ = std::make_unique<StopControl>(
         settings_, checkpoint_bytes(engine.model().compiled.graph, settings_.optimizer), validation_batches, job_);
+    // At once, so that no save at the end of the job's time takes longer than the adapters do.
+    if (header_.base.empty()) save_frozen_base(engine);
+    if (const std::optional<Ending> early = find_references(engine)) return *early;
+    data_.start(settings_, engine.batch_layout());
     // The other run may remove the checkpoint that this one branches from.
     if (start_ == Start::branched) save(engine);
     if (start_ == Start::continued && header_.step >= last_step_) {
@@ -188,12 +219,35 @@ class Trainer {
     return {};
   }
 
+  void save_frozen_base(const Engine& engine) {
+    const Stopwatch watch;
+    const TimeAccount::Charge charge(account_, Activity::checkpoints);
+    heartbeat("saving the frozen base");
+    header_.base = save_base(directory(), engine.state(), job_, [&] { require_claim(); });
+    if (header_.base.empty()) return;
+    note(fmt::format("saved {} in {:.2f} s", (directory() / "checkpoints" / header_.base).string(), watch.seconds()));
+  }
+
+  // A job that must stop meanwhile saves those that it has.
+  std::optional<Ending> find_references(Engine& engine) {
+    std::optional<Ending> early;
+    const auto go_on = [&](double seconds) {
+      unsaved_ = true;
+      control_->stepped(seconds);
+      early = obey_orders(engine);
+      return !early;
+    };
+    const RunData& sources = data_.sources();
+    supply_references(setup_, {sources.train.get(), sources.validation.get()}, engine, header_.references, job_, go_on);
+    return early;
+  }
+
   // The job that took this step may have failed in its validation, or not have known that it was the last.
   void complete_last_step(Engine& engine) {
     if (data_.validation() != nullptr) {
-      const Scores found = validate(engine);
-      const double loss = found.loss();
-      write([&] { report_->add_validation(loss, found.metric("accuracy")); });
+      const ValidationMetrics found = measure(engine);
+      const double loss = found.loss;
+      write([&] { report_->add_validation(found); });
       if (!std::isfinite(loss)) {  // The same on every rank.
         throw SharedError(ExitStatus::diverged, fmt::format("the validation loss after step {} is {}. {}", header_.step,
                                                             loss, divergence_advice));
@@ -220,12 +274,15 @@ class Trainer {
     StepMetrics row = take_step(engine, header_.step + 1);
     steps_done_ = header_.step = row.step;
     header_.data.position = data_.offset() + row.step * settings_.train.batch_size;
+    header_.tokens_seen = row.tokens_seen;
     unsaved_ = true;
     control_->stepped(row.step_seconds);
     if (row.scored_targets > 0) follow_loss(header_.trend, row.step, row.loss, saved_step_);
     if (holds_back_ && header_.trend.good_step == saved_step_) rotate(policy_.retention(header_));
     validate_and_report(engine, row);
-    if (policy_.wants(header_, row.validation_loss)) save(engine);
+    if (row.validation) patience_.record(header_, row.validation->loss);
+    if (policy_.wants(header_, row.validation ? std::optional(row.validation->loss) : std::nullopt)) save(engine);
+    end_if_out_of_patience();
   }
 
   // Bad data is found before it reaches the weights, so the steps up to it are worth keeping.
@@ -237,10 +294,9 @@ class Trainer {
     }
   }
 
-  Scores validate(Engine& engine) {
+  ValidationMetrics measure(Engine& engine) {
     const TimeAccount::Charge charge(account_, Activity::validation);
-    heartbeat("validating");
-    return engine.evaluate(*data_.validation());
+    return metrics_of(validate(engine, data_.sources()));
   }
 
   Batch read_batch(int64_t step) {
@@ -255,9 +311,7 @@ class Trainer {
     try {
       if (validates(row.step)) {
         const Stopwatch watch;
-        const Scores found = validate(engine);
-        row.validation_loss = found.loss();
-        row.validation_accuracy = found.metric("accuracy");
+        row.validation = measure(engine);
         control_->validated(watch.seconds());
       }
     } catch (const SharedError&) {
@@ -265,7 +319,7 @@ class Trainer {
       throw;
     }
     report();
-    if (const double loss = row.validation_loss.value_or(0); !std::isfinite(loss)) {  // The same on every rank.
+    if (const double loss = row.validation ? row.validation->loss : 0; !std::isfinite(loss)) {  // The same on every rank.
       throw SharedError(ExitStatus::diverged,
                         fmt::format("the validation loss after step {} is {}; no checkpoint took those weights in. {}",
                                     row.step, loss, divergence_advice));
@@ -277,7 +331,8 @@ class Trainer {
     heartbeat_at_step(step);
     const Batch batch = read_batch(step);
     heartbeat("training");
-    const int64_t scored = engine.scored_targets(batch);
+    const BatchCounts counts = engine.counts_of(batch);
+    const int64_t scored = counts.scored;
     const double rate = learning_rate(settings_.optimizer, step, header_.decay_end);
     const StepOutcome outcome = engine.train(
         batch, step_values(settings_.optimizer, step, header_.moments_start, rate, scored), scored, account_);
@@ -291,9 +346,14 @@ class Trainer {
                     .step_seconds = seconds,
                     .samples_per_second = samples_per_second,
                     .scored_targets = scored,
-                    .accuracy = outcome.metric("accuracy")};
-    if (const auto tokens = task_of(setup_.architecture).tokens_per_sample(settings_.data))
-      row.tokens_per_second = samples_per_second * static_cast<double>(*tokens);
+                    .accuracy = outcome.metric("accuracy"),
+                    .margin = outcome.metric("margin"),
+                    .z_loss = outcome.metric("z_loss"),
+                    .operations = work_.operations(counts)};
+    if (header_.tokens_seen) {
+      row.tokens_per_second = static_cast<double>(counts.tokens) / seconds;
+      row.tokens_seen = *header_.tokens_seen + counts.tokens;
+    }
     if (!std::isfinite(row.loss) || !std::isfinite(row.grad_norm)) {  // The same on every rank.
       throw SharedError(
           ExitStatus::diverged,
@@ -339,6 +399,8 @@ class Trainer {
   bool unsaved_;             // Whether the run directory lacks a checkpoint of this step as it now is.
   bool holds_back_ = false;  // Whether the last save may have kept one checkpoint more than checkpoint.keep.
   SavePolicy policy_;
+  Patience patience_;
+  StepWork work_;
   TimeAccount account_;
   std::unique_ptr<RunReport> report_;
   std::unique_ptr<StopControl> control_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <numeric>
 #include <set>
 
 #include "tessera/comm/ask_first_rank.hpp"
@@ -46,7 +47,7 @@ RunData open_choice(RunSetup setup, const TrainingChoice& choice, const Job& job
   });
   setup.settings.data.train = choice.files.kept;
   return task_of(setup.architecture)
-      .open_data(setup, job, choice.truncates_text ? std::optional(Packing::documents) : std::nullopt);
+      .open_data(setup, choice.files, job, choice.truncates_text ? std::optional(Packing::documents) : std::nullopt);
 }
 
 // The ranks share the reading.
@@ -177,13 +178,28 @@ void TrainingData::find_position(const RunSetup& setup) {
   offset_ = position - header.step * setup.settings.train.batch_size;
 }
 
+void TrainingData::describe(const Settings& settings, int64_t last_step) const {
+  note("data    " + train().summary());
+  if (const std::string padding = train().describe_padding(); !padding.empty()) note("data    " + padding);
+  const std::vector<double>& weights = settings.data.weights;
+  const auto drawn = static_cast<double>(offset_ + last_step * settings.train.batch_size);
+  for (size_t entry = 0; entry < data_.train_entries.size(); ++entry) {
+    const auto& [name, samples] = data_.train_entries[entry];
+    const double part = weights[entry] / std::reduce(weights.begin(), weights.end());
+    note(fmt::format("data    {:.3g}% from {}, which is {:.3g} passes over its {} samples", 100 * part, name,
+                     part * drawn / static_cast<double>(std::max<int64_t>(samples.size(), 1)), samples.size()));
+  }
+}
+
 void TrainingData::start(const Settings& settings, const BatchLayout& layout) {
-  reader_ = std::make_unique<BatchReader>(train(), layout,
-                                          SampleOrder{.repeat = true,
-                                                      .shuffle = settings.data.shuffle,
-                                                      .seed = settings.run.seed,
-                                                      .skip_steps = settings.data.skip_steps,
-                                                      .offset = offset_});
+  SampleOrder order{.repeat = true,
+                    .shuffle = settings.data.shuffle,
+                    .seed = settings.run.seed,
+                    .skip_steps = settings.data.skip_steps,
+                    .offset = offset_};
+  for (size_t entry = 0; entry < data_.train_entries.size(); ++entry)
+    order.mixture.push_back({data_.train_entries[entry].samples, settings.data.weights[entry]});
+  reader_ = std::make_unique<BatchReader>(train(), layout, order);
 }
 
 Batch TrainingData::batch_of(int64_t step) {

@@ -29,6 +29,9 @@ class TrainingData {
   // How it differs from the checkpoint's training data, if at all.
   const std::optional<std::string>& change() const { return change_; }
 
+  // For the log.
+  void describe(const Settings& settings, int64_t last_step) const;
+
   // Before the first batch.
   void start(const Settings& settings, const BatchLayout& layout);
   Batch batch_of(int64_t step);

@@ -13,7 +13,7 @@ void fuzz(std::string_view input) {
   if (input.size() < 3 || input.find(hdf5::signature) != std::string_view::npos) return;
   const auto choice = [&](size_t index, int choices) { return static_cast<uint8_t>(input[index]) % choices; };
   const auto format = static_cast<DataFormat>(choice(0, static_cast<int>(DataFormat::megatron) + 1));
-  const auto packing = static_cast<Packing>(choice(1, static_cast<int>(Packing::documents) + 1));
+  const auto packing = static_cast<Packing>(choice(1, static_cast<int>(Packing::packed) + 1));
   const int64_t length = choice(2, 16) + 1;
   input.remove_prefix(3);
 
@@ -24,11 +24,11 @@ void fuzz(std::string_view input) {
 
   accepts([&] { describe_token_file(file, format); });
   accepts([&] {
-    const TokenData data("data.train", std::vector{file, file}, format, length, int64_t{1} << 30, packing);
+    const TokenData data({"data.train", {file, file}, format, length, int64_t{1} << 30, packing});
     data.summary();
-    std::vector<int32_t> inputs(length), targets(length);
+    Batch batch = data.padding(1);
     for (const int64_t sample : {int64_t{0}, data.samples() / 2, data.samples() - 1})
-      data.read(sample, inputs, targets);
+      data.fill(std::array{BatchSlot{sample, &batch, 0}}, {});
   });
 }
 

@@ -171,9 +171,9 @@ def test_a_checkpoint_that_cannot_be_opened_is_not_skipped(folder):
 
 def test_a_newer_format_is_refused_and_not_skipped(folder):
     with h5py.File(newest(folder), "r+") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = 3
     for command in (["train", "deck.ini"], ["inspect", newest(folder)], ["export", "run", "out"]):
-        assert "has format_version 2" in tessera(*command, cwd=folder, status=2).stderr
+        assert "has format_version 3" in tessera(*command, cwd=folder, status=2).stderr
 
 
 def test_the_first_format_opens_and_continues(tmp_path):

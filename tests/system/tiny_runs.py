@@ -21,6 +21,24 @@ def write_samples(path, count, seed):
     return write_tokens(path, random.integers(VOCABULARY, size=share.size), random.random(share.size) < share)
 
 
+def random_chats(count, longest, seed):
+    """Documents of 3 to `longest` tokens, each with an unscored prompt and a scored reply."""
+    random = np.random.default_rng(seed)
+    lengths = random.integers(3, longest + 1, size=count)
+    return [(random.integers(VOCABULARY, size=n), np.arange(n) >= random.integers(2, n)) for n in lengths]
+
+
+def random_pairs(count, longest, seed):
+    """Each pair's two documents, which share their prompt."""
+    random, documents = np.random.default_rng(seed), []
+    for _ in range(count):
+        prompt = random.integers(VOCABULARY, size=random.integers(2, longest // 2))
+        for length in random.integers(prompt.size + 1, longest + 1, size=2):
+            reply = random.integers(VOCABULARY, size=length - prompt.size)
+            documents.append((np.concatenate([prompt, reply]), np.arange(length) >= prompt.size))
+    return documents
+
+
 def tiny_deck(folder, model="llama", **keys):
     """A deck with dropout and active clipping. Its 31 samples make step 5 cross into the second epoch."""
     base = {

@@ -53,6 +53,17 @@ struct LossTrend {
   int64_t good_step = -1;        // The newest checkpoint after which the loss was still as usual, if any.
 };
 
+// What train.patience counts.
+struct Plateau {
+  double lowest_loss = 0;
+  int64_t validations = 0;  // Since the one that gave it.
+  std::string data_fingerprint;
+};
+
+// DPO: each pair's log p(chosen) - log p(rejected) under the run's initial weights, by a key that identifies the pairs.
+// A list that is shorter than its data is still being computed.
+using References = std::map<std::string, std::vector<float>>;
+
 // All that a checkpoint holds beside its tensors.
 struct CheckpointHeader {
   int64_t step = 0;
@@ -71,6 +82,10 @@ struct CheckpointHeader {
   LossTrend trend;
   std::string init_fingerprint;        // Of model.init_from's weights, if known.
   std::vector<std::string> overrides;  // The keys that came from the command line, or may have.
+  std::string base;                    // With LoRA: the file beside this one that holds the frozen tensors.
+  std::optional<int64_t> tokens_seen;
+  std::optional<Plateau> plateau;
+  References references;
 };
 
 // Which checkpoints outlive a save, beside the header's best and milestones.
@@ -92,6 +107,11 @@ CheckpointHeader read_checkpoint_header(const std::filesystem::path& file);
 std::filesystem::path save_checkpoint(const std::filesystem::path& run_directory, const CheckpointHeader& header,
                                       const StateShards& state, Retention keep, const Job& job,
                                       const std::function<void()>& require_claim = {});
+
+// Writes the tensors that are `in_base` to RUN/checkpoints/, and returns the file's name for the header. The name
+// follows from the contents. Empty if there are no such tensors.
+std::string save_base(const std::filesystem::path& run_directory, const StateShards& state, const Job& job,
+                      const std::function<void()>& require_claim = {});
 
 // The removal alone. `newest` is the header of the last save.
 void rotate_checkpoints(const std::filesystem::path& run_directory, const CheckpointHeader& newest, Retention keep,

@@ -13,7 +13,8 @@
 // docs/reference/checkpoint-format.md defines the format.
 namespace tessera {
 
-inline constexpr int64_t checkpoint_format_version = 1;
+// Version 2 adds the base file. A checkpoint without one is written as version 1.
+inline constexpr int64_t checkpoint_format_version = 2;
 
 // One contiguous dataset: a tensor of fp32 numbers, or a text of bytes.
 struct StoredArray {
@@ -27,7 +28,7 @@ struct StoredArray {
 };
 
 struct CheckpointIndex {
-  int64_t format_version = checkpoint_format_version;
+  int64_t format_version = 1;
   int64_t step = 0;
   int64_t decay_end = 0;
   int64_t moments_start = 0;
@@ -45,6 +46,9 @@ struct CheckpointIndex {
 std::string group_of(const std::string& slot);
 
 uint64_t checksum(std::span<const std::byte> bytes);
+
+// Of the checksums of its weights.
+uint64_t hash_of_weights(const CheckpointIndex& index);
 
 // Creates the file with room for every array and its checksums, and fills in where they go. No page of `page_bytes`
 // holds parts of two blocks of tensors, or of one and anything else.

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "tessera/checkpoint/checkpoint.hpp"
 #include "tessera/checkpoint/checkpoint_index.hpp"
 #include "tessera/storage/files.hpp"
@@ -16,20 +14,25 @@ class CheckpointReader {
 
   const CheckpointIndex& index() const { return index_; }
   CheckpointHeader header() const;
+  // Where the frozen tensors of a LoRA run are. Refuses if that file is missing.
+  std::optional<std::filesystem::path> base_file() const;
 
   // `bytes` has the size of that block.
   void read_block(const StoredArray& array, size_t number, std::span<std::byte> bytes) const;
-  // Hands over a whole tensor in order, a block at a time.
-  void stream(const std::string& path, const std::function<void(std::span<const float>)>& take) const;
+  // A tensor's elements `first` onwards. The last block is kept, so reading in order reads each once.
+  void read(const std::string& path, int64_t first, std::span<float> values) const;
   // Checks every `parts`-th block of the file, from block `part` on.
   void verify(int part = 0, int parts = 1) const;
 
  private:
+  bool has(const std::string& path) const;
   const StoredArray& find(const std::string& path) const;
   std::string text(const std::string& path) const;
 
   File file_;
   CheckpointIndex index_;
+  mutable std::pair<const StoredArray*, int64_t> kept_block_{};
+  mutable std::vector<float> kept_values_;
 };
 
 // Path to contents of the texts in which a file holds this header: the inverse of CheckpointReader::header.

@@ -31,6 +31,8 @@ class StateShards {
   // The weights, and then each slot that any tensor has.
   virtual std::vector<std::string> slots() const = 0;
   virtual bool has(size_t tensor, const std::string& slot) const = 0;
+  // Whether it is frozen under adapters, and so is saved once a run.
+  virtual bool in_base(size_t /*tensor*/) const { return false; }
   // The runs of the tensor's elements in `within` that `rank` holds, ascending. Empty for most ranks.
   virtual std::vector<Range> held(size_t tensor, Range within, int rank) const = 0;
   // Whether what `rank` holds of the tensor repeats another rank's. The ranks that do not repeat cover it once.

@@ -29,6 +29,14 @@ struct SampleOrder {
   uint64_t seed = 0;
   std::vector<Range> skip_steps;  // A reader takes these batches, counted from 1, from a second shuffled order.
   int64_t offset = 0;             // Added to a reader's positions, for a run whose batch size has changed.
+  int64_t end = INT64_MAX;        // Without `repeat`, positions from here on are padding too.
+
+  // A range of the samples that is drawn at a rate of its own, in epochs of its own.
+  struct Part {
+    Range samples;
+    double weight = 0;
+  };
+  std::vector<Part> mixture;  // With `repeat`. Empty for one epoch after another of all samples.
 };
 
 // The sample at a position of the epochs laid end to end, in constant time and memory. Empty for padding.

@@ -18,7 +18,9 @@ namespace tessera {
 // One data rank's share of a global batch: an array for each feed, by its name, with a row for each sample.
 struct Batch {
   std::map<std::string, std::variant<std::vector<int32_t>, std::vector<float>>> feeds;
-  int64_t scored = 0;          // This rank's scored tokens, class numbers or, with mse, elements.
+  int64_t scored = 0;          // This rank's scored tokens, pairs, class numbers or, with mse, elements.
+  int64_t tokens = 0;          // Its input tokens, without padding.
+  int64_t attended = 0;        // The pairs of them in which one sees the other, or itself.
   bool lacks_targets = false;  // It is for a prediction, and has none of the feeds that only the loss reads.
 
   template <class Element>
@@ -53,6 +55,12 @@ struct DataFile {
   std::set<int64_t> seams;  // Where, within these, the sources of a virtual dataset meet.
 };
 
+// One entry of data.train or data.validation.
+struct DataEntry {
+  std::string name;
+  Range samples;
+};
+
 // Numbered samples, read in place. Threads may share one.
 class DataSource {
  public:
@@ -67,6 +75,13 @@ class DataSource {
   virtual uint64_t hash(Range items) const = 0;
   // For the log, such as "1.2M tokens in 4687 samples".
   virtual std::string summary() const = 0;
+  // For the log, if there is anything to say: how much of the samples is padding.
+  virtual std::string describe_padding() const { return {}; }
+  // The first sample that starts at this item or after it.
+  virtual int64_t first_sample_from(int64_t item) const { return item; }
+
+  // Feeds that the job has computed, with a number for each sample. Samples past the end of one get 0.
+  std::map<std::string, std::vector<float>> computed_feeds;
 
   // The rest serves BatchReader. This gives every feed of the source, with rows that are not scored.
   virtual Batch padding(int64_t rows) const = 0;

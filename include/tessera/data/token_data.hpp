@@ -7,27 +7,43 @@
 #include <vector>
 
 #include "tessera/data/data_source.hpp"
+#include "tessera/data/held_out.hpp"
 #include "tessera/deck/settings.hpp"
 
 namespace tessera {
 
+struct TokenRequest {
+  std::string key;  // The deck key that holds the patterns, for messages.
+  std::vector<std::string> patterns;
+  DataFormat format{};
+  int64_t sequence_length = 0, vocab_size = 0;
+  Packing packing{};
+  bool pairs = false;  // For DPO.
+  // How many files each entry of the list has, if entries are to share no packed row and be split on their own.
+  std::vector<int64_t> entry_files;
+  DataSplit split;
+  bool counts_later = false;  // See count_rows.
+};
+
 // Token files joined into one stream and read in place. docs/reference/data.md says how it is cut into samples.
 class TokenData : public DataSource {
  public:
-  // `key` is the deck key that holds the patterns, for messages. Refuses data with no sample or no scored target.
-  TokenData(const std::string& key, std::span<const std::string> patterns, DataFormat format, int64_t sequence_length,
-            int64_t vocab_size, Packing packing = Packing::automatic);
+  // Refuses data with no sample or no scored target.
+  explicit TokenData(const TokenRequest& request);
   ~TokenData() override;
 
-  int64_t sequence_length() const;
+  // Counting packed rows reads every document's length, so ranks share that work. With `counts_later`, the sum of the
+  // counts of all parts must go to `settle` before any other use.
+  std::vector<int64_t> count_rows(int part, int parts) const;
+  void settle(std::span<const int64_t> counts);
+
+  // Of a sample: data.sequence_length, or twice that for a pair.
+  int64_t row_length() const;
   int64_t tokens() const;
   // Whether the packing goes by the documents of any file.
   bool has_documents() const;
   // Of each of files(); never auto.
   std::vector<DataFormat> formats() const;
-
-  // Targets that the loss mask hides become `unscored`. A token outside the vocabulary is refused.
-  void read(int64_t sample, std::span<int32_t> inputs, std::span<int32_t> targets) const;
 
   int64_t samples() const override;
   std::string fingerprint() const override;
@@ -35,7 +51,11 @@ class TokenData : public DataSource {
   uint64_t hash(Range items) const override;
   // With documents, it says how many lose their end, and how many tokens that is.
   std::string summary() const override;
-  // "tokens" and "targets", both [rows, sequence]. A target is `unscored` where it is masked.
+  std::string describe_padding() const override;
+  int64_t first_sample_from(int64_t item) const override;
+  // "tokens" and "targets", both [rows, row_length]. A target is `unscored` where it is masked. Packed rows and pairs
+  // have "positions" too, which start from 0 in each document and in the padding. Each of a pair has half its row, and
+  // "scored" has a 0 for each row that holds a pair. A token outside the vocabulary is refused.
   Batch padding(int64_t rows) const override;
   void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override;
 

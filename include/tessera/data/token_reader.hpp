@@ -43,6 +43,8 @@ class TokenReader {
 
   virtual bool has_mask() const { return false; }
   virtual bool has_documents() const { return false; }
+  // Whether its documents are preference pairs: a chosen conversation, then the rejected one.
+  virtual bool holds_pairs() const { return false; }
   // Only where it has documents.
   virtual std::unique_ptr<DocumentIndex> open_documents() const { return nullptr; }
   // Whatever reading all tokens and documents would leave unchecked.

@@ -42,7 +42,8 @@ class Deck {
   // data.train, train.steps and train.epochs, and train.batch_size, which is then 1.
   Settings settings(bool training) const;
 
-  // `supplied` comes from `source` (init_from or a checkpoint); a value in the deck that contradicts it is refused.
+  // `supplied` comes from `source` (init_from or a checkpoint); a value in the deck that contradicts it is refused,
+  // unless model.extend names its key.
   Architecture architecture(const std::optional<Architecture>& supplied, const std::string& source) const;
 
   // Comments that may have been meant as the rest of a path, one sentence each. Refuses one if that path exists.
@@ -71,6 +72,8 @@ class Deck {
 };
 
 Architecture architecture_of(const DeckValues& resolved, LayerKinds kinds);
+ModelSettings model_settings(const DeckValues& resolved);
+LoraSettings lora_settings(const DeckValues& resolved);
 
 // Whether two resolved decks agree on a key. Paths are compared in their lexically normal form.
 bool same_value(const DeckValues& stored, const DeckValues& current, const std::string& key);

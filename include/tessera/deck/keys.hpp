@@ -24,6 +24,7 @@ enum class ValueKind : uint8_t {
   paths,
   keys,
   counts,
+  reals,
   ranges,
   names,
   integer,

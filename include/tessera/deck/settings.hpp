@@ -83,15 +83,27 @@ struct Architecture {
 };
 
 struct ModelSettings {
-  std::optional<std::filesystem::path> init_from;
+  std::optional<std::filesystem::path> init_from, adapter;
   std::optional<std::filesystem::path> tokenizer;
   double init_std = 0;
   double dropout = 0;
   std::vector<std::string> freeze;  // Glob patterns of parameter names.
+  std::vector<std::string> extend;  // Full keys.
+};
+
+struct LoraSettings {
+  int64_t rank = 0;  // 0 is off.
+  double alpha = 0, dropout = 0;
+  bool rslora = false;
+  std::vector<std::string> targets;     // Empty for every projection in the blocks.
+  std::vector<std::string> also_train;  // Glob patterns of parameter names.
+
+  // The factor on B A.
+  double scale() const;
 };
 
 enum class DataFormat : uint8_t { automatic, text, uint16, uint32, hdf5, llmc, megatron };
-enum class Packing : uint8_t { automatic, stream, documents };
+enum class Packing : uint8_t { automatic, stream, documents, packed };
 enum class ChannelAxis : uint8_t { first, last, none };
 enum class Normalize : uint8_t { none, inputs, targets, both };
 
@@ -105,13 +117,22 @@ struct DataSettings {
   std::vector<std::string> inputs, targets;  // A network's HDF5 datasets.
   ChannelAxis channel_axis{};
   Normalize normalize{};
+  std::vector<double> weights;  // One for each entry of `train`, or none.
+  double validation_fraction = 0;
+
+  bool has_validation() const { return !validation.empty() || validation_fraction > 0; }
 };
+
+enum class Objective : uint8_t { next_token, dpo };
 
 struct TrainSettings {
   std::optional<int64_t> steps;
   std::optional<double> epochs;
   int64_t batch_size = 0;
   int64_t evaluate_every = 0;
+  int64_t patience = 0;  // 0 is off.
+  Objective objective{};
+  double dpo_beta = 0, z_loss = 0;
 };
 
 enum class OptimizerKind : uint8_t { adamw, sgd };
@@ -172,6 +193,12 @@ struct Settings {
   ParallelSettings parallel;
   MemorySettings memory;
   CheckpointSettings checkpoint;
+  LoraSettings lora;
+
+  // Of a sample. A pair has data.sequence_length tokens for each of its replies.
+  int64_t row_length() const { return data.sequence_length * (train.objective == Objective::dpo ? 2 : 1); }
+  // Whether a sample holds several documents.
+  bool has_positions() const { return data.packing == Packing::packed || train.objective == Objective::dpo; }
 };
 
 }  // namespace tessera

@@ -8,6 +8,7 @@
 #include "tessera/data/batches.hpp"
 #include "tessera/execute/model_state.hpp"
 #include "tessera/execute/ports.hpp"
+#include "tessera/models/model.hpp"
 #include "tessera/planner/planner.hpp"
 #include "tessera/setup/run_setup.hpp"
 
@@ -36,6 +37,18 @@ struct StepOutcome : Scores {
 // All ranks call it together, for each microbatch. Each sample's outputs go to one rank; the others get no values.
 using OutputHandler = std::function<void(const Batch&, const Outputs&)>;
 
+struct Evaluation {
+  Range samples = {0, INT64_MAX};
+  // Only an engine that does not train has a network's outputs.
+  OutputHandler take_outputs;
+  const char* result = outputs_result;
+};
+
+// Of a global batch, as Batch has them.
+struct BatchCounts {
+  int64_t scored = 0, tokens = 0, attended = 0;
+};
+
 // A model that is planned, verified and resident on this job's devices. Whatever runs a program is collective.
 class Engine {
  public:
@@ -46,11 +59,14 @@ class Engine {
 
   // `scored` is the global batch's number of scored targets.
   StepOutcome train(const Batch& batch, const StepValues& values, int64_t scored, TimeAccount& account);
-  // Only an engine that does not train has outputs.
-  Scores evaluate(const DataSource& data, const OutputHandler& take_outputs = {});
+  Scores evaluate(const DataSource& data, const Evaluation& what = {});
+
+  // The weights with which the run began, and then those that the setup gives again.
+  void load_initial_weights();
+  void load(const RunSetup& setup);
 
   // Collective: those of the global batch, of which `batch` is this rank's share.
-  int64_t scored_targets(const Batch& batch) const { return sum_over_batch(batch.scored); }
+  BatchCounts counts_of(const Batch& batch) const;
   // Collective: fails if ranks that hold the same part of the state disagree on it.
   void check_replicas() const { state_.check_replicas(job_); }
 
@@ -61,19 +77,18 @@ class Engine {
 
   BatchLayout batch_layout() const;
   // Of one sample of a network.
-  Shape output_shape() const;
+  Shape output_shape(const char* result = outputs_result) const;
   const PlannedModel& model() const { return model_; }
   const ModelState& state() const { return state_; }
   const Device& device() const { return *device_; }
 
  private:
-  void load(const RunSetup& setup);
   const Program& own(const std::string& entry_point) const;
   void run(const std::string& entry_point, const IssueListener& listener = {});
-  Outputs outputs_of(int64_t batch, int microbatch, int64_t samples) const;
-  int64_t sum_over_batch(int64_t count) const;
+  Outputs outputs_of(const char* result, Range samples, int microbatch) const;
 
   const Settings& settings_;
+  Family family_;
   Job job_;
   std::unique_ptr<Device> device_;
   Executor executor_;

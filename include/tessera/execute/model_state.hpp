@@ -17,13 +17,14 @@ class ModelState : public StateShards {
   // Zeroes the shards, padding and optimizer slots included, and writes the graph's constants.
   void reset();
   // Each value is a function of the seed, the tensor's name and the element's place in it.
-  void initialise(uint64_t seed);
+  void initialise(uint64_t seed, bool only_adapters = false);
   // Collective: fails unless all ranks that hold the same part of the state hold the same bits.
   void check_replicas(const Job& job) const;
 
   const std::vector<StoredTensor>& tensors() const override { return tensors_; }
   std::vector<std::string> slots() const override;
   bool has(size_t tensor, const std::string& slot) const override;
+  bool in_base(size_t tensor) const override;
   std::vector<Range> held(size_t tensor, Range within, int rank) const override;
   bool repeats(size_t tensor, int rank) const override;
   void read(size_t tensor, const std::string& slot, Range within, std::span<float> values) const override;
@@ -39,7 +40,8 @@ class ModelState : public StateShards {
 
   ShardMap map_of(size_t tensor, int rank) const;
   Ref port_of(TensorId tensor, int rank) const;
-  Ref buffer_of(const Location& location, const std::string& slot) const;
+  Ref buffer_of(size_t tensor, const std::string& slot) const;
+  DType stored_type(size_t tensor) const;
   // Both are ranges of the tensor's shard, as the rank computes with it. `stored_range` is what the rank's buffer
   // spans, and `kept` is the part of `within` that the rank stores.
   Range stored_range(size_t tensor, int rank) const;

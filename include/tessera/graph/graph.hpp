@@ -66,6 +66,7 @@ struct Result {
   enum class Kind : uint8_t {
     sum,   // One number, summed over the step's microbatches and ranks. Sums of one name are added up.
     rows,  // A row for each sample. Only a job that does not train gets them.
+    measured_rows,  // The same, but small enough that any job's evaluations get them.
   };
 
   std::string name;
@@ -77,6 +78,9 @@ struct Result {
 // Every graph has these: each sample's place in the global batch, and the sum that training minimises.
 inline constexpr const char* sample_index_feed = "sample_index";
 inline constexpr const char* loss_result = "loss";
+// With preferences: each pair's log p(chosen) - log p(rejected), under the weights as they are and as they began.
+inline constexpr const char* log_ratio_result = "log_ratio";
+inline constexpr const char* reference_feed = "reference";
 
 struct Node {
   std::string name;  // Within its section.
@@ -109,8 +113,9 @@ struct Graph {
   // `row` is one sample's. Ops that ask for the same feed share it.
   TensorId add_feed(const std::string& name, const TensorType& row, Feed feed = {});
   void add_result(const std::string& name, Result::Kind kind, TensorId tensor);
+  // It is trained unless it is given a group that is not.
   TensorId add_parameter(const std::string& name, const TensorType& type, std::vector<Piece> pieces,
-                         bool frozen = false);
+                         std::optional<ParameterGroup> frozen = {});
   TensorId add_state(const std::string& name, const TensorType& type, std::optional<Piece> stored = {});
   TensorId add_constant(const std::string& name, const TensorType& type,
                         std::function<std::vector<std::byte>()> compute);

@@ -75,6 +75,8 @@ class Op {
   // See FactorRule.
   virtual std::string rule() const = 0;
   virtual Cost cost(std::span<const TensorType> inputs) const = 0;
+  // The part of the backward cost that one input's gradient takes. 0 stands for equal parts, as in a GEMM.
+  virtual double gradient_share(std::span<const TensorType> /*inputs*/, size_t /*input*/) const { return 0; }
   virtual Accounting accounting() const { return {}; }
 
   virtual void forward(Emitter& at) const = 0;

@@ -44,8 +44,12 @@ enum class Role : uint8_t {
 enum class ParameterGroup : uint8_t {
   matrices,  // Two or more dimensions.
   vectors,
-  frozen,  // No gradient, no optimizer state and no update.
+  frozen,  // No gradient, no optimizer state and no update. Checkpoints get its exact values from a master copy.
+  base,    // Frozen under adapters. It has no master copy, and is saved once a run.
 };
+constexpr bool is_trained(ParameterGroup group) {
+  return group != ParameterGroup::frozen && group != ParameterGroup::base;
+}
 
 enum class Dimension : uint8_t { sample, sequence, feature, space };
 

@@ -10,10 +10,21 @@
 // `source` is what model.init_from names: a Hugging Face folder or a Tessera checkpoint.
 namespace tessera {
 
+// Where the initial weights are: the model, and the PEFT folder that goes on top of it, if any.
+struct Pretrained {
+  std::filesystem::path base, adapter;
+};
+// A model.init_from that holds only an adapter leads to the base that the adapter names.
+Pretrained locate_pretrained(const ModelSettings& model);
+
+// Of the adapter that comes with model.init_from, with its targets and also_train in full.
+std::optional<LoraSettings> pretrained_lora(const ModelSettings& model);
+
 // A head that is stored apart from its embedding, with other values, is not tied, whatever config.json says.
 Architecture read_pretrained_architecture(const std::filesystem::path& source);
 // The same, but nothing where the deck describes a `network` and the folder holds only weights.
-std::optional<Architecture> supplied_architecture(const std::filesystem::path& source, bool network);
+// An adapter may untie the head too.
+std::optional<Architecture> supplied_architecture(const ModelSettings& model, bool network);
 
 // The scales on which a network's weights were trained; nothing for a folder without normalization.json.
 std::optional<Normalization> read_pretrained_normalization(const std::filesystem::path& source);
@@ -30,7 +41,9 @@ ModelFiles read_model_files(const ModelSettings& model);
 // tokenizer is wanted again.
 ModelFiles reread_model_files(const ModelSettings& model, const ModelFiles& stored);
 
-// Collective. Every weight is filled exactly once, or all ranks throw one SharedError.
-void load_pretrained_weights(const std::filesystem::path& source, StateShards& state, const Job& job);
+// Collective. Every weight is filled exactly once, or all ranks throw one SharedError. An adapter is merged, unless the
+// state has adapters: then it fills those, and any that it lacks are left as they are.
+void load_pretrained_weights(const ModelSettings& model, const LoraSettings& lora, Family family, StateShards& state,
+                             const Job& job);
 
 }  // namespace tessera

@@ -51,6 +51,20 @@ struct Add {
   bool operator==(const Add&) const = default;
 };
 
+struct Scale {
+  static constexpr const char* name = "scale";
+  static constexpr Category category = Category::elementwise;
+  int64_t count = 0;
+  DType type{};
+  float factor = 1;
+  Ref data;
+
+  static void operands(auto& k, auto&& visit) { visit("data", k.data, Access::update, reals(k.type, k.count)); }
+  KernelWork work() const { return {}; }
+  std::string details() const { return format_text("{} {} by {}", {count, type, factor}); }
+  bool operator==(const Scale&) const = default;
+};
+
 // out[o,c,i] = in[o,c,i] + bias[c]. A linear layer's bias has inner = 1.
 struct AddChannels {
   static constexpr const char* name = "add_channels";

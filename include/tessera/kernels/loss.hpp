@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "tessera/kernels/description.hpp"
 
 namespace tessera::kernels {
@@ -28,6 +30,7 @@ struct LogSumExp {
 // unscored rows and in the padding from `classes` to `columns`.
 // With `log_sums`, the logits are a shard as for LogSumExp. Only the shard that holds a row's target gives its loss,
 // and the others 0.
+// With `z_losses`, those get z_weight * logsumexp^2 in the same rows, and the gradient is that of both terms.
 struct CrossEntropy {
   static constexpr const char* name = "cross_entropy";
   static constexpr Category category = Category::loss;
@@ -39,6 +42,15 @@ struct CrossEntropy {
   int64_t parts = 1;
   Ref part;
   Ref log_sums;  // Optional f32 [parts, rows]: what LogSumExp gave on each shard.
+  Ref weights;   // Optional f32 [rows]: a further factor on each row's gradient.
+  float z_weight = 0;
+  Ref z_losses;
+
+  TESSERA_SHARED float weight_of(int64_t row) const {
+    return step.as<StepValues>()->target_weight * (weights ? weights.as<float>()[row] : 1.0F);
+  }
+  // The factor on the softmax in the gradient.
+  TESSERA_SHARED float softmax_factor(float log_sum) const { return z_losses ? 1 + 2 * z_weight * log_sum : 1; }
 
   static void operands(auto& k, auto&& visit) {
     visit("logits", k.logits, k.step ? Access::update : Access::read, reals(k.type, k.rows * k.columns));
@@ -46,14 +58,64 @@ struct CrossEntropy {
     visit("step", k.step, Access::read, step_values);
     visit("part", k.part, Access::read, shard_position);
     visit("log_sums", k.log_sums, Access::read, floats(k.parts * k.rows));
+    visit("weights", k.weights, Access::read, floats(k.rows));
     visit("losses", k.losses, Access::write, floats(k.rows));
+    visit("z_losses", k.z_losses, Access::write, floats(k.rows));
   }
   KernelWork work() const { return vector_work((log_sums ? 0 : 25) + (step ? 20 : 0), rows * columns); }
   std::string details() const {
     return format_text("{}x{} {} classes={}", {rows, columns, type, classes}) +
-           (log_sums ? format_text(" parts={}", {parts}) : "") + text_if(step, " gradient");
+           (log_sums ? format_text(" parts={}", {parts}) : "") + text_if(step, " gradient") +
+           text_if(weights, " weighted") + (z_losses ? format_text(" z={}", {z_weight}) : "");
   }
   bool operator==(const CrossEntropy&) const = default;
+};
+
+// DPO. A pair's row of `token_losses` has the cross-entropies of its chosen reply, and then those of the rejected one.
+// log_ratio = log p(chosen) - log p(rejected), margin = beta * (log_ratio - reference), loss = -log sigmoid(margin).
+// All results are 0 for a pair whose `scored` is `unscored`.
+struct PreferenceLoss {
+  static constexpr const char* name = "preference_loss";
+  static constexpr Category category = Category::loss;
+  int64_t pairs = 0, length = 0;  // Of one reply's half of a row.
+  float beta = 0;
+  Ref token_losses, scored, references;
+  Ref log_ratios, losses, margins;
+  Ref hits;     // 1 where the margin is above 0.
+  Ref weights;  // Optional: the loss's derivative by each of `token_losses`.
+
+  static void operands(auto& k, auto&& visit) {
+    visit("token_losses", k.token_losses, Access::read, floats(k.pairs * 2 * k.length));
+    visit("scored", k.scored, Access::read, indices(k.pairs, 1));
+    visit("references", k.references, Access::read, floats(k.pairs));
+    visit("log_ratios", k.log_ratios, Access::write, floats(k.pairs));
+    visit("losses", k.losses, Access::write, floats(k.pairs));
+    visit("margins", k.margins, Access::write, floats(k.pairs));
+    visit("hits", k.hits, Access::write, floats(k.pairs));
+    visit("weights", k.weights, Access::write, floats(k.pairs * 2 * k.length));
+  }
+
+  // Stores a pair's results if asked to, and returns the weight of its chosen tokens. The others' is the opposite.
+  TESSERA_SHARED float settle(int64_t pair, double sum, bool store) const {
+    const bool counts = scored.as<int32_t>()[pair] != unscored;
+    // Rounded as the reference was, so that an unchanged model has no margin at all.
+    const float log_ratio = counts ? static_cast<float>(sum) : 0;
+    const float margin = counts ? beta * (log_ratio - references.as<float>()[pair]) : 0;
+    const float small = expf(-fabsf(margin));
+    if (store) {
+      log_ratios.as<float>()[pair] = log_ratio;
+      losses.as<float>()[pair] = counts ? log1pf(small) + (margin < 0 ? -margin : 0) : 0;
+      margins.as<float>()[pair] = margin;
+      hits.as<float>()[pair] = margin > 0 ? 1 : 0;
+    }
+    return counts ? beta * (margin > 0 ? small : 1) / (1 + small) : 0;
+  }
+
+  KernelWork work() const { return {}; }
+  std::string details() const {
+    return format_text("{}x2x{} beta={}", {pairs, length, beta}) + text_if(weights, " gradient");
+  }
+  bool operator==(const PreferenceLoss&) const = default;
 };
 
 // The terms of the loss, which Sum then squares: errors = predictions - values, or 0

@@ -5,8 +5,8 @@
 namespace tessera::kernels {
 
 // c[m,n] = a[m,k] b[k,n] + bias[n], or c += a b. Sums are formed in fp32.
-// Matrices are dense and row-major; a transposed one is stored as a[k,m] or b[n,k].
-// Types are f32 to f32, bf16 to bf16 and bf16 to f32. Only an f32 result accumulates, and then without a bias.
+// Matrices are row-major; a transposed one is stored as a[k,m] or b[n,k].
+// Types are f32 to f32, bf16 to bf16 and bf16 to f32. A result that accumulates has no bias.
 struct Matmul {
   static constexpr const char* name = "matmul";
   static constexpr Category category = Category::matmul;
@@ -17,20 +17,42 @@ struct Matmul {
   Ref bias;  // Optional, of out_type.
   Ref c;
   Workspace workspace;
+  // For some columns of a wider matrix: the elements from one stored row to the next. Such a c must accumulate.
+  int64_t a_pitch = 0, b_pitch = 0, c_pitch = 0;
+
+  // As it is stored.
+  struct Factor {
+    int64_t rows, columns, pitch;
+    int64_t extent() const { return (rows - 1) * pitch + columns; }
+  };
+  static Factor stored(int64_t rows, int64_t columns, bool transposed, int64_t pitch) {
+    if (transposed) std::swap(rows, columns);
+    return {rows, columns, pitch > 0 ? pitch : columns};
+  }
+  Factor stored_a() const { return stored(m, k, a_transposed, a_pitch); }
+  Factor stored_b() const { return stored(k, n, b_transposed, b_pitch); }
+  Factor stored_c() const { return stored(m, n, false, c_pitch); }
+  bool dense() const { return a_pitch == 0 && b_pitch == 0 && c_pitch == 0; }
 
   static void operands(auto& k, auto&& visit) {
-    visit("a", k.a, Access::read, reals(k.in_type, k.m * k.k));
-    visit("b", k.b, Access::read, reals(k.in_type, k.k * k.n));
+    visit("a", k.a, Access::read, reals(k.in_type, k.stored_a().extent()));
+    visit("b", k.b, Access::read, reals(k.in_type, k.stored_b().extent()));
     visit("bias", k.bias, Access::read, reals(k.out_type, k.n));
-    visit("c", k.c, k.accumulate ? Access::update : Access::write, reals(k.out_type, k.m * k.n));
+    visit("c", k.c, k.accumulate ? Access::update : Access::write, reals(k.out_type, k.stored_c().extent()));
   }
   KernelWork work() const {
-    return {.matmul_operations = 2 * static_cast<double>(m * n) * static_cast<double>(k), .matmul_type = in_type};
+    KernelWork own{.matmul_operations = 2 * static_cast<double>(m * n) * static_cast<double>(k), .matmul_type = in_type};
+    if (dense()) return own;
+    Matmul touched = *this;
+    touched.a_pitch = touched.b_pitch = touched.c_pitch = 0;
+    own.traffic = operand_traffic(touched);
+    return own;
   }
   std::string details() const {
     return format_text("{}{} m={} n={} k={} {} to {}",
                        {a_transposed ? "T" : "N", b_transposed ? "T" : "N", m, n, k, in_type, out_type}) +
-           text_if(bias, " bias") + text_if(accumulate, " accumulate");
+           text_if(bias, " bias") + text_if(accumulate, " accumulate") +
+           (dense() ? "" : format_text(" pitches={},{},{}", {a_pitch, b_pitch, c_pitch}));
   }
   bool operator==(const Matmul&) const = default;
 };

@@ -36,11 +36,6 @@ struct AttentionShape {
   Elements qkv() const { return reals(type, tokens() * qkv_width()); }
   Elements out() const { return reals(type, tokens() * out_width()); }
   Elements statistics() const { return floats(tokens() * heads); }
-  // So many matmuls over the causal half of the scores.
-  KernelWork causal_matmuls(int count) const {
-    const double each = static_cast<double>(tokens() * out_width()) * static_cast<double>(sequence + 1);
-    return {.matmul_operations = count * each, .matmul_type = type};
-  }
   std::string details() const {
     return format_text("{}x{} heads={}/{} width={} {}", {samples, sequence, heads, kv_heads, head_width, type});
   }

@@ -16,7 +16,7 @@ namespace tessera {
 struct ChunkBuffers {
   Ref gathered;            // The whole chunk, in its compute type, if it is kept whole.
   Ref shard;               // This rank's part of it.
-  Ref master;              // That part in fp32.
+  Ref master;              // That part in fp32. The base under adapters has none.
   std::vector<Ref> slots;  // The optimizer's, for the same part.
 };
 

@@ -28,6 +28,9 @@ struct Processor {
   double cache_bytes = 0, cache_bandwidth = 0;
   // Bytes of the larger side a second, on top of the link's time: the copies and sums that MPI makes.
   double all_reduce_bandwidth = 0, reduce_scatter_bandwidth = 0;
+
+  // The data sheet's rates, for the MFU. They are 0 where only the sustained ones are known.
+  double fp32_peak = 0, bf16_peak = 0;
 };
 
 struct Cluster {

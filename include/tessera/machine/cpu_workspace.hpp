@@ -38,7 +38,7 @@ struct AttentionLayout {
   static constexpr int64_t query_tile = 64;
   static constexpr int64_t key_tile = 256;
 
-  AttentionLayout(const kernels::AttentionShape& shape, bool backward);
+  AttentionLayout(const kernels::AttentionGeometry& geometry, bool backward);
 
   int64_t row_floats = 0;  // For a row of one head.
   int64_t held_keys = 0;   // Later ones are copied for each use, into one more tile of rows.

@@ -19,7 +19,7 @@ struct ChunkKind {
   DType compute = DType::f32;
   ParameterGroup group{};
 
-  bool frozen() const { return group == ParameterGroup::frozen; }
+  bool frozen() const { return !is_trained(group); }
   auto operator<=>(const ChunkKind&) const = default;
 };
 

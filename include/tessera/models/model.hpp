@@ -18,6 +18,10 @@ struct ModelRequest {
   int64_t logit_bytes = 0;       // For one block of the output head.
   int64_t vocabulary_parts = 1;  // The vocabulary is padded so that so many ranks can share it.
   std::vector<std::string> freeze;
+  bool packed = false;  // A sample holds several documents, which the feed of positions marks.
+  LoraSettings lora;
+  Objective objective{};
+  double dpo_beta = 0, z_loss = 0;
 };
 
 inline constexpr const char* outputs_result = "outputs";  // The rows that a network predicts.

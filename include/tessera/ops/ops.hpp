@@ -18,6 +18,8 @@ struct ShapeError : Error {
 };
 
 TensorId token_feed(Graph& graph, int64_t sequence);
+// For packed rows: each token's place in its document.
+TensorId position_feed(Graph& graph, int64_t sequence);
 // Rows of `table` for a feed of ids, in fp32.
 TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId table);
 // Adds row s of an fp32 table at position s.
@@ -28,6 +30,28 @@ enum class WeightOrder : uint8_t { out_in, in_out };
 using Segments = std::vector<int64_t>;
 TensorId linear(Graph& graph, const std::string& name, TensorId x, TensorId weight, WeightOrder order,
                 const Segments& segments = {1});
+
+// LoRA: adds scale * dropout(x) A^T B^T to some of the features of `linear`.
+struct Adapters {
+  struct Up {
+    TensorId weight = no_tensor;  // B, [features, rank].
+    Range segments;               // Those of the result that it adds to.
+  };
+  // Adapters that see the same dropout mask share one GEMM: their A are stacked as [ups * rank, in].
+  struct Group {
+    TensorId down = no_tensor;
+    std::vector<Up> ups;
+    std::string dropout_name;  // As for `dropout`.
+  };
+
+  std::vector<Group> groups;
+  double scale = 1, dropout = 0;
+  uint64_t seed = 0;
+};
+// One op, so that it is sharded as the plain layer is, and shares its collectives.
+TensorId adapted_linear(Graph& graph, const std::string& name, TensorId x, TensorId weight, WeightOrder order,
+                        const Segments& segments, const Adapters& adapters);
+
 TensorId bias(Graph& graph, const std::string& name, TensorId x, TensorId bias, const Segments& segments = {1});
 // The result has the type of `x`.
 TensorId add(Graph& graph, const std::string& name, TensorId x, TensorId branch);
@@ -56,13 +80,31 @@ TensorId rope_table(Graph& graph, int64_t sequence, std::span<const double> inve
 // An RMS norm of each query head and each key head. The gains are fp32 and as wide as a head.
 TensorId qk_norm(Graph& graph, const std::string& name, TensorId qkv, TensorId query_gain, TensorId key_gain,
                  Heads heads, double epsilon);
-TensorId rope(Graph& graph, const std::string& name, TensorId qkv, TensorId table, Heads heads);
-TensorId attention(Graph& graph, const std::string& name, TensorId qkv, Heads heads);
+TensorId rope(Graph& graph, const std::string& name, TensorId qkv, TensorId table, Heads heads,
+              TensorId positions = no_tensor);
 
-// The summed cross-entropy of x * weight^T against the target feed; rows of `weight` past `classes` are padding.
-// It works through the tokens in blocks with about `logit_bytes` of logits.
-TensorId output_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, int64_t classes,
-                     int64_t logit_bytes);
+// As in kernels::AttentionForm.
+struct AttentionOptions {
+  bool causal = true;
+  int64_t window = 0;
+  double scale = 0;
+  TensorId positions = no_tensor;
+};
+TensorId attention(Graph& graph, const std::string& name, TensorId qkv, Heads heads,
+                   const AttentionOptions& options = {});
+
+// The logits are x * weight^T. Rows of `weight` past `classes` are padding. A head works through the tokens in blocks
+// with about `logit_bytes` of logits.
+struct Vocabulary {
+  int64_t classes = 0, logit_bytes = 0;
+};
+// The summed cross-entropy against the target feed. The sum "z_loss" is minimised too, if its weight is above 0.
+TensorId output_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, Vocabulary vocabulary,
+                     double z_weight = 0);
+// DPO's summed loss, for samples that hold a chosen reply in their first half and a rejected one in the second. It also
+// gives the sums "margin" and "accuracy", and the rows "log_ratio", from which the feed "reference" is made.
+TensorId preference_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, Vocabulary vocabulary,
+                         double beta);
 
 // Each list has an entry for each axis of x after its channels: one to three, outermost first.
 struct Window {

@@ -5,18 +5,28 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "tessera/storage/files.hpp"
 
 namespace tessera {
 
+struct ValidationMetrics {
+  double loss = 0;
+  std::optional<double> accuracy, margin;
+  std::vector<std::optional<double>> entry_losses;  // Where the validation data has several entries.
+};
+
 struct StepMetrics {
   int64_t step = 0;
   double loss = 0, grad_norm = 0, learning_rate = 0, step_seconds = 0, samples_per_second = 0;
-  std::optional<double> validation_loss;
-  std::optional<double> tokens_per_second;  // A language model's.
+  std::optional<ValidationMetrics> validation;
+  std::optional<double> tokens_per_second;  // A language model's, without padding.
   int64_t scored_targets = 0;
-  std::optional<double> accuracy, validation_accuracy;  // A classifier's.
+  std::optional<double> accuracy;  // A classifier's, or DPO's.
+  std::optional<int64_t> tokens_seen;
+  std::optional<double> margin, z_loss;
+  double operations = 0;  // The model's FLOPs. They are not in the file.
 };
 
 // metrics.csv, with each step exactly once across restarts.
@@ -24,12 +34,13 @@ class MetricsFile {
  public:
   // Drops the rows after `last_step`, which this job will run again, and gives the file the form that a job writes. If
   // that loses anything else, a copy is kept, with a warning.
-  MetricsFile(std::filesystem::path file, int64_t last_step);
+  // It has a column for each of `entries` validation losses, or for more if it had those before.
+  MetricsFile(std::filesystem::path file, int64_t last_step, size_t entries = 0);
   // Of the last row, or 0.
   int64_t last_step() const { return last_step_; }
   void append(const StepMetrics& row);
   // Changes the last row.
-  void set_validation(double loss, std::optional<double> accuracy);
+  void set_validation(const ValidationMetrics& validation);
   // Call it before saving a checkpoint, so that a crash of the node cannot lose rows that will not be run again.
   void sync();
 
@@ -42,6 +53,7 @@ class MetricsFile {
   std::string text_;  // What the file should hold.
   std::optional<uint64_t> inode_;
   int64_t last_step_ = 0;
+  size_t entries_ = 0;
   std::unique_ptr<File> file_;
 };
 

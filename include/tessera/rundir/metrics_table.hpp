@@ -11,28 +11,23 @@
 // Reads metrics.csv, for a job and for the report, whatever has happened to it.
 namespace tessera {
 
-// New ones are only ever added at the end.
-inline constexpr std::array<std::string_view, 11> metrics_columns = {"step",
-                                                                     "loss",
-                                                                     "grad_norm",
-                                                                     "learning_rate",
-                                                                     "step_seconds",
-                                                                     "samples_per_second",
-                                                                     "validation_loss",
-                                                                     "tokens_per_second",
-                                                                     "scored_targets",
-                                                                     "accuracy",
-                                                                     "validation_accuracy"};
+// New ones are only ever added at the end. They are followed by validation_loss_1 and so on, if the validation data has
+// several entries.
+inline constexpr auto metrics_columns = std::to_array<std::string_view>(
+    {"step", "loss", "grad_norm", "learning_rate", "step_seconds", "samples_per_second", "validation_loss",
+     "tokens_per_second", "scored_targets", "accuracy", "validation_accuracy", "tokens_seen", "margin",
+     "validation_margin", "z_loss"});
 
+std::vector<std::string> metrics_column_names(size_t entries);
 // The first line, with its end.
-std::string metrics_header();
+std::string metrics_header(size_t entries = 0);
 
 struct MetricsRow {
   int64_t step = 0;
   int64_t line_number = 0;
   std::string text;  // As a job writes it, without the line's end.
 
-  std::array<std::optional<double>, metrics_columns.size()> values() const;
+  std::vector<std::optional<double>> values() const;
 };
 
 struct MetricsTable {
@@ -42,6 +37,7 @@ struct MetricsTable {
   bool has_other_text = false;         // Such as titles, notes and other columns.
   bool respelt = false;                // Some numbers were in a spreadsheet's format.
   int columns_found = 0;               // 0 if there is no header.
+  size_t entries = 0;                  // The columns for validation entries that each row has.
 };
 
 // An absent file has no rows. Refuses one whose header does not name `step` and two more of the columns.

@@ -37,11 +37,13 @@ Kernels elementwise_kernels(int64_t rows, int64_t columns, DType type);
 kernels::Dropout dropout(int64_t samples, int64_t rows, int64_t columns, float rate, DType type);
 kernels::Dropout shard_of(kernels::Dropout local, int64_t whole_columns);
 
+kernels::Rope rope(const kernels::AttentionShape& shape, bool inverse = false);
+
 // Each of these lists has a forward kernel and then its gradients.
 Kernels activations(kernels::ActivationFunction function, int64_t count, DType type);
 Kernels biased_gelus(int64_t rows, int64_t columns, DType type);
 Kernels swiglus(int64_t rows, int64_t width, DType type);
-Kernels attentions(const kernels::AttentionShape& shape);
+Kernels attentions(const kernels::AttentionShape& shape, const kernels::AttentionForm& form = {});
 Kernels head_norms(const kernels::AttentionShape& shape);
 Kernels group_norms(const kernels::LineShape& shape, int64_t groups);
 Kernels softmaxes(const kernels::LineShape& shape);

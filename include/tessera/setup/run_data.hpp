@@ -20,6 +20,8 @@ class OutputMetric {
 
 struct RunData {
   std::unique_ptr<DataSource> train, validation;  // Null where the command or the deck has none.
+  // Their samples, by the entries of their lists. The first is filled in only for data.weights.
+  std::vector<DataEntry> train_entries, validation_entries;
   // A network's. It comes with the weights, from the checkpoint or model.init_from; only what they lack is measured.
   Normalization normalization;
   ModelFiles model_files;              // A language model's, for its checkpoints.

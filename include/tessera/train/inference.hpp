@@ -4,12 +4,22 @@
 #include <vector>
 
 #include "tessera/execute/engine.hpp"
+#include "tessera/setup/run_data.hpp"
 
-// What a job does with weights that it does not train. Both are collective.
+// What a job does with weights without training them. All are collective.
 namespace tessera {
 
-struct Assessment : Scores {
+struct Validation : Scores {
+  // Where the list has several entries. One without a scored target has no loss.
+  std::vector<std::optional<double>> entry_losses;
+};
+
+// Over all of the validation data.
+Validation validate(Engine& engine, const RunData& data, const OutputHandler& take_outputs = {});
+
+struct Assessment : Validation {
   int64_t samples = 0;
+  std::vector<std::string> entries;
   std::vector<double> rmse;  // With mse: for each channel, in the targets' own units.
 };
 

@@ -142,6 +142,7 @@ class Hdf5Tokens : public TokenReader {
 
   bool has_mask() const override { return mask_.has_value(); }
   bool has_documents() const override { return hdf5::exists(file_, "/document_offsets", path_); }
+  bool holds_pairs() const override { return hdf5::exists(file_, "/pairs", path_); }
   std::unique_ptr<DocumentIndex> open_documents() const override {
     const auto held = hdf5::lock();
     return std::make_unique<Hdf5Documents>(file_, path_, offsets_cache_bytes_);

@@ -16,12 +16,12 @@ namespace {
 constexpr int64_t cache_budget = 256 * MiB;
 
 // Refuses a file with no documents.
-int64_t count_documents(const TokenReader& reader, const std::filesystem::path& file) {
+int64_t count_documents(const TokenReader& reader, const std::filesystem::path& file, Packing packing) {
   if (!reader.has_documents()) {
     refuse(
-        "{}: does not say where its documents start, which data.packing = documents needs; use HDF5 with "
+        "{}: does not say where its documents start, which data.packing = {} needs; use HDF5 with "
         "/document_offsets or a Megatron pair, or set data.packing to stream",
-        file.string());
+        file.string(), packing == Packing::packed ? "packed" : "documents");
   }
   const auto index = reader.open_documents();
   std::array<int64_t, 1> length{};
@@ -31,13 +31,27 @@ int64_t count_documents(const TokenReader& reader, const std::filesystem::path& 
   return index->documents();
 }
 
+void require_objective(const TokenReader& reader, const std::filesystem::path& file, bool pairs) {
+  if (reader.holds_pairs() && !pairs) {
+    refuse("{}: holds preference pairs, whose rejected replies must not be imitated; set train.objective = dpo",
+           file.string());
+  }
+  if (!pairs) return;
+  if (!reader.holds_pairs() || !reader.has_mask() || !reader.has_documents() || reader.open_documents()->documents() % 2 != 0) {
+    refuse(
+        "{}: does not hold the preference pairs that train.objective = dpo needs; make it with prepare_text.py from "
+        "records with prompt, chosen and rejected",
+        file.string());
+  }
+}
+
 }  // namespace
 
-TokenStream::TokenStream(std::span<const std::filesystem::path> files, DataFormat format, Packing packing)
+TokenStream::TokenStream(std::span<const std::filesystem::path> files, const TokenRequest& request)
     : most_open_(open_file_allowance()),
       cache_share_(cache_budget / std::clamp<int64_t>(std::ssize(files), 1, most_open_)) {
   for (const std::filesystem::path& file : files) {
-    Part part{.file = file, .format = identify_token_format(file, format), .start = size()};
+    Part part{.file = file, .format = identify_token_format(file, request.format), .start = size()};
     part.first_document = documents();
     const auto reader = open_token_reader(file, part.format, 0);
     reader->survey();
@@ -49,9 +63,12 @@ TokenStream::TokenStream(std::span<const std::filesystem::path> files, DataForma
     part.size = reader->size();
     part.seams = reader->seams();
     part.masked = reader->has_mask();
-    if (packing == Packing::documents || (packing == Packing::automatic && part.masked && reader->has_documents())) {
-      part.documents = count_documents(*reader, part.file);
-    }
+    require_objective(*reader, part.file, request.pairs);
+    const Packing packing = request.packing;
+    part.by_documents = packing == Packing::documents || packing == Packing::packed ||
+                        (packing == Packing::automatic && part.masked && reader->has_documents());
+    if (part.by_documents || (request.split.fraction > 0 && reader->has_documents()))
+      part.documents = count_documents(*reader, part.file, packing);
     checked_add(part.start, part.size);
     checked_add(part.first_document, part.documents);
     parts_.push_back(std::move(part));
@@ -98,6 +115,29 @@ int64_t TokenStream::read_lengths(int64_t first, std::span<int64_t> lengths) {
     heartbeat();
   }
   return start;
+}
+
+Range TokenStream::tokens_of(Range documents) {
+  std::array<int64_t, 1> length{};
+  const int64_t first = read_lengths(documents.begin, length);
+  const int64_t last = documents.size() > 1 ? read_lengths(documents.end - 1, length) : first;
+  return {first, last + length[0]};
+}
+
+bool TokenStream::has_scored_target(Range tokens) {
+  if (tokens.size() < 2) return false;
+  std::vector<int64_t> ids(tokens.size() - 1);
+  std::vector<uint8_t> scored(ids.size());
+  read(tokens.begin + 1, ids, scored);
+  return std::ranges::max(scored) != 0;
+}
+
+bool TokenStream::is_text(int64_t start, int64_t length) {
+  if (!part_at(start).masked) return true;
+  std::vector<int64_t> tokens(std::min<int64_t>(length, 256));
+  std::vector<uint8_t> scored(tokens.size());
+  read(start + 1, tokens, scored);
+  return std::ranges::min(scored) != 0;
 }
 
 void TokenStream::with(const Part& part, const std::function<void(const OpenPart&)>& work) {

@@ -9,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "tessera/data/token_data.hpp"
 #include "tessera/data/token_reader.hpp"
 #include "tessera/storage/file_stamp.hpp"
 
@@ -22,13 +23,14 @@ class TokenStream {
     DataFormat format{};
     int64_t start = 0, size = 0;  // In tokens.
     bool masked = false;
-    int64_t first_document = 0, documents = 0;  // None, unless the packing goes by this file's documents.
+    bool by_documents = false;                  // Whether the packing goes by this file's documents.
+    int64_t first_document = 0, documents = 0;  // None, unless it does or the data is split.
     std::vector<FileStamp> stamps;
     std::set<int64_t> seams;
   };
 
   // Opens and checks every file once.
-  TokenStream(std::span<const std::filesystem::path> files, DataFormat format, Packing packing);
+  TokenStream(std::span<const std::filesystem::path> files, const TokenRequest& request);
 
   int64_t size() const { return parts_.empty() ? 0 : parts_.back().start + parts_.back().size; }
   const std::vector<Part>& parts() const { return parts_; }
@@ -40,6 +42,11 @@ class TokenStream {
   int64_t documents() const { return parts_.empty() ? 0 : parts_.back().first_document + parts_.back().documents; }
   // The lengths of documents `first` onwards. It returns where the first begins.
   int64_t read_lengths(int64_t first, std::span<int64_t> lengths);
+  // The tokens of consecutive documents.
+  Range tokens_of(Range documents);
+  bool has_scored_target(Range tokens);
+  // A conversation starts with an unscored prompt, and text does not. It looks at up to `length` targets.
+  bool is_text(int64_t start, int64_t length);
 
  private:
   struct OpenPart {

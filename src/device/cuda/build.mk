@@ -17,7 +17,7 @@ endif
 
 # These call none of NVIDIA's libraries, so every build tests them.
 LIBRARY_SOURCES += $(addprefix $(cuda_folder)/,gpu_choice.cpp shared_library.cpp attention/attention_blocks.cpp \
-  attention/attention_slices.cpp cublas/gemm.cpp cublas/gemm_admission.cpp cudnn/window_call.cpp)
+  attention/attention_slices.cpp attention/documents.cpp cublas/gemm.cpp cublas/gemm_admission.cpp cudnn/window_call.cpp)
 cuda_graph_test := tests/unit/cuda/attention_graph_test.cpp
 # Unoptimised, the emulated kernels would take minutes.
 $(addprefix $(BUILD)/obj/tests/unit/cuda/,emulator.cpp.o emulated_device.cpp.o): OWN_FLAGS += -O1
@@ -28,7 +28,7 @@ LIBRARY_SOURCES += $(cuda_folder)/without_cuda.cpp
 UNIT_SOURCES := $(filter-out $(cuda_graph_test),$(UNIT_SOURCES))
 else
 LIBRARY_SOURCES += $(addprefix $(cuda_folder)/,cuda_device.cpp nccl_communicator.cpp open_cuda_device.cpp runtime.cpp \
-  attention/fused_attention.cpp cublas/blas.cpp cublas/gemm_tuner.cpp cudnn/cudnn_library.cpp cudnn/cudnn_windows.cpp)
+  attention/fused_attention.cpp attention/ragged_trial.cpp cublas/blas.cpp cublas/gemm_tuner.cpp cudnn/cudnn_library.cpp cudnn/cudnn_windows.cpp)
 EXTRA_OBJECTS += $(BUILD)/obj/$(cuda_folder)/launcher.cu.o
 # The runtime is static and the other libraries are loaded on first use, so the executable starts without any of them.
 LIBRARIES += $(addprefix -L,$(dir $(firstword $(wildcard $(addsuffix /libcudart_static.a,$(addprefix $(cuda_root)/,lib64 lib targets/*/lib)))))) -lcudart_static -lrt

@@ -128,7 +128,9 @@ class CudaDevice final : public Device {
   // A kernel's code is loaded at its first launch, which can deadlock while a collective is pending.
   std::optional<std::string> prepare(const Kernel& kernel) override {
     const auto* gemm = std::get_if<kernels::Matmul>(&kernel);
-    auto choice = gemm != nullptr ? prepare_matmul(*gemm) : attention_.describe_path(kernel);
+    cudaStream_t queue = queues_->stream(compute_stream);
+    const auto plain = [&](const Kernel& own) { launch_on_gpu(own, queue, limits_, blas_, cudnn_); };
+    auto choice = gemm != nullptr ? prepare_matmul(*gemm) : attention_.prepare(kernel, queue, plain);
     const int64_t refusals = cudnn_.refusals();
     launch(kernel, compute_stream);
     synchronize();

@@ -1,4 +1,5 @@
 #include "kernels/all.hpp"
+#include "kernels/documents.hpp"
 #include "kernels/trial.hpp"
 #include "launcher.hpp"
 
@@ -66,6 +67,12 @@ void launch_on_gpu(const Kernel& kernel, cudaStream_t stream, const GpuLimits& l
                    CudnnWindows& cudnn) {
   GpuLauncher launcher{stream, limits, blas, cudnn};
   run_kernel(kernel, launcher);
+}
+
+void fill_document_tables(const kernels::AttentionGeometry& geometry, std::span<const DocumentTable> tables,
+                          cudaStream_t stream) {
+  PlainLauncher launcher{stream};
+  fill_document_tables(launcher, geometry.shape, geometry.form.positions.as<int32_t>(), tables);
 }
 
 void fill_with_noise(void* data, DType type, int64_t count, uint64_t key, cudaStream_t stream) {

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "attention/documents.hpp"
 #include "cublas/blas.hpp"
 #include "cudnn/cudnn_windows.hpp"
 #include "runtime.hpp"
@@ -16,6 +17,9 @@ struct GpuLimits {
 
 // Queues any kernel, with attention on the blocked path.
 void launch_on_gpu(const Kernel& kernel, cudaStream_t stream, const GpuLimits& limits, Blas& blas, CudnnWindows& cudnn);
+
+void fill_document_tables(const kernels::AttentionGeometry& geometry, std::span<const DocumentTable> tables,
+                          cudaStream_t stream);
 
 void fill_with_noise(void* data, DType type, int64_t count, uint64_t key, cudaStream_t stream);
 // Fills `digest`, in device memory, with hashes that together cover the bytes.

@@ -7,42 +7,57 @@
 namespace tessera::reference {
 namespace {
 
+using kernels::AttentionGeometry;
 using kernels::AttentionShape;
 using Vector = std::vector<double>;
-using Head = std::vector<Vector>;  // [sequence][head_width]
+using Head = std::vector<Vector>;  // [positions][head_width]
 
-// One sample of an operand whose rows are `heads` heads long.
+// One sample of an operand that has a row of heads for each position.
 struct Sample {
   HostArray array;
-  const AttentionShape& shape;
-  int64_t sample, heads;
+  int64_t sample, positions, pitch, head_width;
 
-  int64_t at(int64_t position, int64_t head) const {
-    return ((sample * shape.sequence + position) * heads + head) * shape.head_width;
-  }
+  int64_t at(int64_t position, int64_t head) const { return (sample * positions + position) * pitch + head * head_width; }
+  Head zeros() const { return {static_cast<size_t>(positions), Vector(head_width)}; }
   Head load(int64_t head) const {
-    Head values(shape.sequence, Vector(shape.head_width));
-    for (int64_t t = 0; t < shape.sequence; ++t) {
-      for (int64_t j = 0; j < shape.head_width; ++j) values[t][j] = array[at(t, head) + j];
+    Head values = zeros();
+    for (int64_t t = 0; t < positions; ++t) {
+      for (int64_t j = 0; j < head_width; ++j) values[t][j] = array[at(t, head) + j];
     }
     return values;
   }
   void store(int64_t head, const Head& values) const {
-    for (int64_t t = 0; t < shape.sequence; ++t) {
-      for (int64_t j = 0; j < shape.head_width; ++j) array.set(at(t, head) + j, values[t][j]);
+    for (int64_t t = 0; t < positions; ++t) {
+      for (int64_t j = 0; j < head_width; ++j) array.set(at(t, head) + j, values[t][j]);
     }
   }
 };
 
-Sample qkv_sample(const Ref& ref, const AttentionShape& s, int64_t sample) {
-  return {{ref, s.type}, s, sample, s.heads + 2 * s.kv_heads};
+Sample query_sample(const Ref& ref, const AttentionGeometry& g, int64_t sample) {
+  return {{ref, g.shape.type}, sample, g.shape.sequence, g.query_pitch(), g.shape.head_width};
+}
+Sample kv_sample(const Ref& ref, const AttentionGeometry& g, int64_t sample) {
+  return {{ref, g.shape.type}, sample, g.keys(), g.kv_pitch(), g.shape.head_width};
 }
 Sample out_sample(const Ref& ref, const AttentionShape& s, int64_t sample) {
-  return {{ref, s.type}, s, sample, s.heads};
+  return {{ref, s.type}, sample, s.sequence, s.out_width(), s.head_width};
 }
 
-Head zeros(const AttentionShape& s) { return {static_cast<size_t>(s.sequence), Vector(s.head_width)}; }
-double score_scale(const AttentionShape& s) { return 1 / std::sqrt(static_cast<double>(s.head_width)); }
+// From the definition, key by key, since the back ends share `keys_seen`.
+std::vector<int64_t> visible_keys(const AttentionGeometry& g, int64_t sample, int64_t query) {
+  const kernels::AttentionForm& form = g.form;
+  const int64_t own = part_number(form.query_offset) + query;
+  const auto document_of = [&](int64_t key) {
+    return form.positions ? key - form.positions.as<int32_t>()[sample * g.keys() + key] : 0;
+  };
+  std::vector<int64_t> keys;
+  for (int64_t key = 0; key < g.keys(); ++key) {
+    const bool in_window = form.window == 0 || own - key < form.window;
+    if (!form.causal || (key <= own && in_window && document_of(key) == document_of(own))) keys.push_back(key);
+  }
+  return keys;
+}
+
 double dot(const Vector& a, const Vector& b) { return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0); }
 
 void add_scaled(Vector& sum, double factor, const Vector& values) {
@@ -59,7 +74,7 @@ void run(const kernels::Rope& k) {
   const int64_t half = s.head_width / 2;
 #pragma omp parallel for
   for (int64_t t = 0; t < s.tokens(); ++t) {
-    const int64_t angles = t % s.sequence * s.head_width;
+    const int64_t angles = k.position_of(t, t % s.sequence) * s.head_width;
     for (int64_t head = 0; head < s.heads + 2 * s.kv_heads; ++head) {
       const bool turned = head < s.heads + s.kv_heads;
       for (int64_t j = 0; j < half; ++j) {
@@ -76,53 +91,59 @@ void run(const kernels::Rope& k) {
 
 void run(const kernels::Attention& k) {
   const AttentionShape& s = k.shape;
+  const AttentionGeometry g = k.geometry();
   const HostArray statistics(k.statistics, DType::f32);
 #pragma omp parallel for
   for (int64_t task = 0; task < s.samples * s.heads; ++task) {
-    const int64_t sample = task / s.heads, head = task % s.heads, key_head = s.heads + head / (s.heads / s.kv_heads);
-    const Sample qkv = qkv_sample(k.qkv, s, sample);
-    const Head queries = qkv.load(head), keys = qkv.load(key_head), values = qkv.load(key_head + s.kv_heads);
-    Head out = zeros(s);
+    const int64_t sample = task / s.heads, head = task % s.heads, kv_head = head / (s.heads / s.kv_heads);
+    const Sample kv = kv_sample(k.keys_and_values(), g, sample), result = out_sample(k.out, s, sample);
+    const Head queries = query_sample(k.qkv, g, sample).load(head);
+    const Head keys = kv.load(g.key_head(kv_head)), values = kv.load(g.value_head(kv_head));
+    Head out = result.zeros();
     for (int64_t i = 0; i < s.sequence; ++i) {
-      Vector scores(i + 1);
-      for (int64_t j = 0; j <= i; ++j) scores[j] = dot(queries[i], keys[j]) * score_scale(s);
+      const std::vector<int64_t> seen = visible_keys(g, sample, i);
+      Vector scores(seen.size());
+      for (size_t j = 0; j < seen.size(); ++j) scores[j] = dot(queries[i], keys[seen[j]]) * g.scale();
       const double normaliser = log_sum_exp(scores);
-      for (int64_t j = 0; j <= i; ++j) add_scaled(out[i], std::exp(scores[j] - normaliser), values[j]);
-      statistics.set(task * s.sequence + i, normaliser);
+      for (size_t j = 0; j < seen.size(); ++j) add_scaled(out[i], std::exp(scores[j] - normaliser), values[seen[j]]);
+      statistics.set(g.statistic(sample, head, i), normaliser);
     }
-    out_sample(k.out, s, sample).store(head, out);
+    result.store(head, out);
   }
 }
 
 void run(const kernels::AttentionBackward& k) {
   const AttentionShape& s = k.shape;
+  const AttentionGeometry g = k.geometry();
   const HostArray statistics(k.statistics, DType::f32);
   const int64_t group = s.heads / s.kv_heads;
+  const double scale = g.scale();
 #pragma omp parallel for
   for (int64_t task = 0; task < s.samples * s.kv_heads; ++task) {
-    const int64_t sample = task / s.kv_heads, kv_head = task % s.kv_heads, key_head = s.heads + kv_head;
-    const Sample qkv = qkv_sample(k.qkv, s, sample), dqkv = qkv_sample(k.dqkv, s, sample);
-    const Head keys = qkv.load(key_head), values = qkv.load(key_head + s.kv_heads);
-    Head dkeys = zeros(s), dvalues = zeros(s);
+    const int64_t sample = task / s.kv_heads, kv_head = task % s.kv_heads;
+    const Sample q = query_sample(k.qkv, g, sample), dq = query_sample(k.dqkv, g, sample);
+    const Sample kv = kv_sample(k.keys_and_values(), g, sample), dkv = kv_sample(k.dkeys_and_values(), g, sample);
+    const Head keys = kv.load(g.key_head(kv_head)), values = kv.load(g.value_head(kv_head));
+    Head dkeys = kv.zeros(), dvalues = kv.zeros();
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-      const Head queries = qkv.load(head), out = out_sample(k.out, s, sample).load(head);
+      const Head queries = q.load(head), out = out_sample(k.out, s, sample).load(head);
       const Head dout = out_sample(k.dout, s, sample).load(head);
-      Head dqueries = zeros(s);
+      Head dqueries = q.zeros();
       for (int64_t i = 0; i < s.sequence; ++i) {
-        const double normaliser = statistics[(sample * s.heads + head) * s.sequence + i];
+        const double normaliser = statistics[g.statistic(sample, head, i)];
         const double mean_dweight = dot(dout[i], out[i]);
-        for (int64_t j = 0; j <= i; ++j) {
-          const double weight = std::exp(dot(queries[i], keys[j]) * score_scale(s) - normaliser);
-          const double dscore = weight * (dot(dout[i], values[j]) - mean_dweight) * score_scale(s);
+        for (const int64_t j : visible_keys(g, sample, i)) {
+          const double weight = std::exp(dot(queries[i], keys[j]) * scale - normaliser);
+          const double dscore = weight * (dot(dout[i], values[j]) - mean_dweight) * scale;
           add_scaled(dvalues[j], weight, dout[i]);
           add_scaled(dkeys[j], dscore, queries[i]);
           add_scaled(dqueries[i], dscore, keys[j]);
         }
       }
-      dqkv.store(head, dqueries);
+      dq.store(head, dqueries);
     }
-    dqkv.store(key_head, dkeys);
-    dqkv.store(key_head + s.kv_heads, dvalues);
+    dkv.store(g.key_head(kv_head), dkeys);
+    dkv.store(g.value_head(kv_head), dvalues);
   }
 }
 

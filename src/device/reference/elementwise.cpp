@@ -35,6 +35,11 @@ void run(const kernels::Dropout& k) {
   }
 }
 
+void run(const kernels::Scale& k) {
+  const HostArray data(k.data, k.type);
+  for (int64_t i = 0; i < k.count; ++i) data.set(i, data[i] * k.factor);
+}
+
 void run(const kernels::AddChannels& k) {
   const HostArray in(k.in, k.shape.type), bias(k.bias, k.shape.type), out(k.out, k.shape.type);
 #pragma omp parallel for

@@ -47,11 +47,36 @@ void run(const kernels::CrossEntropy& k) {
     const double normaliser = log_sum_exp(k.log_sums ? of_shards : row);
     const bool ours = target >= first_class && target < first_class + k.columns;
     losses.set(r, ours ? normaliser - row[target - first_class] : 0);
+    const double z_weight = k.z_losses ? k.z_weight : 0;
+    if (k.z_losses) HostArray(k.z_losses, DType::f32).set(r, ours ? z_weight * normaliser * normaliser : 0);
     if (!k.step) continue;
+    const double weight = k.step.as<StepValues>()->target_weight * (k.weights ? k.weights.as<float>()[r] : 1.0);
     for (int64_t c = 0; c < k.columns; ++c) {
       const bool counts = target != unscored && first_class + c < k.classes;
-      const double gradient = counts ? std::exp(row[c] - normaliser) - (first_class + c == target ? 1 : 0) : 0;
-      logits.set(r * k.columns + c, gradient * k.step.as<StepValues>()->target_weight);
+      const double softmax = counts ? std::exp(row[c] - normaliser) : 0;
+      const double gradient = softmax * (1 + 2 * z_weight * normaliser) - (first_class + c == target ? 1 : 0);
+      logits.set(r * k.columns + c, counts ? gradient * weight : 0);
+    }
+  }
+}
+
+void run(const kernels::PreferenceLoss& k) {
+  const HostArray token_losses(k.token_losses, DType::f32), weights(k.weights, DType::f32);
+  for (int64_t pair = 0; pair < k.pairs; ++pair) {
+    const bool counts = k.scored.as<int32_t>()[pair] != unscored;
+    const auto put = [&](const Ref& result, double value) { HostArray(result, DType::f32).set(pair, counts ? value : 0); };
+    const int64_t chosen = pair * 2 * k.length, rejected = chosen + k.length;
+    double log_ratio = 0;
+    for (int64_t t = 0; t < k.length; ++t) log_ratio += token_losses[rejected + t] - token_losses[chosen + t];
+    const double margin = k.beta * (double{static_cast<float>(log_ratio)} - k.references.as<float>()[pair]);
+    put(k.log_ratios, log_ratio);
+    put(k.losses, log_sum_exp(std::vector{0.0, -margin}));
+    put(k.margins, margin);
+    put(k.hits, margin > 0 ? 1 : 0);
+    for (int64_t t = 0; k.weights && t < k.length; ++t) {
+      const double weight = counts ? k.beta / (1 + std::exp(margin)) : 0;
+      weights.set(chosen + t, weight);
+      weights.set(rejected + t, -weight);
     }
   }
 }

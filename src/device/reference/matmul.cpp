@@ -13,19 +13,21 @@ using PanelRow = std::array<double, panel_width>;
 
 std::vector<double> rows_of_a(const kernels::Matmul& k) {
   const HostArray a(k.a, k.in_type);
+  const int64_t pitch = k.stored_a().pitch;
   std::vector<double> rows(k.m * k.k);
 #pragma omp parallel for
   for (int64_t i = 0; i < k.m; ++i) {
-    for (int64_t p = 0; p < k.k; ++p) rows[i * k.k + p] = a[k.a_transposed ? p * k.m + i : i * k.k + p];
+    for (int64_t p = 0; p < k.k; ++p) rows[i * k.k + p] = a[k.a_transposed ? p * pitch + i : i * pitch + p];
   }
   return rows;
 }
 
 std::vector<PanelRow> panel_of_b(const kernels::Matmul& k, int64_t first, int64_t end) {
   const HostArray b(k.b, k.in_type);
+  const int64_t pitch = k.stored_b().pitch;
   std::vector<PanelRow> panel(k.k);
   for (int64_t p = 0; p < k.k; ++p) {
-    for (int64_t j = first; j < end; ++j) panel[p][j - first] = b[k.b_transposed ? j * k.k + p : p * k.n + j];
+    for (int64_t j = first; j < end; ++j) panel[p][j - first] = b[k.b_transposed ? j * pitch + p : p * pitch + j];
   }
   return panel;
 }
@@ -46,7 +48,8 @@ void run(const kernels::Matmul& k) {
         for (int64_t j = 0; j < panel_width; ++j) sums[j] += a[i * k.k + p] * b[p][j];
       }
       for (int64_t j = first; j < end; ++j) {
-        c.set(i * k.n + j, sums[j - first] + (k.bias ? bias[j] : 0) + (k.accumulate ? c[i * k.n + j] : 0));
+        const int64_t at = i * k.stored_c().pitch + j;
+        c.set(at, sums[j - first] + (k.bias ? bias[j] : 0) + (k.accumulate ? c[at] : 0));
       }
     }
   }

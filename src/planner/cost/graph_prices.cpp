@@ -104,7 +104,7 @@ StatePrice GraphPrices::state_price(TensorId parameter, const Sharding& sharding
                    .gather_seconds = transfer(CollectiveKind::all_gather, whole)};
   if (context_.trained.empty()) return price;
   if (!context_.trained[parameter]) {
-    price.optimizer = 0;  // A frozen tensor's master copy is on the host.
+    price.optimizer = 0;  // A frozen tensor's master copy, if it has one, is on the host.
     return price;
   }
   price.gradient_shards = bytes_of(wide) / ranks;

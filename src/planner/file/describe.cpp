@@ -45,10 +45,25 @@ int64_t checkpoint_bytes(const Graph& graph, const OptimizerSettings& optimizer)
   int64_t elements = 0;
   for (const StateTensor& state : graph.states) elements += state.stored ? element_count(state.stored->shape) : 0;
   for (const Parameter& parameter : graph.parameters) {
+    if (parameter.group == ParameterGroup::base) continue;
     const int64_t copies = 1 + std::ssize(slots_of(rule.get(), parameter.group));
     for (const Piece& piece : parameter.pieces) elements += copies * element_count(piece.shape);
   }
   return elements * size_of(DType::f32);
+}
+
+int64_t base_bytes(const Graph& graph) {
+  int64_t elements = 0;
+  for (const Parameter& parameter : graph.parameters) {
+    if (parameter.group != ParameterGroup::base) continue;
+    for (const Piece& piece : parameter.pieces) elements += element_count(piece.shape);
+  }
+  return elements * size_of(DType::f32);
+}
+
+double peak_rate(const PlannedModel& model) {
+  const Processor& device = model.rates.device;
+  return is_bf16(model.plan.compute) ? std::max(device.bf16_peak, device.bf16_rate) : std::max(device.fp32_peak, device.fp32_rate);
 }
 
 std::vector<std::string> describe_plan(const PlannedModel& model) {

@@ -91,9 +91,10 @@ std::string memory(const Json& plan) {
 std::string totals(const Json& plan) {
   const double step = plan["step_seconds"];
   const Json& inputs = plan["made_for"];
-  const double samples = inputs["batch_size"].get<double>() / step, tokens = inputs["sequence_length"];
-  std::vector<Row> rows = {{"step", fmt::format("{}, or {} {}/s", seconds(step), format_count(samples * tokens),
-                                                tokens > 1 ? "tokens" : "samples")}};
+  const double samples = inputs["batch_size"].get<double>() / step;
+  const double tokens = inputs["sequence_length"].get<double>() * (inputs.contains("train.objective") ? 2 : 1);
+  std::vector<Row> rows = {{"step", fmt::format("{}, or {} {}/s, at an MFU of {:.0f}%", seconds(step), format_count(samples * tokens),
+                                                tokens > 1 ? "tokens" : "samples", 100 * plan["mfu"].get<double>())}};
   std::vector<std::string> parts;
   for (const auto& [part, time] : plan["busy_seconds"].items()) {
     if (time > step / 1000) parts.push_back(fmt::format("{} {}", part, seconds(time)));
@@ -108,6 +109,7 @@ std::string totals(const Json& plan) {
   }
   const Json& disk = plan["peak_disk_bytes"];
   rows.push_back({"checkpoints", format_bytes(plan["checkpoint_bytes"]) + " each" +
+ (plan["base_bytes"] == 0 ? "" : ", the frozen base's " + format_bytes(plan["base_bytes"]) + " once") +
                                      (disk.is_null() ? "" : ", and at most " + format_bytes(disk) + " on disk")});
   return fmt::format("Time and disk, at {} rates\n",
                      plan["rates"] == "cluster file" ? "the cluster file's" : text(plan["rates"])) +

@@ -190,17 +190,23 @@ Json totals_of(const PlanRequest& request, const PlannedModel& model) {
   const std::vector<int>& nodes = request.resources.nodes;
   const auto node_count = static_cast<double>(std::set(nodes.begin(), nodes.end()).size());
   const int64_t bytes = checkpoint_bytes(model.compiled.graph, request.settings.optimizer);
+  const int64_t base = base_bytes(model.compiled.graph);
+  const Cost cost = model.compiled.graph.cost();
+  const double operations = (cost.forward + cost.backward) * static_cast<double>(request.settings.train.batch_size) /
+ static_cast<double>(model.plan.microbatch_size * model.plan.mesh.data());
   const auto on_disk = checkpoints_on_disk(request.settings.checkpoint, request.steps, model.step_seconds);
   const auto for_run = [&](double a_step) {
     return json_of(request.steps ? std::optional(static_cast<double>(*request.steps) * a_step) : std::nullopt);
   };
-  return {{"nodes", static_cast<int64_t>(node_count)},
+  return {{"mfu", operations / model.step_seconds / request.resources.ranks() / peak_rate(model)},
+ {"nodes", static_cast<int64_t>(node_count)},
           {"steps", request.steps ? Json(*request.steps) : Json()},
           {"total_seconds", for_run(model.step_seconds)},
           {"node_hours", for_run(model.step_seconds * node_count / 3600)},
           {"checkpoint_bytes", bytes},
+{"base_bytes", base},
           {"peak_disk_bytes",
-           on_disk ? Json(std::llround(std::min(*on_disk * static_cast<double>(bytes), 9e18))) : Json()}};
+           on_disk ? Json(std::llround(std::min(*on_disk * static_cast<double>(bytes), 9e18)) + base) : Json()}};
 }
 
 Json json_of(const PlacementOptions& options) {
@@ -227,9 +233,12 @@ Json inputs_of(const PlanRequest& request) {
   // The stored plan was sized for so much optimizer state.
   if (settings.optimizer.kind != OptimizerKind::adamw) inputs["momentum"] = settings.optimizer.momentum != 0;
   for (const auto& [key, value] : request.deck.resolved(request.architecture)) {
-    const bool matters = key.starts_with("parallel.") || key.starts_with("memory.") || key == "model.freeze";
+    const bool matters = key.starts_with("parallel.") || key.starts_with("memory.") || key == "model.freeze" ||
+                         (key.starts_with("lora.") && settings.lora.rank > 0) || key == "train.objective";
     if (matters && value != find_key(key)->fallback) inputs[key] = value;
   }
+  if (settings.data.packing == Packing::packed) inputs["data.packing"] = "packed";
+  if (settings.train.z_loss > 0) inputs["train.z_loss"] = true;
   // The cluster file's figures are stored in place of its path.
   if (request.resources.cluster) inputs["parallel.cluster"] = json_of(*request.resources.cluster);
   return inputs;

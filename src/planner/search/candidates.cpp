@@ -35,7 +35,7 @@ std::shared_ptr<PricedModel> priced(GraphPrices& prices, std::vector<Strategy> s
 
 // A network's sample counts as a token for each 256 of its input's elements.
 int64_t tokens_of_sample(const PlanRequest& request) {
-  if (request.architecture.family != Family::network) return request.settings.data.sequence_length;
+  if (request.architecture.family != Family::network) return request.settings.row_length();
   return ceil_divide(element_count(request.architecture.network.input_shape), 256);
 }
 

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "checks.hpp"
 #include "tessera/core/units.hpp"
 
@@ -5,11 +7,40 @@ namespace tessera::check {
 
 using namespace kernels;
 
-Kernels attentions(const AttentionShape& shape) {
-  return each_with_operands(Attention{.shape = shape}, AttentionBackward{.shape = shape});
+Kernels attentions(const AttentionShape& shape, const AttentionForm& form) {
+  return {Attention{.shape = shape, .qkv = present, .out = present, .statistics = present, .form = form},
+          AttentionBackward{.shape = shape,
+                            .qkv = present,
+                            .out = present,
+                            .statistics = present,
+                            .dout = present,
+                            .dqkv = present,
+                            .form = form,
+                            .dkv = form.kv}};
+}
+
+Rope rope(const AttentionShape& shape, bool inverse) {
+  return with_operands(Rope{.shape = shape, .inverse = inverse, .positions = omitted});
 }
 
 namespace {
+
+void add_attention_forms(Cases& cases, DType type) {
+  const AttentionShape tiny{3, 5, 2, 1, 6, type}, odd{3, 150, 4, 2, 8, type}, long_row{1, 1100, 1, 1, 16, type};
+  for (const AttentionShape& shape : {tiny, odd, {2, 256, 4, 1, 64, type}}) {
+    add(cases, with_operands(Rope{.shape = shape, .inverse = shape == odd, .position_limit = 300}));
+    add(cases, attentions(shape, {.positions = present}));
+    add(cases, attentions(shape, {.causal = false, .scale = 0.2F}));
+  }
+  add(cases, attentions(long_row, {.positions = present}));
+  add(cases, attentions({1, 530, 1, 1, 16, type}, {.window = 100}));
+  for (const int64_t window : {1, 37}) add(cases, attentions(odd, {.window = window}));
+  add(cases, attentions(odd, {.window = 20, .scale = 0.5F, .positions = present}));
+  add(cases, attentions({2, 70, 4, 2, 8, type}, {.causal = false, .kv = present, .keys = 33}));
+  add(cases, attentions({2, 70, 2, 1, 8, type}, {.kv = present, .keys = 300, .query_offset = present}));
+  add(cases, attentions({1, 100, 1, 1, 8, type},
+                        {.window = 90, .positions = present, .kv = present, .keys = 1100, .query_offset = present}));
+}
 
 void add_attention(Cases& cases, DType type) {
   const AttentionShape aligned{1, 32, 2, 1, 64, type};
@@ -25,13 +56,15 @@ void add_attention(Cases& cases, DType type) {
                                       {1, 530, 1, 1, 16, type},
                                       aligned}) {
     for (const Kernels& list :
-         {each_with_operands(Rope{.shape = shape}, Rope{.shape = shape, .inverse = true}), attentions(shape)}) {
+         {Kernels{rope(shape, false), rope(shape, true)}, attentions(shape)}) {
       add(cases, list);
       if (shape == aligned) add_unaligned(cases, list);
     }
   }
   const AttentionShape peaked{2, 150, 2, 1, 16, type};  // Its scores pass 88, where exp overflows in fp32.
   add(cases, attentions(peaked), 6);
+  add(cases, attentions(peaked, {.positions = present}), 6);
+  add_attention_forms(cases, type);
 }
 
 void add_attention_gradients(Cases& cases) {
@@ -41,8 +74,23 @@ void add_attention_gradients(Cases& cases) {
   cases.push_back({.kernel = attentions({1, 128, 6, 6, 64, DType::bf16}).back(), .gpu_workspace_bytes = 128 * KiB});
 }
 
-void attend(const AttentionBackward& k) {
-  run_reference(Attention{.shape = k.shape, .qkv = k.qkv, .out = k.out, .statistics = k.statistics});
+void attend(const AttentionBackward& k) { run_reference(k.forward()); }
+
+// The random positions become the lengths of documents. Every third is short, and so is the last.
+template <class K>
+void choose_documents(const K& k, Inputs& inputs) {
+  const int64_t keys = k.geometry().keys();
+  if (k.form.query_offset) inputs.set(k.form.query_offset, static_cast<int32_t>(keys - k.shape.sequence - 3));
+  if (!k.form.positions) return;
+  for (int64_t sample = 0; sample < k.shape.samples; ++sample) {
+    const std::span<int32_t> row = inputs.indices(k.form.positions).subspan(sample * keys, keys);
+    for (int64_t start = 0, document = sample; start < keys; ++document) {
+      const int64_t length = std::min<int64_t>(1 + row[start] % (document % 3 == 2 ? 3 : keys * 2 / 3), keys - start);
+      std::iota(row.begin() + start, row.begin() + start + length, 0);
+      start += length;
+    }
+    row.back() = 0;
+  }
 }
 
 template <class K>
@@ -59,11 +107,11 @@ Tolerance attention_tolerance(const K& k, const KernelCase& test, DType output) 
 Checks<Rope> checks(const Rope&) { return {.add_cases = in_each_type<add_attention>}; }
 
 Checks<Attention> checks(const Attention&) {
-  return {.add_cases = in_each_type<add_attention>, .tolerance = attention_tolerance};
+  return {.add_cases = in_each_type<add_attention>, .adjust_inputs = choose_documents, .tolerance = attention_tolerance};
 }
 
 Checks<AttentionBackward> checks(const AttentionBackward&) {
-  return {.add_cases = add_attention_gradients, .fill_saved = attend, .tolerance = attention_tolerance};
+  return {.add_cases = add_attention_gradients, .adjust_inputs = choose_documents, .fill_saved = attend, .tolerance = attention_tolerance};
 }
 
 }  // namespace tessera::check

@@ -63,7 +63,15 @@ void add_dropouts(Cases& cases, DType type) {
 
 void set_row_part(const Dropout& k, Inputs& inputs) { inputs.set(k.row_part, inputs.test().row_part); }
 
+void add_scales(Cases& cases, DType type) {
+  add_row_cases(cases, type, [](int64_t rows, int64_t columns, DType real) {
+    return each_with_operands(Scale{.count = rows * columns, .type = real, .factor = -1.7F});
+  });
+}
+
 }  // namespace
+
+Checks<Scale> checks(const Scale&) { return {.add_cases = in_each_type<add_scales>}; }
 
 Checks<Zero> checks(const Zero&) { return {.add_cases = add_zeros}; }
 Checks<Convert> checks(const Convert&) { return {.add_cases = in_each_type<add_elementwise>, .tolerance = exact}; }

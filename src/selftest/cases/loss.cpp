@@ -15,7 +15,8 @@ CrossEntropy cross_entropy(int64_t rows, int64_t columns, int64_t classes, DType
                                     .type = type,
                                     .step = step,
                                     .part = omitted,
-                                    .log_sums = omitted});
+                                    .log_sums = omitted,
+ .weights = omitted, .z_losses = omitted});
 }
 
 CrossEntropy shard_of(CrossEntropy local, int64_t parts) {
@@ -67,7 +68,24 @@ void add_cross_entropies(Cases& cases, DType type) {
   }
   add_unaligned(cases, cross_entropy(5, 48, 43, type));
   add_logit_shards(cases, type);
+  const CrossEntropy whole = cross_entropy(11, 320, 301, type);
+  for (const CrossEntropy& plain : {whole, shard_of(cross_entropy(11, 160, 301, type), 2)}) {
+    CrossEntropy weighted = plain, with_z = plain;
+    weighted.weights = with_z.z_losses = present;
+    with_z.z_weight = 0.03F;
+    for (const CrossEntropy& kernel : {weighted, with_z}) cases.push_back({.kernel = kernel, .part = plain.part ? 1 : 0});
+  }
 }
+
+void add_preference_losses(Cases& cases) {
+  for (const Ref weights : {omitted, present}) {
+    for (const int64_t length : {1, 7, 1500})
+      add(cases, with_operands(PreferenceLoss{.pairs = 9, .length = length, .beta = 0.1F, .weights = weights}));
+  }
+  add(cases, with_operands(PreferenceLoss{.pairs = 9, .length = 40, .beta = 1}), 20);  // Past the range of exp.
+}
+
+void choose_scored_pairs(const PreferenceLoss& k, Inputs& inputs) { vary_targets(inputs.indices(k.scored), 1); }
 
 void add_squared_errors(Cases& cases, DType type) {
   for (const Ref step : {omitted, present}) {
@@ -127,6 +145,10 @@ Checks<CrossEntropy> checks(const CrossEntropy&) {
           .adjust_inputs = choose_targets,
           .fill_saved = fill_log_sums,
           .tolerance = cross_entropy_tolerance};
+}
+
+Checks<PreferenceLoss> checks(const PreferenceLoss&) {
+  return {.add_cases = add_preference_losses, .adjust_inputs = choose_scored_pairs};
 }
 
 Checks<MeanSquaredError> checks(const MeanSquaredError&) {

@@ -47,7 +47,12 @@ void add_matmuls_of(Cases& cases, DType in, DType out) {
       accumulating.accumulate = true;
       add(cases, plain);
       add(cases, biased);
-      if (out == DType::f32) add(cases, accumulating);
+      add(cases, accumulating);
+      Matmul columns = accumulating;
+      columns.a_pitch = plain.stored_a().columns + (m == 7 ? 3 : 8);
+      columns.b_pitch = plain.stored_b().columns + 16;
+      columns.c_pitch = n + (form == 0 ? 1 : 24);
+      if (m > 5) add(cases, columns);
       if (m == 32 && form == 1) add_unaligned(cases, biased);
       if (m == 32 && form == 2 && out == DType::f32) add_unaligned(cases, accumulating);
     }

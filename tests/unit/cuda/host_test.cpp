@@ -256,9 +256,9 @@ TEST_CASE("Attention's grant is bounded, and lets both paths run", "[cuda]") {
 
   const AttentionShape shape{3, 2050, 4, 2, 64, DType::f32};
   std::vector<std::byte> memory(grant(shape, true));
-  const AttentionBlocks blocks(shape, {Ref::at(memory.data()), std::ssize(memory)}, true);
+  const AttentionBlocks blocks({shape}, {Ref::at(memory.data()), std::ssize(memory)}, true);
   CHECK(blocks.of_group({0, 3}, 0).front().queries == Range{0, 256});
-  CHECK_ERROR(failed, AttentionBlocks(shape, {Ref::at(memory.data()), 4096}, true), "workspace");
+  CHECK_ERROR(failed, AttentionBlocks({shape}, {Ref::at(memory.data()), 4096}, true), "workspace");
 }
 
 }  // namespace tessera::cuda

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <numeric>
 #include <string>
@@ -25,18 +27,19 @@ std::vector<Token> counting(int64_t count) {
 
 inline TokenData open_tokens(const std::vector<std::string>& patterns, DataFormat format = DataFormat::automatic,
                              int64_t length = 3, int64_t vocab_size = 1 << 30) {
-  return {"data.train", patterns, format, length, vocab_size};
+  return TokenData({"data.train", patterns, format, length, vocab_size});
 }
 
 inline TokenData open_packed(const std::vector<std::string>& patterns, Packing packing) {
-  return {"data.train", patterns, DataFormat::automatic, 3, 1 << 30, packing};
+  return TokenData({"data.train", patterns, DataFormat::automatic, 3, 1 << 30, packing});
 }
 
 // The inputs, then the targets.
 inline Tokens sample_of(const TokenData& data, int64_t sample) {
-  const int64_t length = data.sequence_length();
-  Tokens both(2 * length);
-  data.read(sample, std::span(both).first(length), std::span(both).last(length));
+  Batch batch = data.padding(1);
+  data.fill(std::array{BatchSlot{sample, &batch, 0}}, {});
+  Tokens both = batch.feed<int32_t>("tokens");
+  std::ranges::copy(batch.feed<int32_t>("targets"), std::back_inserter(both));
   return both;
 }
 

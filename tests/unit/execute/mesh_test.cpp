@@ -40,7 +40,7 @@ Graph open_graph() {
       graph.add_state("seen", {{positions, hidden}, DType::f32}, Piece{"seen", {positions, hidden}, 1});
   const TensorId y = add_total(graph, "total", sum, Summation::all_reduce, seen);
   graph.begin_section("head");
-  ops::output_head(graph, "loss", y, matrix("head"), hidden, MiB);
+  ops::output_head(graph, "loss", y, matrix("head"), {hidden, MiB});
   return graph;
 }
 
@@ -99,13 +99,12 @@ void check_same_tensors(const std::filesystem::path& file, const ModelState& who
       std::vector<float> expected(element_count(whole.tensors()[tensor].shape));
       whole.read(tensor, slot, {0, std::ssize(expected)}, expected);
       double error = 0, size = 0;
-      auto next = expected.begin();
-      reader.stream(group_of(slot) + whole.tensors()[tensor].name, [&](std::span<const float> values) {
-        for (const float value : values) {
-          error += std::pow(value - *next, 2);
-          size += std::pow(*next++, 2);
-        }
-      });
+      std::vector<float> stored(expected.size());
+      reader.read(group_of(slot) + whole.tensors()[tensor].name, 0, stored);
+      for (size_t index = 0; index < stored.size(); ++index) {
+        error += std::pow(stored[index] - expected[index], 2);
+        size += std::pow(expected[index], 2);
+      }
       CHECK(std::sqrt(error / size) < 1e-5);
     }
   }

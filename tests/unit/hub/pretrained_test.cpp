@@ -40,7 +40,7 @@ std::string safetensors_of(const std::vector<Raw>& tensors) {
 
 FakeState load(const fs::path& source, const std::vector<StoredTensor>& tensors) {
   FakeState state(tensors, {weights_slot});
-  load_pretrained_weights(source, state, Job::world());
+  load_pretrained_weights({.init_from = source}, {}, Family::llama, state, Job::world());
   return state;
 }
 
@@ -82,7 +82,7 @@ TEST_CASE("a tensor larger than the staging loads in pieces, into any sharding",
   });
   for (const unsigned seed : {1, 2}) {
     FakeState state({{"a", {1100, 999}}}, {weights_slot}, seed);
-    load_pretrained_weights(folder.path(), state, Job::world());
+    load_pretrained_weights({.init_from = folder.path()}, {}, Family::llama, state, Job::world());
     CHECK(state.is_filled());
   }
 }
@@ -132,14 +132,13 @@ TEST_CASE("a head is tied only if it equals the embedding", "[hub]") {
   CHECK_ERROR(bad_input, load(folder.path(), {{"transformer.wte.weight", {2}}}), "lm_head.weight differs");
 }
 
-TEST_CASE("an adapter is refused, alone or beside a model", "[hub]") {
+TEST_CASE("a part of an adapter is never passed over, alone or beside a model", "[hub]") {
   for (const char* name : {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}) {
     const SharedDirectory folder;
     write_file_atomically(folder / name, "{}");
-    CHECK_ERROR(bad_input, supplied_architecture(folder.path(), true), name, "merge_and_unload");
-    CHECK_ERROR(bad_input, read_pretrained_architecture(folder.path()), name, "merge_and_unload");
+    CHECK_ERROR(bad_input, supplied_architecture({.init_from = folder.path()}, true), "adapter");
     write_file_atomically(folder / "config.json", R"({"model_type":"gpt2"})");
-    CHECK_ERROR(bad_input, read_pretrained_architecture(folder.path()), name, "merge_and_unload");
+    CHECK_ERROR(bad_input, supplied_architecture({.init_from = folder.path()}, false), "adapter_config.json");
   }
 }
 
@@ -191,8 +190,8 @@ TEST_CASE("a source that is no usable folder says what would work", "[hub]") {
   const SharedDirectory folder;
   CHECK_ERROR(bad_input, read_pretrained_architecture("openai-community/gpt2"), "model.init_from", "download");
   CHECK_ERROR(bad_input, read_pretrained_architecture(folder.path()), "has no config.json");
-  CHECK_ERROR(bad_input, supplied_architecture(folder.path(), false), "has no config.json");
-  CHECK(!supplied_architecture(folder.path(), true));
+  CHECK_ERROR(bad_input, supplied_architecture({.init_from = folder.path()}, false), "has no config.json");
+  CHECK(!supplied_architecture({.init_from = folder.path()}, true));
   write_file_atomically(folder / "pytorch_model.bin", "pickle");
   CHECK_ERROR(bad_input, load(folder.path(), {}), "pytorch_model.bin", "save_pretrained");
   CHECK_ERROR(bad_input, read_pretrained_architecture(folder / "pytorch_model.bin"), "HDF5");
@@ -239,14 +238,14 @@ TEST_CASE("an export loads again, exactly in fp32 and rounded to nearest even in
   // Ties go down to 1 and up to 1 + 2^-6; the others go to the nearer neighbour.
   model.state.write(1, weights_slot, {0, 5}, std::vector<float>{0x1.01p0, 0x1.03p0, 0x1.010002p0, -0x1.02fffep0, 0});
   const fs::path checkpoint = model.save({});
-  export_model(checkpoint, model.folder, DType::f32);
+  export_model(checkpoint, model.folder);
   for (const fs::path& source : {model.folder, checkpoint}) {
     const FakeState loaded = load(source, model.state.tensors());
     CHECK(loaded.values(0) == model.state.values(0));
     CHECK(loaded.values(1) == model.state.values(1));
     CHECK(read_pretrained_architecture(source) == architecture_of(sample_header(1).deck, layer_kinds()));
   }
-  export_model(checkpoint, model.folder, DType::bf16);
+  export_model(checkpoint, model.folder, {DType::bf16});
   CHECK(load(model.folder, model.state.tensors()).values(1) == std::vector<float>{1, 0x1.04p0, 0x1.02p0, -0x1.02p0, 0});
   CHECK(SafetensorsFile(model.folder / single_weights_file).metadata().at("format") == "pt");
 }
@@ -256,21 +255,21 @@ TEST_CASE("an export writes named templates in its own folder only", "[hub]") {
   const fs::path templates = model.folder / "additional_chat_templates";
   const fs::path checkpoint =
       model.save({{"tokenizer.json", "{}"}, {"additional_chat_templates/a %20\xff.jinja", "a"}});
-  for (int turn = 0; turn < 2; ++turn) export_model(checkpoint, model.folder, DType::f32);
+  for (int turn = 0; turn < 2; ++turn) export_model(checkpoint, model.folder);
   CHECK(names_in(templates) == Names{"a %20\xff.jinja"});
   write_file_atomically(templates / "tool_use.jinja", "theirs");
-  CHECK_ERROR(bad_input, export_model(checkpoint, model.folder, DType::f32), "tool_use.jinja, which is not from");
+  CHECK_ERROR(bad_input, export_model(checkpoint, model.folder), "tool_use.jinja, which is not from");
   fs::remove_all(templates);
   fs::create_directory_symlink(model.run.path(), templates);
-  CHECK_ERROR(bad_input, export_model(checkpoint, model.folder, DType::f32), "additional_chat_templates, which");
+  CHECK_ERROR(bad_input, export_model(checkpoint, model.folder), "additional_chat_templates, which");
 }
 
 TEST_CASE("an export replaces an earlier one and nothing else", "[hub]") {
   const Exportable model;
-  export_model(model.save({{"vocab.json", "old"}, {"run.sh", "not a model file"}}), model.folder, DType::f32);
+  export_model(model.save({{"vocab.json", "old"}, {"run.sh", "not a model file"}}), model.folder);
   write_file_atomically(model.folder / "README.md", "mine");
   const fs::path checkpoint = model.save({{"tokenizer.json", "new"}});
-  export_model(checkpoint, model.folder, DType::f32);
+  export_model(checkpoint, model.folder);
   const Names exported{"README.md", "config.json", "model.safetensors", "tokenizer.json"};
   CHECK(names_in(model.folder) == exported);
   CHECK(read_file(model.folder / "tokenizer.json") == "new");
@@ -279,18 +278,18 @@ TEST_CASE("an export replaces an earlier one and nothing else", "[hub]") {
     for (const char* name : {weights_index_file, "pytorch_model.bin", "vocab.json", "chat_template.jinja",
                              "generation_config.json", "additional_chat_templates"}) {
       write_file_atomically(model.folder / name, "theirs");
-      CHECK_ERROR(bad_input, export_model(checkpoint, model.folder, DType::f32), name, "not from a Tessera export");
+      CHECK_ERROR(bad_input, export_model(checkpoint, model.folder), name, "not from a Tessera export");
       fs::remove(model.folder / name);
     }
   }
   SECTION("weights that another program has saved over it are refused") {
     write_file_atomically(model.folder / single_weights_file, safetensors_of({pair_named("a")}));
-    CHECK_ERROR(bad_input, export_model(checkpoint, model.folder, DType::f32), "model.safetensors");
+    CHECK_ERROR(bad_input, export_model(checkpoint, model.folder), "model.safetensors");
   }
   SECTION("a damaged checkpoint leaves it as it was") {
     const std::string weights = read_file(model.folder / single_weights_file);
     damage_weights(checkpoint);
-    CHECK_ERROR(bad_input, export_model(checkpoint, model.folder, DType::bf16), "/parameters/b is damaged");
+    CHECK_ERROR(bad_input, export_model(checkpoint, model.folder, {DType::bf16}), "/parameters/b is damaged");
     CHECK((read_file(model.folder / single_weights_file) == weights));
   }
   CHECK(names_in(model.folder) == exported);

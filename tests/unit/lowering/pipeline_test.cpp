@@ -35,7 +35,7 @@ Graph skipping_graph(int sections) {
                                ops::activation(graph, "gelu", mixed, ops::ActivationFunction::gelu_tanh)));
   }
   graph.begin_section("head");
-  ops::output_head(graph, "loss", ops::add(graph, "long skip", results.front(), results.back()), table, width, MiB);
+  ops::output_head(graph, "loss", ops::add(graph, "long skip", results.front(), results.back()), table, {width, MiB});
   return graph;
 }
 

@@ -202,8 +202,12 @@ class OpCheck {
     }
     if (type.dtype != DType::i32) return noise(type.elements());
     Values ids(type.elements());
-    const int lowest = graph_.tensors[tensor].name == "targets" ? unscored : 0;
+    const std::string& name = graph_.tensors[tensor].name;
+    const int lowest = name == "targets" || name == "scored" ? unscored : 0;
     std::ranges::generate(ids, [&] { return std::uniform_int_distribution<int>(lowest, classes - 1)(random_); });
+    // About every fourth token starts a document.
+    for (int64_t index = 0; name == "positions" && index < std::ssize(ids); ++index)
+      ids[index] = index % type.columns() == 0 || ids[index] < 3 ? 0 : ids[index - 1] + 1;
     return ids;
   }
 
@@ -275,7 +279,7 @@ class OpCheck {
       const int term = context.mesh.position(summed, context.rank);
       for (double& value : part) value *= term > 0 ? -0.25 : 0.75 + 0.25 * context.mesh.size(summed);
       const auto length =
-          graph_.tensors[tensor].name == "order" ? static_cast<size_t>(graph_.type(tensor).columns()) : 0;
+          graph_.tensors[tensor].name.ends_with(".order") ? static_cast<size_t>(graph_.type(tensor).columns()) : 0;
       for (size_t first = 0; length > 0 && first < part.size(); first += length) {
         const Values ids = at.read(at.input(0));
         const std::span sample = std::span(part).subspan(first, length);

@@ -38,7 +38,7 @@ TEST_CASE("op: embedding derives an order that is a stable sort by token", "[ops
   for (const uint32_t vocabulary : {1, 2, 256, 2049, 50257, 1 << 30}) {
     std::vector<int32_t> ids(1000), order(1000), expected(1000);
     for (int32_t& id : ids) id = static_cast<int32_t>(random() % 300 * 2654435761U % vocabulary);
-    graph.find_feed(graph.feed("order"))->derive(ids, order);
+    graph.find_feed(graph.feed("tokens.order"))->derive(ids, order);
     std::iota(expected.begin(), expected.end(), 0);
     std::ranges::stable_sort(expected, {}, [&](int32_t index) { return ids[index]; });
     CHECK(order == expected);
@@ -142,20 +142,24 @@ TEST_CASE("op: dropout", "[ops]") {
   });
 }
 
-TEST_CASE("op: rope", "[ops]") {
+TEST_CASE("op: rope, by index and by a feed of positions", "[ops]") {
   constexpr double theta = 37;
   constexpr int64_t half = heads.width / 2;
-  OneOp graph(sequence);
-  ops::rope(graph, "op", graph.activation(qkv_width),
-            ops::rope_table(graph, sequence, std::array{1.0, 1 / std::sqrt(theta)}), heads);
-  check_op(graph, [&](const std::vector<Values>& in) {
-    return matrix(tokens, qkv_width, [&](int64_t t, int64_t c) {
-      const double* x = &in[0][t * qkv_width + c];
-      if (c >= 36 * heads.width) return *x;
-      const double angle = static_cast<double>(t % sequence) / std::pow(theta, static_cast<double>(c % half) / half);
-      return *x * std::cos(angle) + (c % heads.width < half ? -x[half] : x[-half]) * std::sin(angle);
+  for (const bool packed : {false, true}) {
+    OneOp graph(sequence);
+    const TensorId qkv = graph.activation(qkv_width);
+    const TensorId table = ops::rope_table(graph, sequence, std::array{1.0, 1 / std::sqrt(theta)});
+    ops::rope(graph, "op", qkv, table, heads, packed ? ops::position_feed(graph, sequence) : no_tensor);
+    check_op(graph, [&](const std::vector<Values>& in) {
+      return matrix(tokens, qkv_width, [&](int64_t t, int64_t c) {
+        const double* x = &in[0][t * qkv_width + c];
+        if (c >= 36 * heads.width) return *x;
+        const double position = packed ? in[2][t] : static_cast<double>(t % sequence);
+        const double angle = position / std::pow(theta, static_cast<double>(c % half) / half);
+        return *x * std::cos(angle) + (c % heads.width < half ? -x[half] : x[-half]) * std::sin(angle);
+      });
     });
-  });
+  }
 }
 
 TEST_CASE("op: qk_norm", "[ops]") {
@@ -173,23 +177,78 @@ TEST_CASE("op: qk_norm", "[ops]") {
   });
 }
 
+namespace {
+
+// `keys_of` gives the tokens that a token sees.
+Values plain_attention(const Values& qkv, double scale, const std::function<Range(int64_t)>& keys_of) {
+  return matrix(tokens, 24 * heads.width, [&](int64_t t, int64_t c) {
+    const int64_t head = c / heads.width;
+    const Range keys = keys_of(t);
+    const auto at = [&](int64_t token, int64_t h, int64_t d) { return qkv[token * qkv_width + h * heads.width + d]; };
+    const auto weight = [&](int64_t key) {
+      return std::exp(scale * sum(heads.width, [&](int64_t d) { return at(t, head, d) * at(keys.begin + key, 24 + head / 2, d); }));
+    };
+    return sum(keys.size(), [&](int64_t key) { return weight(key) * at(keys.begin + key, 36 + head / 2, c % heads.width); }) /
+           sum(keys.size(), weight);
+  });
+}
+
+double log_sum_of(const std::vector<Values>& in, int64_t token) {
+  return std::log(sum(classes, [&](int64_t v) {
+    return std::exp(sum(width, [&](int64_t i) { return in[0][token * width + i] * in[1][v * width + i]; }));
+  }));
+}
+
+double cross_entropy_of(const std::vector<Values>& in, int64_t token) {
+  const int64_t target = std::lround(in[2][token]);
+  if (target == unscored) return 0;
+  return log_sum_of(in, token) - sum(width, [&](int64_t i) { return in[0][token * width + i] * in[1][target * width + i]; });
+}
+
+}  // namespace
+
 TEST_CASE("op: attention", "[ops]") {
   OneOp graph(sequence);
   ops::attention(graph, "op", graph.activation(qkv_width), heads);
   check_op(graph, [](const std::vector<Values>& in) {
-    return matrix(tokens, 24 * heads.width, [&](int64_t t, int64_t c) {
-      const int64_t head = c / heads.width;
-      const auto at = [&](int64_t token, int64_t h, int64_t d) {
-        return in[0][token * qkv_width + h * heads.width + d];
+    return plain_attention(in[0], 0.5, [](int64_t t) { return Range{t - t % sequence, t + 1}; });
+  });
+}
+
+TEST_CASE("op: attention within documents and a window", "[ops]") {
+  OneOp graph(sequence);
+  const TensorId qkv = graph.activation(qkv_width);
+  ops::attention(graph, "op", qkv, heads, {.window = 4, .positions = ops::position_feed(graph, sequence)});
+  check_op(graph, [](const std::vector<Values>& in) {
+    return plain_attention(in[0], 0.5, [&](int64_t t) { return Range{t - std::min<int64_t>(std::lround(in[1][t]), 3), t + 1}; });
+  });
+}
+
+TEST_CASE("op: attention that is not causal, with a scale of its own", "[ops]") {
+  OneOp graph(sequence);
+  ops::attention(graph, "op", graph.activation(qkv_width), heads, {.causal = false, .scale = 0.25});
+  check_op(graph, [](const std::vector<Values>& in) {
+    return plain_attention(in[0], 0.25, [](int64_t t) { return Range{t - t % sequence, t - t % sequence + sequence}; });
+  });
+}
+
+TEST_CASE("op: adapted_linear, with adapters on the first and the last of three projections", "[ops]") {
+  constexpr int64_t rank = 2, out = 48;
+  OneOp graph(sequence);
+  const TensorId x = graph.activation(width), weight = graph.weight({out, width}), down = graph.weight({2 * rank, width});
+  const TensorId first = graph.weight({24, rank}), last = graph.weight({12, rank});
+  ops::adapted_linear(graph, "op", x, weight, ops::WeightOrder::out_in, {2, 1, 1},
+                      {.groups = {{down, {{first, {0, 1}}, {last, {2, 3}}}}}, .scale = 1.5});
+  check_op(graph, [](const std::vector<Values>& in) {
+    return matrix(tokens, out, [&](int64_t t, int64_t o) {
+      const auto times_x = [&](const Values& rows, int64_t row) {
+        return sum(width, [&](int64_t i) { return in[0][t * width + i] * rows[row * width + i]; });
       };
-      const auto weight = [&](int64_t back) {
-        const double score =
-            sum(heads.width, [&](int64_t d) { return at(t, head, d) * at(t - back, 24 + head / 2, d); });
-        return std::exp(score / std::sqrt(heads.width));
-      };
-      const int64_t seen = t % sequence + 1;
-      return sum(seen, [&](int64_t back) { return weight(back) * at(t - back, 36 + head / 2, c % heads.width); }) /
-             sum(seen, weight);
+      const double adapter = sum(rank, [&](int64_t r) {
+        if (o < 24) return in[3][o * rank + r] * times_x(in[2], r);
+        return o < 36 ? 0 : in[4][(o - 36) * rank + r] * times_x(in[2], rank + r);
+      });
+      return times_x(in[1], o) + 1.5 * adapter;
     });
   });
 }
@@ -197,16 +256,9 @@ TEST_CASE("op: attention", "[ops]") {
 TEST_CASE("op: output_head, over several blocks and with padded classes", "[ops]") {
   constexpr int64_t long_sequence = 36;
   OneOp graph(long_sequence);
-  ops::output_head(graph, "op", graph.activation(width), graph.weight({classes + 13, width}), classes, 1);
+  ops::output_head(graph, "op", graph.activation(width), graph.weight({classes + 13, width}), {classes, 1});
   check_op(graph, [](const std::vector<Values>& in) {
-    return Values{sum(samples * long_sequence, [&](int64_t t) {
-      const auto logit = [&](int64_t v) {
-        return sum(width, [&](int64_t i) { return in[0][t * width + i] * in[1][v * width + i]; });
-      };
-      const int64_t target = std::lround(in[2][t]);
-      if (target == unscored) return 0.0;
-      return std::log(sum(classes, [&](int64_t v) { return std::exp(logit(v)); })) - logit(target);
-    })};
+    return Values{sum(samples * long_sequence, [&](int64_t t) { return cross_entropy_of(in, t); })};
   });
 }
 

@@ -113,7 +113,7 @@ TEST_CASE("Several tensors may cross a cut, and one may skip a stage", "[pipelin
   const TensorId mixed = ops::linear(graph, "mixed", sum, table, ops::WeightOrder::out_in);
   graph.begin_section("third");
   const TensorId joined = ops::add(graph, "joined", ops::add(graph, "skipped", mixed, skip), right);
-  ops::output_head(graph, "loss", joined, table, 8, MiB);
+  ops::output_head(graph, "loss", joined, table, {8, MiB});
 
   const auto [stages, shared] = stage_policy(graph, Starts{0, 1, 2});
   CHECK(stages[0].outputs == Ids{skip, left, right});

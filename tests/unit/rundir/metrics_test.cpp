@@ -13,12 +13,12 @@ namespace {
 
 constexpr const char* columns =
     "step,loss,grad_norm,learning_rate,step_seconds,samples_per_second,validation_loss,tokens_per_second,scored_"
-    "targets,accuracy,validation_accuracy";
+    "targets,accuracy,validation_accuracy,tokens_seen,margin,validation_margin,z_loss";
 
 // With a row for each of these steps.
 std::string table(std::initializer_list<int> steps, const char* end = "\n") {
   std::string text = fmt::format("{}{}", columns, end);
-  for (const int step : steps) text += fmt::format("{},0,0,0,0,0,,,0,,{}", step, end);
+  for (const int step : steps) text += fmt::format("{},0,0,0,0,0,,,0,,,,,,{}", step, end);
   return text;
 }
 
@@ -139,10 +139,20 @@ TEST_CASE("an earlier version's file gets the new columns, and its last row can 
   const std::string old_columns(columns, std::string_view(columns).find(",accuracy"));
   const std::string file = folder.write("metrics.csv", old_columns + "\n1,2,3,4,5,6,,8,9\n2,2,3,4,5,6,,8,9\n3,2,3\n");
   MetricsFile metrics(file, 2);
-  metrics.set_validation(0.5, 0.25);
+  metrics.set_validation({0.5, 0.25});
   metrics.append({.step = 3});
-  CHECK(read_file(file) == table({}) + "1,2,3,4,5,6,,8,9,,\n2,2,3,4,5,6,0.5,8,9,,0.25\n3,0,0,0,0,0,,,0,,\n");
+  CHECK(read_file(file) == table({}) + "1,2,3,4,5,6,,8,9,,,,,,\n2,2,3,4,5,6,0.5,8,9,,0.25,,,,\n3,0,0,0,0,0,,,0,,,,,,\n");
   CHECK_ERROR(bad_input, MetricsFile(folder.write("metrics.csv", "step,loss\n1,2\n"), 0), "move it away");
+}
+
+TEST_CASE("the columns of validation entries are added, and never taken away", "[rundir]") {
+  const TemporaryFolder folder;
+  const std::string file = folder.write("metrics.csv", table({1}));
+  MetricsFile(file, 1, 2).append({.step = 2, .validation = ValidationMetrics{.loss = 3, .entry_losses = {{}, 4}}});
+  MetricsFile(file, 2, 0).append({.step = 3});
+  CHECK(read_file(file) == std::string(columns) + ",validation_loss_1,validation_loss_2\n1,0,0,0,0,0,,,0,,,,,,,,\n" +
+                               "2,0,0,0,0,0,3,,0,,,,,,,,4\n3,0,0,0,0,0,,,0,,,,,,,,\n");
+  CHECK(!std::filesystem::exists(file + ".old"));
 }
 
 TEST_CASE("a metrics file that is right, or is not ours, is left untouched", "[rundir]") {

@@ -43,26 +43,30 @@ struct Patch {
   Range keys;
   int64_t key_row;  // Where the copies of those keys and their values start.
   int64_t first_query, queries;
+  bool follows;  // Whether the tile has had a patch before. Its first one has all its queries.
 };
 
 // What both directions do with a run of tasks, in one thread's part of the workspace.
 template <class T>
 class Tiles {
  public:
-  Tiles(const kernels::AttentionShape& shape, const Ref& qkv, const AttentionLayout& layout, float* space)
-      : width(shape.head_width),
-        scale(1 / std::sqrt(static_cast<float>(width))),
-        shape_(shape),
-        qkv_(qkv),
+  template <class K>
+  Tiles(const K& k, const AttentionLayout& layout, float* space)
+      : width(k.shape.head_width),
+        scale(k.form.scale != 0 ? k.form.scale : 1 / std::sqrt(static_cast<float>(width))),
+        geometry_(k.geometry()),
+        qkv_(k.qkv),
+        kv_(k.keys_and_values()),
         layout_(layout),
         space_(space) {}
 
   void begin(const Task& task) {
-    const int64_t key_head = shape_.heads + task.head / (shape_.heads / shape_.kv_heads);
-    const bool held = key_head == key_head_ && task.sample == task_.sample;
+    const int64_t kv_head = task.head / (shape().heads / shape().kv_heads);
+    const bool held = kv_head == kv_head_ && task.sample == task_.sample;
     task_ = task;
-    key_head_ = key_head;
+    kv_head_ = kv_head;
     if (!held) copy_keys({0, layout_.held_keys});
+    for (int64_t q = 0; q < count(); ++q) first_seen_[q] = static_cast<int>(keys_seen(q).begin);
     stage(width, count(), Factor<T>{in_qkv(qkv_), true}, columns(layout_.query_columns));
   }
 
@@ -74,31 +78,29 @@ class Tiles {
   Matrix<float> columns(int64_t array, int64_t first = 0) const { return {space_ + array + first, query_tile}; }
 
   // The task's queries in a tensor shaped like qkv or like out.
-  Matrix<T> in_qkv(const Ref& qkv) const { return head_of(qkv, shape_.qkv_width(), task_.head, task_.queries.begin); }
-  Matrix<T> in_out(const Ref& out) const { return head_of(out, shape_.out_width(), task_.head, task_.queries.begin); }
-  float* in_statistics(const Ref& statistics) const {
-    return statistics.as<float>() + (task_.sample * shape_.heads + task_.head) * shape_.sequence + task_.queries.begin;
+  Matrix<T> in_qkv(const Ref& qkv) const { return queries_of(qkv, geometry_.query_pitch()); }
+  Matrix<T> in_out(const Ref& out) const { return queries_of(out, shape().out_width()); }
+  float& statistic(const Ref& statistics, int64_t query) const {
+    return statistics.as<float>()[geometry_.statistic(task_.sample, task_.head, task_.queries.begin + query)];
   }
 
-  // Calls body(patch, its masked scores, not yet scaled) until each query has met the keys that it sees.
+  // Calls body(patch, its masked scores, not yet scaled) until each query has met the keys that it sees. Keys that
+  // none of them sees, such as those of earlier documents, cost nothing.
   template <class Body>
   void for_patches(const Body& body) const {
+    const Range all = {first_seen_[0], keys_seen(count() - 1).end};
+    const int64_t diagonal = keys_seen(0).end - 1;
     // Only the later half of the queries sees the last keys.
-    const int64_t middle = std::min(task_.queries.begin + query_tile / 2, task_.queries.end);
-    for (int64_t first = 0; first < task_.queries.end;) {
+    const int64_t middle = geometry_.form.causal ? std::min(diagonal + query_tile / 2, all.end) : all.end;
+    for (int64_t first = all.begin; first < all.end;) {
       const int64_t skipped = first < middle ? 0 : query_tile / 2;
-      const int64_t end = first < middle ? std::min(first + key_tile, middle) : task_.queries.end;
-      const Patch patch{{first, end}, std::min(first, layout_.held_keys), skipped, count() - skipped};
+      const int64_t end = std::min((first / key_tile + 1) * key_tile, first < middle ? middle : all.end);
+      const Patch patch{{first, end}, std::min(first, layout_.held_keys), skipped, count() - skipped, first > all.begin};
       if (first >= layout_.held_keys) copy_keys(patch.keys);
       const Matrix<float> scores = columns(layout_.scores, skipped);
       multiply(patch.keys.size(), patch.queries, width, {rows(layout_.keys, patch.key_row)},
                columns(layout_.query_columns, skipped), {}, scores);
-      const int64_t earliest = task_.queries.begin + skipped;
-      for (int64_t key = std::max(first, earliest); key < end; ++key) {
-        for_lanes(query_tile / 2, [row = scores[key - first], masked = static_cast<int>(key - earliest)](int64_t q) {
-          row[q] = static_cast<int>(q) < masked ? -infinity : row[q];
-        });
-      }
+      if (geometry_.form.causal) mask(patch, diagonal + skipped, scores);
       body(patch, scores);
       first = end;
     }
@@ -108,22 +110,47 @@ class Tiles {
   const float scale;
 
  private:
+  const kernels::AttentionShape& shape() const { return geometry_.shape; }
+  Range keys_seen(int64_t query) const { return geometry_.keys_seen(task_.sample, task_.queries.begin + query); }
+
+  // `earliest` is the key at which the patch's first query stands.
+  void mask(const Patch& patch, int64_t earliest, Matrix<float> scores) const {
+    const auto [first, end] = patch.keys;
+    for (int64_t key = std::max(first, earliest); key < end; ++key) {
+      for_lanes(query_tile / 2, [row = scores[key - first], masked = static_cast<int>(key - earliest)](int64_t q) {
+        row[q] = static_cast<int>(q) < masked ? -infinity : row[q];
+      });
+    }
+    const int* seen = first_seen_ + patch.first_query;
+    for (int64_t key = first; key < std::min<int64_t>(end, first_seen_[count() - 1]); ++key) {
+      for_lanes(patch.queries, [seen, row = scores[key - first], own = static_cast<int>(key)](int64_t q) {
+        row[q] = own < seen[q] ? -infinity : row[q];
+      });
+    }
+  }
+
   void copy_keys(Range keys) const {
-    const int64_t row = std::min(keys.begin, layout_.held_keys), value_head = key_head_ + shape_.kv_heads;
-    convert(keys.size(), width, head_of(qkv_, shape_.qkv_width(), key_head_, keys.begin), rows(layout_.keys, row));
-    convert(keys.size(), width, head_of(qkv_, shape_.qkv_width(), value_head, keys.begin), rows(layout_.values, row));
+    const auto copy = [&](int64_t head, int64_t array) {
+      const Matrix<T> kv{kv_.as<T>(), geometry_.kv_pitch()};
+      convert(keys.size(), width, kv.from(task_.sample * geometry_.keys() + keys.begin, head * width),
+              rows(array, std::min(keys.begin, layout_.held_keys)));
+    };
+    copy(geometry_.key_head(kv_head_), layout_.keys);
+    copy(geometry_.value_head(kv_head_), layout_.values);
   }
 
-  Matrix<T> head_of(const Ref& tensor, int64_t stride, int64_t head, int64_t position) const {
-    return Matrix<T>{tensor.as<T>(), stride}.from(task_.sample * shape_.sequence + position, head * width);
+  Matrix<T> queries_of(const Ref& tensor, int64_t pitch) const {
+    const int64_t token = task_.sample * shape().sequence + task_.queries.begin;
+    return Matrix<T>{tensor.as<T>(), pitch}.from(token, task_.head * width);
   }
 
-  const kernels::AttentionShape& shape_;
-  const Ref& qkv_;
+  const kernels::AttentionGeometry geometry_;
+  const Ref qkv_, kv_;
   const AttentionLayout& layout_;
   float* space_;
   Task task_{};
-  int64_t key_head_ = -1;
+  int64_t kv_head_ = -1;
+  int first_seen_[query_tile] = {};
 };
 
 template <class To>
@@ -137,7 +164,8 @@ struct RunningSoftmax {
   float total[query_tile] = {};
   float fading[query_tile];  // The factor on what earlier patches gave.
 
-  RunningSoftmax() { std::fill_n(largest, query_tile, -infinity); }
+  // Finite, because a patch may hide all its keys from a query.
+  RunningSoftmax() { std::fill_n(largest, query_tile, std::numeric_limits<float>::lowest()); }
 
   // Replaces the scores by their scaled exponentials, relative to the largest score.
   void absorb(const Patch& patch, Matrix<float> scores, float scale) {
@@ -165,7 +193,7 @@ void attend(const kernels::Attention& k, const Tiles<T>& t, const AttentionLayou
   t.for_patches([&](const Patch& patch, Matrix<float> scores) {
     softmax.absorb(patch, scores, t.scale);
     const Matrix<float> result = t.rows(at.result, patch.first_query);
-    const Matrix<float> earlier = patch.keys.begin > 0 ? result : Matrix<float>{};
+    const Matrix<float> earlier = patch.follows ? result : Matrix<float>{};
     for (int64_t q = 0; earlier.data != nullptr && q < patch.queries; ++q) {
       scale_row(t.width, result[q], softmax.fading[patch.first_query + q], result[q]);
     }
@@ -173,10 +201,9 @@ void attend(const kernels::Attention& k, const Tiles<T>& t, const AttentionLayou
              result);
   });
   const Matrix<T> out = t.in_out(k.out);
-  float* statistics = t.in_statistics(k.statistics);
   for (int64_t q = 0; q < t.count(); ++q) {
     scale_row(t.width, t.rows(at.result)[q], 1 / softmax.total[q], out[q]);
-    statistics[q] = softmax.largest[q] * t.scale + std::log(softmax.total[q]);
+    t.statistic(k.statistics, q) = softmax.largest[q] * t.scale + std::log(softmax.total[q]);
   }
 }
 
@@ -188,7 +215,9 @@ void differentiate(const kernels::AttentionBackward& k, const Tiles<T>& t, const
   stage(t.width, t.count(), Factor<float>{t.rows(at.dout), true}, t.columns(at.dout_columns));
   const Matrix<T> out = t.in_out(k.out);
   float expected[query_tile];  // The mean of dscores under each query's softmax.
+  float statistics[query_tile];
   for (int64_t q = 0; q < t.count(); ++q) {
+    statistics[q] = t.statistic(k.statistics, q);
     expected[q] = sum_lanes(t.width, [a = t.rows(at.dout)[q], b = out[q]](int64_t i) { return a[i] * float(b[i]); });
   }
   t.for_patches([&](const Patch& patch, Matrix<float> scores) {
@@ -196,7 +225,7 @@ void differentiate(const kernels::AttentionBackward& k, const Tiles<T>& t, const
     const Matrix<float> dscores = t.columns(at.dscores, query);
     multiply(keys, patch.queries, t.width, {t.rows(at.values, patch.key_row)}, t.columns(at.dout_columns, query), {},
              dscores);
-    const float* log_sums = t.in_statistics(k.statistics) + query;
+    const float* log_sums = statistics + query;
     for (int64_t r = 0; r < keys; ++r) {
       for_lanes(patch.queries,
                 [log_sums, means = expected + query, scale = t.scale, row = scores[r], drow = dscores[r]](int64_t q) {
@@ -210,7 +239,7 @@ void differentiate(const kernels::AttentionBackward& k, const Tiles<T>& t, const
     multiply(keys, t.width, patch.queries, {scores}, t.rows(at.dout, query), dvalues, dvalues);
     multiply(keys, t.width, patch.queries, {dscores}, t.rows(at.queries, query), dkeys, dkeys);
     multiply(patch.queries, t.width, keys, {dscores, true}, t.rows(at.keys, patch.key_row),
-             key > 0 ? dqueries : Matrix<float>{}, dqueries);
+             patch.follows ? dqueries : Matrix<float>{}, dqueries);
   });
   convert(t.count(), t.width, t.rows(at.result), t.in_qkv(k.dqkv));
 }
@@ -221,7 +250,7 @@ class Backward {
  public:
   explicit Backward(const kernels::AttentionBackward& k)
       : k_(k),
-        layout_(k.shape, true),
+        layout_(k.geometry(), true),
         groups_(k.shape.samples * k.shape.kv_heads),
         group_tasks_(k.shape.heads / k.shape.kv_heads * tiles_of(k.shape)),
         crew_size_(std::clamp<int64_t>(attention_parts(k.shape) / groups_, 1, group_tasks_)),
@@ -247,7 +276,7 @@ class Backward {
     float* space = space_of(part);
     std::fill(space + layout_.dkeys, space + layout_.thread_floats, 0.0F);
     const Range tasks = share(group_tasks_, crew_size_, part % crew_size_);
-    Tiles<T> tiles(k_.shape, k_.qkv, layout_, space);
+    Tiles<T> tiles(k_, layout_, space);
     for (int64_t index = tasks.begin; index < tasks.end; ++index) {
       tiles.begin(task_at(k_.shape, group * group_tasks_ + index));
       differentiate(k_, tiles, layout_);
@@ -257,21 +286,22 @@ class Backward {
   // Adds up the crew's sums for this member's share of the positions.
   void store(int64_t group, int64_t part) const {
     const kernels::AttentionShape& shape = k_.shape;
+    const kernels::AttentionGeometry geometry = k_.geometry();
     const int64_t width = shape.head_width;
     const int64_t leader = part - part % crew_size_;
-    const Range positions = share(shape.sequence, crew_size_, part - leader);
+    const Range positions = share(geometry.keys(), crew_size_, part - leader);
     const auto store_head = [&](int64_t sums, int64_t head) {
       const int64_t start = sums + positions.begin * layout_.row_floats;
       float* total = space_of(leader) + start;
       for (int64_t member = 1; member < crew_size_; ++member) {
         add_to(positions.size() * layout_.row_floats, space_of(leader + member) + start, total);
       }
-      const Matrix<T> dqkv{k_.dqkv.template as<T>(), shape.qkv_width()};
+      const Matrix<T> dkv{k_.dkeys_and_values().template as<T>(), geometry.kv_pitch()};
       convert(positions.size(), width, Matrix<float>{total, layout_.row_floats},
-              dqkv.from(group / shape.kv_heads * shape.sequence + positions.begin, head * width));
+              dkv.from(group / shape.kv_heads * geometry.keys() + positions.begin, head * width));
     };
-    store_head(layout_.dkeys, shape.heads + group % shape.kv_heads);
-    store_head(layout_.dvalues, shape.heads + shape.kv_heads + group % shape.kv_heads);
+    store_head(layout_.dkeys, geometry.key_head(group % shape.kv_heads));
+    store_head(layout_.dvalues, geometry.value_head(group % shape.kv_heads));
   }
 
   const kernels::AttentionBackward& k_;
@@ -282,13 +312,13 @@ class Backward {
 }  // namespace
 
 void run(const kernels::Attention& k) {
-  const AttentionLayout layout(k.shape, false);
+  const AttentionLayout layout(k.geometry(), false);
   const int64_t parts = attention_parts(k.shape);
   with_real_type(k.shape.type, [&]<class T>(T) {
     for_parts(parts, [&](int64_t part) {
       float* space = k.workspace.memory.as<float>() + part * layout.thread_floats;
       const Range tasks = share(k.shape.samples * k.shape.heads * tiles_of(k.shape), parts, part);
-      Tiles<T> tiles(k.shape, k.qkv, layout, space);
+      Tiles<T> tiles(k, layout, space);
       for (int64_t index = tasks.begin; index < tasks.end; ++index) {
         tiles.begin(task_at(k.shape, index));
         attend(k, tiles, layout);
@@ -308,7 +338,7 @@ void run(const kernels::Rope& k) {
   const float direction = k.inverse ? -1.0F : 1.0F;
   with_real_type(shape.type, [&]<class T>(T) {
     for_rows(shape.tokens(), shape.qkv_width(), [&](int64_t token) {
-      const float* cosines = k.table.as<float>() + token % shape.sequence * shape.head_width;
+      const float* cosines = k.table.as<float>() + k.position_of(token, token % shape.sequence) * shape.head_width;
       const T* in = k.in.as<T>() + token * shape.qkv_width();
       T* out = k.out.as<T>() + token * shape.qkv_width();
       for (int64_t head = 0; head < turned; head += shape.head_width) {

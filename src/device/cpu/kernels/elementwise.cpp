@@ -29,6 +29,12 @@ void run(const kernels::Add& k) {
   });
 }
 
+void run(const kernels::Scale& k) {
+  with_real_type(k.type, [&]<class T>(T) {
+    for_elements(k.count, [data = k.data.as<T>(), factor = k.factor](int64_t i) { data[i] = T(float(data[i]) * factor); });
+  });
+}
+
 void run(const kernels::AddChannels& k) {
   const kernels::LineShape& shape = k.shape;
   with_real_type(shape.type, [&]<class T>(T) {

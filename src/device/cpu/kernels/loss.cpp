@@ -53,6 +53,7 @@ Normaliser merge_shards(const kernels::CrossEntropy& k, int64_t row) {
 template <class T>
 float score_row(const kernels::CrossEntropy& k, int64_t row) {
   T* logits = k.logits.as<T>() + row * k.columns;
+  if (k.z_losses) k.z_losses.as<float>()[row] = 0;
   if (k.targets.as<int32_t>()[row] == unscored) {
     if (k.step) std::fill_n(logits, k.columns, T(0.0F));
     return 0;
@@ -69,10 +70,12 @@ float score_row(const kernels::CrossEntropy& k, int64_t row) {
   }();
   const float chosen = target_logit - normaliser.largest;
   const float loss = holds_target ? static_cast<float>(std::log(normaliser.total) - chosen) : 0;
+  const auto log_sum = static_cast<float>(normaliser.largest + std::log(normaliser.total));
+  if (k.z_losses && holds_target) k.z_losses.as<float>()[row] = k.z_weight * log_sum * log_sum;
   if (!k.step) return loss;
 
-  const float weight = k.step.as<StepValues>()->target_weight;
-  const auto scale = static_cast<float>(weight / normaliser.total);
+  const float weight = k.weight_of(row), factor = k.softmax_factor(log_sum);
+  const auto scale = static_cast<float>(weight * factor / normaliser.total);
   if (reuses) {
     for_lanes(classes, [=](int64_t c) { logits[c] = T(float(logits[c]) * scale); });
   } else {
@@ -80,7 +83,7 @@ float score_row(const kernels::CrossEntropy& k, int64_t row) {
       logits[c] = T(scalar::exp(float(logits[c]) - largest) * scale);
     });
   }
-  if (holds_target) logits[target] = T(static_cast<float>((scalar::exp(chosen) / normaliser.total - 1) * weight));
+  if (holds_target) logits[target] = T(static_cast<float>((scalar::exp(chosen) * factor / normaliser.total - 1) * weight));
   std::fill(logits + classes, logits + k.columns, T(0.0F));
   return loss;
 }
@@ -99,6 +102,19 @@ void run(const kernels::LogSumExp& k) {
 void run(const kernels::CrossEntropy& k) {
   with_real_type(k.type, [&]<class T>(T) {
     for_rows(k.rows, k.columns, [&](int64_t row) { k.losses.as<float>()[row] = score_row<T>(k, row); });
+  });
+}
+
+void run(const kernels::PreferenceLoss& k) {
+  for_rows(k.pairs, 2 * k.length, [&](int64_t pair) {
+    const int64_t start = pair * 2 * k.length;
+    const float* chosen = k.token_losses.as<float>() + start;
+    double log_ratio = 0;
+    for (int64_t t = 0; t < k.length; ++t) log_ratio += double{chosen[k.length + t]} - chosen[t];
+    const float weight = k.settle(pair, log_ratio, true);
+    if (!k.weights) return;
+    std::fill_n(k.weights.as<float>() + start, k.length, weight);
+    std::fill_n(k.weights.as<float>() + start + k.length, k.length, -weight);
   });
 }
 

@@ -61,8 +61,9 @@ class Rectangle {
                  : vector_level() == VectorLevel::avx512 ? layout.block_n
                                                          : layout.narrow_block_n),
         whole_{rows, columns, {0, k.k}},
-        a_{{k.a.as<T>(), k.a_transposed ? k.m : k.k}, k.a_transposed},
-        b_{{k.b.as<T>(), k.b_transposed ? k.k : k.n}, k.b_transposed} {}
+        a_{{k.a.as<T>(), k.stored_a().pitch}, k.a_transposed},
+        b_{{k.b.as<T>(), k.stored_b().pitch}, k.b_transposed},
+        c_pitch_(k.stored_c().pitch) {}
 
   void compute() const {
     for (Block block = block_at(whole_.rows.begin, whole_.columns.begin, 0); !block.rows.empty();) {
@@ -90,7 +91,7 @@ class Rectangle {
 
   template <class Out>
   Matrix<Out> result_of(const Block& block, int64_t row) const {
-    return Matrix<Out>{k_.c.as<Out>(), k_.n}.from(block.rows.begin + row, block.columns.begin);
+    return Matrix<Out>{k_.c.as<Out>(), c_pitch_}.from(block.rows.begin + row, block.columns.begin);
   }
 
   // Sums that are rounded at once all use the first band's room, which stays in the cache.
@@ -189,6 +190,8 @@ class Rectangle {
       const int64_t rows = std::min(layout_.band_rows, m - row);
       const Lookahead ahead = lookahead(block, row, next);
       const Matrix<float> sums = sums_of(block, row), start = k_.accumulate || block.terms.begin > 0 ? sums : bias;
+      if (k_.accumulate && k_.out_type == DType::bf16 && block.terms.begin == 0)
+        convert(rows, n, result_of<BFloat16>(block, row), sums);
       multiply(rows, n, depth_of(block), band_of(block, row, rows), b, start, sums, ahead);
       if (rounds(block)) convert(rows, n, sums, result_of<BFloat16>(block, row));
     }
@@ -200,6 +203,7 @@ class Rectangle {
   int64_t block_n_;
   Block whole_;
   Factor<T> a_, b_;
+  int64_t c_pitch_;
 };
 
 // Whole cache lines go to each thread.
@@ -214,7 +218,8 @@ bool takes_pairs(const kernels::Matmul& k) {
   const auto aligned = [](const Ref& factor) {
     return reinterpret_cast<uintptr_t>(factor.address) % alignof(float) == 0;
   };
-  return k.in_type == DType::bf16 && k.k % 2 == 0 && aligned(k.a) && aligned(k.b) && multiplies_pairs();
+  const bool even = k.k % 2 == 0 && k.a_pitch % 2 == 0 && k.b_pitch % 2 == 0;
+  return k.in_type == DType::bf16 && even && aligned(k.a) && aligned(k.b) && multiplies_pairs();
 }
 
 void run(const kernels::Matmul& k) {

@@ -17,7 +17,7 @@ struct Primitive {
 
 auto key_of(const kernels::Matmul& k) {
   return std::tuple(k.m, k.n, k.k, k.a_transposed, k.b_transposed, k.accumulate, k.in_type, k.out_type,
-                    static_cast<bool>(k.bias), k.workspace.bytes);
+                    static_cast<bool>(k.bias), k.workspace.bytes, k.dense());
 }
 
 dnnl::memory::desc describe(int64_t rows, int64_t columns, DType type, bool transposed = false) {
@@ -27,6 +27,8 @@ dnnl::memory::desc describe(int64_t rows, int64_t columns, DType type, bool tran
 }
 
 std::optional<Primitive> create(const kernels::Matmul& k, const dnnl::engine& engine) {
+  // The thin products of adapters are left to the register tile.
+  if (!k.dense() || (k.accumulate && is_bf16(k.out_type))) return std::nullopt;
   const auto a = describe(k.m, k.k, k.in_type, k.a_transposed);
   const auto b = describe(k.k, k.n, k.in_type, k.b_transposed);
   const auto bias = k.bias ? describe(1, k.n, k.out_type) : dnnl::memory::desc();

@@ -1,7 +1,5 @@
 #include "attention_blocks.hpp"
 
-#include <cmath>
-
 #include "tessera/core/error.hpp"
 
 namespace tessera::cuda {
@@ -26,16 +24,13 @@ Gemm accumulating(Gemm gemm) {
 
 }  // namespace
 
-float score_scale(const kernels::AttentionShape& shape) {
-  return static_cast<float>(1 / std::sqrt(static_cast<double>(shape.head_width)));
-}
-
-AttentionBlocks::AttentionBlocks(const kernels::AttentionShape& shape, const Workspace& workspace, bool backward)
-    : shape_(shape) {
+AttentionBlocks::AttentionBlocks(const kernels::AttentionGeometry& geometry, const Workspace& workspace, bool backward)
+    : geometry_(geometry), shape_(geometry.shape) {
+  const kernels::AttentionShape& shape = shape_;
   const int64_t wide = size_of(DType::f32);
-  const int64_t pitch = round_up(shape.sequence, 8);
+  const int64_t pitch = round_up(geometry.keys(), 8);
   const int64_t query_bytes = pitch * (wide + size_of(shape.type)) * (backward ? 2 : 1);
-  const int64_t sum_bytes = backward ? shape.sequence * 2 * shape.head_width * wide : 0;
+  const int64_t sum_bytes = backward ? geometry.keys() * 2 * shape.head_width * wide : 0;
   queries_ = std::min({shape.sequence, most_queries, (workspace.bytes - sum_bytes) / query_bytes});
   if (queries_ < 1) fail("attention needs {} bytes of workspace, and has {}", sum_bytes + query_bytes, workspace.bytes);
   if (queries_ > 8 && queries_ < shape.sequence) queries_ -= queries_ % 8;
@@ -64,51 +59,68 @@ std::vector<AttentionBlock> AttentionBlocks::of_group(Range samples, int64_t kv_
   std::vector<AttentionBlock> blocks;
   for (int64_t head = kv_head * group_size(); head < (kv_head + 1) * group_size(); ++head) {
     for (int64_t query = 0; query < shape_.sequence; query += queries_) {
-      blocks.push_back({samples, {query, std::min(query + queries_, shape_.sequence)}, head});
+      const Range queries = {query, std::min(query + queries_, shape_.sequence)};
+      blocks.push_back({samples, queries, head, keys_of(queries)});
     }
   }
   return blocks;
 }
 
-Matrix AttentionBlocks::head_matrix(const Ref& tensor, int64_t width, const AttentionBlock& block, int64_t row,
-                                    int64_t head) const {
-  const int64_t first = (block.samples.begin * shape_.sequence + row) * width + head * shape_.head_width;
-  return {tensor.as<std::byte>() + first * size_of(shape_.type), shape_.type, width, shape_.sequence * width};
+// Documents and the queries' offset are known only on the device, where they mask the scores.
+Range AttentionBlocks::keys_of(Range queries) const {
+  const kernels::AttentionForm& form = geometry_.form;
+  if (!form.causal || form.query_offset) return {0, geometry_.keys()};
+  const int64_t first = form.window > 0 ? std::max<int64_t>(queries.begin + 1 - form.window, 0) : 0;
+  return {first - first % 8, queries.end};
+}
+
+Matrix AttentionBlocks::queries_in(const Ref& tensor, int64_t pitch, const AttentionBlock& block) const {
+  const int64_t token = block.samples.begin * shape_.sequence + block.queries.begin;
+  const int64_t first = token * pitch + block.head * shape_.head_width;
+  return {tensor.as<std::byte>() + first * size_of(shape_.type), shape_.type, pitch, shape_.sequence * pitch};
 }
 
 Matrix AttentionBlocks::queries_in(const Ref& qkv, const AttentionBlock& block) const {
-  return head_matrix(qkv, shape_.qkv_width(), block, block.queries.begin, block.head);
-}
-
-Matrix AttentionBlocks::keys_in(const Ref& qkv, const AttentionBlock& block) const {
-  return head_matrix(qkv, shape_.qkv_width(), block, 0, shape_.heads + block.head / group_size());
-}
-
-Matrix AttentionBlocks::values_in(const Ref& qkv, const AttentionBlock& block) const {
-  return head_matrix(qkv, shape_.qkv_width(), block, 0, shape_.heads + shape_.kv_heads + block.head / group_size());
+  return queries_in(qkv, geometry_.query_pitch(), block);
 }
 
 Matrix AttentionBlocks::outputs_in(const Ref& out, const AttentionBlock& block) const {
-  return head_matrix(out, shape_.out_width(), block, block.queries.begin, block.head);
+  return queries_in(out, shape_.out_width(), block);
 }
 
-Gemm AttentionBlocks::scores(const AttentionBlock& block, const Ref& qkv) const {
-  Gemm gemm = batched(block, {block.queries.size(), block.keys(), shape_.head_width}, queries_in(qkv, block),
-                      transpose(keys_in(qkv, block)), score_matrix(memory_.scores, DType::f32, block));
-  gemm.scale = score_scale(shape_);
+Matrix AttentionBlocks::keys_in(const Ref& kv, int64_t head, const AttentionBlock& block) const {
+  const int64_t pitch = geometry_.kv_pitch();
+  const int64_t first = (block.samples.begin * geometry_.keys() + block.keys.begin) * pitch + head * shape_.head_width;
+  return {kv.as<std::byte>() + first * size_of(shape_.type), shape_.type, pitch, geometry_.keys() * pitch};
+}
+
+Matrix AttentionBlocks::keys_in(const Ref& kv, const AttentionBlock& block) const {
+  return keys_in(kv, geometry_.key_head(block.head / group_size()), block);
+}
+
+Matrix AttentionBlocks::values_in(const Ref& kv, const AttentionBlock& block) const {
+  return keys_in(kv, geometry_.value_head(block.head / group_size()), block);
+}
+
+Gemm AttentionBlocks::scores(const AttentionBlock& block, const kernels::Attention& kernel) const {
+  Gemm gemm =
+      batched(block, {block.queries.size(), block.keys.size(), shape_.head_width}, queries_in(kernel.qkv, block),
+              transpose(keys_in(kernel.keys_and_values(), block)), score_matrix(memory_.scores, DType::f32, block));
+  gemm.scale = geometry_.scale();
   return gemm;
 }
 
 Gemm AttentionBlocks::output(const AttentionBlock& block, const kernels::Attention& kernel) const {
-  return batched(block, {block.queries.size(), shape_.head_width, block.keys()},
-                 score_matrix(memory_.probabilities, shape_.type, block), values_in(kernel.qkv, block),
+  return batched(block, {block.queries.size(), shape_.head_width, block.keys.size()},
+                 score_matrix(memory_.probabilities, shape_.type, block), values_in(kernel.keys_and_values(), block),
                  outputs_in(kernel.out, block));
 }
 
 Gemm AttentionBlocks::probability_gradient(const AttentionBlock& block,
                                            const kernels::AttentionBackward& kernel) const {
-  return batched(block, {block.queries.size(), block.keys(), shape_.head_width}, outputs_in(kernel.dout, block),
-                 transpose(values_in(kernel.qkv, block)), score_matrix(memory_.dprobabilities, DType::f32, block));
+  return batched(block, {block.queries.size(), block.keys.size(), shape_.head_width}, outputs_in(kernel.dout, block),
+                 transpose(values_in(kernel.keys_and_values(), block)),
+                 score_matrix(memory_.dprobabilities, DType::f32, block));
 }
 
 std::array<Gemm, 3> AttentionBlocks::input_gradients(const AttentionBlock& block,
@@ -117,11 +129,12 @@ std::array<Gemm, 3> AttentionBlocks::input_gradients(const AttentionBlock& block
   const Matrix dscores = score_matrix(memory_.dscores, shape_.type, block);
   const Matrix probabilities = score_matrix(memory_.probabilities, shape_.type, block);
   const auto sums = [&](int64_t column) {
-    return Matrix{memory_.sums + column, DType::f32, 2 * width, shape_.sequence * 2 * width};
+    return Matrix{memory_.sums + block.keys.begin * 2 * width + column, DType::f32, 2 * width,
+                  geometry_.keys() * 2 * width};
   };
-  const std::array<int64_t, 3> over_queries = {block.keys(), width, block.queries.size()};
-  return {batched(block, {block.queries.size(), width, block.keys()}, dscores, keys_in(kernel.qkv, block),
-                  queries_in(kernel.dqkv, block)),
+  const std::array<int64_t, 3> over_queries = {block.keys.size(), width, block.queries.size()};
+  return {batched(block, {block.queries.size(), width, block.keys.size()}, dscores,
+                  keys_in(kernel.keys_and_values(), block), queries_in(kernel.dqkv, block)),
           accumulating(batched(block, over_queries, transpose(dscores), queries_in(kernel.qkv, block), sums(0))),
           accumulating(
               batched(block, over_queries, transpose(probabilities), outputs_in(kernel.dout, block), sums(width)))};

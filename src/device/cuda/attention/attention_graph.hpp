@@ -14,13 +14,16 @@ struct GraphRequest {
   bool backward = false;
   bool deterministic = true;
   int capability = 0;  // 90 is sm_90.
+  kernels::AttentionForm form;
 };
 
 class AttentionGraph {
  public:
   virtual ~AttentionGraph() = default;
   virtual int64_t workspace_bytes() const = 0;
-  virtual void run(const PortAddresses& addresses, void* workspace, cudaStream_t stream) const = 0;
+  // `documents` is this slice's table, as its first. A graph that is not ragged ignores it.
+  virtual void run(const PortAddresses& addresses, const DocumentTable& documents, void* workspace,
+                   cudaStream_t stream) const = 0;
 };
 
 struct BuiltGraph {

@@ -8,8 +8,10 @@ namespace tessera::cuda {
 namespace {
 
 // The slice of so many groups, each a key head of one sample, if equal ones cover the whole.
-std::optional<AttentionSlice> slice_of(const kernels::AttentionShape& shape, int64_t groups) {
-  const AttentionSlice slice{shape, std::max<int64_t>(groups / shape.kv_heads, 1), std::min(groups, shape.kv_heads)};
+std::optional<AttentionSlice> slice_of(AttentionSlice slice, int64_t groups) {
+  const kernels::AttentionShape& shape = slice.whole;
+  slice.samples = std::max<int64_t>(groups / shape.kv_heads, 1);
+  slice.kv_heads = std::min(groups, shape.kv_heads);
   const bool even = shape.samples % slice.samples == 0 && shape.kv_heads % slice.kv_heads == 0;
   if (!even || slice.samples * slice.kv_heads != groups) return std::nullopt;
   return slice;
@@ -20,13 +22,15 @@ std::optional<AttentionSlice> slice_of(const kernels::AttentionShape& shape, int
 TensorView view_of(const AttentionSlice& slice, Port port) {
   const kernels::AttentionShape& shape = slice.whole;
   const int64_t query_heads = slice.kv_heads * (shape.heads / shape.kv_heads);
+  const int64_t batch = slice.ragged() ? slice.samples * slice.documents.slots : slice.samples;
+  const int64_t length = slice.ragged() ? slice.documents.longest : shape.sequence;
   const auto packed = [&](int64_t heads, int64_t token_width) {
-    return TensorView{{slice.samples, heads, shape.sequence, shape.head_width},
-                      {shape.sequence * token_width, shape.head_width, token_width, 1}};
+    return TensorView{{batch, heads, length, shape.head_width}, {length * token_width, shape.head_width, token_width, 1}};
   };
   switch (port) {
     case Port::statistics:
-      return {{slice.samples, query_heads, shape.sequence, 1}, {query_heads * shape.sequence, shape.sequence, 1, 1}};
+      if (slice.ragged()) return {{batch, query_heads, length, 1}, {length * shape.heads, 1, shape.heads, 1}};
+      return {{batch, query_heads, length, 1}, {query_heads * length, length, 1, 1}};
     case Port::out:
     case Port::dout: return packed(query_heads, shape.out_width());
     case Port::query:
@@ -40,13 +44,14 @@ AttentionOperands operands_of(const kernels::Attention& kernel) {
           .qkv = kernel.qkv,
           .out = kernel.out,
           .statistics = kernel.statistics,
-          .workspace = kernel.workspace};
+          .workspace = kernel.workspace,
+          .form = kernel.form};
 }
 
 PortAddresses addresses_of(const AttentionSlice& slice, int64_t index, const AttentionOperands& operands) {
   const kernels::AttentionShape& shape = slice.whole;
   const int64_t per_sample = shape.kv_heads / slice.kv_heads;
-  const int64_t sample = index / per_sample * slice.samples;
+  const int64_t sample = slice.first_sample(index);
   const int64_t kv_head = index % per_sample * slice.kv_heads;
   const int64_t query = kv_head * (shape.heads / shape.kv_heads);
   const int64_t key = shape.heads + kv_head;
@@ -61,7 +66,7 @@ PortAddresses addresses_of(const AttentionSlice& slice, int64_t index, const Att
           in_qkv(operands.qkv, key),
           in_qkv(operands.qkv, value),
           at(operands.out, shape.out_width(), query),
-          operands.statistics.as<float>() + (sample * shape.heads + query) * shape.sequence,
+          operands.statistics.as<float>() + operands.geometry().statistic(sample, query, 0),
           at(operands.dout, shape.out_width(), query),
           in_qkv(operands.dqkv, query),
           in_qkv(operands.dqkv, key),
@@ -74,6 +79,8 @@ std::string fusion_obstacle(const AttentionOperands& operands) {
   if (shape.head_width % 8 != 0 || shape.head_width > 256) {
     return fmt::format("cuDNN needs a head width that is a multiple of 8 and at most 256, not {}", shape.head_width);
   }
+  if (operands.form.kv) return "its keys lie apart from its queries";
+  if (operands.form.positions && shape.qkv().count > INT32_MAX) return "its documents' offsets need more than 32 bits";
   if (shape.sequence == 1) return "cuDNN needs more than one position";
   if (!aligned(operands.qkv, operands.out, operands.statistics, operands.dout, operands.dqkv)) {
     return "cuDNN needs operands on 16-byte boundaries";
@@ -87,9 +94,10 @@ std::optional<AttentionSlice> shrink(const AttentionSlice& slice, int64_t needed
   const int64_t fitting = std::min(groups - 1, granted_bytes / ((needed_bytes + groups - 1) / groups));
   const int64_t group_statistics = shape.heads / shape.kv_heads * shape.sequence;
   for (int64_t size = fitting; size > 0; --size) {
-    // Otherwise some slices' statistics would start off a 16-byte boundary.
-    if (size * group_statistics % pack_size<float> != 0) continue;
-    if (const auto smaller = slice_of(shape, size)) return smaller;
+    // Otherwise some slices' statistics would start off a 16-byte boundary. Ragged ones have their heads side by side.
+    const bool by_heads = slice.ragged() && size < shape.kv_heads;
+    if (size * (by_heads ? shape.heads / shape.kv_heads : group_statistics) % pack_size<float> != 0) continue;
+    if (const auto smaller = slice_of(slice, size)) return smaller;
   }
   return std::nullopt;
 }

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "tessera/kernels/attention.hpp"
+#include "documents.hpp"
 
 // Attention in cuDNN's terms, cut into equal slices that one graph serves. Nothing here calls cuDNN.
 namespace tessera::cuda {
@@ -14,7 +14,10 @@ struct AttentionSlice {
   kernels::AttentionShape whole;
   int64_t samples = 0;
   int64_t kv_heads = 0;  // Fewer than all only where there is one sample.
+  LengthClass documents;  // Without slots, a sample is one sequence.
 
+  bool ragged() const { return documents.slots > 0; }
+  int64_t first_sample(int64_t index) const { return index / (whole.kv_heads / kv_heads) * samples; }
   int64_t count() const { return whole.samples / samples * (whole.kv_heads / kv_heads); }
 };
 
@@ -23,7 +26,7 @@ enum class Port : uint8_t { query, key, value, out, statistics, dout, dquery, dk
 inline constexpr int forward_ports = 5;
 inline constexpr int backward_ports = 9;
 
-// Sample, head, position, element.
+// Sample or document, head, position, element.
 struct TensorView {
   std::vector<int64_t> extents, strides;
 };

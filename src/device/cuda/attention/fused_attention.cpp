@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "../launcher.hpp"
+#include "ragged_trial.hpp"
 #include "tessera/core/units.hpp"
 
 namespace tessera::cuda {
@@ -29,39 +31,85 @@ BuiltGraph build_to_fit(GraphRequest& request, int64_t granted_bytes) {
   }
 }
 
+AttentionOperands without_addresses(AttentionOperands operands) {
+  AttentionOperands::operands(operands, [](const char*, Ref& ref, Access, const Elements&) {
+    if (ref) ref = Ref::at(nullptr);
+  });
+  operands.workspace.memory = {};
+  return operands;
+}
+
+// They take the start of the workspace.
+int64_t table_bytes(const AttentionOperands& operands) {
+  return operands.form.positions ? document_table_bytes(operands.shape) : 0;
+}
+
 }  // namespace
 
-const FusedAttention::Choice& FusedAttention::choice_for(const AttentionOperands& operands) {
+FusedAttention::Choice& FusedAttention::choice_for(const AttentionOperands& operands) {
+  const AttentionOperands form = without_addresses(operands);
+  if (const auto known = std::ranges::find(choices_, form, &Choice::form); known != choices_.end()) return *known;
   const kernels::AttentionShape& shape = operands.shape;
-  const auto backward = static_cast<bool>(operands.dqkv);
-  for (const Choice& choice : choices_) {
-    const bool same_work = choice.request.slice.whole == shape && choice.request.backward == backward;
-    if (same_work && choice.granted_bytes == operands.workspace.bytes) return choice;
+  const auto packed = static_cast<bool>(operands.form.positions);
+  Choice choice{.form = form};
+  for (const LengthClass& documents : packed ? length_classes(shape.sequence) : std::vector<LengthClass>(1)) {
+    GraphRequest request{.slice = {shape, shape.samples, shape.kv_heads, documents},
+                         .backward = static_cast<bool>(operands.dqkv),
+                         .deterministic = deterministic_,
+                         .capability = capability_,
+                         .form = operands.form};
+    BuiltGraph built = build_to_fit(request, operands.workspace.bytes - table_bytes(operands));
+    choice.obstacle = built.obstacle;
+    if (!built.graph) break;
+    choice.calls.push_back({request.slice, std::move(built.graph)});
   }
-  GraphRequest request{{shape, shape.samples, shape.kv_heads}, backward, deterministic_, capability_};
-  BuiltGraph built = build_to_fit(request, operands.workspace.bytes);
-  return choices_.emplace_back(Choice{request, operands.workspace.bytes, std::move(built)});
+  choice.admitted = choice.obstacle.empty() && !packed;
+  return choices_.emplace_back(std::move(choice));
+}
+
+void FusedAttention::run(const Choice& choice, const AttentionOperands& operands, cudaStream_t stream) {
+  std::vector<DocumentTable> tables;
+  auto* next = operands.workspace.memory.as<int32_t>();
+  for (const auto& [slice, graph] : choice.calls) {
+    tables.push_back({slice.documents, slice.samples, next});
+    if (slice.ragged()) next = tables.back().array(slice.whole.samples / slice.samples, DocumentTable::lengths);
+  }
+  if (operands.form.positions) fill_document_tables(operands.geometry(), tables, stream);
+  std::byte* workspace = operands.workspace.memory.as<std::byte>() + table_bytes(operands);
+  for (size_t call = 0; call < tables.size(); ++call) {
+    const auto& [slice, graph] = choice.calls[call];
+    for (int64_t index = 0; index < slice.count(); ++index) {
+      DocumentTable table = tables[call];
+      if (slice.ragged()) table.data = table.array(slice.first_sample(index) / slice.samples, DocumentTable::lengths);
+      graph->run(addresses_of(slice, index, operands), table, workspace, stream);
+    }
+  }
 }
 
 bool FusedAttention::launch(const Kernel& kernel, cudaStream_t stream) {
   const auto operands = attention_in(kernel);
   if (!operands || !fusion_obstacle(*operands).empty()) return false;
   const Choice& choice = choice_for(*operands);
-  if (!choice.built.graph) return false;
-  const AttentionSlice& slice = choice.request.slice;
-  for (int64_t index = 0; index < slice.count(); ++index) {
-    choice.built.graph->run(addresses_of(slice, index, *operands), operands->workspace.memory.address, stream);
-  }
-  return true;
+  if (choice.admitted) run(choice, *operands, stream);
+  return choice.admitted;
 }
 
-std::optional<std::string> FusedAttention::describe_path(const Kernel& kernel) {
+std::optional<std::string> FusedAttention::prepare(const Kernel& kernel, cudaStream_t stream,
+                                                   const Launch& launch_blocked) {
   const auto operands = attention_in(kernel);
   if (!operands) return std::nullopt;
-  std::string obstacle = fusion_obstacle(*operands);
-  if (obstacle.empty()) obstacle = choice_for(*operands).built.obstacle;
-  if (!obstacle.empty()) return fmt::format("{} takes the blocked path: {}", name_of(kernel), obstacle);
-  const int64_t slices = choice_for(*operands).request.slice.count();
+  const auto blocked = [&](const std::string& why) {
+    return fmt::format("{} takes the blocked path: {}", name_of(kernel), why);
+  };
+  if (const std::string obstacle = fusion_obstacle(*operands); !obstacle.empty()) return blocked(obstacle);
+  Choice& choice = choice_for(*operands);
+  if (choice.obstacle.empty() && !choice.admitted) {
+    choice.admitted = passes_ragged_trial(*operands, stream, launch_blocked, [&] { run(choice, *operands, stream); });
+    if (!choice.admitted) choice.obstacle = "cuDNN's ragged form gave another result in a trial";
+  }
+  if (!choice.admitted) return blocked(choice.obstacle);
+  int64_t slices = 0;
+  for (const Call& call : choice.calls) slices += call.slice.count();
   return fmt::format("{} is fused by cuDNN{}", name_of(kernel),
                      slices > 1 ? fmt::format(", in {} slices", slices) : "");
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <list>
 
 #include "attention_graph.hpp"
@@ -14,16 +15,24 @@ class FusedAttention {
 
   // False, with nothing queued, for a kernel that is not attention or that must take the blocked path.
   bool launch(const Kernel& kernel, cudaStream_t stream);
-  // For the log. Empty for a kernel that is not attention.
-  std::optional<std::string> describe_path(const Kernel& kernel);
+  // Returns a line for the log, or nothing for a kernel that is not attention. It overwrites the operands of packed
+  // attention, which is fused only if that gives the result of `launch_blocked`.
+  using Launch = std::function<void(const Kernel&)>;
+  std::optional<std::string> prepare(const Kernel& kernel, cudaStream_t stream, const Launch& launch_blocked);
 
  private:
-  struct Choice {
-    GraphRequest request;
-    int64_t granted_bytes = 0;
-    BuiltGraph built;
+  struct Call {
+    AttentionSlice slice;
+    std::unique_ptr<AttentionGraph> graph;
   };
-  const Choice& choice_for(const AttentionOperands& operands);
+  struct Choice {
+    AttentionOperands form;   // Without addresses.
+    std::vector<Call> calls;  // One for each class of lengths.
+    std::string obstacle;
+    bool admitted = false;
+  };
+  Choice& choice_for(const AttentionOperands& operands);
+  static void run(const Choice& choice, const AttentionOperands& operands, cudaStream_t stream);
 
   int capability_;
   bool deterministic_;

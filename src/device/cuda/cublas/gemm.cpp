@@ -31,14 +31,12 @@ Gemm from_row_major(Gemm gemm) {
 }
 
 Gemm gemm_of(const kernels::Matmul& kernel) {
-  const int64_t a_leading = kernel.a_transposed ? kernel.m : kernel.k;
-  const int64_t b_leading = kernel.b_transposed ? kernel.k : kernel.n;
   return from_row_major({.m = kernel.m,
                          .n = kernel.n,
                          .k = kernel.k,
-                         .a = {kernel.a.address, kernel.in_type, a_leading, 0, kernel.a_transposed},
-                         .b = {kernel.b.address, kernel.in_type, b_leading, 0, kernel.b_transposed},
-                         .c = {kernel.c.address, kernel.out_type, kernel.n},
+                         .a = {kernel.a.address, kernel.in_type, kernel.stored_a().pitch, 0, kernel.a_transposed},
+                         .b = {kernel.b.address, kernel.in_type, kernel.stored_b().pitch, 0, kernel.b_transposed},
+                         .c = {kernel.c.address, kernel.out_type, kernel.stored_c().pitch},
                          .bias = kernel.bias.address,
                          .accumulate = kernel.accumulate,
                          .workspace = kernel.workspace.memory.address,

@@ -18,17 +18,17 @@ class Trial {
   // Zeros would be a poor test of speed too: they draw less power, and power is what limits a large GEMM.
   Trial(Blas& blas, const kernels::Matmul& kernel, cudaStream_t stream)
       : blas_(blas), k_(kernel), gemm_(gemm_of(kernel)), stream_(stream) {
-    fill_with_noise(k_.a.address, k_.in_type, k_.m * k_.k, 1, stream);
-    fill_with_noise(k_.b.address, k_.in_type, k_.k * k_.n, 2, stream);
+    fill_with_noise(k_.a.address, k_.in_type, k_.stored_a().extent(), 1, stream);
+    fill_with_noise(k_.b.address, k_.in_type, k_.stored_b().extent(), 2, stream);
     if (k_.bias) fill_with_noise(k_.bias.address, k_.out_type, k_.n, 3, stream);
   }
 
   // Missing if cuBLASLt refuses to run the algorithm.
   std::optional<Digest> result_digest(int algorithm) const {
-    if (k_.accumulate) fill_with_noise(k_.c.address, k_.out_type, k_.m * k_.n, 4, stream_);
+    if (k_.accumulate) fill_with_noise(k_.c.address, k_.out_type, k_.stored_c().extent(), 4, stream_);
     if (!blas_.try_algorithm(gemm_, algorithm, stream_)) return std::nullopt;
     const std::span on_device(k_.workspace.memory.as<uint32_t>(), digest_lanes);
-    queue_digest(k_.c.address, k_.m * k_.n * size_of(k_.out_type), on_device, stream_);
+    queue_digest(k_.c.address, k_.stored_c().extent() * size_of(k_.out_type), on_device, stream_);
     Digest digest(digest_lanes);
     check(cudaMemcpyAsync(digest.data(), on_device.data(), on_device.size_bytes(), cudaMemcpyDeviceToHost, stream_),
           "trying a product");

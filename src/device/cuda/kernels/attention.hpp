@@ -12,35 +12,43 @@ struct QueryRow {
   int64_t sample, position;
   int64_t start;      // In the block's score matrices.
   int64_t statistic;  // Its index among the statistics.
+  Range seen;         // Counted among the block's keys.
 
-  TESSERA_DEVICE QueryRow(const AttentionBlock& block, const kernels::AttentionShape& shape)
+  TESSERA_DEVICE QueryRow(const AttentionBlock& block, const kernels::AttentionGeometry& geometry)
       : sample(block.samples.begin + place_of(block_index(), block.queries.size()).row),
         position(block.queries.begin + place_of(block_index(), block.queries.size()).column),
         start(block_index() * block.pitch()),
-        statistic((sample * shape.heads + block.head) * shape.sequence + position) {}
+        statistic(geometry.statistic(sample, block.head, position)),
+        seen(geometry.keys_seen(sample, position)) {
+    seen = {seen.begin - block.keys.begin, seen.end - block.keys.begin};
+  }
+
+  TESSERA_DEVICE bool sees(int64_t key) const { return seen.begin <= key && key < seen.end; }
 };
 
 inline Grid query_grid(const AttentionBlock& block, int most_threads) {
-  return {block.samples.size() * block.queries.size(), threads_for_row(block.keys(), 8, most_threads), reduction_bytes};
+  return {block.samples.size() * block.queries.size(), threads_for_row(block.keys.size(), 8, most_threads),
+          reduction_bytes};
 }
 
 template <class T>
-struct CausalSoftmaxKernel {
+struct MaskedSoftmaxKernel {
   static constexpr int most_threads = 256;
   kernels::Attention k;
   AttentionBlock block;
   BlockMemory memory;
 
   TESSERA_DEVICE void operator()() const {
-    const QueryRow query(block, k.shape);
+    const QueryRow query(block, k.geometry());
     const float* scores = memory.scores + query.start;
     Normaliser mine;
-    for (int64_t key = thread_index(); key <= query.position; key += block_size()) mine.include(load<1>(scores + key));
+    for (int64_t key = query.seen.begin + thread_index(); key < query.seen.end; key += block_size())
+      mine.include(load<1>(scores + key));
     const Normaliser row = mine.of_block();
     if (thread_index() == 0) k.statistics.as<float>()[query.statistic] = row.largest + logf(row.sum);
     const float scale = 1 / row.sum;
-    for (int64_t key = thread_index(); key < block.keys(); key += block_size()) {
-      const float probability = key <= query.position ? scalar::exp(scores[key] - row.largest) * scale : 0.0F;
+    for (int64_t key = thread_index(); key < block.keys.size(); key += block_size()) {
+      const float probability = query.sees(key) ? scalar::exp(scores[key] - row.largest) * scale : 0.0F;
       static_cast<T*>(memory.probabilities)[query.start + key] = T(probability);
     }
   }
@@ -48,12 +56,12 @@ struct CausalSoftmaxKernel {
 
 template <class Launcher>
 void run(const kernels::Attention& k, Launcher& launcher) {
-  const AttentionBlocks blocks(k.shape, k.workspace, false);
+  const AttentionBlocks blocks(k.geometry(), k.workspace, false);
   blocks.for_each_group([&](Range samples, int64_t kv_head) {
     for (const AttentionBlock& block : blocks.of_group(samples, kv_head)) {
-      multiply(launcher, blocks.scores(block, k.qkv));
+      multiply(launcher, blocks.scores(block, k));
       with_real_type(k.shape.type, [&]<class T>(T) {
-        using Softmax = CausalSoftmaxKernel<T>;
+        using Softmax = MaskedSoftmaxKernel<T>;
         launcher.launch(Softmax{k, block, blocks.memory()}, query_grid(block, Softmax::most_threads));
       });
       multiply(launcher, blocks.output(block, k));
@@ -63,7 +71,7 @@ void run(const kernels::Attention& k, Launcher& launcher) {
 
 // Gives the probabilities again, and the gradient of the unscaled scores.
 template <class T>
-struct CausalSoftmaxBackwardKernel {
+struct MaskedSoftmaxBackwardKernel {
   static constexpr int most_threads = 256;
   kernels::AttentionBackward k;
   AttentionBlock block;
@@ -71,12 +79,12 @@ struct CausalSoftmaxBackwardKernel {
   float scale;
 
   TESSERA_DEVICE void operator()() const {
-    const QueryRow query(block, k.shape);
+    const QueryRow query(block, k.geometry());
     const float expected = expected_gradient(query);
     const float log_sum = k.statistics.as<float>()[query.statistic];
-    for (int64_t key = thread_index(); key < block.keys(); key += block_size()) {
+    for (int64_t key = thread_index(); key < block.keys.size(); key += block_size()) {
       const int64_t at = query.start + key;
-      const bool seen = key <= query.position;
+      const bool seen = query.sees(key);
       const float probability = seen ? scalar::exp(memory.scores[at] - log_sum) : 0.0F;
       static_cast<T*>(memory.probabilities)[at] = T(probability);
       static_cast<T*>(memory.dscores)[at] = T(seen ? probability * (memory.dprobabilities[at] - expected) * scale : 0);
@@ -95,7 +103,7 @@ struct CausalSoftmaxBackwardKernel {
   }
 };
 
-// Moves one key head's and one value head's gradients from their f32 sums into dqkv.
+// Moves one key head's and one value head's gradients from their f32 sums to their place.
 template <class T>
 struct KeyValueGradientBody {
   kernels::AttentionBackward k;
@@ -105,8 +113,9 @@ struct KeyValueGradientBody {
   template <int N>
   TESSERA_DEVICE void at(int64_t index) const {
     const Place element = place_of(index, k.shape.head_width);
-    const int64_t head = k.shape.heads + element.row % 2 * k.shape.kv_heads + kv_head;
-    T* token = k.dqkv.as<T>() + (first_token + element.row / 2) * k.shape.qkv_width();
+    const kernels::AttentionGeometry geometry = k.geometry();
+    const int64_t head = element.row % 2 == 0 ? geometry.key_head(kv_head) : geometry.value_head(kv_head);
+    T* token = k.dkeys_and_values().template as<T>() + (first_token + element.row / 2) * geometry.kv_pitch();
     store(token + head * k.shape.head_width + element.column, load<N>(sums + index));
   }
 };
@@ -114,22 +123,23 @@ struct KeyValueGradientBody {
 template <class T, class Launcher>
 void attention_backward_group(const kernels::AttentionBackward& k, const AttentionBlocks& blocks, Range samples,
                               int64_t kv_head, Launcher& launcher) {
-  using Softmax = CausalSoftmaxBackwardKernel<T>;
-  const int64_t sums = samples.size() * k.shape.sequence * 2 * k.shape.head_width;
+  using Softmax = MaskedSoftmaxBackwardKernel<T>;
+  const kernels::AttentionGeometry geometry = k.geometry();
+  const int64_t sums = samples.size() * geometry.keys() * 2 * k.shape.head_width;
   launcher.zero(blocks.memory().sums, sums * size_of(DType::f32));
   for (const AttentionBlock& block : blocks.of_group(samples, kv_head)) {
-    multiply(launcher, blocks.scores(block, k.qkv));
+    multiply(launcher, blocks.scores(block, k.forward()));
     multiply(launcher, blocks.probability_gradient(block, k));
-    launcher.launch(Softmax{k, block, blocks.memory(), score_scale(k.shape)}, query_grid(block, Softmax::most_threads));
+    launcher.launch(Softmax{k, block, blocks.memory(), geometry.scale()}, query_grid(block, Softmax::most_threads));
     for (const Gemm& gemm : blocks.input_gradients(block, k)) multiply(launcher, gemm);
   }
-  map_range<1>(launcher, KeyValueGradientBody<T>{k, blocks.memory().sums, samples.begin * k.shape.sequence, kv_head},
+  map_range<1>(launcher, KeyValueGradientBody<T>{k, blocks.memory().sums, samples.begin * geometry.keys(), kv_head},
                {0, sums});
 }
 
 template <class Launcher>
 void run(const kernels::AttentionBackward& k, Launcher& launcher) {
-  const AttentionBlocks blocks(k.shape, k.workspace, true);
+  const AttentionBlocks blocks(k.geometry(), k.workspace, true);
   blocks.for_each_group([&](Range samples, int64_t kv_head) {
     with_real_type(k.shape.type,
                    [&]<class T>(T) { attention_backward_group<T>(k, blocks, samples, kv_head, launcher); });
@@ -153,7 +163,7 @@ struct RopeBody {
     Floats<N> low = load<N>(k.in.as<T>() + first);
     Floats<N> high = load<N>(k.in.as<T>() + first + half);
     if (turns) {
-      const int64_t position = place_of(head.row, k.shape.sequence).column;
+      const int64_t position = k.position_of(head.row, place_of(head.row, k.shape.sequence).column);
       turn(low, high, k.table.as<float>() + position * k.shape.head_width + pair.column);
     }
     store(k.out.as<T>() + first, low);

@@ -121,4 +121,20 @@ void run(const kernels::Dropout& kernel, Launcher& launcher) {
   map_rows<DropoutBody>(launcher, k, k.type, k.samples * k.rows, k.columns, rows_start_quads && aligned(k.in, k.out));
 }
 
+template <class T>
+struct ScaleBody {
+  kernels::Scale k;
+
+  template <int N>
+  TESSERA_DEVICE void at(int64_t index) const {
+    const Floats<N> x = load<N>(k.data.as<T>() + index);
+    store(k.data.as<T>() + index, generate<N>([&](int i) { return x[i] * k.factor; }));
+  }
+};
+
+template <class Launcher>
+void run(const kernels::Scale& k, Launcher& launcher) {
+  with_real_type(k.type, [&]<class T>(T) { map<pack_size<T>>(launcher, ScaleBody<T>{k}, k.count, aligned(k.data)); });
+}
+
 }  // namespace tessera::cuda

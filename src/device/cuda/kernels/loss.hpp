@@ -41,8 +41,9 @@ struct LogitRow {
     return normaliser.of_block();
   }
 
-  TESSERA_DEVICE void replace_by_gradient(int32_t target, float weight, const Normaliser& normaliser) const {
-    const float scale = weight / normaliser.sum;
+  TESSERA_DEVICE void replace_by_gradient(int32_t target, float weight, float softmax_factor,
+                                          const Normaliser& normaliser) const {
+    const float scale = weight * softmax_factor / normaliser.sum;
     const auto read = [&](int64_t column) {
       return column < kept_columns ? fetch<N>(kept() + column) : fetch<N>(logits + column);
     };
@@ -118,7 +119,7 @@ struct CrossEntropyKernel {
     const LogitRow<T, N> row(k, kept_columns);
     const int32_t target_class = k.targets.as<int32_t>()[block_index()];
     if (target_class == unscored) {
-      report(0);
+      report(0, 0);
       if (k.step) row.clear();
       return;
     }
@@ -128,12 +129,15 @@ struct CrossEntropyKernel {
     // Read ahead of the normaliser's barriers, after which another thread may replace it.
     const float chosen = holds_target ? static_cast<float>(row.logits[target]) : 0;
     const Normaliser normaliser = k.log_sums ? merge_shards() : row.measure();
-    report(holds_target ? normaliser.largest - chosen + logf(normaliser.sum) : 0);
-    if (k.step) row.replace_by_gradient(target, k.step.as<StepValues>()->target_weight, normaliser);
+    const float log_sum = normaliser.largest + logf(normaliser.sum);
+    report(holds_target ? normaliser.largest - chosen + logf(normaliser.sum) : 0, holds_target ? log_sum : 0);
+    if (k.step) row.replace_by_gradient(target, k.weight_of(block_index()), k.softmax_factor(log_sum), normaliser);
   }
 
-  TESSERA_DEVICE void report(float loss) const {
-    if (thread_index() == 0) k.losses.as<float>()[block_index()] = loss;
+  TESSERA_DEVICE void report(float loss, float log_sum) const {
+    if (thread_index() != 0) return;
+    k.losses.as<float>()[block_index()] = loss;
+    if (k.z_losses) k.z_losses.as<float>()[block_index()] = k.z_weight * log_sum * log_sum;
   }
 
   TESSERA_DEVICE Normaliser merge_shards() const {
@@ -165,6 +169,31 @@ void run(const kernels::CrossEntropy& k, Launcher& launcher) {
     with_pack_size<pack_size<T>>(k.columns % pack_size<T> == 0 && aligned(k.logits),
                                  [&](auto n) { launch_cross_entropy<T, n()>(k, launcher); });
   });
+}
+
+// A block of threads takes a pair.
+struct PreferenceLossKernel {
+  static constexpr int most_threads = 256;
+  kernels::PreferenceLoss k;
+
+  TESSERA_DEVICE void operator()() const {
+    const int64_t chosen = block_index() * 2 * k.length, rejected = chosen + k.length;
+    const float* losses = k.token_losses.as<float>();
+    double log_ratio = 0;
+    for (int64_t t = thread_index(); t < k.length; t += block_size())
+      log_ratio += double{losses[rejected + t]} - losses[chosen + t];
+    const float weight = k.settle(block_index(), sum_block(log_ratio), thread_index() == 0);
+    for (int64_t t = thread_index(); k.weights && t < k.length; t += block_size()) {
+      k.weights.as<float>()[chosen + t] = weight;
+      k.weights.as<float>()[rejected + t] = -weight;
+    }
+  }
+};
+
+template <class Launcher>
+void run(const kernels::PreferenceLoss& k, Launcher& launcher) {
+  const int threads = threads_for_row(k.length, 4, PreferenceLossKernel::most_threads);
+  launcher.launch(PreferenceLossKernel{k}, {k.pairs, threads, reduction_bytes});
 }
 
 template <class T>

@@ -1,0 +1,90 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "tessera/core/random.hpp"
+#include "tessera/data/held_out.hpp"
+
+namespace tessera {
+namespace {
+
+class SplitSamples : public DataSource {
+ public:
+  SplitSamples(std::shared_ptr<const DataSource> whole, std::span<const DataEntry> entries, DataSplit split)
+      : whole_(std::move(whole)), split_(split) {
+    for (const DataEntry& entry : entries) {
+      for (const Range range : split.ranges_of(entry.samples)) {
+        ranges_.push_back(range);
+        starts_.push_back(starts_.back() + range.size());
+      }
+    }
+  }
+
+  int64_t samples() const override { return starts_.back(); }
+  // A restart compares the training side as a whole, and the fraction as a key.
+  std::string fingerprint() const override {
+    return whole_->fingerprint() + (split_.validation ? fmt::format("-{}", split_.fraction) : "");
+  }
+  std::vector<DataFile> files() const override { return whole_->files(); }
+  uint64_t hash(Range items) const override { return whole_->hash(items); }
+  std::string summary() const override {
+    return fmt::format("{}, of which {} are held out", whole_->summary(),
+                       split_.validation ? samples() : whole_->samples() - samples());
+  }
+  int64_t first_sample_from(int64_t item) const override {
+    int64_t before = 0;
+    for (const Range range : ranges_) before += intersect(range, {0, item}).size();
+    return before;
+  }
+
+  Batch padding(int64_t rows) const override { return whole_->padding(rows); }
+  void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override {
+    std::vector<BatchSlot> moved(slots.begin(), slots.end());
+    for (BatchSlot& slot : moved) {
+      const auto index = std::ranges::upper_bound(starts_, slot.sample) - starts_.begin() - 1;
+      slot.sample += ranges_[index].begin - starts_[index];
+    }
+    whole_->fill(moved, stop);
+  }
+  int64_t samples_read_together() const override { return whole_->samples_read_together(); }
+
+ private:
+  std::shared_ptr<const DataSource> whole_;
+  DataSplit split_;
+  std::vector<Range> ranges_;
+  std::vector<int64_t> starts_ = {0};  // Of each range among these samples, and then their number.
+};
+
+}  // namespace
+
+// A restarted run splits its data again, so this can never change.
+std::vector<Range> DataSplit::ranges_of(Range units, int64_t shortest) const {
+  constexpr int64_t most_stretches = 64;
+  const int64_t held = std::llround(fraction * static_cast<double>(units.size()));
+  const int64_t stretches = std::min({held, std::max<int64_t>(held / shortest, 1), most_stretches});
+  std::vector<Range> ranges;
+  const auto add = [&](Range range) {
+    if (!range.empty()) ranges.push_back(range);
+  };
+  int64_t next = units.begin;
+  for (int64_t index = 0; index < stretches; ++index) {
+    const Range part = share(units.size(), stretches, index);
+    const int64_t size = share(held, stretches, index).size();
+    // At random within its part, since evenly spaced samples of data that cycles through its classes would be alike.
+    const RandomWords bits = random_words(0, index, 0);
+    const uint64_t draw = uint64_t{bits.word[0]} << 32 | bits.word[1];
+    const int64_t first = units.begin + part.begin + static_cast<int64_t>(draw % (part.size() - size + 1));
+    add(validation ? Range{first, first + size} : Range{next, first});
+    next = first + size;
+  }
+  if (!validation) add({next, units.end});
+  return ranges;
+}
+
+std::unique_ptr<DataSource> split_samples(std::shared_ptr<const DataSource> whole, std::span<const DataEntry> entries,
+                                          DataSplit split) {
+  return std::make_unique<SplitSamples>(std::move(whole), entries, split);
+}
+
+}  // namespace tessera

@@ -1,0 +1,123 @@
+#include "packed_rows.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "best_fit.hpp"
+#include "tessera/kernels/attention.hpp"
+
+namespace tessera {
+
+PackedRows::PackedRows(TokenStream& stream, const TokenRequest& request)
+    : stream_(stream), length_(request.sequence_length) {
+  // A window wastes half a row, and has at least 64 of them.
+  const int64_t window_documents = std::max<int64_t>(1 << 14, 64 * kernels::most_documents(length_));
+  for (const std::vector<TokenSpan>& spans : spans_of(stream, request)) {
+    int64_t room = 0;
+    for (const TokenSpan& span : spans) {
+      for (Range rest = span.documents; !rest.empty();) {
+        if (room == 0) {
+          windows_.emplace_back();
+          room = window_documents;
+        }
+        const int64_t taken = std::min(room, rest.size());
+        windows_.back().push_back({rest.begin, rest.begin + taken});
+        rest.begin += taken;
+        room -= taken;
+      }
+    }
+  }
+}
+
+// A document of n tokens takes n - 1 positions, since its last token is only a target. Long text is split. A long
+// conversation loses its end instead, as later pieces would have replies but no prompt.
+template <class Visit>
+std::array<int64_t, PackedRows::total_count> PackedRows::for_each_piece(const Window& window, const Visit& visit) const {
+  std::array<int64_t, total_count> totals{};
+  std::vector<int64_t> lengths;
+  for (const Range range : window) {
+    lengths.resize(range.size());
+    int64_t start = stream_.read_lengths(range.begin, lengths);
+    totals[documents] += range.size();
+    for (const int64_t length : lengths) {
+      int64_t kept = std::max<int64_t>(length - 1, 0);
+      if (kept > length_ && !stream_.is_text(start, length_)) {
+        ++totals[truncated];
+        totals[lost_tokens] += kept - length_;
+        kept = length_;
+      }
+      const int64_t whole_rows = kept < length_ ? 0 : kept / length_;
+      if (whole_rows > 0) visit(start, length_, whole_rows);
+      if (kept > whole_rows * length_) visit(start + whole_rows * length_, kept - whole_rows * length_, 1);
+      totals[inputs] += kept;
+      start += length;
+    }
+  }
+  return totals;
+}
+
+std::vector<int64_t> PackedRows::count(int part, int parts) const {
+  std::vector<int64_t> counts(windows_.size() + total_count);
+  const Range own = share(std::ssize(windows_), parts, part);
+  for (int64_t index = own.begin; index < own.end; ++index) {
+    std::vector<int64_t> pieces(length_ + 1);
+    const auto totals =
+        for_each_piece(windows_[index], [&](int64_t /*first*/, int64_t length, int64_t count) { pieces[length] += count; });
+    counts[index] = pack_best_fit(pieces, kernels::most_documents(length_));
+    for (size_t total = 0; total < totals.size(); ++total) counts[windows_.size() + total] += totals[total];
+  }
+  return counts;
+}
+
+void PackedRows::settle(std::span<const int64_t> counts) {
+  for (const int64_t rows : counts.first(windows_.size())) first_rows_.push_back(first_rows_.back() + rows);
+  std::ranges::copy(counts.last(total_count), totals_.begin());
+}
+
+std::vector<Range> PackedRows::documents_of(int64_t sample) const {
+  const auto window = std::ranges::upper_bound(first_rows_, sample) - first_rows_.begin() - 1;
+  const int64_t row = sample - first_rows_[window];
+  struct Run {
+    int64_t first, length, pieces;
+  };
+  std::vector<Run> runs;
+  std::vector<int64_t> counts(length_ + 1);
+  for_each_piece(windows_[window], [&](int64_t first, int64_t length, int64_t pieces) {
+    runs.push_back({first, length, pieces});
+    counts[length] += pieces;
+  });
+  // For each length, the row's pieces among all of that length. Packing gives a row pieces of one length only once.
+  std::vector<int64_t> placed(length_ + 1);
+  std::vector<Range> wanted(length_ + 1);
+  pack_best_fit(counts, kernels::most_documents(length_), [&](const Placement& next) {
+    const int64_t first = placed[next.length] + (row - next.rows.begin) * next.each;
+    if (next.rows.begin <= row && row < next.rows.end) wanted[next.length] = {first, first + next.each};
+    placed[next.length] += next.rows.size() * next.each;
+  });
+  std::ranges::fill(placed, 0);
+  std::vector<Range> found;
+  for (const auto& [first, length, pieces] : runs) {
+    const int64_t before = std::exchange(placed[length], placed[length] + pieces);
+    const Range own = intersect(wanted[length], {before, before + pieces});
+    for (int64_t piece = own.begin - before; piece < own.end - before; ++piece)
+      found.push_back({first + piece * length, first + (piece + 1) * length + 1});
+  }
+  return found;
+}
+
+std::string PackedRows::summary() const {
+  const std::string text = fmt::format("{} packed rows of {} documents", samples(), totals_[documents]);
+  if (totals_[truncated] == 0) return text;
+  return text + fmt::format("; {} truncated to data.sequence_length + 1 = {} tokens, which leaves out {} tokens ({:.3g}%)",
+                            totals_[truncated], length_ + 1, totals_[lost_tokens],
+                            100 * static_cast<double>(totals_[lost_tokens]) / static_cast<double>(stream_.size()));
+}
+
+std::string PackedRows::describe_padding() const {
+  const double filled = static_cast<double>(totals_[inputs]) / static_cast<double>(samples() * length_);
+  return fmt::format("{:.1f}% of the samples is padding", 100 * (1 - filled));
+}
+
+}  // namespace tessera

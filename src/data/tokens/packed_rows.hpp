@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+
+#include "token_samples.hpp"
+
+namespace tessera {
+
+// data.packing = packed. The documents are packed a window at a time, and only each window's number of rows is kept, so
+// reading a row packs its window again.
+class PackedRows : public TokenSamples {
+ public:
+  PackedRows(TokenStream& stream, const TokenRequest& request);
+
+  // Before any other use. The sum of what `count` gives for every part goes to `settle`.
+  std::vector<int64_t> count(int part, int parts) const;
+  void settle(std::span<const int64_t> counts);
+
+  int64_t samples() const override { return first_rows_.back(); }
+  std::vector<Range> documents_of(int64_t sample) const override;
+  std::string summary() const override;
+  std::string describe_padding() const override;
+
+ private:
+  using Window = std::vector<Range>;  // Of documents.
+  // They follow the windows' rows in what `count` gives.
+  enum Total : uint8_t { documents, inputs, truncated, lost_tokens, total_count };
+
+  // Calls visit(first token, length, pieces) for each run of equal pieces of a document. Returns the totals.
+  template <class Visit>
+  std::array<int64_t, total_count> for_each_piece(const Window& window, const Visit& visit) const;
+
+  TokenStream& stream_;
+  int64_t length_;
+  std::vector<Window> windows_;
+  std::vector<int64_t> first_rows_ = {0};  // Of each window, and then the number of rows.
+  std::array<int64_t, total_count> totals_{};
+};
+
+}  // namespace tessera
