@@ -16,7 +16,7 @@ conda-forge into the checkout's deps/ folder.
   build    the compiler and libraries
   cuda     cudnn-frontend's headers, if nvcc is installed and CUDA is not no
   test     Catch2, GNU time, pytest, NumPy and h5py
-  interop  PyTorch, transformers and PyArrow
+  interop  PyTorch, transformers, PyArrow and TensorBoard
   lint     clang-format, clang-tidy, shellcheck, ruff and mypy
   fuzz     clang and its libFuzzer
   bundle   patchelf, and the reference BLAS and LAPACK
@@ -106,7 +106,7 @@ group_test() {
 }
 
 group_interop() {
-  need_wheels pytest==9.2.0 h5py==3.16.0 torch==2.11.0 transformers==5.17.0 pyarrow==27.0.0
+  need_wheels pytest==9.2.0 h5py==3.16.0 torch==2.11.0 transformers==5.17.0 pyarrow==27.0.0 tensorboard==2.22.0
   # torch.compile builds Python extensions.
   need python3-dev python=3.12 python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
 }
