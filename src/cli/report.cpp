@@ -8,23 +8,28 @@ namespace tessera::cli {
 namespace {
 
 ExitStatus write_report(const Arguments& arguments) {
-  const std::filesystem::path directory = arguments.positional[0];
-  const bool named = arguments.options.contains("output");
-  const std::filesystem::path file =
-      named ? std::filesystem::path(arguments.options.at("output")) : directory / "report.html";
+  std::vector<std::filesystem::path> directories(arguments.positional.begin(), arguments.positional.end());
+  directories.insert(directories.end(), arguments.overrides.begin(), arguments.overrides.end());
+  const bool several = directories.size() > 1, named = arguments.options.contains("output");
+  // A comparison belongs to none of its runs.
+  std::filesystem::path file = several ? "comparison.html" : directories.front() / "report.html";
+  if (named) file = arguments.options.at("output");
   const char* origin = named ? "--output" : "without --output";
   // For a run directory that is not there, the page has the better message.
-  if (std::error_code ignored; named || is_directory(directory, ignored)) require_output(file, report_output, origin);
-  write_output(file, report_output, origin, report_page(directory));
+  if (std::error_code ignored; named || is_directory(directories.front(), ignored)) {
+    require_output(file, report_output, origin);
+  }
+  write_output(file, report_output, origin, several ? comparison_page(directories) : report_page(directories.front()));
   note(fmt::format("wrote {}", file.string()));
   return ExitStatus::finished;
 }
 
 const Registration report_command({
     .name = "report",
-    .summary = "Write report.html in a run directory: curves, plan, memory, timing and the pipeline chart.",
-    .positional = {"RUN_DIR"},
-    .options = {{"output", "FILE", "Write the page there instead"}},
+    .summary = "Write one HTML page about a run (curves, plan, timing and deck), or one that compares several.",
+    .positional = {"RUN_DIR..."},
+    .takes_overrides = true,  // The further runs arrive as those.
+    .options = {{"output", "FILE", "Write it there, and not to RUN_DIR/report.html or, for several, comparison.html"}},
     .run = write_report,
 });
 

@@ -1,14 +1,16 @@
 #pragma once
 
-#include "history.hpp"
+#include <span>
+
 #include "markup.hpp"
+#include "run.hpp"
 
 namespace tessera::report {
 
-// A card for each quantity that the run has, of a size that does not grow with the steps.
+// A card for each quantity that the run has.
 Markup curve_cards(const History& history);
 
-// Such as 0.25, 150, 12.5k or 3e-07.
-std::string format_number(double value);
+// A card for each quantity that any of the runs has, with a curve for each run.
+Markup overlaid_cards(std::span<const Run> runs);
 
 }  // namespace tessera::report

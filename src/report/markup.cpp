@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "tessera/core/version.hpp"
+
 namespace tessera::report {
 namespace {
 
@@ -43,6 +45,19 @@ circle,rect{fill:var(--c)}rect.idle{fill:var(--line);opacity:.5}
 text.cell{fill:var(--card);font-size:11px;font-weight:600;pointer-events:none}
 .c0{--c:var(--c0)}.c1{--c:var(--c1)}.c2{--c:var(--c2)}.c3{--c:var(--c3)}.c4{--c:var(--c4)}.c5{--c:var(--c5)}
 .c6{--c:var(--c6)}
+.d1{--d:7 4}.d2{--d:2 3}.d3{--d:9 3 2 3}.curve{stroke-dasharray:var(--d,none)}
+.key svg,section.wide .key svg{display:inline-block;width:26px;min-width:0;height:10px;margin:0 6px 0 0}
+.key .curve{stroke-width:2.5}
+.key.line{display:inline-block;max-width:100%;white-space:normal;overflow-wrap:anywhere}
+.key.run{cursor:default}g.run .band{opacity:.14}
+.results{overflow-x:auto}.results th{white-space:normal;vertical-align:bottom}.results td:first-child{min-width:170px}
+.results .key{margin:0}.outcome{color:var(--c);font-weight:600;white-space:nowrap}
+.deck{columns:300px;column-gap:32px}.deck div{break-inside:avoid;padding-bottom:12px}.deck h3{margin:0 0 2px}
+.deck th{width:60%}section .deck td,section .choice td,.deck h3,.choice h3{overflow-wrap:anywhere}
+.choice{display:grid;grid-template-columns:260px 1fr;gap:0 12px;border-top:1px solid var(--line)}
+.choice h3{margin:4px 0}.choice table{table-layout:fixed}.choice td{border:0}.choice td:first-child{width:35%}
+@media(max-width:560px){body{padding:20px 10px}.tiles div,section{padding:12px}.plot text{font-size:16px}
+.choice{grid-template-columns:1fr}}
 )";
 
 // A file's name may be any bytes.
@@ -50,6 +65,10 @@ std::string as_utf8(std::string_view bytes) {
   using nlohmann::json;
   return json::parse(json(bytes).dump(-1, ' ', false, json::error_handler_t::replace));
 }
+
+constexpr size_t line_colours = 7, line_dashes = 4, most_named_runs = 8;
+
+Markup line_sample() { return Markup("<svg viewBox='0 0 26 10'><path class='curve' d='M0 5H26'/></svg>"); }
 
 }  // namespace
 
@@ -77,15 +96,36 @@ Markup swatch(int colour, std::string_view label) {
   return Markup("<span class='key c{}'><i></i>{}</span> ", colour, label);
 }
 
-Markup page(std::string_view title, const Markup& body) {
+std::string line_look(size_t number) {
+  return fmt::format("c{} d{}", number % line_colours, number / line_colours % line_dashes);
+}
+
+Markup line_key(size_t number, std::string_view label) {
+  return Markup("<span class='key line {}'>{}{}</span> ", line_look(number), line_sample(), label);
+}
+
+std::string run_look(size_t index) { return fmt::format("run r{} {}", index, line_look(index)); }
+
+Markup run_key(size_t index, std::string_view name, size_t runs, bool named) {
+  std::string label(name);
+  if (runs > most_named_runs) label = named ? fmt::format("{}. {}", index + 1, name) : std::to_string(index + 1);
+  return Markup("<span class='key line {}' title='{}'>{}{}</span> ", run_look(index), name, line_sample(), label);
+}
+
+Markup page(std::string_view title, const Markup& body, size_t runs) {
+  Markup dimming;
+  for (size_t index = 0; index < runs; ++index) {
+    dimming += Markup("main:has(.key.r{0}:hover) g.run:not(.r{0}){{opacity:.1}}\n", index);
+  }
   return Markup(R"(<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{}</title><style>{}</style></head><body>
-{}</body></html>
+<title>{} · Tessera</title><style>{}{}</style></head><body>
+{}<footer>Written by Tessera {}</footer>
+</body></html>
 )",
-                title, style, body);
+                title, style, dimming, body, version);
 }
 
 }  // namespace tessera::report

@@ -46,6 +46,16 @@ Markup card(std::string_view title, const Markup& body, bool wide = false);
 Markup remark(std::string_view text);
 // One entry of a legend. Colours are numbered from 0 to 6.
 Markup swatch(int colour, std::string_view label);
-Markup page(std::string_view title, const Markup& body);
+
+// The classes of a line, and its entry in a legend. When the colours run out, they come again with dashes.
+std::string line_look(size_t number);
+Markup line_key(size_t number, std::string_view label);
+// The same for one of several runs. Pointing at its entry dims the other runs' curves. Among many runs an entry has the
+// run's number, and its name only if `named`.
+std::string run_look(size_t index);
+Markup run_key(size_t index, std::string_view name, size_t runs, bool named = false);
+
+// `runs` is the number of those that it compares.
+Markup page(std::string_view title, const Markup& body, size_t runs = 0);
 
 }  // namespace tessera::report

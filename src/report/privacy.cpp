@@ -8,6 +8,7 @@
 #include <cctype>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
+#include <set>
 
 namespace tessera::report {
 namespace {
@@ -60,15 +61,19 @@ std::string without_folders(std::string_view text) {
 
 }  // namespace
 
-Privacy::Privacy(const std::filesystem::path& directory) {
+Privacy::Privacy(std::span<const std::filesystem::path> directories) {
   const auto add = [&](const char* name_or_home) {
     if (name_or_home == nullptr) return;
     const std::string name = (std::filesystem::path(name_or_home) / "").parent_path().filename();
     if (!name.empty()) users_.push_back(name);
   };
   for (const char* variable : {"USER", "LOGNAME", "HOME"}) add(std::getenv(variable));
-  struct stat status {};
-  for (const uid_t user : {getuid(), stat(directory.c_str(), &status) == 0 ? status.st_uid : getuid()}) {
+  std::set<uid_t> owners = {getuid()};
+  for (const std::filesystem::path& directory : directories) {
+    struct stat status {};
+    if (stat(directory.c_str(), &status) == 0) owners.insert(status.st_uid);
+  }
+  for (const uid_t user : owners) {
     if (const passwd* entry = getpwuid(user)) {
       add(entry->pw_name);
       add(entry->pw_dir);
@@ -78,9 +83,16 @@ Privacy::Privacy(const std::filesystem::path& directory) {
   std::ranges::sort(users_, std::greater{}, &std::string::size);
 }
 
-std::string Privacy::cleaned(std::string text) const {
+std::string Privacy::cleaned(const std::string& text) const { return without_users(without_folders(text)); }
+
+std::string Privacy::cleaned_path(const std::filesystem::path& path) const {
+  const std::filesystem::path normal = (path / "").lexically_normal().parent_path();
+  if (normal.is_relative() && !normal.string().starts_with("../")) return cleaned(normal);
+  return normal.parent_path().filename() == "home" ? "~" : cleaned(normal.filename());
+}
+
+std::string Privacy::without_users(std::string text) const {
   constexpr std::string_view anybody = "user";
-  text = without_folders(text);
   for (const std::string& user : users_) {
     for (size_t at = 0; (at = text.find(user, at)) != std::string::npos; ++at) {
       if ((at > 0 && is_letter_at(text, at - 1)) || is_letter_at(text, at + user.size())) continue;

@@ -6,39 +6,15 @@
 #include <utility>
 
 #include "curves.hpp"
+#include "deck_cards.hpp"
 #include "field.hpp"
 #include "pipeline_chart.hpp"
-#include "privacy.hpp"
-#include "tessera/core/error.hpp"
-#include "tessera/core/json.hpp"
-#include "tessera/core/log.hpp"
-#include "tessera/core/version.hpp"
-#include "tessera/storage/files.hpp"
+#include "results.hpp"
 
 namespace tessera::report {
 namespace {
 
-namespace fs = std::filesystem;
-using nlohmann::json;
-
 constexpr size_t most_rows = 200, most_open_jobs = 10;
-
-// What the report leaves out is said both at the terminal and on the page.
-void leave_out(const std::string& fault, const fs::path& directory, std::vector<std::string>& omissions) {
-  warn((directory / fault).string());
-  omissions.push_back(fault);
-}
-
-json read_document(const fs::path& directory, const std::string& name, std::vector<std::string>& omissions) {
-  if (std::error_code ignored; !fs::exists(directory / name, ignored)) return {};
-  try {
-    return parse_json_object(read_file(directory / name), (directory / name).string());
-  } catch (const Error& error) {
-    const std::string_view cause = std::string_view(error.what()).substr((directory / name).string().size());
-    leave_out(fmt::format("{}{}; the report leaves it out", name, cause), directory, omissions);
-    return {};
-  }
-}
 
 Markup fact(std::string_view name, const std::string& value) {
   return value.empty() ? Markup() : Markup("<tr><th>{}</th><td>{}</td></tr>\n", name, value);
@@ -64,35 +40,11 @@ Markup bar(int colour, double part, double whole) {
   return Markup("<i class='c{}' style='width:{:.2f}%'></i>", colour, 100 * std::min(part / whole, 1.0));
 }
 
-Markup heading(const fs::path& directory, const std::string& name, Field summary, const Markup& omissions) {
-  std::string status = summary ? summary["status"].text() : "status unknown", cause = summary["cause"].text();
-  if (std::error_code ignored; !fs::exists(directory / "summary.json", ignored)) {
-    status = "no summary yet";
-    cause = "A job is under way, or was killed before it could write one.";
-  }
-  int colour = status == "finished" && cause.empty() ? 2 : 1;
-  if (status == "failed" || status == "diverged") colour = 4;
-  return Markup("<header><h1>{}</h1><span class='status c{}'>{}</span>{}{}</header>\n", name, colour, status,
-                cause.empty() ? Markup() : Markup("<p>{}</p>", cause), omissions);
-}
-
-Markup tiles(const History& history, Field plan, Field summary) {
-  Markup all;
-  const auto add = [&](const char* name, const std::string& value) {
-    if (!value.empty()) all += Markup("<div><dt>{}</dt><dd>{}</dd></div>\n", name, value);
-  };
-  const auto last = [](const Series& series) { return series.empty() ? "" : format_number(series.back().value); };
-  const std::string step = history.last_step > 0 ? std::to_string(history.last_step) : summary["step"].text();
-  add("Step", step.empty() || !plan["steps"] ? step : fmt::format("{} of {}", step, plan["steps"].text()));
-  add("Last loss", last(history.loss));
-  add("Validation loss", last(history.validation_loss));
-  if (const Series& accuracy = history.validation_accuracy; !accuracy.empty()) {
-    add("Validation accuracy", fmt::format("{:.1f}%", 100 * accuracy.back().value));
-  }
-  add("Median step", summary["step_seconds"].seconds());
-  add("Parameters", plan["parameters"] ? format_count(plan["parameters"].number()) : "");
-  add("Ranks", plan["made_for"]["ranks"].text());
-  return Markup("<dl class='tiles'>{}</dl>\n", all);
+Markup heading(const Run& run) {
+  Markup notes = run.cause.empty() ? Markup() : Markup("<p>{}</p>", run.cause);
+  for (const std::string& omission : run.omissions) notes += Markup("<p>{}.</p>", omission);
+  return Markup("<header><h1>{}</h1><span class='status c{}'>{}</span>{}</header>\n", run.name, status_colour(run),
+                run.status, notes);
 }
 
 std::string describe_mesh(Field mesh) {
@@ -224,44 +176,18 @@ Markup jobs_card(const std::vector<JobStart>& jobs) {
 
 std::string tessera::report_page(const std::filesystem::path& directory) {
   using namespace report;
-  std::error_code error;
-  const fs::path full = fs::canonical(directory, error);
-  if (error) refuse("{}: {}; name the run.directory of a run", directory.string(), error.message());
-  const Privacy privacy(full);
-  std::vector<std::string> faults;
-  json summary_document = read_document(directory, "summary.json", faults);
-  privacy.clean(summary_document);
-  const Field summary(summary_document);
-  // A job that failed while it started has left only a summary.
-  if (!fs::exists(directory / "metrics.csv", error) && !(summary["status"] && summary["cause"])) {
-    refuse("{}: has no metrics.csv, which a job writes before its first step; name the run.directory of a run",
-           directory.string());
-  }
-  History history = read_history(directory);
-  for (JobStart& job : history.jobs) job.started = privacy.cleaned(job.started);
-  for (const auto& [name, lines] :
-       {std::pair("metrics.csv", history.damaged_lines), std::pair("jobs.csv", history.damaged_jobs)}) {
-    if (lines == 0) continue;
-    leave_out(fmt::format("{}: {} line(s) are damaged or misnumbered; the report leaves that out", name, lines),
-              directory, faults);
-  }
-  json plan_document = read_document(directory, "plan.json", faults);
-  privacy.clean(plan_document);
-  const Field plan(plan_document);
-
-  const std::string name = privacy.cleaned(full.filename());
-  Markup omissions, cards;
-  for (const std::string& fault : faults) omissions += Markup("<p>{}.</p>", privacy.cleaned(fault));
+  const Run run = read_run(directory, Privacy(std::array{directory}));
+  const Field plan(run.plan), summary(run.summary);
+  Markup cards;
   if (plan) {
     cards += plan_card(plan);
     cards += memory_card(plan);
   }
   cards += timing_card(summary);
   if (plan) cards += pipeline_card(plan);
-  cards += jobs_card(history.jobs);
-  const Markup body(
-      "{}<main>{}<div class='cards'>\n{}</div><div class='cards'>\n{}</div></main>"
-      "<footer>Written by Tessera {}</footer>\n",
-      heading(full, name, summary, omissions), tiles(history, plan, summary), curve_cards(history), cards, version);
-  return page(name + " · Tessera", body).html();
+  cards += deck_card(run.deck);
+  cards += jobs_card(run.history.jobs);
+  const Markup body("{}<main>{}<div class='cards'>\n{}</div><div class='cards'>\n{}</div></main>", heading(run),
+                    result_tiles(run), curve_cards(run.history), cards);
+  return page(run.name, body).html();
 }

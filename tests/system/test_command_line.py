@@ -14,7 +14,7 @@ USAGES = [
     "schedule NAME --stages P --microbatches M [--virtual-stages V] [--json]",
     "export SOURCE DIR [--dtype fp32|bf16]",
     "inspect FILE",
-    "report RUN_DIR [--output FILE]",
+    "report RUN_DIR...",
     "selftest",
     "keys",
 ]
@@ -31,7 +31,8 @@ def test_help_starts_with_the_usage(usage):
         (["export", "run"], "DIR is missing"),
         (["export", "run", ""], "DIR is empty"),
         (["predict", "a.ini", "--input", "a.h5", "--output", ""], "--output is missing"),
-        (["report", "run", "more"], "unexpected argument 'more'"),
+        (["inspect", "a.h5", "more"], "unexpected argument 'more'"),
+        (["report"], "RUN_DIR... is missing"),
         (["plan", "a.ini", "--rank", "2"], "'--rank'"),
     ],
 )

@@ -2,57 +2,14 @@
 
 import json
 import os
-import re
 import shutil
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 
-from harness import read_metrics, read_summary, tessera
+from harness import checkpoint_path, read_metrics, read_summary, tessera
+from report_pages import COLUMNS, MARKUP, Page
 from tiny_runs import tiny_deck
-
-MARKUP = "<script>a&amp;'\"{0}<b>"
-COLUMNS = (
-    "step,loss,grad_norm,learning_rate,step_seconds,samples_per_second,validation_loss,tokens_per_second,scored_targets"
-)
-
-
-class Page(HTMLParser):
-    """A run's report: its elements by the card that they are in, and its text."""
-
-    def __init__(self, run):
-        super().__init__()
-        self.open, self.card, self.elements, self.texts = [], "", [], []
-        self.result = tessera("report", run)
-        self.source = (run / "report.html").read_text()
-        self.feed(self.source)
-        assert self.open == []
-        assert not {tag for _, tag, _ in self.elements} & {"script", "b", "link", "img", "a"}
-        assert not re.search(r"https?:|url\(|@import|\b(nan|inf)\b", "".join(str(each) for _, _, each in self.elements))
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append((self.card, tag, dict(attributes)))
-        if tag != "meta":
-            self.open.append(tag)
-
-    def handle_endtag(self, tag):
-        assert self.open.pop() == tag
-
-    def handle_data(self, data):
-        if self.open[-1:] == ["h2"]:
-            self.card = data
-        self.texts.append(data)
-
-    def find(self, card, tag):
-        return [attributes for *place, attributes in self.elements if place == [card, tag]]
-
-    def points(self, card, tag="polyline"):
-        return np.array([pair.split(",") for pair in self.find(card, tag)[0]["points"].split()], dtype=float)
-
-    def says(self, text):
-        return any(text in each for each in self.texts)
-
 
 @pytest.fixture(scope="module")
 def chain(tmp_path_factory):
@@ -228,3 +185,53 @@ def test_what_is_no_run_is_refused(tmp_path):
     (tmp_path / "metrics.csv").write_text("epoch,score\n1,2\n")
     assert "Tessera's columns" in tessera("report", tmp_path, status=2).stderr
     assert not (tmp_path / "report.html").exists()
+
+
+def test_the_deck_is_shown_without_its_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("USER", "carol")
+    folder = tmp_path / "v1.2 my secret: data"
+    folder.mkdir()
+    deck = tiny_deck(folder, **{"train.steps": 1})
+    shutil.copy(folder / "train.h5", folder / "carol, <b>.h5")
+    tessera("train", deck, f'data.train="{folder}/carol, <b>.h5",{folder}/train.h5')
+    page = Page(folder / "run")
+    expected = {"train": "user, <b>.h5, train.h5", "directory": "run", "learning_rate": "0.01", "inputs": "/inputs"}
+    assert {key: page.row("Deck", key)[1] for key in expected} == expected
+    assert "init_from" not in page.texts
+    assert [word for word in (tmp_path.name, "secret", "carol") if word in page.source] == []
+
+
+def test_a_damaged_checkpoint_gives_way_to_an_older_one(chain, tmp_path):
+    run = shutil.copytree(chain, tmp_path / "run")
+    assert Page(run).row("Deck", "steps") == ["steps", "8"]
+    newest = checkpoint_path(run, 8)
+    newest.write_bytes(newest.read_bytes().replace(b'train.steps="8"', b'train.steps="9"'))
+    page = Page(run)
+    assert page.row("Deck", "steps") == ["steps", "3"]
+    assert page.says("step-00000008.h5")
+    assert f"{newest}: /run/deck is damaged" in page.result.stderr
+    checkpoint_path(run, 3).write_text("")
+    page = Page(run)
+    assert page.says("none that can be read")
+    assert len(page.points("Loss")) == 8
+    assert tmp_path.name not in page.source
+
+
+@pytest.mark.parametrize("spelling", [str, lambda text: text.replace(",", ";").replace(".", ",")])
+def test_further_columns_are_drawn_by_their_names(tmp_path, spelling):
+    further = "validation_loss_2,z_loss,validation_margin,validation_loss_1,margin,tokens_seen"
+    rows = ["1,2e-3,1,0.1,1,8,,,8,,0.5,,,-1.5,1000", "2,1.2e-5,1,0.1,1,8,1.23456e-5,,8,3.5,0.25,0.75,1.125,2.5,2000"]
+    (tmp_path / "metrics.csv").write_text(spelling("\n".join([f"{COLUMNS},{further}", *rows, ""])))
+    summary = {"status": "finished", "loss": None, "validation_loss": None, "best_step": 2, "mfu": 0.4123}
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
+    page = Page(tmp_path)
+    for card, expected in {
+        "Margin": [(1, -1.5), (2, 2.5), (2, 0.75)],
+        "Z-loss": [(1, 0.5), (2, 0.25)],
+        "Validation loss of each entry": [(2, 1.125), (2, 3.5)],
+    }.items():
+        np.testing.assert_allclose(np.vstack(page.curves(card)), expected, atol=0.01)
+    tiles = {"Last loss": "1.200e-05", "Validation loss": "1.235e-05", "Best step": "2", "MFU": "41.2%"}
+    assert {name: page.texts[page.texts.index(name) + 1] for name in tiles} == tiles
+    assert page.says("Tokens seen")
+    assert page.says("logarithmic scale")
