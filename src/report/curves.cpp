@@ -4,6 +4,7 @@
 #include <functional>
 #include <limits>
 #include <map>
+#include <set>
 
 #include "plot.hpp"
 
@@ -91,18 +92,24 @@ Markup overlaid_cards(std::span<const Run> runs) {
   const Series none;
   size_t sets = 0;
   bool all_have_tokens = true;
+  std::set<double> tokens_a_step;
   std::map<const History*, Series> loss_by_tokens;
   for (const Run& run : runs) {
     const History& history = run.history;
     sets = std::max(sets, history.validation_losses.size());
     if (history.tokens_per_second.empty() && !history.samples_per_second.empty()) all_have_tokens = false;
     loss_by_tokens[&history] = by_tokens(history.loss, history.tokens_seen);
+    if (const Series& seen = history.tokens_seen; !seen.empty())
+      tokens_a_step.insert(seen.back().value / seen.back().step);
   }
   overlay("Training loss", Range::fitted, &History::loss);
   overlay("Validation loss", Range::fitted, &History::validation_loss);
-  overlay(
-      "Training loss by tokens", Range::fitted,
-      [&](const History& history) -> const Series& { return loss_by_tokens.at(&history); }, "tokens seen");
+  // With equal batches it would repeat the first plot.
+  if (tokens_a_step.size() > 1) {
+    overlay(
+        "Training loss by tokens", Range::fitted,
+        [&](const History& history) -> const Series& { return loss_by_tokens.at(&history); }, "tokens seen");
+  }
   for (size_t set = 0; set < sets; ++set) {
     overlay(fmt::format("Validation loss of entry {}", set + 1), Range::fitted,
             [&](const History& history) -> const Series& {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <sstream>
 
 #include "tessera/deck/keys.hpp"
 
@@ -63,9 +64,15 @@ Markup deck_card(const StoredDeck& deck) {
     return card("Deck", remark("The deck is read from a checkpoint, and this run has none that can be read."), true);
   }
   std::vector<std::pair<std::string, Markup>> sections;
+  // The keys are sorted by name, so one more key holds the order of the layers.
+  const std::string order_key = "layer.order";
+  if (const auto order = deck.entries.find(order_key); order != deck.entries.end()) {
+    std::istringstream names(order->second.shown);
+    for (std::string name; std::getline(names >> std::ws, name, ',');) sections.emplace_back("layer." + name, Markup());
+  }
   for (const std::string& key : keys_of(std::array{&deck})) {
     const DeckEntry& entry = deck.entries.at(key);
-    if (entry.unset) continue;
+    if (entry.unset || key == order_key) continue;
     const std::string name = section_of(key);
     auto section = std::ranges::find(sections, name, [](const auto& it) { return it.first; });
     if (section == sections.end()) section = sections.insert(section, {name, {}});

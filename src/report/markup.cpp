@@ -50,14 +50,19 @@ text.cell{fill:var(--card);font-size:11px;font-weight:600;pointer-events:none}
 .key .curve{stroke-width:2.5}
 .key.line{display:inline-block;max-width:100%;white-space:normal;overflow-wrap:anywhere}
 .key.run{cursor:default}g.run .band{opacity:.14}
-.results{overflow-x:auto}.results th{white-space:normal;vertical-align:bottom}.results td:first-child{min-width:170px}
+.results{overflow-x:auto}.results th{vertical-align:bottom}.results th.number{white-space:normal}.results table{font-size:13px}
+.results td:first-child{min-width:150px}
 .results .key{margin:0}.outcome{color:var(--c);font-weight:600;white-space:nowrap}
 .deck{columns:300px;column-gap:32px}.deck div{break-inside:avoid;padding-bottom:12px}.deck h3{margin:0 0 2px}
-.deck th{width:60%}section .deck td,section .choice td,.deck h3,.choice h3{overflow-wrap:anywhere}
+.deck th{width:45%}section .deck td,section .choice td,.deck h3,.choice h3{overflow-wrap:anywhere}
 .choice{display:grid;grid-template-columns:260px 1fr;gap:0 12px;border-top:1px solid var(--line)}
 .choice h3{margin:4px 0}.choice table{table-layout:fixed}.choice td{border:0}.choice td:first-child{width:35%}
 @media(max-width:560px){body{padding:20px 10px}.tiles div,section{padding:12px}.plot text{font-size:16px}
-.choice{grid-template-columns:1fr}}
+.choice{grid-template-columns:1fr}.choice td:first-child{width:55%}
+.timing table{font-size:11px}.timing th,.timing td{padding-right:4px}.timing tr>:last-child{display:none}
+.results tr{display:grid;grid-template-columns:1fr 1fr;padding:8px 0;border-top:1px solid var(--line)}
+.results tr:first-child,.results td:empty{display:none}.results td{border:0;text-align:left}
+.results td[data-name]::before{content:attr(data-name);display:block;color:var(--soft);font-size:12px}}
 )";
 
 // A file's name may be any bytes.

@@ -11,7 +11,7 @@ constexpr double width = 540, height = 250;
 constexpr double right = width - 22, top = 10, bottom = height - 42;
 constexpr double letter_width = 9;  // Of the larger type that a narrow screen gets.
 constexpr size_t most_points = 470, fewest_points = 60, most_dots = 40;
-constexpr size_t most_points_in_all = 4000;
+constexpr size_t most_points_in_all = 2000;
 constexpr size_t most_restart_lines = 12, most_bands = 4;  // More would hide the curves.
 constexpr double logarithmic_ratio = 100;
 
@@ -172,7 +172,13 @@ class Plot {
   // The plot's width is cut into strips, each of which gives a long series one point.
   double strip(const Point& point) const { return std::ceil(static_cast<double>(points_) * steps_.share(point.step)); }
   std::string label(double value) const {
-    return range_ == Range::fraction ? format_number(100 * value) + "%" : format_number(value);
+    if (range_ == Range::fraction) return format_number(100 * value) + "%";
+    // Otherwise 0.0001 would stand beside 5e-05.
+    if (values_.logarithmic || values_.spacing >= 1e-4 || value == 0 || std::abs(value) >= 1e-3)
+      return format_number(value);
+    std::string text = fmt::format("{:.3e}", value);
+    const size_t exponent = text.find('e'), end = text.find_last_not_of("0.", exponent - 1) + 1;
+    return text.erase(end, exponent - end);
   }
 
   Axis steps_, values_;

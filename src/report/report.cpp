@@ -150,7 +150,7 @@ Markup timing_card(Field summary) {
   rows += Markup("<tr class='total'><td colspan='2'>total</td>{}<td></td></tr>\n", figures(timing["total"]));
   const std::string caption = fmt::format("Of the last job. The time of all steps is divided as in {} sampled step(s).",
                                           timing["sampled_steps"].text());
-  return card("Timing", table(rows) += remark(caption), true);
+  return card("Timing", Markup("<div class='timing'>{}</div>{}", table(rows), remark(caption)), true);
 }
 
 Markup pipeline_card(Field plan) {

@@ -26,28 +26,33 @@ std::string last_loss(const Series& series, Field recorded) {
 
 std::string percentage(double fraction) { return fmt::format("{:.1f}%", 100 * fraction); }
 
+bool validation_rose_again(const Run& run) {
+  const Series& losses = run.history.validation_loss;
+  return std::ranges::any_of(losses, [&](const Point& point) { return point.value < losses.back().value; });
+}
+
 // Every run has the same names in the same order.
-std::vector<Figure> results_of(const Run& run) {
+std::vector<Figure> results_of(const Run& run, bool with_lowest) {
   const History& history = run.history;
   const Field plan(run.plan), summary(run.summary);
   const std::string step = history.last_step > 0 ? std::to_string(history.last_step) : summary["step"].text();
   const Series& validation = history.validation_loss;
   const auto lowest = std::ranges::min_element(validation, {}, &Point::value);
-  const bool rose_again = !validation.empty() && lowest->value < validation.back().value;
-  return {{"Step", step.empty() || !plan["steps"] ? step : fmt::format("{} of {}", step, plan["steps"].text())},
-          {"Last loss", last_loss(history.loss, summary["loss"])},
-          {"Validation loss", last_loss(validation, summary["validation_loss"])},
-          {"Lowest validation loss",
-           rose_again ? fmt::format("{} at {:.0f}", four_digits(lowest->value), lowest->step) : ""},
-          {"Best step", summary["best_step"].text()},
-          {"Validation accuracy",
-           history.validation_accuracy.empty() ? "" : percentage(history.validation_accuracy.back().value)},
-          {"Validation margin", last_loss(history.validation_margin, {})},
-          {"Tokens seen", history.tokens_seen.empty() ? "" : format_count(history.tokens_seen.back().value)},
-          {"Median step", summary["step_seconds"].seconds()},
-          {"MFU", summary["mfu"] ? percentage(summary["mfu"].number()) : ""},
-          {"Parameters", plan["parameters"] ? format_count(plan["parameters"].number()) : ""},
-          {"Ranks", plan["made_for"]["ranks"].text()}};
+  return {
+      {"Step", step.empty() || !plan["steps"] ? step : fmt::format("{} of {}", step, plan["steps"].text())},
+      {"Last loss", last_loss(history.loss, summary["loss"])},
+      {"Validation loss", last_loss(validation, summary["validation_loss"])},
+      {"Lowest validation loss",
+       with_lowest && !validation.empty() ? fmt::format("{} at {:.0f}", four_digits(lowest->value), lowest->step) : ""},
+      {"Best step", summary["best_step"].text()},
+      {"Validation accuracy",
+       history.validation_accuracy.empty() ? "" : percentage(history.validation_accuracy.back().value)},
+      {"Validation margin", last_loss(history.validation_margin, {})},
+      {"Tokens seen", history.tokens_seen.empty() ? "" : format_count(history.tokens_seen.back().value)},
+      {"Median step", summary["step_seconds"].seconds()},
+      {"MFU", summary["mfu"] ? percentage(summary["mfu"].number()) : ""},
+      {"Parameters", plan["parameters"] ? format_count(plan["parameters"].number()) : ""},
+      {"Ranks", plan["made_for"]["ranks"].text()}};
 }
 
 }  // namespace
@@ -59,7 +64,7 @@ int status_colour(const Run& run) {
 
 Markup result_tiles(const Run& run) {
   Markup all;
-  for (const auto& [name, value] : results_of(run)) {
+  for (const auto& [name, value] : results_of(run, validation_rose_again(run))) {
     if (!value.empty()) all += Markup("<div><dt>{}</dt><dd>{}</dd></div>\n", name, value);
   }
   return Markup("<dl class='tiles'>{}</dl>\n", all);
@@ -67,7 +72,8 @@ Markup result_tiles(const Run& run) {
 
 Markup results_card(std::span<const Run> runs) {
   std::vector<std::vector<Figure>> figures;
-  for (const Run& run : runs) figures.push_back(results_of(run));
+  const bool with_lowest = std::ranges::any_of(runs, validation_rose_again);
+  for (const Run& run : runs) figures.push_back(results_of(run, with_lowest));
   std::vector<size_t> columns;
   Markup head, rows, causes;
   for (size_t column = 0; column < figures.front().size(); ++column) {
@@ -78,7 +84,11 @@ Markup results_card(std::span<const Run> runs) {
   for (size_t index = 0; index < runs.size(); ++index) {
     const Run& run = runs[index];
     Markup cells;
-    for (const size_t column : columns) cells += Markup("<td class='number'>{}</td>", figures[index][column].value);
+    for (const size_t column : columns) {
+      const Figure& figure = figures[index][column];
+      // A narrow screen has no room for the heads, so each cell carries its own.
+      cells += Markup("<td class='number' data-name='{}'>{}</td>", figure.name, figure.value);
+    }
     rows += Markup("<tr><td>{}</td><td class='outcome c{}'>{}</td>{}</tr>\n",
                    run_key(index, run.name, runs.size(), true), status_colour(run), run.status, cells);
     if (!run.cause.empty() && !run.summary.is_null()) causes += remark(fmt::format("{}: {}", run.name, run.cause));

@@ -46,7 +46,7 @@ DeckEntry entry_of(const std::string& name, const std::string& value, const Priv
   const Key* key = find_key(name);
   if (key == nullptr) return {privacy.cleaned(value), value, value == "auto" || value == "none"};
   const ValueKind kind = key->type.kind;
-  const bool unset = key->may_be_unset() && value == key->fallback;
+  const bool unset = (value == "auto" || value == "none") && (value == key->fallback || key->fallback.empty());
   // A dataset's name looks like a path, but says nothing of where its file lies.
   if (kind == ValueKind::names) return {privacy.without_users(value), value, unset};
   if (kind != ValueKind::path && kind != ValueKind::paths) return {privacy.cleaned(value), value, unset};

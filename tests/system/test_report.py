@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 
-from harness import checkpoint_path, read_metrics, read_summary, tessera
+from harness import checkpoint_path, read_metrics, read_summary, tessera, write_deck
 from report_pages import COLUMNS, MARKUP, Page
 from tiny_runs import tiny_deck
+
 
 @pytest.fixture(scope="module")
 def chain(tmp_path_factory):
@@ -235,3 +237,16 @@ def test_further_columns_are_drawn_by_their_names(tmp_path, spelling):
     assert {name: page.texts[page.texts.index(name) + 1] for name in tiles} == tiles
     assert page.says("Tokens seen")
     assert page.says("logarithmic scale")
+
+
+def test_layers_keep_their_order_and_small_ticks_one_notation(tmp_path):
+    with h5py.File(tmp_path / "samples.h5", "w") as file:
+        file["inputs"] = file["targets"] = np.eye(4, dtype=np.float32)
+    keys = {"model.family": "network", "model.loss": "mse", "data.train": "samples.h5", "optimizer.learning_rate": 2e-4}
+    for layer in ("wide", "head"):
+        keys |= {f"layer.{layer}.type": "linear", f"layer.{layer}.features": 4}
+    keys |= {"train.steps": 1, "train.batch_size": 2, "run.device": "cpu", "optimizer.schedule": "constant"}
+    tessera("train", write_deck(tmp_path / "net.ini", keys), cwd=tmp_path)
+    page = Page(tmp_path / "runs/net")
+    assert [text for text in page.texts if text.startswith("[layer")] == ["[layer.wide]", "[layer.head]"]
+    assert [text for _, text in page.labels["Learning rate"]][:4] == ["0", "5e-05", "1e-04", "1.5e-04"]

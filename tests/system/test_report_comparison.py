@@ -89,7 +89,7 @@ def test_a_short_run_of_another_kind_stays_visible(tmp_path):
     assert np.ptp(part[:, 1]) > 80
     assert "1.000e-05" in page.row("Results", "short")
     cards = ("Tokens a second", "Samples a second", "Training loss by tokens")
-    assert [len(page.find(card, "polyline")) for card in cards] == [1, 2, 1]
+    assert [len(page.find(card, "polyline")) for card in cards] == [1, 2, 0]
 
 
 def test_batches_of_two_sizes_are_compared_by_tokens(tmp_path):
@@ -112,3 +112,13 @@ def test_one_directory_that_is_no_run_refuses_the_page(tmp_path):
     assert "absent: " in tessera("report", run, tmp_path / "absent", "--output", output, status=2).stderr
     assert f"{tmp_path}: has no metrics.csv" in tessera("report", run, tmp_path, "--output", output, status=2).stderr
     assert not output.exists()
+
+
+def test_the_lowest_validation_loss_is_given_for_all_if_one_run_overfits(tmp_path):
+    for name, losses in {"overfit": (3, 2, 2.5), "steady": (3, 2.5, 2.25)}.items():
+        (tmp_path / name).mkdir()
+        rows = (f"{step},1,1,0.1,1,8,{loss},,8\n" for step, loss in enumerate(losses, 1))
+        (tmp_path / name / "metrics.csv").write_text(f"{COLUMNS}\n{''.join(rows)}")
+    page = Page("overfit", "steady", cwd=tmp_path)
+    column = page.row("Results", "Run").index("Lowest validation loss")
+    assert [page.row("Results", name)[column] for name in names(page)] == ["2.000 at 2", "2.250 at 3"]
