@@ -6,89 +6,43 @@ be compressed. A record is one of:
     {"text": "..."}
     {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}
     {"prompt": "...", "completion": "..."}
+    {"instruction": "...", "input": "...", "output": "..."}
+    {"prompt": "...", "chosen": "...", "rejected": "..."}
 
-Text is followed by the end-of-text token. The other two get the model's chat template, and a loss mask that scores
-only the replies. docs/reference/text-records.md has the details.
+Text is followed by the end-of-text token. The others get the model's chat template, and a loss mask that scores only
+the replies. The last is a preference pair, for DPO. docs/reference/text-records.md has the details.
 """
 
 import argparse
 import sys
 from array import array
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import chain, islice
 from pathlib import Path
 
 import h5py
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
-from tqdm import tqdm
 
 if __name__ == "__main__":
     # transformers would import PyTorch if it is installed, which takes seconds and 600 MB.
     sys.modules["torch"] = None  # type: ignore[assignment]
 
+from preparation.batch_tokens import BatchTokenizer
 from preparation.chat_template import ChatTemplate
 from preparation.hdf5_output import new_hdf5_file
-from preparation.input_errors import BadInputError, BadRecordError, UnwantedRecordError
-from preparation.input_files import open_input
-from preparation.json_records import Row
+from preparation.input_batches import input_batches
+from preparation.input_errors import BadInputError
 from preparation.model_tokenizer import end_of_text, load_tokenizer
 from preparation.record_pieces import RecordReader
+from preparation.record_tally import Tally
 from preparation.show_tokens import showing
-from preparation.text_tokens import Piece, TextTokenizer, Tokens, decoded_blocks, text_pieces
+from preparation.text_tokens import TextTokenizer, Tokens
 from preparation.tokenizer_record import write_tokenizer_record
+from preparation.workers import map_in_order, usable_cores
 
 CHUNK_ENTRIES = 1 << 15
 BUFFERED_TOKENS = 1 << 20
-
-
-class Inputs:
-    """Reads the files' documents, and counts the records that are left out."""
-
-    def __init__(self, reader: RecordReader, skip_bad: bool) -> None:
-        self.reader, self.skip_bad = reader, skip_bad
-        self.left_out: Counter[str] = Counter()
-        self.first_places: dict[str, str] = {}
-
-    def pieces(self, paths: Sequence[Path]) -> Iterator[Piece]:
-        """Those that are not empty. The progress bar counts the bytes that have been read."""
-        with tqdm(
-            total=sum(path.stat().st_size for path in paths), unit="B", unit_scale=True, disable=None
-        ) as progress:
-            for path in paths:
-                before = progress.n
-                with open_input(path) as file:
-                    rows = file.rows(self.reader.fields)
-                    pieces = text_pieces(decoded_blocks(file.stream, path)) if rows is None else self._records(rows)
-                    for piece in pieces:
-                        if file.stored.seekable():
-                            progress.update(before + file.stored.tell() - progress.n)
-                        if piece.text:
-                            yield piece
-                progress.update(max(before + path.stat().st_size - progress.n, 0))
-
-    def _records(self, rows: Iterable[Row]) -> Iterator[Piece]:
-        for place, record in rows:
-            try:
-                yield from self.reader.pieces_of(record)
-            except UnwantedRecordError as reason:
-                self._leave_out(str(reason), place)
-            except BadRecordError as error:
-                if not self.skip_bad:
-                    raise BadInputError(f"{place}: {error}. --skip-bad leaves such records out") from None
-                self._leave_out(error.cause, place)
-            except (BadInputError, RecursionError) as error:
-                raise BadInputError(f"{place}: {error}") from None
-
-    def _leave_out(self, cause: str, place: str) -> None:
-        self.left_out[cause] += 1
-        self.first_places.setdefault(cause, place)
-
-    def report(self) -> list[str]:
-        return [
-            f"left out {count:,} record{'s' * (count > 1)}: {cause} (first at {self.first_places[cause]})"
-            for cause, count in self.left_out.most_common()
-        ]
 
 
 class TokenWriter:
@@ -143,20 +97,31 @@ def prepare(options: argparse.Namespace) -> list[str]:
         elif not tokenizer.closing:
             print(f"warning: {options.model} names no end-of-text token, so none follows a text", file=sys.stderr)
         template = ChatTemplate(loaded, options.chat_template or options.model) if loaded.chat_template else None
-        inputs = Inputs(RecordReader(options.model, template, options.text_field), options.skip_bad)
+        ending = "".join(map(tokenizer.spelling, tokenizer.closing))
+        reader = RecordReader(options.model, template, options.text_field, options.kind, ending)
+        tally = Tally(options.skip_bad, options.kind == "pair")
         writer = TokenWriter(file, max(vocabulary.values(), default=0) + 1)
-        for part in showing(tokenizer.encode(inputs.pieces(options.inputs)), options.show, tokenizer.tokenizer):
-            writer.add(part)
+        with (
+            closing(input_batches(options.inputs, reader.columns)) as batches,
+            closing(map_in_order(BatchTokenizer(reader, tokenizer), batches, options.workers)) as outcomes,
+        ):
+            parts = tally.kept(chain.from_iterable(outcomes))
+            first = list(islice(parts, 1))  # It decides whether the file holds pairs.
+            for part in showing(chain(first, parts), options.show, tokenizer.tokenizer, tally.pairs):
+                writer.add(part)
         writer.flush()
         if writer.scored == 0:
-            cause = "nothing would be scored" if writer.tokens or inputs.left_out else "there is no text"
-            raise BadInputError("\n".join([f"{', '.join(map(str, options.inputs))}: {cause}", *inputs.report()]))
-        stops = writer.end_tokens | {vocabulary[stop] for stop in inputs.reader.stops}
-        write_tokenizer_record(file, options.model, loaded, template.used if template else {}, stops)
+            cause = "nothing would be scored" if writer.tokens or tally.left_out else "there is no text"
+            raise BadInputError("\n".join([f"{', '.join(map(str, options.inputs))}: {cause}", *tally.report()]))
+        if tally.pairs:
+            file["pairs"] = np.int64(writer.documents // 2)
+        stops = writer.end_tokens | {vocabulary[stop] for stop in tally.stops}
+        write_tokenizer_record(file, options.model, loaded, tally.templates, stops)
     scored = f", {writer.scored:,} of them scored," if writer.masked else ""
+    pairs = f", which are {writer.documents // 2:,} pair{'s' * (writer.documents > 2)}" if tally.pairs else ""
     return [
-        *inputs.report(),
-        f"{options.output}: {writer.tokens:,} tokens{scored} in {writer.documents:,} documents; "
+        *tally.report(),
+        f"{options.output}: {writer.tokens:,} tokens{scored} in {writer.documents:,} documents{pairs}; "
         f"the longest has {writer.longest:,}",
     ]
 
@@ -166,13 +131,20 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="a model's folder, which holds tokenizer.json")
     parser.add_argument("output", type=Path, help="the HDF5 file to write; it must not exist")
     parser.add_argument("inputs", type=Path, nargs="+")
-    parser.add_argument("--text-field", metavar="NAME", help="take this field of each record as plain text")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--text-field", metavar="NAME", help="take this field of each record as plain text")
+    for kind, fields in (("pair", "chosen and rejected"), ("instruction", "instruction and output")):
+        about = f"read each record's {fields}, even if it also has messages or text"
+        kinds.add_argument(f"--{kind}s", dest="kind", action="store_const", const=kind, help=about)
     parser.add_argument("--chat-template", metavar="FILE", type=Path, help="a Jinja template, in place of the model's")
     parser.add_argument("--skip-bad", action="store_true", help="leave out records that would be refused; count them")
     parser.add_argument("--show", metavar="N", type=int, default=0, help="print N records, with the scored text marked")
+    parser.add_argument("--workers", metavar="N", type=int, default=usable_cores(), help="default: one for each core")
     options = parser.parse_intermixed_args()
     if options.show < 0:
         parser.error("--show must be at least 0")
+    if options.workers < 1:
+        parser.error("--workers must be at least 1")
     try:
         summary = prepare(options)
     except (OSError, BadInputError) as error:

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,13 +13,14 @@ from preparation.input_errors import BadInputError
 from preparation.input_files import open_input
 from preparation.model_tokenizer import load_tokenizer
 from preparation.new_file import new_file
+from preparation.table_records import Columns
 from preparation.text_tokens import Piece, TextTokenizer, decoded_blocks, text_pieces
 
 
 def read_pieces(paths: Sequence[Path]) -> Iterator[Piece]:
     for path in paths:
         with open_input(path) as file:
-            if file.rows(fields=()) is not None:
+            if file.rows(Columns()) is not None:
                 raise BadInputError(f"{path}: holds records, not text; prepare_text.py reads those")
             yield from text_pieces(decoded_blocks(file.stream, path))
 
@@ -35,7 +35,7 @@ def main() -> None:
         with new_file(options.output) as partial, partial.open("wb") as file:
             count = 0
             for part in TextTokenizer(load_tokenizer(options.model)).encode(read_pieces(options.texts)):
-                array("I", part.ids).tofile(file)
+                part.ids.tofile(file)
                 count += len(part.ids)
             if count == 0:
                 raise BadInputError(f"{', '.join(map(str, options.texts))}: there is no text")

@@ -124,9 +124,15 @@ class ChatTemplate:
     def stop(self) -> str:
         """The token that ends a plain reply, if there is one."""
         messages = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
-        with suppress(BadRecordError):
+        # Each worker asks this at another time, so it neither uses nor leaves any gaps.
+        known = self.known_for, self.known_gaps
+        self.known_for = None
+        try:
             return self._apply(Conversation(messages, [1]), self._source({}), Form())[1][0].stop or ""
-        return ""
+        except BadRecordError:
+            return ""
+        finally:
+            self.known_for, self.known_gaps = known
 
     @cached_property
     def around_question(self) -> tuple[str, str]:

@@ -208,6 +208,12 @@ def read_conversation(record: dict[str, Any]) -> Conversation:
     refuse_unread_parts(record, messages)
     if all(message["role"] != "assistant" for message in messages[first:]):
         raise BadRecordError("there is no reply", 'no message has the role "assistant", so nothing would be scored')
+    return add_setting(conversation, record)
+
+
+def add_setting(conversation: Conversation, record: dict[str, Any]) -> Conversation:
+    """Adds what stands beside the messages: a system prompt, and the template's variables."""
+    messages = conversation.messages
     system = record.get("system") or record.get("system_prompt")
     if system and not (messages[0]["role"] == "system" and messages[0]["content"] == system):
         if not isinstance(system, str) or messages[0]["role"] == "system":

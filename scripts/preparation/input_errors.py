@@ -9,9 +9,12 @@ class BadRecordError(BadInputError):
     """A fault of one record, which --skip-bad may leave out. `cause` is the same for all faults of a kind."""
 
     def __init__(self, cause: str, detail: str) -> None:
-        super().__init__(f"{cause}: {detail}")
-        self.cause = cause
+        super().__init__(cause, detail)  # Pickling makes it anew from these.
+        self.cause, self.detail = cause, detail
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.detail}"
 
 
 class UnwantedRecordError(Exception):
-    """The record itself says that it must not be trained on."""
+    """The record itself says that it must not be trained on, or it has nothing to teach."""

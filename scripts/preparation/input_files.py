@@ -6,7 +6,7 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from preparation.input_errors import BadInputError
 from preparation.json_records import Row, json_rows, looks_like_json
-from preparation.table_records import arrow_rows, csv_rows, import_pyarrow, parquet_rows, table_delimiter
+from preparation.table_records import Columns, arrow_rows, csv_rows, import_pyarrow, parquet_rows, table_delimiter
 
 HEAD_BYTES = 1 << 16
 JSON_NAME = re.compile(r"\.(json|jsonl|ndjson|jsonlines|jl)(\.(\d+|gz|bz2|xz|zstd?|lz4))*$", re.IGNORECASE)
@@ -61,8 +61,8 @@ class Input:
     stream: Stream  # Decompressed.
     head: bytes
 
-    def rows(self, fields: Collection[str]) -> Iterator[Row] | None:
-        """The records, or None for a document of text. A CSV file has records if it has a column in `fields`."""
+    def rows(self, columns: Columns) -> Iterator[Row] | None:
+        """The records, or None for a document of text. A CSV file has records if it has the `columns`."""
         if self.head.startswith(b"PAR1\x15"):
             return parquet_rows(self.stream, self.path)
         if self.head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
@@ -78,8 +78,8 @@ class Input:
             raise BadInputError(f"{self.path}: is only a Git LFS pointer; fetch the file with git lfs pull")
         if JSON_NAME.search(self.path.name) or looks_like_json(head):
             return json_rows(self._text(), head, self.path)
-        if TABLE_NAME.search(self.path.name) and (delimiter := table_delimiter(head, fields, self.path)):
-            return csv_rows(self._text(), delimiter, fields, self.path)
+        if TABLE_NAME.search(self.path.name) and (delimiter := table_delimiter(head, columns, self.path)):
+            return csv_rows(self._text(), delimiter, columns, self.path)
         return None
 
     def _text(self) -> io.TextIOWrapper:

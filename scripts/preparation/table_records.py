@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -37,7 +38,7 @@ def without_nulls(value: object) -> object:
 def batch_rows(batches: Iterable[Any], path: Path) -> Iterator[Row]:
     parts = (batch.slice(first, BATCH_ROWS) for batch in batches for first in range(0, len(batch), BATCH_ROWS))
     for number, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
-        yield f"{path}: row {number}", without_nulls(row)
+        yield f"{path}: row {number}", {name: without_nulls(cell) for name, cell in row.items()}
 
 
 @contextmanager
@@ -79,15 +80,35 @@ def arrow_rows(stream: io.BufferedIOBase, head: bytes, path: Path) -> Iterator[R
 CHAT_COLUMNS = {"question", "answer", "instruction", "response", "input", "output", "query", "user", "assistant"}
 
 
-def table_delimiter(head: str, fields: Collection[str], path: Path) -> str | None:
-    """None if no header names one of the fields."""
+@dataclass(frozen=True)
+class Columns:
+    """The header of a table of records has one of the `fields`, or all the names of one of the `groups`."""
+
+    fields: Collection[str] = ()
+    groups: Collection[Collection[str]] = ()
+    companions: Collection[str] = ()  # Read beside a group.
+
+    def has_group(self, names: Iterable[str]) -> bool:
+        found = {name.strip(' "').lower() for name in names}
+        return any(found.issuperset(group) for group in self.groups)
+
+    def spelled(self, header: list[str]) -> list[str]:
+        """The names that are read, in the letter case that they are read in."""
+        grouped = chain(*self.groups, self.companions) if self.has_group(header) else ()
+        spellings = {name.lower(): name for name in (*RECORD_FLAGS, "system", "tools", *grouped, *self.fields)}
+        return [spellings.get(name.strip().lower(), name) for name in header]
+
+
+def table_delimiter(head: str, columns: Columns, path: Path) -> str | None:
+    """None if no header names the columns."""
     for number, line in enumerate(first_lines(head)):
         delimiter = max(",\t;", key=line.count)
-        if any(name.strip(' "').lower() in map(str.lower, fields) for name in line.split(delimiter)):
+        names = {name.strip(' "').lower() for name in line.split(delimiter)}
+        if names.intersection(map(str.lower, columns.fields)) or columns.has_group(names):
             if number > 0 or re.match("[\r\n]", head):
                 raise BadInputError(f"{path}: the header must be the first line; to read it as text, name it *.txt")
             return delimiter
-        if number == 0 and len(CHAT_COLUMNS & {name.strip(' "').lower() for name in line.split(delimiter)}) > 1:
+        if number == 0 and len(CHAT_COLUMNS & names) > 1:
             raise BadInputError(
                 f"{path}: has columns of questions and answers under other names; call them prompt and completion, "
                 "or name the file *.txt to read it as text"
@@ -95,16 +116,16 @@ def table_delimiter(head: str, fields: Collection[str], path: Path) -> str | Non
     return None
 
 
-def csv_rows(file: io.TextIOBase, delimiter: str, fields: Collection[str], path: Path) -> Iterator[Row]:
+def csv_rows(file: io.TextIOBase, delimiter: str, columns: Columns, path: Path) -> Iterator[Row]:
     csv.field_size_limit(1 << 30)
     header = file.readline()
     # A space after a delimiter is part of the text, unless the header has them too.
     reader = csv.reader(
         chain([header], file), delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True
     )
-    line, spellings = 1, {name.lower(): name for name in (*RECORD_FLAGS, "system", "tools", *fields)}
+    line = 1
     try:
-        names = [spellings.get(name.strip().lower(), name) for name in next(reader)]
+        names = columns.spelled(next(reader))
         line = reader.line_num + 1
         for cells in reader:
             filled = any(cell.strip() for cell in cells)
@@ -112,7 +133,8 @@ def csv_rows(file: io.TextIOBase, delimiter: str, fields: Collection[str], path:
                 detail = f"{len(cells)} for {len(names)} columns; put a cell that holds {delimiter!r} in double quotes"
                 yield f"{path}:{line}", BadRecordError("has the wrong number of cells", detail)
             elif filled:
-                yield f"{path}:{line}", {name: cell for name, cell in zip(names, cells, strict=False) if cell}
+                used = {name: cell for name, cell in zip(names, cells, strict=False) if cell}
+                yield f"{path}:{line}", dict.fromkeys(names) | used
             line = reader.line_num + 1
     except csv.Error as error:
         raise BadInputError(f"{path}:{line}: is not CSV: {error}") from None

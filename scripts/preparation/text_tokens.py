@@ -3,6 +3,7 @@
 import codecs
 import io
 import re
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Piece:
 
 @dataclass
 class Tokens:
-    ids: list[int]
+    ids: "array[int]"
     mask: bytes | None
     ends_document: bool
     end_token: int | None = None  # The end-of-text token, if that is what ends the document.
@@ -99,7 +100,7 @@ class TextTokenizer:
         encodings = self.tokenizer.encode_batch([piece.text for piece in batch], add_special_tokens=False)
         return map(self._tokens_of, batch, encodings)
 
-    def _spelling(self, token: int) -> str:
+    def spelling(self, token: int) -> str:
         return self.tokenizer.id_to_token(token) or ""
 
     def _tokens_of(self, piece: Piece, encoding: Encoding) -> Tokens:
@@ -111,14 +112,14 @@ class TextTokenizer:
         closing = self.closing if piece.last and not piece.closed else []
         end_token = closing[-1] if closing else None
         # Text that was rendered beforehand has them already.
-        if opening and piece.text.lstrip().startswith(self._spelling(opening[0])) and opening[0] in ids:
+        if opening and piece.text.lstrip().startswith(self.spelling(opening[0])) and opening[0] in ids:
             opening = []
-        if closing and piece.text.rstrip().endswith(self._spelling(closing[-1])) and closing[-1] in ids:
+        if closing and piece.text.rstrip().endswith(self.spelling(closing[-1])) and closing[-1] in ids:
             closing = []
         mask = None
         if piece.scored is not None:
             mask = bytes(len(opening)) + mask_of(encoding.offsets, piece.scored) + b"\1" * len(closing)
-        return Tokens(opening + ids + closing, mask, piece.last, end_token)
+        return Tokens(array("I", opening + ids + closing), mask, piece.last, end_token)
 
 
 def mask_of(offsets: Sequence[Span], scored: Sequence[Span]) -> bytes:

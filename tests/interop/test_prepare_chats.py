@@ -11,6 +11,8 @@ import transformers
 
 from harness import tessera, write_deck
 from text_preparation import (
+    chat_of,
+    expected_chat,
     prepare,
     prepare_records,
     refusal,
@@ -80,10 +82,6 @@ def with_calls(call):
 CALLING = with_calls("{{ c.function.name }}{{ c.function.arguments | tojson }}")
 
 
-def chat_of(*texts):
-    return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
-
-
 def changed(messages, turn, **keys):
     return [*messages[:turn], messages[turn] | keys, *messages[turn + 1 :]]
 
@@ -92,14 +90,6 @@ def call_chat(arguments=ARGUMENTS, content=""):
     call = {"type": "function", "function": {"name": "queue", "arguments": arguments}}
     messages = changed(chat_of("Is it free?", content, "idle", "It is."), 1, tool_calls=[call])
     return changed(messages, 2, role="tool")
-
-
-def expected_chat(messages, template, **variables):
-    result = trained_tokenizer().apply_chat_template(
-        messages, chat_template=template, return_dict=True, return_assistant_tokens_mask=True, **variables
-    )
-    assert 0 < sum(result["assistant_masks"]) < len(result["input_ids"])
-    return result["input_ids"], result["assistant_masks"]
 
 
 @pytest.mark.parametrize("form", [marked, unmarked])

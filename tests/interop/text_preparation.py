@@ -1,5 +1,6 @@
 """Small tokenizers, and scripts/prepare_text.py run in this process."""
 
+import csv
 import itertools
 import json
 import sys
@@ -10,6 +11,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 import h5py
+import pyarrow
+import pyarrow.parquet
 import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -18,6 +21,11 @@ import prepare_text
 
 LICENCE = Path("/usr/share/common-licenses/GPL-3").read_text()
 SPECIAL = ["<s>", "</s>", "<|turn|>", "<|done|>", "<unk>"]
+TAGGED = """{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}:
+{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|done|>{% endgeneration %}
+{%- else %}{{ m.content }}<|done|>{% endif %}{{ '\\n' }}{% endfor %}
+{%- if add_generation_prompt %}<|turn|>assistant:{{ '\\n' }}{% endif %}"""
+UNTAGGED = TAGGED.replace("{% generation %}", "").replace("{% endgeneration %}", "")
 
 
 @cache
@@ -51,6 +59,30 @@ def save_model(folder, template=None, kind="bytes"):
 def write_records(path, *records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def write_containers(folder, records):
+    """The records as JSON Lines, a compressed JSON array, Parquet, and CSV as a spreadsheet saves it."""
+    names = list(dict.fromkeys(name for record in records for name in record))
+    rows = [dict.fromkeys(names) | record for record in records]
+    (folder / "a.json.zst").write_bytes(pyarrow.compress(json.dumps(records, indent=2).encode(), "zstd", asbytes=True))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "a.parquet")
+    with (folder / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        cells = [[json.dumps(cell) if isinstance(cell, list | dict) else cell for cell in row.values()] for row in rows]
+        csv.writer(file).writerows([[name.title() for name in names], *cells])
+    return [write_records(folder / "a.jsonl", *records), folder / "a.json.zst", folder / "a.parquet", folder / "a.csv"]
+
+
+def chat_of(*texts):
+    return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
+
+
+def expected_chat(messages, template, **variables):
+    result = trained_tokenizer().apply_chat_template(
+        messages, chat_template=template, return_dict=True, return_assistant_tokens_mask=True, **variables
+    )
+    assert 0 < sum(result["assistant_masks"]) < len(result["input_ids"])
+    return result["input_ids"], result["assistant_masks"]
 
 
 def output_of(model):
