@@ -85,6 +85,11 @@ def is_text_part(part: object) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str) and "text" in str(part.get("type", "text"))
 
 
+def with_text_key(part: Any) -> Any:
+    """LLaMA-Factory keeps a part's text under "value"."""
+    return {"text": part.get("value")} | part if isinstance(part, dict) and part.get("type") == "text" else part
+
+
 class ConversationReader:
     """Collects one record's messages."""
 
@@ -138,7 +143,7 @@ class ConversationReader:
         if message["role"] in ("tool", "ipython") and content is not None and not any(map(is_text_part, parts)):
             return content if isinstance(content, (dict, list)) else json.dumps(content, default=str)
         texts = []
-        for part in parts:
+        for part in map(with_text_key, parts):
             kind = part.get("type") if isinstance(part, dict) else None
             if isinstance(part, str) or is_text_part(part):
                 if isinstance(part, dict) and not reply_is_wanted(part):

@@ -111,7 +111,7 @@ def table_delimiter(head: str, columns: Columns, path: Path) -> str | None:
         if number == 0 and len(CHAT_COLUMNS & names) > 1:
             raise BadInputError(
                 f"{path}: has columns of questions and answers under other names; call them prompt and completion, "
-                "or name the file *.txt to read it as text"
+                "or instruction, input and output, or name the file *.txt to read it as text"
             )
     return None
 

@@ -168,6 +168,7 @@ def test_every_spelling_of_a_chat_gives_the_same_document(tmp_path):
         {"conversations": shared, "system": "Be brief.", "tools": ""},
         {"messages": json.dumps(messages), "tools": "[]"},
         {"messages": changed(messages, 2, content=parts, tool_calls=[], reasoning_content=None)},
+        {"messages": changed(messages, 2, content=[{"type": "text", "value": "Only two."}])},
         {"messages": changed(messages, 2, content="Only two.<|done|>")},
         {"messages": messages[:2], "completion": "Only two."},
         {"messages": changed(messages, 2, content="", refusal="Only two."), "id": 7, "answer": "2", "history": []},
