@@ -85,6 +85,11 @@ def is_text_part(part: object) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str) and "text" in str(part.get("type", "text"))
 
 
+def with_text_key(part: Any) -> Any:
+    """LLaMA-Factory keeps a part's text under "value"."""
+    return {"text": part.get("value")} | part if isinstance(part, dict) and part.get("type") == "text" else part
+
+
 class ConversationReader:
     """Collects one record's messages."""
 
@@ -138,7 +143,7 @@ class ConversationReader:
         if message["role"] in ("tool", "ipython") and content is not None and not any(map(is_text_part, parts)):
             return content if isinstance(content, (dict, list)) else json.dumps(content, default=str)
         texts = []
-        for part in parts:
+        for part in map(with_text_key, parts):
             kind = part.get("type") if isinstance(part, dict) else None
             if isinstance(part, str) or is_text_part(part):
                 if isinstance(part, dict) and not reply_is_wanted(part):
@@ -208,6 +213,12 @@ def read_conversation(record: dict[str, Any]) -> Conversation:
     refuse_unread_parts(record, messages)
     if all(message["role"] != "assistant" for message in messages[first:]):
         raise BadRecordError("there is no reply", 'no message has the role "assistant", so nothing would be scored')
+    return add_setting(conversation, record)
+
+
+def add_setting(conversation: Conversation, record: dict[str, Any]) -> Conversation:
+    """Adds what stands beside the messages: a system prompt, and the template's variables."""
+    messages = conversation.messages
     system = record.get("system") or record.get("system_prompt")
     if system and not (messages[0]["role"] == "system" and messages[0]["content"] == system):
         if not isinstance(system, str) or messages[0]["role"] == "system":
