@@ -45,7 +45,8 @@ class CheckpointDirectory {
     try {
       change([&] { prepare(); });
       add_milestones(header, every);
-      write_checkpoint_file(partial, header, StateSubset(state, [&](size_t tensor) { return !state.in_base(tensor); }), job_);
+      write_checkpoint_file(partial, header, StateSubset(state, [&](size_t tensor) { return !state.in_base(tensor); }),
+                            job_);
       verify_checkpoint(partial, job_);
       const bool taken = std::ranges::count(steps_newest_first(), header.step) > 0;
       if (taken && !find_damage(header.step).empty()) change([&] { set_damaged_aside(file); });
@@ -66,9 +67,8 @@ class CheckpointDirectory {
       change([&] { prepare(); });
       write_checkpoint_file(partial, {}, base, job_);
       verify_checkpoint(partial, job_);
-      std::string name = ask_first_rank(job_, [&] {
-        return fmt::format("base-{:016x}.h5", hash_of_weights(read_checkpoint_index(partial)));
-      });
+      std::string name = ask_first_rank(
+          job_, [&] { return fmt::format("base-{:016x}.h5", hash_of_weights(read_checkpoint_index(partial))); });
       change([&] { rename_durably(partial, path_ / name); });
       return name;
     } catch (const SharedError& error) {

@@ -117,8 +117,10 @@ Restore load_checkpoint(const fs::path& file, Restore what, StateShards& state, 
   job.agree([&] {
     for (size_t tensor = 0; what == Restore::everything && tensor < state.tensors().size(); ++tensor) {
       if (is_in_base(tensor) == state.in_base(tensor)) continue;
-      refuse("{}: {} is {} in this run, which lora.rank and lora.also_train cannot change; use model.init_from for a new run",
-             file.string(), state.tensors()[tensor].name, is_in_base(tensor) ? "frozen" : "not in the frozen base");
+      refuse(
+          "{}: {} is {} in this run, which lora.rank and lora.also_train cannot change; use model.init_from for a new "
+          "run",
+          file.string(), state.tensors()[tensor].name, is_in_base(tensor) ? "frozen" : "not in the frozen base");
     }
   });
   const Restore restored = load_file(file, *reader, what, rest, job);

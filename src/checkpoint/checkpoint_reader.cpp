@@ -137,8 +137,7 @@ CheckpointHeader CheckpointReader::header() const {
   if (has(tokens_path)) std::istringstream(text(tokens_path)) >> header.tokens_seen.emplace();
   if (has(plateau_path)) {
     Plateau& plateau = header.plateau.emplace();
-    std::istringstream(text(plateau_path)) >> plateau.lowest_loss >> plateau.validations >>
-        plateau.data_fingerprint;
+    std::istringstream(text(plateau_path)) >> plateau.lowest_loss >> plateau.validations >> plateau.data_fingerprint;
   }
   for (const StoredTensor& list : index_.members(references_group))
     header.references[list.name] = numbers_from<float>(text(references_group + list.name));
@@ -240,8 +239,8 @@ std::map<std::string, std::string> header_texts(const CheckpointHeader& header) 
   if (!header.base.empty()) texts[base_path] = header.base;
   if (header.tokens_seen) texts[tokens_path] = std::to_string(*header.tokens_seen);
   if (const std::optional<Plateau>& plateau = header.plateau) {
-    texts[plateau_path] = fmt::format("{} {} {}", plateau->lowest_loss, plateau->validations,
-                                      plateau->data_fingerprint);
+    texts[plateau_path] =
+        fmt::format("{} {} {}", plateau->lowest_loss, plateau->validations, plateau->data_fingerprint);
   }
   for (const auto& [key, values] : header.references) texts[references_group + key] = string_of<float>(values);
   for (const auto& [name, contents] : header.model_files) texts[model_files_group + name] = contents;

@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 CheckpointIndex start_file(const fs::path& path, const CheckpointHeader& header, const StateShards& state,
                            int64_t block_bytes, int64_t page_bytes) {
   CheckpointIndex index{.format_version = header.base.empty() ? 1 : 2,
- .step = header.step,
+                        .step = header.step,
                         .decay_end = header.decay_end,
                         .moments_start = header.moments_start,
                         .block_bytes = block_bytes};

@@ -52,8 +52,9 @@ void require_complete(const Command& command, const Arguments& arguments) {
   if (arguments.positional.size() < command.positional.size()) {
     refuse("{} is missing\n{}", command.positional[arguments.positional.size()], usage(command));
   }
-  for (size_t index = 0; index < command.positional.size(); ++index) {
-    if (arguments.positional[index].empty()) refuse("{} is empty\n{}", command.positional[index], usage(command));
+  for (size_t index = 0; index < arguments.positional.size(); ++index) {
+    const char* name = command.positional[std::min(index, command.positional.size() - 1)];
+    if (arguments.positional[index].empty()) refuse("{} is empty\n{}", name, usage(command));
   }
   for (const Option& option : command.options) {
     const auto given = arguments.options.find(option.name);
@@ -74,11 +75,12 @@ const std::map<std::string, Command>& commands() { return registry(); }
 
 Arguments parse_arguments(const Command& command, std::span<const std::string> words) {
   Arguments arguments;
+  const bool repeats = !command.positional.empty() && std::string_view(command.positional.back()).ends_with("...");
   for (const po::option& word : split_words(command, words)) {
     const std::string value = word.value.empty() ? "" : word.value.front();
     if (!word.string_key.empty()) {
       arguments.options[word.string_key] = value;
-    } else if (arguments.positional.size() < command.positional.size()) {
+    } else if (repeats || arguments.positional.size() < command.positional.size()) {
       arguments.positional.push_back(value);
     } else if (command.takes_overrides) {
       arguments.overrides.push_back(value);

@@ -27,7 +27,7 @@ struct Arguments {
 struct Command {
   const char* name;
   const char* summary;
-  std::vector<const char*> positional;  // All are required.
+  std::vector<const char*> positional;  // All are required. A last one that ends in "..." may be repeated.
   bool takes_overrides = false;
   std::vector<Option> options;
   // Runs on every rank of the job. Other commands run on rank 0 alone.

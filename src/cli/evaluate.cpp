@@ -19,14 +19,16 @@ std::string as_json(int64_t step, const Assessment& result) {
   if (const auto accuracy = result.metric("accuracy")) text += fmt::format(R"(, "accuracy": {})", *accuracy);
   if (const auto margin = result.metric("margin")) text += fmt::format(R"(, "margin": {})", *margin);
   std::vector<std::string> losses;
-  for (const std::optional<double> loss : result.entry_losses) losses.push_back(loss ? fmt::format("{}", *loss) : "null");
+  for (const std::optional<double> loss : result.entry_losses)
+    losses.push_back(loss ? fmt::format("{}", *loss) : "null");
   if (!losses.empty()) text += fmt::format(R"(, "entry_losses": [{}])", fmt::join(losses, ", "));
   if (!result.rmse.empty()) text += fmt::format(R"(, "rmse": [{}])", fmt::join(result.rmse, ", "));
   return text + "}";
 }
 
 std::string as_line(int64_t step, const Assessment& result) {
-  std::string text = fmt::format("step {}  loss {} over {} samples", step, format_loss(result.loss(), 6), result.samples);
+  std::string text =
+      fmt::format("step {}  loss {} over {} samples", step, format_loss(result.loss(), 6), result.samples);
   if (const auto margin = result.metric("margin")) text += fmt::format("  margin {:.4g}", *margin);
   if (const auto accuracy = result.metric("accuracy")) text += fmt::format("  accuracy {:.2f}%", 100 * *accuracy);
   if (!result.rmse.empty()) text += fmt::format("  rmse {:.6g}", fmt::join(result.rmse, ", "));

@@ -55,7 +55,7 @@ const Registration export_command({
     .options = {{"dtype", "fp32|bf16", "The type of the weights (default fp32)"},
                 {"checkpoint", "best|last",
                  "The step of a run directory (default best under checkpoint.keep_best, else last)"},
- {"adapter", nullptr, "Write a LoRA run's adapters as a PEFT folder, and not the merged model"}},
+                {"adapter", nullptr, "Write a LoRA run's adapters as a PEFT folder, and not the merged model"}},
     .parallel = true,
     .run = run_export,
 });

@@ -81,7 +81,7 @@ Inspection describe_checkpoint(const fs::path& file) {
                      {"step", header.step},
                      {"parameters", parameters},
                      {"tensors", tensors},
- {"base", header.base},
+                     {"base", header.base},
                      {"optimizer_state", moments},
                      {"model_files", model_files},
                      {"data_fingerprint", header.data_fingerprint},

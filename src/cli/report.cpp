@@ -8,8 +8,7 @@ namespace tessera::cli {
 namespace {
 
 ExitStatus write_report(const Arguments& arguments) {
-  std::vector<std::filesystem::path> directories(arguments.positional.begin(), arguments.positional.end());
-  directories.insert(directories.end(), arguments.overrides.begin(), arguments.overrides.end());
+  const std::vector<std::filesystem::path> directories(arguments.positional.begin(), arguments.positional.end());
   const bool several = directories.size() > 1, named = arguments.options.contains("output");
   // A comparison belongs to none of its runs.
   std::filesystem::path file = several ? "comparison.html" : directories.front() / "report.html";
@@ -28,7 +27,6 @@ const Registration report_command({
     .name = "report",
     .summary = "Write one HTML page about a run (curves, plan, timing and deck), or one that compares several.",
     .positional = {"RUN_DIR..."},
-    .takes_overrides = true,  // The further runs arrive as those.
     .options = {{"output", "FILE", "Write it there, and not to RUN_DIR/report.html or, for several, comparison.html"}},
     .run = write_report,
 });

@@ -34,7 +34,8 @@ std::string format_duration(double seconds) {
 }
 
 std::string format_loss(double loss, int digits) {
-  return loss == 0 || std::abs(loss) >= 0.1 ? fmt::format("{:.{}f}", loss, digits) : fmt::format("{:#.{}g}", loss, digits);
+  return loss == 0 || std::abs(loss) >= 0.1 ? fmt::format("{:.{}f}", loss, digits)
+                                            : fmt::format("{:#.{}g}", loss, digits);
 }
 
 }  // namespace tessera

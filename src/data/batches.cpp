@@ -16,7 +16,10 @@ namespace {
 SampleOrder order_of_step(const SampleOrder& usual, int64_t step) {
   const auto holds_step = [&](Range steps) { return steps.begin <= step && step < steps.end; };
   if (std::ranges::none_of(usual.skip_steps, holds_step)) return usual;
-  return {.repeat = usual.repeat, .shuffle = true, .seed = random_key(usual.seed, "skipped steps"), .mixture = usual.mixture};
+  return {.repeat = usual.repeat,
+          .shuffle = true,
+          .seed = random_key(usual.seed, "skipped steps"),
+          .mixture = usual.mixture};
 }
 
 std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, const SampleOrder& usual, Range indices,
@@ -28,7 +31,9 @@ std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, 
   std::vector<BatchSlot> slots;
   for (int64_t index = indices.begin; index < indices.end; ++index) {
     // A single pass needs no padding after its end, unless that is asked for.
-    if (index > indices.begin && !usual.repeat && usual.offset + index * layout.batch_size >= std::min(data.samples(), usual.end)) break;
+    if (index > indices.begin && !usual.repeat &&
+        usual.offset + index * layout.batch_size >= std::min(data.samples(), usual.end))
+      break;
     const SampleOrder order = order_of_step(usual, index + 1);
     Batch& batch = batches.emplace_back(data.padding(rows));
     std::vector<int32_t> indices_in_batch(rows);

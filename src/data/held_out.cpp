@@ -72,7 +72,8 @@ std::vector<DataEntry> entries_of(const DataSource& data, const HeldOut& list, D
   int64_t next_file = 0, first = 0;
   for (size_t entry = 0; entry < counts.size(); ++entry) {
     next_file += counts[entry];
-    const int64_t end = next_file < std::ssize(files) ? data.first_sample_from(files[next_file].items.begin) : data.samples();
+    const int64_t end =
+        next_file < std::ssize(files) ? data.first_sample_from(files[next_file].items.begin) : data.samples();
     entries.push_back({list.entries[entry], {std::exchange(first, end), end}});
   }
   return entries;

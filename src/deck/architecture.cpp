@@ -26,11 +26,14 @@ constexpr std::array<std::pair<const char*, int64_t Architecture::*>, 8> sizes{{
     {"model.context_length", &Architecture::context_length},
 }};
 
-constexpr std::array<std::string_view, 8> extensible_keys = {
-    "model.context_length",           "model.vocab_size",
-    "model.rope_theta",               "model.rope_scaling",
-    "model.rope_factor",              "model.rope_original_context",
-    "model.rope_low_frequency_factor", "model.rope_high_frequency_factor"};
+constexpr std::array<std::string_view, 8> extensible_keys = {"model.context_length",
+                                                             "model.vocab_size",
+                                                             "model.rope_theta",
+                                                             "model.rope_scaling",
+                                                             "model.rope_factor",
+                                                             "model.rope_original_context",
+                                                             "model.rope_low_frequency_factor",
+                                                             "model.rope_high_frequency_factor"};
 
 // Keys that a model does not use keep their defaults, so that equal models have equal decks.
 DeckValues without_unused(DeckValues values, const Architecture& model) {
@@ -232,7 +235,8 @@ void refuse_on_network(const Values& values, const Origin& origin) {
 std::vector<std::string> deck::extended_keys(const Values& values, const std::string& origin) {
   std::vector<std::string> keys;
   for (const std::string& name : values.list("model.extend")) {
-    const std::string& key = keys.emplace_back(lower_case(name).starts_with("model.") ? lower_case(name) : "model." + lower_case(name));
+    const std::string& key =
+        keys.emplace_back(lower_case(name).starts_with("model.") ? lower_case(name) : "model." + lower_case(name));
     if (std::ranges::count(extensible_keys, key) > 0) continue;
     refuse("{}: model.extend names {}, which cannot differ from model.init_from's. These can: {}", origin,
            ascii_excerpt(name), join({extensible_keys.begin(), extensible_keys.end()}, ", ", " and "));

@@ -12,8 +12,8 @@ namespace {
 void refuse_unknown_mathematics(const DeckValues& stored, std::span<const Key> of_layers) {
   for (const auto& [name, value] : stored) {
     const std::string section = name.substr(0, name.find('.'));
-    const bool mathematics = section == "model" || section == "lora" || section == "data" || section == "train" || section == "optimizer" ||
-                             (section == "layer" && name != deck::layer_order);
+    const bool mathematics = section == "model" || section == "lora" || section == "data" || section == "train" ||
+                             section == "optimizer" || (section == "layer" && name != deck::layer_order);
     if (mathematics && find_key(name, of_layers) == nullptr) {
       refuse(
           "the checkpoint has {} = {}, a key that this version does not know; continue it with the newer version "

@@ -70,8 +70,8 @@ DataSettings data_settings(const Values& values, bool network) {
           .targets = values.list("data.targets"),
           .channel_axis = values.choice<ChannelAxis>("data.channel_axis"),
           .normalize = values.choice<Normalize>("data.normalize"),
- .weights = values.reals("data.weights"),
- .validation_fraction = values.real("data.validation_fraction")};
+          .weights = values.reals("data.weights"),
+          .validation_fraction = values.real("data.validation_fraction")};
 }
 
 TrainSettings train_settings(const Values& values) {
@@ -202,7 +202,8 @@ void check_recipe(const Deck& source, const Settings& settings) {
     if (both) refuse("{}: {} {}", source.origin(key), key, rest);
   };
   const bool dpo = settings.train.objective == Objective::dpo;
-  exclude(settings.model.adapter && !settings.model.init_from, "model.adapter", "needs its base model in model.init_from");
+  exclude(settings.model.adapter && !settings.model.init_from, "model.adapter",
+          "needs its base model in model.init_from");
   exclude(settings.lora.rank > 0 && !settings.model.freeze.empty(), "model.freeze",
           "cannot be used with lora.rank, which freezes all but the adapters; choose those with lora.targets");
   exclude(dpo && settings.train.z_loss > 0, "train.z_loss", "cannot be used with train.objective = dpo");
@@ -231,9 +232,15 @@ Settings Deck::settings(bool training) const {
   const bool empty = entries_.size() == 1;  // run.directory is always supplied.
   deck::require_values(values, required, file_.string(),
                        empty ? "the deck sets no key at all" : "there is no default, so the deck must give a value");
-  Settings result{run_settings(values),    model_of(values, origin("model.extend")),     data_settings(values, network),
-                  train_settings(values),  optimizer_settings(values), parallel_settings(values),
-                  memory_settings(values), checkpoint_settings(values), lora_of(values)};
+  Settings result{run_settings(values),
+                  model_of(values, origin("model.extend")),
+                  data_settings(values, network),
+                  train_settings(values),
+                  optimizer_settings(values),
+                  parallel_settings(values),
+                  memory_settings(values),
+                  checkpoint_settings(values),
+                  lora_of(values)};
   check_length(*this, result, training);
   check_decay(*this, result.optimizer);
   check_data(*this, result.data);

@@ -195,8 +195,8 @@ std::string canonical_ranges(const Written& value, const std::vector<std::string
 
 bool is_list(ValueKind kind) {
   using enum ValueKind;
-  return kind == paths || kind == keys || kind == counts || kind == reals || kind == ranges || kind == names || kind == pair ||
-         kind == shape;
+  return kind == paths || kind == keys || kind == counts || kind == reals || kind == ranges || kind == names ||
+         kind == pair || kind == shape;
 }
 
 }  // namespace

@@ -66,9 +66,10 @@ TensorType Graph::row_type(TensorId tensor) const {
 }
 
 TensorId Graph::add_parameter(const std::string& name, const TensorType& type, std::vector<Piece> pieces,
- std::optional<ParameterGroup> frozen) {
-  Parameter parameter{
-      .tensor = add_tensor(name, type, Role::parameter), .group = frozen.value_or(ParameterGroup{}), .pieces = std::move(pieces)};
+                              std::optional<ParameterGroup> frozen) {
+  Parameter parameter{.tensor = add_tensor(name, type, Role::parameter),
+                      .group = frozen.value_or(ParameterGroup{}),
+                      .pieces = std::move(pieces)};
   if (!frozen) {
     parameter.gradient = add_tensor(name + ".gradient", {type.shape, DType::f32}, Role::parameter_gradient);
     parameter.group = type.shape.size() >= 2 ? ParameterGroup::matrices : ParameterGroup::vectors;

@@ -30,10 +30,12 @@ bool changes_the_method(const std::string& key, const json& value) {
   if (key == "peft_type") return value != "LORA";
   if (key == "bias") return !value.is_null() && value != "none";
   // The other starts also change the base's weights.
-  if (key == "init_lora_weights") return value.is_string() && value != "gaussian" && value != "eva" && value != "orthogonal";
+  if (key == "init_lora_weights")
+    return value.is_string() && value != "gaussian" && value != "eva" && value != "orthogonal";
   if (key == "use_rslora" || key == "eva_config" || key == "runtime_config") return false;
-  const std::array others = {"lora_bias",         "rank_pattern",      "alpha_pattern",          "trainable_token_indices",
-                             "target_parameters", "layer_replication", "alora_invocation_tokens"};
+  const std::array others = {
+      "lora_bias",         "rank_pattern",      "alpha_pattern",          "trainable_token_indices",
+      "target_parameters", "layer_replication", "alora_invocation_tokens"};
   return is_set(value) && (std::ranges::count(others, key) > 0 || key.starts_with("use_") || key.ends_with("_config"));
 }
 
@@ -47,8 +49,10 @@ LoraSettings settings_in(const json& config, const std::string& file) {
         file, key, value.dump().substr(0, 80));
   }
   const json rank = config.value("r", json(8)), alpha = config.value("lora_alpha", json(8));
-  if (!rank.is_number_unsigned() || rank == 0 || rank > 1 << 14) refuse("{}: r is {}, which is not a rank", file, rank.dump());
-  if (!alpha.is_number() || alpha <= 0) refuse("{}: lora_alpha is {}, and must be a number above 0", file, alpha.dump());
+  if (!rank.is_number_unsigned() || rank == 0 || rank > 1 << 14)
+    refuse("{}: r is {}, which is not a rank", file, rank.dump());
+  if (!alpha.is_number() || alpha <= 0)
+    refuse("{}: lora_alpha is {}, and must be a number above 0", file, alpha.dump());
   return {.rank = rank, .alpha = alpha, .rslora = is_set(json_member(config, "use_rslora"))};
 }
 
@@ -59,7 +63,8 @@ std::string name_in_model(const StoredWeight& stored) {
   constexpr std::string_view wrapped = ".base_layer";
   if (const size_t at = name.find(wrapped); at != std::string::npos) name.erase(at, wrapped.size());
   if (name.find(".lora_") != std::string::npos && !adapted_module(name))
-    refuse("{}: tensor {} is not an adapter of a projection, which is all that Tessera applies", stored.file, stored.name);
+    refuse("{}: tensor {} is not an adapter of a projection, which is all that Tessera applies", stored.file,
+           stored.name);
   return name;
 }
 
@@ -78,8 +83,8 @@ void survey(Adapter& adapter) {
     const std::string other = is_a ? lora_b_name(*module) : lora_a_name(*module);
     if (!adapter.tensors.contains(other)) refuse("{}: has {}, but not {}", weight.file, name, other);
     if (weight.shape.size() != 2 || weight.shape[is_a ? 0 : 1] != settings.rank) {
-      refuse("{}: tensor {} has shape {}, but the adapter's rank is {}", weight.file, weight.name, describe(weight.shape),
-             settings.rank);
+      refuse("{}: tensor {} has shape {}, but the adapter's rank is {}", weight.file, weight.name,
+             describe(weight.shape), settings.rank);
     }
     if (is_a) settings.targets.push_back(*module);
   }
@@ -93,7 +98,8 @@ std::vector<float> read_matrix(const StoredWeight& weight, bool transposed) {
   if (!transposed) return stored;
   std::vector<float> turned(stored.size());
   const int64_t rows = weight.shape[0], columns = weight.shape[1];
-  for (int64_t index = 0; index < rows * columns; ++index) turned[index % columns * rows + index / columns] = stored[index];
+  for (int64_t index = 0; index < rows * columns; ++index)
+    turned[index % columns * rows + index / columns] = stored[index];
   return turned;
 }
 
@@ -137,7 +143,8 @@ std::set<std::string> shortened(const std::vector<std::string>& targets, const S
   for (const auto& [name, weight] : all) {
     if (!full.contains(module_of(name))) partly_adapted.insert(last_part(module_of(name)));
   }
-  for (const std::string& module : full) names.insert(partly_adapted.contains(last_part(module)) ? module : last_part(module));
+  for (const std::string& module : full)
+    names.insert(partly_adapted.contains(last_part(module)) ? module : last_part(module));
   return names;
 }
 
@@ -179,7 +186,8 @@ std::optional<Adapter> adapter_in_checkpoint(const fs::path& file) {
 std::optional<Adapter> pretrained_adapter(const Pretrained& source) {
   std::optional<Adapter> own = fs::is_directory(source.base) ? std::nullopt : adapter_in_checkpoint(source.base);
   if (source.adapter.empty()) return own;
-  if (own) refuse("{}: has adapters of its own, so {} cannot go on top of it", source.base.string(), source.adapter.string());
+  if (own)
+    refuse("{}: has adapters of its own, so {} cannot go on top of it", source.base.string(), source.adapter.string());
   return read_adapter(source.adapter);
 }
 
@@ -222,8 +230,9 @@ PeftFiles peft_files(const Adapter& adapter, const StoredWeights& all, const Arc
   std::set<std::string> saved;  // PEFT replaces whole modules.
   for (const std::string& name : settings.also_train) {
     if (std::ranges::count(settings.targets, module_of(name)) > 0) {
-      refuse("{}: lora.also_train trained {} beside an adapter, which a PEFT folder cannot hold; export without --adapter",
-             adapter.source, name);
+      refuse(
+          "{}: lora.also_train trained {} beside an adapter, which a PEFT folder cannot hold; export without --adapter",
+          adapter.source, name);
     }
     saved.insert(module_of(name));
     if (!model.tie_embeddings || !is_embedding(name)) continue;

@@ -35,8 +35,8 @@ constexpr std::array rival_files = {weights_index_file, "pytorch_model.bin", "py
 bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
 
 bool may_be_exported(const std::string& name) {
-  return name == config_file || name == generation_config_file || name == normalization_file || name == adapter_config_file ||
-         is_tokenizer_file(name) || is_module_name(name);
+  return name == config_file || name == generation_config_file || name == normalization_file ||
+         name == adapter_config_file || is_tokenizer_file(name) || is_module_name(name);
 }
 
 // The list has spaces between names, and must be UTF-8. A template's name may be anything.
@@ -108,7 +108,8 @@ void require_room(const fs::path& folder, const ModelFiles& files, const std::se
     names.emplace_back(named_templates_folder);
   for (const std::string& name : names) {
     if (own.contains(name) || !is_present(folder / name)) continue;
-    refuse("{}: holds {}, which is not from a Tessera export of this kind; export to a new or empty folder", folder.string(), name);
+    refuse("{}: holds {}, which is not from a Tessera export of this kind; export to a new or empty folder",
+           folder.string(), name);
   }
 }
 
@@ -129,7 +130,8 @@ SafetensorsMetadata metadata_of(const CheckpointHeader& header, const ModelFiles
   return metadata;
 }
 
-void write_weights(const StoredWeights& weights, const fs::path& path, DType dtype, const SafetensorsMetadata& metadata) {
+void write_weights(const StoredWeights& weights, const fs::path& path, DType dtype,
+                   const SafetensorsMetadata& metadata) {
   File file(path, File::Mode::create);
   int64_t end = 0;
   const auto append = [&](const auto& values) {

@@ -41,7 +41,8 @@ void add_adapter(const Adapter& adapter, const LoraSettings& lora, Family family
                  StoredWeights& weights) {
   const auto embedding = std::ranges::find_if(weights, is_embedding, &StoredWeights::value_type::first);
   const bool untied = state_has(state, head_tensor);
-  if (untied && embedding != weights.end() && unties_embeddings(adapter)) weights.emplace(head_tensor, embedding->second);
+  if (untied && embedding != weights.end() && unties_embeddings(adapter))
+    weights.emplace(head_tensor, embedding->second);
   apply_adapter(adapter, weights);
   if (!untied) weights.erase(head_tensor);
   if (lora.rank > 0) return require_continuable(adapter, lora, state);
@@ -60,7 +61,8 @@ void extend_tables(const ModelSettings& model, const StateShards& state, StoredW
       continue;
     if (name == "transformer.wpe.weight" && extends("model.context_length")) {
       table = with_positions(table, shape[0]);
-    } else if ((is_embedding(name) || name == head_tensor) && extends("model.vocab_size") && shape[0] > table.shape[0]) {
+    } else if ((is_embedding(name) || name == head_tensor) && extends("model.vocab_size") &&
+               shape[0] > table.shape[0]) {
       table = with_more_tokens(table, shape[0]);
     } else {
       continue;
@@ -110,7 +112,8 @@ void load_pretrained_weights(const ModelSettings& model, const LoraSettings& lor
     return;
   }
   job.agree([&] {
-    StoredWeights weights = folder ? folder_weights(source.base, state.tensors(), job.rank()) : checkpoint_weights(source.base);
+    StoredWeights weights =
+        folder ? folder_weights(source.base, state.tensors(), job.rank()) : checkpoint_weights(source.base);
     if (adapter) add_adapter(*adapter, lora, family, state, weights);
     extend_tables(model, state, weights);
     require_complete(source.base, weights, state);

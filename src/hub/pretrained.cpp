@@ -116,7 +116,8 @@ Pretrained locate_pretrained(const ModelSettings& model) {
     if (!is_folder(*model.adapter, "model.adapter"))
       refuse("model.adapter: {} is a file; name a PEFT folder", model.adapter->string());
     if (!holds_adapter) return {source, *model.adapter};
-    refuse("model.init_from: {} holds an adapter, and model.adapter names another; keep one of the two", source.string());
+    refuse("model.init_from: {} holds an adapter, and model.adapter names another; keep one of the two",
+           source.string());
   }
   if (!holds_adapter) return {source};
   if (!is_bare_weights(source)) return {source, source};
@@ -137,7 +138,8 @@ std::optional<LoraSettings> pretrained_lora(const ModelSettings& model) {
 
 std::optional<Architecture> supplied_architecture(const ModelSettings& model, bool network) {
   const Pretrained source = locate_pretrained(model);
-  if (network && source.adapter.empty() && fs::is_directory(source.base) && is_bare_weights(source.base)) return std::nullopt;
+  if (network && source.adapter.empty() && fs::is_directory(source.base) && is_bare_weights(source.base))
+    return std::nullopt;
   Architecture architecture = read_pretrained_architecture(source.base);
   if (!source.adapter.empty() && unties_embeddings(read_adapter(source.adapter))) architecture.tie_embeddings = false;
   return architecture;
@@ -166,7 +168,8 @@ ModelFiles read_model_files(const ModelSettings& model) {
   const Pretrained source = model.init_from ? locate_pretrained(model) : Pretrained{};
   ModelFiles files = model.init_from ? read_files_of(source.base, "model.init_from") : ModelFiles{};
   // An adapter is often saved with the tokenizer and the chat template of its own training.
-  if (!source.adapter.empty() && source.adapter != source.base && has_tokenizer(read_files_of(source.adapter, "model.adapter")))
+  if (!source.adapter.empty() && source.adapter != source.base &&
+      has_tokenizer(read_files_of(source.adapter, "model.adapter")))
     files = with_tokenizer(files, source.adapter);
   if (!model.tokenizer) return files;
   return with_tokenizer(files, *model.tokenizer);

@@ -56,7 +56,8 @@ StoredWeights folder_weights(const fs::path& folder, const std::vector<StoredTen
       const auto [first, is_new] = weights.emplace(*found, weight);
       if (!is_new) refuse("{} is stored a second time as {}", where, first->second.name);
     } else if (name != head_tensor && !is_buffer(name)) {
-      refuse("{} is not part of the model that {} describes", where, is_bare_weights(folder) ? "the deck" : config_file);
+      refuse("{} is not part of the model that {} describes", where,
+             is_bare_weights(folder) ? "the deck" : config_file);
     }
   }
   const auto embedding = std::ranges::find_if(wanted, is_embedding);

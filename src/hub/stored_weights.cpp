@@ -92,7 +92,8 @@ StoredWeight with_more_tokens(const StoredWeight& table, int64_t rows) {
     const int64_t old = std::clamp<int64_t>(element_count(table.shape) - first, 0, std::ssize(values));
     if (old > 0) table.read(first, values.first(old));
     if (old < std::ssize(values) && mean.empty()) mean = mean_row(table);
-    for (int64_t index = old; index < std::ssize(values); ++index) values[index] = mean[(first + index) % table.shape[1]];
+    for (int64_t index = old; index < std::ssize(values); ++index)
+      values[index] = mean[(first + index) % table.shape[1]];
   };
   return longer;
 }

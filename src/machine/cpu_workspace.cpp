@@ -193,7 +193,9 @@ struct Grants {
 
   int64_t of(const Matmul& k) const { return each_thread(MatmulLayout(k, threads).thread_floats); }
   int64_t of(const Attention& k) const { return each_thread(AttentionLayout(k.geometry(), false).thread_floats); }
-  int64_t of(const AttentionBackward& k) const { return each_thread(AttentionLayout(k.geometry(), true).thread_floats); }
+  int64_t of(const AttentionBackward& k) const {
+    return each_thread(AttentionLayout(k.geometry(), true).thread_floats);
+  }
   int64_t of(const NormBackward& k) const { return column_sums(k.column_sums() * k.width); }
   int64_t of(const ActivateBackward& k) const { return column_sums(k.columns); }
   int64_t of(const ChannelSum& k) const { return k.shape.inner == 1 ? column_sums(k.shape.length) : 0; }

@@ -59,7 +59,8 @@ int64_t attention_grant(const AttentionGeometry& geometry, bool backward, bool d
   const AttentionShape& shape = geometry.shape;
   const int64_t blocked = blocked_grant(geometry, backward);
   if (!is_bf16(shape.type)) return blocked;
-  const int64_t document_tables = geometry.form.positions ? shape.samples * 64 * (most_documents(shape.sequence) + 64) : 0;
+  const int64_t document_tables =
+      geometry.form.positions ? shape.samples * 64 * (most_documents(shape.sequence) + 64) : 0;
   const int64_t bookkeeping = 16 * KiB + document_tables;
   return std::max(blocked, bookkeeping + (backward ? fused_backward_grant(geometry, deterministic) : 0));
 }

@@ -59,7 +59,8 @@ std::vector<std::string> projections_of(const Graph& graph) {
   for (const Parameter& parameter : graph.parameters) {
     const int section = graph.tensors[parameter.tensor].section;
     for (const Piece& piece : parameter.pieces) {
-      if (section > 0 && section + 1 < std::ssize(graph.sections) && piece.shape.size() == 2 && !adapted_module(piece.name))
+      if (section > 0 && section + 1 < std::ssize(graph.sections) && piece.shape.size() == 2 &&
+          !adapted_module(piece.name))
         modules.push_back(piece.name.substr(0, piece.name.rfind('.')));
     }
   }

@@ -15,7 +15,7 @@ TransformerBuilder::TransformerBuilder(const ModelRequest& model)
       residual_std(model.init_std / std::sqrt(2 * static_cast<double>(sizes.layers))),
       graph(model.samples, "embedding"),
       tokens(ops::token_feed(graph, model.sequence)),
- positions(model.packed ? ops::position_feed(graph, model.sequence) : no_tensor) {}
+      positions(model.packed ? ops::position_feed(graph, model.sequence) : no_tensor) {}
 
 TensorId TransformerBuilder::parameter(const std::string& name, DType type, std::vector<Piece> pieces) {
   Shape shape = pieces.front().shape;

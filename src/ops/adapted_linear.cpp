@@ -93,8 +93,8 @@ class AdaptedLinear : public RuledOp {
       const Ref db = gradient_if_needed(at, group.ups[member].weight);
       if (!db) continue;
       const Columns own = columns_of(at, group, member);
-      kernels::Matmul product = own.matmuls.weight_gradient(
-          u.advanced(own.rank_offset), at.output_gradient(0).ref.advanced(own.feature_offset), db);
+      kernels::Matmul product = own.matmuls.weight_gradient(u.advanced(own.rank_offset),
+                                                            at.output_gradient(0).ref.advanced(own.feature_offset), db);
       product.a_pitch = own.feature_pitch;
       product.b_pitch = own.rank_pitch;
       at.emit(product);
@@ -128,7 +128,8 @@ class AdaptedLinear : public RuledOp {
     if (!drops(at)) return;
     at.emit(mask(at, group).apply(term, term.ref));
     const DType real = term.type.dtype;
-    at.emit(kernels::Add{.count = term.type.elements(), .type = real, .b_type = real, .a = dx, .b = term.ref, .out = dx});
+    at.emit(
+        kernels::Add{.count = term.type.elements(), .type = real, .b_type = real, .a = dx, .b = term.ref, .out = dx});
   }
 
   // One adapter's columns of u and of y. Offsets are in bytes, and a pitch is 0 where it has all columns.
@@ -209,8 +210,8 @@ TensorId adapted_linear(Graph& graph, const std::string& name, TensorId x, Tenso
     results += fmt::format(" u{}[{}]", groups.size(), factors.with_last("_").text());
     outputs.push_back(input.with_columns(graph.type(given.down).rows()));
   }
-  const auto op = std::make_shared<AdaptedLinear>(operands + " -> " + results, order, units_before(std::ssize(segments)),
-                                                  std::move(groups), adapters);
+  const auto op = std::make_shared<AdaptedLinear>(operands + " -> " + results, order,
+                                                  units_before(std::ssize(segments)), std::move(groups), adapters);
   return graph.add_node(name, op, inputs, outputs);
 }
 

@@ -78,8 +78,8 @@ TensorId token_feed(Graph& graph, int64_t sequence) { return sequence_feed(graph
 TensorId position_feed(Graph& graph, int64_t sequence) { return sequence_feed(graph, "positions", sequence); }
 
 TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId table) {
-  const TensorId order = graph.add_feed(graph.tensors[ids].name + ".order", graph.row_type(ids),
-                                        {.source = ids, .derive = sort_by_token});
+  const TensorId order =
+      graph.add_feed(graph.tensors[ids].name + ".order", graph.row_type(ids), {.source = ids, .derive = sort_by_token});
   Shape shape = graph.type(ids).shape;
   shape.push_back(graph.type(table).columns());
   return graph.add_node(name, std::make_shared<Embedding>(), {ids, order, table}, {{shape, DType::f32}});

@@ -12,9 +12,12 @@ CompiledModel plan_rehearsal(const PlanRequest& request, const PlannedModel& mod
   PlanRequest shorter = request;
   // A network's layers all differ, and patterns of frozen or adapted tensors may name any block.
   const Settings& settings = request.settings;
-  const auto names_blocks = [](const std::string& name) { return name.find_first_of("0123456789?[") != std::string::npos; };
+  const auto names_blocks = [](const std::string& name) {
+    return name.find_first_of("0123456789?[") != std::string::npos;
+  };
   if (request.architecture.family != Family::network && settings.model.freeze.empty() &&
-      std::ranges::none_of(settings.lora.targets, names_blocks) && std::ranges::none_of(settings.lora.also_train, names_blocks))
+      std::ranges::none_of(settings.lora.targets, names_blocks) &&
+      std::ranges::none_of(settings.lora.also_train, names_blocks))
     shorter.architecture.layers = std::min<int64_t>(request.architecture.layers, std::ssize(brief.stage_starts) + 1);
   const Graph graph = planner::graph_for(shorter, brief);
   if (graph.sections.size() < whole.sections.size()) {

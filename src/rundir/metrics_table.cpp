@@ -141,7 +141,9 @@ std::vector<std::string> metrics_column_names(size_t entries) {
   return names;
 }
 
-std::string metrics_header(size_t entries) { return fmt::format("{}\n", fmt::join(metrics_column_names(entries), ",")); }
+std::string metrics_header(size_t entries) {
+  return fmt::format("{}\n", fmt::join(metrics_column_names(entries), ","));
+}
 
 std::vector<std::optional<double>> MetricsRow::values() const {
   std::vector<std::optional<double>> found(std::ranges::count(text, ',') + 1);

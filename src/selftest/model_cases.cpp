@@ -58,7 +58,8 @@ void add_other_kernels(Cases& cases, const Model& model, int64_t tokens, DType t
                    attentions(shape),
                    each_with_operands(ChannelSum{.shape = {tokens, shape.qkv_width(), 1, type}})});
   if (model.llama) {
-    add_once(cases, {Kernels{rope(shape)}, attentions(shape, {.positions = present}), head_norms(shape), swiglus(tokens, model.hidden, type)});
+    add_once(cases, {Kernels{rope(shape)}, attentions(shape, {.positions = present}), head_norms(shape),
+                     swiglus(tokens, model.hidden, type)});
   } else {
     add_once(cases,
              {biased_gelus(tokens, model.hidden, type),

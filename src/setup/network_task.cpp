@@ -108,7 +108,8 @@ class NetworkTask : public Task {
       data.validation = std::move(sets.validation);
     }
     if (data.validation && setup.architecture.network.loss == LossKind::mse)
-      data.rmse = std::make_unique<ChannelErrors>(*validated, data.validation->samples(), data.normalization, settings.targets);
+      data.rmse =
+          std::make_unique<ChannelErrors>(*validated, data.validation->samples(), data.normalization, settings.targets);
     find_entries(data, settings, files, job);
     return data;
   }
@@ -118,7 +119,8 @@ class NetworkTask : public Task {
   }
   int64_t count_samples(const RunSetup& setup, const HeldOut& files, const Job& job) const override {
     RunData data{.train = open_network_samples(setup, job)};
-    if (setup.settings.data.validation_fraction > 0) job.agree([&] { split(std::move(data.train), files, setup, data); });
+    if (setup.settings.data.validation_fraction > 0)
+      job.agree([&] { split(std::move(data.train), files, setup, data); });
     return data.train->samples();
   }
 

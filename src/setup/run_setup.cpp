@@ -46,7 +46,8 @@ Architecture settle_architecture(RunSetup& setup) {
   if (setup.checkpoint && (source || !setup.training)) {  // A run outlives the folder from which it started.
     return setup.deck.architecture(architecture_of(setup.header.deck, layer_kinds()), setup.checkpoint->string());
   }
-  if (const auto supplied = source ? supplied_architecture(setup.settings.model, setup.deck.is_network()) : std::nullopt) {
+  if (const auto supplied =
+          source ? supplied_architecture(setup.settings.model, setup.deck.is_network()) : std::nullopt) {
     return setup.deck.architecture(supplied, source->string());
   }
   if (setup.deck.is_network()) complete_shapes(setup);

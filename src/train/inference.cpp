@@ -91,8 +91,9 @@ Assessment assess(const RunSetup& setup, const Job& job) {
   Engine engine(setup, job);
   References references = setup.header.references;
   supply_references(setup, {data.validation.get()}, engine, references, job);
-  Assessment result{validate(engine, data, data.rmse ? std::bind_front(&OutputMetric::add, data.rmse.get()) : OutputHandler()),
-                    data.validation->samples()};
+  Assessment result{
+      validate(engine, data, data.rmse ? std::bind_front(&OutputMetric::add, data.rmse.get()) : OutputHandler()),
+      data.validation->samples()};
   for (const DataEntry& entry : data.validation_entries) result.entries.push_back(entry.name);
   if (data.rmse) result.rmse = data.rmse->finish(job);
   return result;
@@ -112,7 +113,8 @@ int64_t predict(const RunSetup& setup, const fs::path& input, const fs::path& ou
   });
   heartbeat("predicting");
   PredictionCollector collector(writer.get(), element_count(engine.output_shape()), job);
-  engine.evaluate(*data.validation, {.take_outputs = [&](const Batch& /*batch*/, const Outputs& outputs) { collector.add(outputs); }});
+  engine.evaluate(*data.validation,
+                  {.take_outputs = [&](const Batch& /*batch*/, const Outputs& outputs) { collector.add(outputs); }});
   job.on_first_rank([&] { writer->finish(); });
   return samples;
 }

@@ -31,7 +31,9 @@ class Patience {
     }
   }
 
-  bool has_run_out(const CheckpointHeader& header) const { return header.plateau && header.plateau->validations >= limit_; }
+  bool has_run_out(const CheckpointHeader& header) const {
+    return header.plateau && header.plateau->validations >= limit_;
+  }
 
  private:
   int64_t limit_ = 0, interval_ = 0;

@@ -34,7 +34,9 @@ void load_reference_weights(Engine& engine) {
   try {
     engine.load_initial_weights();
   } catch (const SharedError& error) {
-    throw SharedError(error.status(), fmt::format("DPO needs the run's initial weights for pairs that it has not seen: {}", error.what()));
+    throw SharedError(
+        error.status(),
+        fmt::format("DPO needs the run's initial weights for pairs that it has not seen: {}", error.what()));
   }
 }
 
@@ -63,7 +65,8 @@ bool supply_references(const RunSetup& setup, std::vector<DataSource*> sources, 
       const Stopwatch watch;
       // About as long as a training step.
       const int64_t end = std::min(std::ssize(values) + 3 * setup.settings.train.batch_size, sources[index]->samples());
-      std::ranges::copy(log_ratios(engine, *sources[index], {std::ssize(values), end}, job), std::back_inserter(values));
+      std::ranges::copy(log_ratios(engine, *sources[index], {std::ssize(values), end}, job),
+                        std::back_inserter(values));
       if (go_on && !swaps_weights && !go_on(watch.seconds())) return false;
     }
     sources[index]->computed_feeds[reference_feed] = values;

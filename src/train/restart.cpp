@@ -164,8 +164,10 @@ void check_continuation(const RunSetup& setup, Start start, const TrainingData& 
     require_same_beginning(setup, header.deck);
   }
   if (!same_value(setup.header.deck, header.deck, "train.objective")) {
-    refuse("{}: train.objective cannot change within a run or in a branch of it. Start a new run with model.init_from = {}",
-           setup.deck.origin("train.objective"), setup.checkpoint.value_or("").string());
+    refuse(
+        "{}: train.objective cannot change within a run or in a branch of it. Start a new run with model.init_from = "
+        "{}",
+        setup.deck.origin("train.objective"), setup.checkpoint.value_or("").string());
   }
   const std::vector<std::string> changes = check_changes(setup, header, data.change());
   require_same_initial_weights(setup, header);
@@ -176,7 +178,9 @@ void check_continuation(const RunSetup& setup, Start start, const TrainingData& 
   for (const std::string& change : changes) note("deck    " + change);
   move_decay_end(setup, last_step, header);
   if (data.change()) header.references.clear();
-  if (data.change() || changed("data.packing") || changed("data.weights") || changed("train.batch_size") || changed("data.sequence_length")) forget_loss_trend(header);
+  if (data.change() || changed("data.packing") || changed("data.weights") || changed("train.batch_size") ||
+      changed("data.sequence_length"))
+    forget_loss_trend(header);
 }
 
 }  // namespace

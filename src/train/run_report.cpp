@@ -74,7 +74,9 @@ std::string describe_accuracy(std::optional<double> accuracy) {
   return accuracy ? fmt::format("  accuracy {:5.1f}%", 100 * *accuracy) : "";
 }
 
-std::string describe_margin(std::optional<double> margin) { return margin ? fmt::format("  margin {:6.3f}", *margin) : ""; }
+std::string describe_margin(std::optional<double> margin) {
+  return margin ? fmt::format("  margin {:6.3f}", *margin) : "";
+}
 
 std::string describe_validation(const std::optional<ValidationMetrics>& found) {
   if (!found) return "";
@@ -136,7 +138,8 @@ void RunReport::add(const StepMetrics& row) {
   unprinted_.add(row);
   loss_ = row.loss;
   if (row.validation) validation_loss_ = row.validation->loss;
-  if (all_.steps == 1 || row.step == facts_.last_step || row.validation || since_line_.seconds() >= seconds_between_lines)
+  if (all_.steps == 1 || row.step == facts_.last_step || row.validation ||
+      since_line_.seconds() >= seconds_between_lines)
     print_progress(row);
 }
 
@@ -154,15 +157,17 @@ std::optional<double> RunReport::mfu(double rate) const {
 void RunReport::print_progress(const StepMetrics& row) {
   const Throughput recent = std::exchange(unprinted_, {});
   const double pace = since_start_.seconds() / all_.steps;  // Saves count too.
-  std::string speed = fmt::format("{:>7.0f} {}/s", recent.items / recent.seconds, row.tokens_per_second ? "tokens" : "samples");
+  std::string speed =
+      fmt::format("{:>7.0f} {}/s", recent.items / recent.seconds, row.tokens_per_second ? "tokens" : "samples");
   // Once any step has had padding, so that the columns stay in place.
-  if (const auto positions = static_cast<double>(facts_.positions_per_step); all_.items < 0.999 * all_.steps * positions)
+  if (const auto positions = static_cast<double>(facts_.positions_per_step);
+      all_.items < 0.999 * all_.steps * positions)
     speed += fmt::format("  padding {:2.0f}%", std::max(100 * (1 - recent.items / (recent.steps * positions)), 0.0));
   if (const std::optional<double> share = mfu(recent.operations / recent.seconds))
     speed += fmt::format("  MFU {:2.0f}%", 100 * *share);
   const std::string last = std::to_string(facts_.last_step);
-  note(fmt::format("step {:>{}}/{}  loss {:>7}{}{}  {}  {:>6} left{}", row.step, last.size(), last, format_loss(row.loss),
-                   describe_margin(row.margin), describe_accuracy(row.accuracy), speed,
+  note(fmt::format("step {:>{}}/{}  loss {:>7}{}{}  {}  {:>6} left{}", row.step, last.size(), last,
+                   format_loss(row.loss), describe_margin(row.margin), describe_accuracy(row.accuracy), speed,
                    format_duration(pace * static_cast<double>(facts_.last_step - row.step)),
                    describe_validation(row.validation)));
   if (row.validation) print_entries(*row.validation);
@@ -172,7 +177,8 @@ void RunReport::print_progress(const StepMetrics& row) {
 void RunReport::print_entries(const ValidationMetrics& validation) const {
   for (size_t entry = 0; entry < validation.entry_losses.size(); ++entry) {
     const std::optional<double> loss = validation.entry_losses[entry];
-    note(fmt::format("        validation loss {} on {}", loss ? format_loss(*loss) : "none", facts_.validation_entries[entry].name));
+    note(fmt::format("        validation loss {} on {}", loss ? format_loss(*loss) : "none",
+                     facts_.validation_entries[entry].name));
   }
 }
 
@@ -189,9 +195,9 @@ void RunReport::finish(const Ending& ending, const TimingTable& timing, std::opt
   const Json summary = {{"status", status},
                         {"cause", ending.cause},
                         {"step", step},
-{"loss", or_null(loss_)},
-{"validation_loss", or_null(validation_loss_)},
-{"best_step", or_null(best_step)},
+                        {"loss", or_null(loss_)},
+                        {"validation_loss", or_null(validation_loss_)},
+                        {"best_step", or_null(best_step)},
                         {"step_seconds", seconds},
                         {"save_seconds", median(save_seconds_)},
                         {"device_bytes", facts_.device_bytes},
@@ -199,7 +205,7 @@ void RunReport::finish(const Ending& ending, const TimingTable& timing, std::opt
                         {"offload_bytes_per_step", facts_.offload_bytes},
                         {"ranks", facts_.ranks},
                         {"model_flops_per_second", rate},
-{"mfu", seconds > 0 ? or_null(mfu(rate)) : Json()},
+                        {"mfu", seconds > 0 ? or_null(mfu(rate)) : Json()},
                         {"predicted_step_seconds", facts_.predicted_seconds},
                         {"timing", json_of(timing)}};
   write_summary(directory_, summary);

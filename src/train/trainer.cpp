@@ -99,8 +99,8 @@ class Trainer {
 
   void end_if_out_of_patience() {
     if (header_.step >= last_step_ || !patience_.has_run_out(header_)) return;
-    note(fmt::format("the run ends at step {}, after {} validations without a lower loss (train.patience)", header_.step,
-                     settings_.train.patience));
+    note(fmt::format("the run ends at step {}, after {} validations without a lower loss (train.patience)",
+                     header_.step, settings_.train.patience));
     last_step_ = header_.step;
   }
 
@@ -156,18 +156,19 @@ class Trainer {
     const PlannedModel& model = engine.model();
     const bool counts_tokens = task_of(setup_.architecture).counts_tokens();
     work_ = StepWork(model, settings_, counts_tokens);
-    const RunReport::Facts facts{.first_step = header_.step,
-                                 .keeps_metrics = start_ == Start::continued,
-                                 .branch = !header_.branched_from.empty(),
-                                 .last_step = last_step_,
-                                 .device_bytes = engine.peak_bytes(Pool::device),
-                                 .host_bytes = engine.peak_bytes(Pool::host),
-                                 .offload_bytes = model.compiled.offload_bytes,
-                                 .ranks = job_.size(),
-                                 .predicted_seconds = model.step_seconds,
-                                 .peak_rate = known_peak_rate(model, settings_),
-                                 .positions_per_step = counts_tokens ? settings_.train.batch_size * settings_.row_length() : 0,
-                                 .validation_entries = data_.sources().validation_entries};
+    const RunReport::Facts facts{
+        .first_step = header_.step,
+        .keeps_metrics = start_ == Start::continued,
+        .branch = !header_.branched_from.empty(),
+        .last_step = last_step_,
+        .device_bytes = engine.peak_bytes(Pool::device),
+        .host_bytes = engine.peak_bytes(Pool::host),
+        .offload_bytes = model.compiled.offload_bytes,
+        .ranks = job_.size(),
+        .predicted_seconds = model.step_seconds,
+        .peak_rate = known_peak_rate(model, settings_),
+        .positions_per_step = counts_tokens ? settings_.train.batch_size * settings_.row_length() : 0,
+        .validation_entries = data_.sources().validation_entries};
     if (facts.peak_rate) {
       note(fmt::format("rates   the MFU is counted against {:.4g} TFLOP/s a rank, {}", *facts.peak_rate / 1e12,
                        model.measured ? "the measured rate of a large GEMM" : "the cluster file's peak"));
@@ -319,7 +320,8 @@ class Trainer {
       throw;
     }
     report();
-    if (const double loss = row.validation ? row.validation->loss : 0; !std::isfinite(loss)) {  // The same on every rank.
+    if (const double loss = row.validation ? row.validation->loss : 0;
+        !std::isfinite(loss)) {  // The same on every rank.
       throw SharedError(ExitStatus::diverged,
                         fmt::format("the validation loss after step {} is {}; no checkpoint took those weights in. {}",
                                     row.step, loss, divergence_advice));

@@ -14,7 +14,7 @@ USAGES = [
     "schedule NAME --stages P --microbatches M [--virtual-stages V] [--json]",
     "export SOURCE DIR [--dtype fp32|bf16]",
     "inspect FILE",
-    "report RUN_DIR...",
+    "report RUN_DIR... [--output FILE]",
     "selftest",
     "keys",
 ]

@@ -53,7 +53,9 @@ def test_a_checkpoint_says_that_it_needs_its_base(deck, tmp_path):
     base = tessera_json("inspect", alone)["base"]
     for words in (["export", alone, tmp_path / "out"], ["evaluate", deck, "--checkpoint", alone]):
         assert f"their frozen base, {base}, is not in the same folder" in tessera(*words, status=2).stderr
-    tessera("train", deck, f"checkpoint.restart_from={checkpoint_path(tmp_path / 'run', 4)}", f"run.directory={tmp_path}/b")
+    tessera(
+        "train", deck, f"checkpoint.restart_from={checkpoint_path(tmp_path / 'run', 4)}", f"run.directory={tmp_path}/b"
+    )
     assert (tmp_path / "b/checkpoints" / base).exists()
     assert_same_bits(read_state(tmp_path / "b", 5), read_state(tmp_path / "run", 5))
 

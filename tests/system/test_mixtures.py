@@ -17,7 +17,10 @@ def chats_that_score(path, targets, count):
 def test_weights_are_the_shares_of_each_batch(tmp_path, packing):
     for name, targets, count in [("small-1", 1, 2), ("small-2", 1, 1), ("large", 10, 50), ("unused", 3, 5)]:
         chats_that_score(tmp_path / f"{name}.h5", targets, count)
-    keys = {"data.train": [tmp_path / name for name in ("small-*.h5", "large.h5", "unused.h5")], "data.validation": None}
+    keys = {
+        "data.train": [tmp_path / name for name in ("small-*.h5", "large.h5", "unused.h5")],
+        "data.validation": None,
+    }
     deck = tiny_deck(tmp_path, **keys, **{"data.weights": [3, 1, 0], "train.batch_size": 8, "data.packing": packing})
     log = tessera("train", deck, "optimizer.decay_end=5").stdout
     assert list(read_metrics(tmp_path / "run")["scored_targets"]) == [6 * 1 + 2 * 10] * 5

@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 
 from equivalence import OPTIMIZERS
-from harness import checkpoint_path, read_metrics, read_summary, read_tensors, relative_error, tessera, tessera_json, write_documents, write_tokens
+from harness import (
+    checkpoint_path,
+    read_metrics,
+    read_summary,
+    read_tensors,
+    relative_error,
+    tessera,
+    tessera_json,
+    write_documents,
+    write_tokens,
+)
 from tiny_runs import VOCABULARY, assert_same_bits, random_chats, read_state, tiny_deck
 
 FIRST_MOMENTS = "optimizer/first_moment"

@@ -20,7 +20,9 @@ class StateSubset : public StateShards {
       tensors_.push_back(whole.tensors()[tensor]);
     }
   }
-  StateSubset(StateShards& whole, const Choice& chosen) : StateSubset(std::as_const(whole), chosen) { writable_ = &whole; }
+  StateSubset(StateShards& whole, const Choice& chosen) : StateSubset(std::as_const(whole), chosen) {
+    writable_ = &whole;
+  }
 
   const std::vector<StoredTensor>& tensors() const override { return tensors_; }
   std::vector<std::string> slots() const override { return whole_.slots(); }

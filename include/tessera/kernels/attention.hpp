@@ -37,9 +37,7 @@ struct Rope {
 };
 
 // The most documents in a packed row. Its padding counts as one more. cuDNN's ragged form needs such a bound.
-constexpr int64_t most_documents(int64_t sequence) {
-  return std::min(sequence, std::max<int64_t>(64, sequence / 16));
-}
+constexpr int64_t most_documents(int64_t sequence) { return std::min(sequence, std::max<int64_t>(64, sequence / 16)); }
 
 // Which keys a query sees, and how it scores them.
 struct AttentionForm {
@@ -63,7 +61,9 @@ struct AttentionGeometry {
 
   TESSERA_SHARED int64_t keys() const { return form.kv ? form.keys : shape.sequence; }
   TESSERA_SHARED int64_t query_pitch() const { return form.kv ? shape.out_width() : shape.qkv_width(); }
-  TESSERA_SHARED int64_t kv_pitch() const { return form.kv ? 2 * shape.kv_heads * shape.head_width : shape.qkv_width(); }
+  TESSERA_SHARED int64_t kv_pitch() const {
+    return form.kv ? 2 * shape.kv_heads * shape.head_width : shape.qkv_width();
+  }
   // Counted in heads, along a row of the operand that holds the keys.
   TESSERA_SHARED int64_t key_head(int64_t kv_head) const { return (form.kv ? 0 : shape.heads) + kv_head; }
   TESSERA_SHARED int64_t value_head(int64_t kv_head) const { return key_head(kv_head) + shape.kv_heads; }

@@ -41,7 +41,8 @@ struct Matmul {
     visit("c", k.c, k.accumulate ? Access::update : Access::write, reals(k.out_type, k.stored_c().extent()));
   }
   KernelWork work() const {
-    KernelWork own{.matmul_operations = 2 * static_cast<double>(m * n) * static_cast<double>(k), .matmul_type = in_type};
+    KernelWork own{.matmul_operations = 2 * static_cast<double>(m * n) * static_cast<double>(k),
+                   .matmul_type = in_type};
     if (dense()) return own;
     Matmul touched = *this;
     touched.a_pitch = touched.b_pitch = touched.c_pitch = 0;

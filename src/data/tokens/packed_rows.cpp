@@ -34,7 +34,8 @@ PackedRows::PackedRows(TokenStream& stream, const TokenRequest& request)
 // A document of n tokens takes n - 1 positions, since its last token is only a target. Long text is split. A long
 // conversation loses its end instead, as later pieces would have replies but no prompt.
 template <class Visit>
-std::array<int64_t, PackedRows::total_count> PackedRows::for_each_piece(const Window& window, const Visit& visit) const {
+std::array<int64_t, PackedRows::total_count> PackedRows::for_each_piece(const Window& window,
+                                                                        const Visit& visit) const {
   std::array<int64_t, total_count> totals{};
   std::vector<int64_t> lengths;
   for (const Range range : window) {
@@ -63,8 +64,8 @@ std::vector<int64_t> PackedRows::count(int part, int parts) const {
   const Range own = share(std::ssize(windows_), parts, part);
   for (int64_t index = own.begin; index < own.end; ++index) {
     std::vector<int64_t> pieces(length_ + 1);
-    const auto totals =
-        for_each_piece(windows_[index], [&](int64_t /*first*/, int64_t length, int64_t count) { pieces[length] += count; });
+    const auto totals = for_each_piece(
+        windows_[index], [&](int64_t /*first*/, int64_t length, int64_t count) { pieces[length] += count; });
     counts[index] = pack_best_fit(pieces, kernels::most_documents(length_));
     for (size_t total = 0; total < totals.size(); ++total) counts[windows_.size() + total] += totals[total];
   }
@@ -110,9 +111,10 @@ std::vector<Range> PackedRows::documents_of(int64_t sample) const {
 std::string PackedRows::summary() const {
   const std::string text = fmt::format("{} packed rows of {} documents", samples(), totals_[documents]);
   if (totals_[truncated] == 0) return text;
-  return text + fmt::format("; {} truncated to data.sequence_length + 1 = {} tokens, which leaves out {} tokens ({:.3g}%)",
-                            totals_[truncated], length_ + 1, totals_[lost_tokens],
-                            100 * static_cast<double>(totals_[lost_tokens]) / static_cast<double>(stream_.size()));
+  return text +
+         fmt::format("; {} truncated to data.sequence_length + 1 = {} tokens, which leaves out {} tokens ({:.3g}%)",
+                     totals_[truncated], length_ + 1, totals_[lost_tokens],
+                     100 * static_cast<double>(totals_[lost_tokens]) / static_cast<double>(stream_.size()));
 }
 
 std::string PackedRows::describe_padding() const {

@@ -42,8 +42,9 @@ std::vector<Range> PreferencePairs::documents_of(int64_t sample) const {
 }
 
 std::string PreferencePairs::summary() const {
-  return fmt::format("{} pairs; {} truncated to data.sequence_length + 1 = {} tokens, and {} dropped whose prompt fills those",
-                     samples(), truncated_, length_ + 1, dropped_);
+  return fmt::format(
+      "{} pairs; {} truncated to data.sequence_length + 1 = {} tokens, and {} dropped whose prompt fills those",
+      samples(), truncated_, length_ + 1, dropped_);
 }
 
 std::string PreferencePairs::describe_padding() const {

@@ -148,7 +148,8 @@ struct TokenData::Stream {
     };
     int64_t first = 0, scored = 0;
     const auto number_from = [&](int64_t count) {
-      if (has_positions()) std::ranges::copy(std::views::iota(0, static_cast<int32_t>(count)), rest_of("positions", first).begin());
+      if (has_positions())
+        std::ranges::copy(std::views::iota(0, static_cast<int32_t>(count)), rest_of("positions", first).begin());
     };
     for (const Range document : documents) {
       const int64_t inputs = std::max<int64_t>(document.size() - 1, 0);
@@ -184,7 +185,9 @@ void TokenData::settle(std::span<const int64_t> counts) {
 int64_t TokenData::row_length() const { return stream_->request.sequence_length * (stream_->request.pairs ? 2 : 1); }
 int64_t TokenData::tokens() const { return stream_->files.size(); }
 int64_t TokenData::samples() const { return stream_->samples->samples(); }
-bool TokenData::has_documents() const { return std::ranges::any_of(stream_->files.parts(), &TokenStream::Part::by_documents); }
+bool TokenData::has_documents() const {
+  return std::ranges::any_of(stream_->files.parts(), &TokenStream::Part::by_documents);
+}
 
 // A restart compares the training side of a split as a whole, and the fraction as a key.
 std::string TokenData::fingerprint() const {
@@ -228,7 +231,9 @@ std::string TokenData::describe_padding() const { return stream_->samples->descr
 
 int64_t TokenData::first_sample_from(int64_t item) const {
   const auto all = std::views::iota(int64_t{0}, samples());
-  const auto starts_earlier = [&](int64_t sample) { return stream_->samples->documents_of(sample).front().begin < item; };
+  const auto starts_earlier = [&](int64_t sample) {
+    return stream_->samples->documents_of(sample).front().begin < item;
+  };
   return std::ranges::partition_point(all, starts_earlier) - all.begin();
 }
 

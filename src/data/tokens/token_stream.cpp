@@ -37,7 +37,8 @@ void require_objective(const TokenReader& reader, const std::filesystem::path& f
            file.string());
   }
   if (!pairs) return;
-  if (!reader.holds_pairs() || !reader.has_mask() || !reader.has_documents() || reader.open_documents()->documents() % 2 != 0) {
+  if (!reader.holds_pairs() || !reader.has_mask() || !reader.has_documents() ||
+      reader.open_documents()->documents() % 2 != 0) {
     refuse(
         "{}: does not hold the preference pairs that train.objective = dpo needs; make it with prepare_text.py from "
         "records with prompt, chosen and rejected",

@@ -17,7 +17,9 @@ struct Sample {
   HostArray array;
   int64_t sample, positions, pitch, head_width;
 
-  int64_t at(int64_t position, int64_t head) const { return (sample * positions + position) * pitch + head * head_width; }
+  int64_t at(int64_t position, int64_t head) const {
+    return (sample * positions + position) * pitch + head * head_width;
+  }
   Head zeros() const { return {static_cast<size_t>(positions), Vector(head_width)}; }
   Head load(int64_t head) const {
     Head values = zeros();

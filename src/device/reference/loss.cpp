@@ -64,7 +64,9 @@ void run(const kernels::PreferenceLoss& k) {
   const HostArray token_losses(k.token_losses, DType::f32), weights(k.weights, DType::f32);
   for (int64_t pair = 0; pair < k.pairs; ++pair) {
     const bool counts = k.scored.as<int32_t>()[pair] != unscored;
-    const auto put = [&](const Ref& result, double value) { HostArray(result, DType::f32).set(pair, counts ? value : 0); };
+    const auto put = [&](const Ref& result, double value) {
+      HostArray(result, DType::f32).set(pair, counts ? value : 0);
+    };
     const int64_t chosen = pair * 2 * k.length, rejected = chosen + k.length;
     double log_ratio = 0;
     for (int64_t t = 0; t < k.length; ++t) log_ratio += token_losses[rejected + t] - token_losses[chosen + t];

@@ -63,7 +63,8 @@ int64_t base_bytes(const Graph& graph) {
 
 double peak_rate(const PlannedModel& model) {
   const Processor& device = model.rates.device;
-  return is_bf16(model.plan.compute) ? std::max(device.bf16_peak, device.bf16_rate) : std::max(device.fp32_peak, device.fp32_rate);
+  return is_bf16(model.plan.compute) ? std::max(device.bf16_peak, device.bf16_rate)
+                                     : std::max(device.fp32_peak, device.fp32_rate);
 }
 
 std::vector<std::string> describe_plan(const PlannedModel& model) {

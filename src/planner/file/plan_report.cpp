@@ -93,8 +93,9 @@ std::string totals(const Json& plan) {
   const Json& inputs = plan["made_for"];
   const double samples = inputs["batch_size"].get<double>() / step;
   const double tokens = inputs["sequence_length"].get<double>() * (inputs.contains("train.objective") ? 2 : 1);
-  std::vector<Row> rows = {{"step", fmt::format("{}, or {} {}/s, at an MFU of {:.0f}%", seconds(step), format_count(samples * tokens),
-                                                tokens > 1 ? "tokens" : "samples", 100 * plan["mfu"].get<double>())}};
+  std::vector<Row> rows = {
+      {"step", fmt::format("{}, or {} {}/s, at an MFU of {:.0f}%", seconds(step), format_count(samples * tokens),
+                           tokens > 1 ? "tokens" : "samples", 100 * plan["mfu"].get<double>())}};
   std::vector<std::string> parts;
   for (const auto& [part, time] : plan["busy_seconds"].items()) {
     if (time > step / 1000) parts.push_back(fmt::format("{} {}", part, seconds(time)));
@@ -108,9 +109,11 @@ std::string totals(const Json& plan) {
                                        plan["node_hours"].get<double>())});
   }
   const Json& disk = plan["peak_disk_bytes"];
-  rows.push_back({"checkpoints", format_bytes(plan["checkpoint_bytes"]) + " each" +
- (plan["base_bytes"] == 0 ? "" : ", the frozen base's " + format_bytes(plan["base_bytes"]) + " once") +
-                                     (disk.is_null() ? "" : ", and at most " + format_bytes(disk) + " on disk")});
+  rows.push_back(
+      {"checkpoints",
+       format_bytes(plan["checkpoint_bytes"]) + " each" +
+           (plan["base_bytes"] == 0 ? "" : ", the frozen base's " + format_bytes(plan["base_bytes"]) + " once") +
+           (disk.is_null() ? "" : ", and at most " + format_bytes(disk) + " on disk")});
   return fmt::format("Time and disk, at {} rates\n",
                      plan["rates"] == "cluster file" ? "the cluster file's" : text(plan["rates"])) +
          table(rows, "<<");

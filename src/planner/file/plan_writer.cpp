@@ -193,18 +193,18 @@ Json totals_of(const PlanRequest& request, const PlannedModel& model) {
   const int64_t base = base_bytes(model.compiled.graph);
   const Cost cost = model.compiled.graph.cost();
   const double operations = (cost.forward + cost.backward) * static_cast<double>(request.settings.train.batch_size) /
- static_cast<double>(model.plan.microbatch_size * model.plan.mesh.data());
+                            static_cast<double>(model.plan.microbatch_size * model.plan.mesh.data());
   const auto on_disk = checkpoints_on_disk(request.settings.checkpoint, request.steps, model.step_seconds);
   const auto for_run = [&](double a_step) {
     return json_of(request.steps ? std::optional(static_cast<double>(*request.steps) * a_step) : std::nullopt);
   };
   return {{"mfu", operations / model.step_seconds / request.resources.ranks() / peak_rate(model)},
- {"nodes", static_cast<int64_t>(node_count)},
+          {"nodes", static_cast<int64_t>(node_count)},
           {"steps", request.steps ? Json(*request.steps) : Json()},
           {"total_seconds", for_run(model.step_seconds)},
           {"node_hours", for_run(model.step_seconds * node_count / 3600)},
           {"checkpoint_bytes", bytes},
-{"base_bytes", base},
+          {"base_bytes", base},
           {"peak_disk_bytes",
            on_disk ? Json(std::llround(std::min(*on_disk * static_cast<double>(bytes), 9e18)) + base) : Json()}};
 }

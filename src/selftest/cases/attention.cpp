@@ -55,8 +55,7 @@ void add_attention(Cases& cases, DType type) {
                                       {1, 301, 4, 2, 8, type},
                                       {1, 530, 1, 1, 16, type},
                                       aligned}) {
-    for (const Kernels& list :
-         {Kernels{rope(shape, false), rope(shape, true)}, attentions(shape)}) {
+    for (const Kernels& list : {Kernels{rope(shape, false), rope(shape, true)}, attentions(shape)}) {
       add(cases, list);
       if (shape == aligned) add_unaligned(cases, list);
     }
@@ -107,11 +106,15 @@ Tolerance attention_tolerance(const K& k, const KernelCase& test, DType output) 
 Checks<Rope> checks(const Rope&) { return {.add_cases = in_each_type<add_attention>}; }
 
 Checks<Attention> checks(const Attention&) {
-  return {.add_cases = in_each_type<add_attention>, .adjust_inputs = choose_documents, .tolerance = attention_tolerance};
+  return {
+      .add_cases = in_each_type<add_attention>, .adjust_inputs = choose_documents, .tolerance = attention_tolerance};
 }
 
 Checks<AttentionBackward> checks(const AttentionBackward&) {
-  return {.add_cases = add_attention_gradients, .adjust_inputs = choose_documents, .fill_saved = attend, .tolerance = attention_tolerance};
+  return {.add_cases = add_attention_gradients,
+          .adjust_inputs = choose_documents,
+          .fill_saved = attend,
+          .tolerance = attention_tolerance};
 }
 
 }  // namespace tessera::check

@@ -16,7 +16,8 @@ CrossEntropy cross_entropy(int64_t rows, int64_t columns, int64_t classes, DType
                                     .step = step,
                                     .part = omitted,
                                     .log_sums = omitted,
- .weights = omitted, .z_losses = omitted});
+                                    .weights = omitted,
+                                    .z_losses = omitted});
 }
 
 CrossEntropy shard_of(CrossEntropy local, int64_t parts) {
@@ -73,7 +74,8 @@ void add_cross_entropies(Cases& cases, DType type) {
     CrossEntropy weighted = plain, with_z = plain;
     weighted.weights = with_z.z_losses = present;
     with_z.z_weight = 0.03F;
-    for (const CrossEntropy& kernel : {weighted, with_z}) cases.push_back({.kernel = kernel, .part = plain.part ? 1 : 0});
+    for (const CrossEntropy& kernel : {weighted, with_z})
+      cases.push_back({.kernel = kernel, .part = plain.part ? 1 : 0});
   }
 }
 

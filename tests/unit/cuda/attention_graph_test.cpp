@@ -28,9 +28,11 @@ TEST_CASE("cuDNN accepts ragged graphs on Hopper, with windows, and graphs that 
       CHECK(validate_attention_graph({{llama, 1, 2, documents}, backward, true, 90, {.window = 512}}) == std::string());
     }
     CHECK(validate_attention_graph({{llama, 2, 8}, backward, true, 90, {.window = 512}}) == std::string());
-    CHECK(validate_attention_graph({{llama, 2, 8}, backward, true, 90, {.causal = false, .scale = 1}}) == std::string());
+    CHECK(validate_attention_graph({{llama, 2, 8}, backward, true, 90, {.causal = false, .scale = 1}}) ==
+          std::string());
   }
-  CHECK(validate_attention_graph({{llama, 2, 8, length_classes(4096).back()}, true, true, 80}).find("SM8X") != std::string::npos);
+  CHECK(validate_attention_graph({{llama, 2, 8, length_classes(4096).back()}, true, true, 80}).find("SM8X") !=
+        std::string::npos);
 }
 
 TEST_CASE("cuDNN's validation rejects a head that is too wide for the card", "[cuda]") {

@@ -24,7 +24,8 @@ std::vector<int32_t> positions_in_tables(const kernels::AttentionShape& shape, c
   std::vector<DocumentTable> tables;
   int32_t* next = memory.data();
   for (const LengthClass& documents : length_classes(shape.sequence)) {
-    next = tables.emplace_back(DocumentTable{documents, slice_samples, next}).array(shape.samples / slice_samples, DocumentTable::lengths);
+    next = tables.emplace_back(DocumentTable{documents, slice_samples, next})
+               .array(shape.samples / slice_samples, DocumentTable::lengths);
   }
   REQUIRE(next <= memory.data() + memory.size());
   TableLauncher launcher;
@@ -34,7 +35,8 @@ std::vector<int32_t> positions_in_tables(const kernels::AttentionShape& shape, c
     for (int64_t slice = 0; slice < shape.samples / slice_samples; ++slice) {
       const int32_t* offsets = table.array(slice, DocumentTable::qkv_offsets);
       for (int64_t slot = 0; slot < slice_samples * table.documents.slots; ++slot) {
-        const int64_t length = table.array(slice, DocumentTable::lengths)[slot], first = offsets[slot] / shape.qkv_width();
+        const int64_t length = table.array(slice, DocumentTable::lengths)[slot],
+                      first = offsets[slot] / shape.qkv_width();
         sound = sound && length >= 0 && length <= table.documents.longest &&
                 offsets[slot] + length * shape.qkv_width() <= offsets[slot + 1] &&
                 table.array(slice, DocumentTable::out_offsets)[slot] == first * shape.out_width() &&
@@ -58,7 +60,8 @@ TEST_CASE("cuDNN's ragged tables hold each document of a packed row once", "[cud
     std::vector<int32_t> positions(shape.tokens());
     for (int64_t token = 0; token < shape.tokens(); ++token) {
       const int64_t sample = token / sequence, index = token % sequence;
-      const bool starts = sample == 1 ? index <= kernels::most_documents(sequence) : sample > 1 && random() % (50 * sample) == 0;
+      const bool starts =
+          sample == 1 ? index <= kernels::most_documents(sequence) : sample > 1 && random() % (50 * sample) == 0;
       positions[token] = index == 0 || starts ? 0 : positions[token - 1] + 1;
     }
     for (const int64_t slice_samples : {1, 2, 4}) {

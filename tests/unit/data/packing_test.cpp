@@ -59,7 +59,10 @@ TEST_CASE("Packing rows together is best-fit decreasing, and keeps to the most p
 }
 
 TEST_CASE("A mixture keeps to its weights at every position, and each part goes through epochs of its own", "[data]") {
-  const SampleOrder order{.repeat = true, .shuffle = true, .seed = 3, .mixture = {{{0, 7}, 5}, {{7, 9}, 0}, {{9, 109}, 3}, {{109, 112}, 2}}};
+  const SampleOrder order{.repeat = true,
+                          .shuffle = true,
+                          .seed = 3,
+                          .mixture = {{{0, 7}, 5}, {{7, 9}, 0}, {{9, 109}, 3}, {{109, 112}, 2}}};
   std::vector<std::vector<int64_t>> drawn(4);
   for (int64_t position = 0; position < 1000; ++position) {
     const int64_t sample = sample_at(position, 112, order).value_or(-1);
@@ -80,7 +83,8 @@ TEST_CASE("The two sides of a split cover their units once, and the held-out sid
     for (const double fraction : {0.0, 0.05, 0.5, 0.99}) {
       CAPTURE(units, fraction);
       std::vector<Range> all = DataSplit{fraction, true}.ranges_of({5, 5 + units});
-      const int64_t held = std::transform_reduce(all.begin(), all.end(), int64_t{0}, std::plus(), std::mem_fn(&Range::size));
+      const int64_t held =
+          std::transform_reduce(all.begin(), all.end(), int64_t{0}, std::plus(), std::mem_fn(&Range::size));
       CHECK(held == std::llround(fraction * static_cast<double>(units)));
       CHECK(std::ssize(all) == std::min<int64_t>(held, 64));
       std::ranges::copy(DataSplit{fraction, false}.ranges_of({5, 5 + units}), std::back_inserter(all));

@@ -186,9 +186,11 @@ Values plain_attention(const Values& qkv, double scale, const std::function<Rang
     const Range keys = keys_of(t);
     const auto at = [&](int64_t token, int64_t h, int64_t d) { return qkv[token * qkv_width + h * heads.width + d]; };
     const auto weight = [&](int64_t key) {
-      return std::exp(scale * sum(heads.width, [&](int64_t d) { return at(t, head, d) * at(keys.begin + key, 24 + head / 2, d); }));
+      return std::exp(
+          scale * sum(heads.width, [&](int64_t d) { return at(t, head, d) * at(keys.begin + key, 24 + head / 2, d); }));
     };
-    return sum(keys.size(), [&](int64_t key) { return weight(key) * at(keys.begin + key, 36 + head / 2, c % heads.width); }) /
+    return sum(keys.size(),
+               [&](int64_t key) { return weight(key) * at(keys.begin + key, 36 + head / 2, c % heads.width); }) /
            sum(keys.size(), weight);
   });
 }
@@ -202,7 +204,8 @@ double log_sum_of(const std::vector<Values>& in, int64_t token) {
 double cross_entropy_of(const std::vector<Values>& in, int64_t token) {
   const int64_t target = std::lround(in[2][token]);
   if (target == unscored) return 0;
-  return log_sum_of(in, token) - sum(width, [&](int64_t i) { return in[0][token * width + i] * in[1][target * width + i]; });
+  return log_sum_of(in, token) -
+         sum(width, [&](int64_t i) { return in[0][token * width + i] * in[1][target * width + i]; });
 }
 
 }  // namespace
@@ -220,7 +223,9 @@ TEST_CASE("op: attention within documents and a window", "[ops]") {
   const TensorId qkv = graph.activation(qkv_width);
   ops::attention(graph, "op", qkv, heads, {.window = 4, .positions = ops::position_feed(graph, sequence)});
   check_op(graph, [](const std::vector<Values>& in) {
-    return plain_attention(in[0], 0.5, [&](int64_t t) { return Range{t - std::min<int64_t>(std::lround(in[1][t]), 3), t + 1}; });
+    return plain_attention(in[0], 0.5, [&](int64_t t) {
+      return Range{t - std::min<int64_t>(std::lround(in[1][t]), 3), t + 1};
+    });
   });
 }
 
@@ -235,7 +240,8 @@ TEST_CASE("op: attention that is not causal, with a scale of its own", "[ops]") 
 TEST_CASE("op: adapted_linear, with adapters on the first and the last of three projections", "[ops]") {
   constexpr int64_t rank = 2, out = 48;
   OneOp graph(sequence);
-  const TensorId x = graph.activation(width), weight = graph.weight({out, width}), down = graph.weight({2 * rank, width});
+  const TensorId x = graph.activation(width), weight = graph.weight({out, width}),
+                 down = graph.weight({2 * rank, width});
   const TensorId first = graph.weight({24, rank}), last = graph.weight({12, rank});
   ops::adapted_linear(graph, "op", x, weight, ops::WeightOrder::out_in, {2, 1, 1},
                       {.groups = {{down, {{first, {0, 1}}, {last, {2, 3}}}}}, .scale = 1.5});

@@ -141,7 +141,8 @@ TEST_CASE("an earlier version's file gets the new columns, and its last row can 
   MetricsFile metrics(file, 2);
   metrics.set_validation({0.5, 0.25});
   metrics.append({.step = 3});
-  CHECK(read_file(file) == table({}) + "1,2,3,4,5,6,,8,9,,,,,,\n2,2,3,4,5,6,0.5,8,9,,0.25,,,,\n3,0,0,0,0,0,,,0,,,,,,\n");
+  CHECK(read_file(file) ==
+        table({}) + "1,2,3,4,5,6,,8,9,,,,,,\n2,2,3,4,5,6,0.5,8,9,,0.25,,,,\n3,0,0,0,0,0,,,0,,,,,,\n");
   CHECK_ERROR(bad_input, MetricsFile(folder.write("metrics.csv", "step,loss\n1,2\n"), 0), "move it away");
 }
 

@@ -95,7 +95,8 @@ class Tiles {
     for (int64_t first = all.begin; first < all.end;) {
       const int64_t skipped = first < middle ? 0 : query_tile / 2;
       const int64_t end = std::min((first / key_tile + 1) * key_tile, first < middle ? middle : all.end);
-      const Patch patch{{first, end}, std::min(first, layout_.held_keys), skipped, count() - skipped, first > all.begin};
+      const Patch patch{
+          {first, end}, std::min(first, layout_.held_keys), skipped, count() - skipped, first > all.begin};
       if (first >= layout_.held_keys) copy_keys(patch.keys);
       const Matrix<float> scores = columns(layout_.scores, skipped);
       multiply(patch.keys.size(), patch.queries, width, {rows(layout_.keys, patch.key_row)},

@@ -31,7 +31,8 @@ void run(const kernels::Add& k) {
 
 void run(const kernels::Scale& k) {
   with_real_type(k.type, [&]<class T>(T) {
-    for_elements(k.count, [data = k.data.as<T>(), factor = k.factor](int64_t i) { data[i] = T(float(data[i]) * factor); });
+    for_elements(k.count,
+                 [data = k.data.as<T>(), factor = k.factor](int64_t i) { data[i] = T(float(data[i]) * factor); });
   });
 }
 

@@ -83,7 +83,8 @@ float score_row(const kernels::CrossEntropy& k, int64_t row) {
       logits[c] = T(scalar::exp(float(logits[c]) - largest) * scale);
     });
   }
-  if (holds_target) logits[target] = T(static_cast<float>((scalar::exp(chosen) * factor / normaliser.total - 1) * weight));
+  if (holds_target)
+    logits[target] = T(static_cast<float>((scalar::exp(chosen) * factor / normaliser.total - 1) * weight));
   std::fill(logits + classes, logits + k.columns, T(0.0F));
   return loss;
 }

@@ -134,7 +134,8 @@ class CudnnGraph final : public AttentionGraph {
   std::string build() { return obstacle_in(graph_.build(cudnn_handle(), {fe::HeurMode_t::A})); }
   int64_t workspace_bytes() const override { return graph_.get_workspace_size(); }
 
-  void run(const PortAddresses& addresses, const DocumentTable& documents, void* workspace, cudaStream_t stream) const override {
+  void run(const PortAddresses& addresses, const DocumentTable& documents, void* workspace,
+           cudaStream_t stream) const override {
     std::unordered_map<int64_t, void*> bound;
     for (int port = 0; port < ports_; ++port) bound[uid_of(static_cast<Port>(port))] = addresses[port];
     for (int index = 0; ragged_ && index < DocumentTable::arrays; ++index) {

@@ -25,7 +25,8 @@ TensorView view_of(const AttentionSlice& slice, Port port) {
   const int64_t batch = slice.ragged() ? slice.samples * slice.documents.slots : slice.samples;
   const int64_t length = slice.ragged() ? slice.documents.longest : shape.sequence;
   const auto packed = [&](int64_t heads, int64_t token_width) {
-    return TensorView{{batch, heads, length, shape.head_width}, {length * token_width, shape.head_width, token_width, 1}};
+    return TensorView{{batch, heads, length, shape.head_width},
+                      {length * token_width, shape.head_width, token_width, 1}};
   };
   switch (port) {
     case Port::statistics:

@@ -13,7 +13,7 @@ namespace tessera::cuda {
 struct AttentionSlice {
   kernels::AttentionShape whole;
   int64_t samples = 0;
-  int64_t kv_heads = 0;  // Fewer than all only where there is one sample.
+  int64_t kv_heads = 0;   // Fewer than all only where there is one sample.
   LengthClass documents;  // Without slots, a sample is one sequence.
 
   bool ragged() const { return documents.slots > 0; }

@@ -32,7 +32,8 @@ std::vector<int32_t> trial_positions(const kernels::AttentionShape& shape) {
       rest = rest.subspan(length);
     };
     // Short ones first, so that the others start off any boundary. Then each takes a little over half of what is left.
-    for (const size_t length : {size_t{1}, static_cast<size_t>(2 + sample % 5)}) add_document(std::min(length, rest.size()));
+    for (const size_t length : {size_t{1}, static_cast<size_t>(2 + sample % 5)})
+      add_document(std::min(length, rest.size()));
     while (!rest.empty()) add_document(std::min(rest.size(), rest.size() * 9 / 16 + 2));
   }
   return positions;

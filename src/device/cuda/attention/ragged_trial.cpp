@@ -34,7 +34,8 @@ struct TrialOutput {
 std::vector<TrialOutput> outputs_of(const AttentionOperands& k) {
   const kernels::AttentionShape& shape = k.shape;
   const int64_t queries = shape.out_width(), keys = shape.kv_heads * shape.head_width;
-  if (!k.dqkv) return {{k.out, shape.type, queries, {0, queries}}, {k.statistics, DType::f32, shape.heads, {0, shape.heads}}};
+  if (!k.dqkv)
+    return {{k.out, shape.type, queries, {0, queries}}, {k.statistics, DType::f32, shape.heads, {0, shape.heads}}};
   return {{k.dqkv, shape.type, shape.qkv_width(), {0, queries}},
           {k.dqkv, shape.type, shape.qkv_width(), {queries, queries + keys}},
           {k.dqkv, shape.type, shape.qkv_width(), {queries + keys, shape.qkv_width()}}};
@@ -44,7 +45,8 @@ std::vector<TrialOutput> outputs_of(const AttentionOperands& k) {
 std::vector<std::vector<float>> read_results(const AttentionOperands& k, cudaStream_t stream) {
   std::vector<std::vector<float>> results;
   for (const TrialOutput& output : outputs_of(k)) {
-    for (const int64_t sample : {int64_t{0}, k.shape.samples - 1}) results.push_back(output.read(k.shape, sample, stream));
+    for (const int64_t sample : {int64_t{0}, k.shape.samples - 1})
+      results.push_back(output.read(k.shape, sample, stream));
   }
   return results;
 }
