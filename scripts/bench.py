@@ -5,6 +5,7 @@ median of the rounds' ratios.
 """
 
 import argparse
+import itertools
 import math
 import os
 import platform
@@ -14,19 +15,21 @@ import signal
 import sys
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
-from benchmarks.turns import Contestant, Turn, query_gpu
-from benchmarks.workloads import CEILING_SIDE, LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, Transformer, Workload
+from benchmarks.turns import Contestant, Row, Turn, measured_seconds, query_gpu
+from benchmarks.workloads import CEILING_SIDE, LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, ChatTune, Transformer, Workload
 
 SCRIPTS = Path(__file__).resolve().parent
 MODES = ["eager", "compile", "ddp", "ddp-compile"]
-EXTRAS = ["ceiling", "ranks", "launch"]
+CHAT_MODES = ["packed", "grouped", "packed-compile", "grouped-compile"]
+EXTRAS = ["ceiling", "ranks", "launch", "documents"]
+MOST_CHAT_ROUNDS = 3  # Their steps are long.
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 # Otherwise glibc returns each large tensor to the kernel, and PyTorch pays for its pages again in every step.
 TORCH_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "GLOO_SOCKET_IFNAME": "lo"}
@@ -34,15 +37,42 @@ TORCH_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 <<
 Pairs = list[tuple[Turn, Turn]]  # Round by round: Tessera's turn, and another contestant's.
 
 
+def write_chats(shape: ChatTune, file: Path) -> None:
+    # A node that times only the other language models need not have it.
+    import h5py
+
+    chats = shape.chats()
+    with h5py.File(file, "w") as out:
+        out["tokens"] = [token for tokens, _ in chats for token in tokens]
+        out["loss_mask"] = [int(at >= prompt) for tokens, prompt in chats for at in range(len(tokens))]
+        out["document_offsets"] = [0, *itertools.accumulate(len(tokens) for tokens, _ in chats)]
+
+
 def transformer_deck(shape: Transformer, folder: Path) -> list[str]:
-    tokens = random.Random(1).choices(range(shape.vocab_size), k=max(2 * shape.units_per_step + 1, 1 << 20))
-    (folder / "tokens").write_bytes(array("I", tokens).tobytes())
-    sizes = ["family", "layers", "width", "heads", "kv_heads", "ffn_width", "vocab_size"]
-    lines = ["[model]", *(f"{key} = {getattr(shape, key)}" for key in sizes), "tie_embeddings = true"]
+    sizes = ["family", "layers", "width", "heads", "kv_heads", "ffn_width", "vocab_size", "tie_embeddings"]
+    lines = ["[model]", *(f"{key} = {getattr(shape, key)}" for key in sizes)]
     lines += ["qkv_bias = true"] * shape.qkv_bias
-    lines += ["[data]", "format = uint32", f"sequence_length = {shape.sequence_length}", "[train]", "steps = 1e6"]
+    lines += ["[train]", "steps = 1e6", "[data]", f"sequence_length = {shape.sequence_length}"]
+    if isinstance(shape, ChatTune):
+        write_chats(shape, folder / "tokens")
+        lines += ["packing = packed", "[lora]", f"rank = {shape.lora_rank}"]
+    else:
+        tokens = random.Random(1).choices(range(shape.vocab_size), k=max(2 * shape.units_per_step + 1, 1 << 20))
+        (folder / "tokens").write_bytes(array("I", tokens).tobytes())
+        lines += ["format = uint32"]
     (folder / "deck.ini").write_text("\n".join(lines))
     return [str(folder / "deck.ini"), f"data.train={folder / 'tokens'}"]
+
+
+def timing_of(shape: Workload, name: str) -> Callable[[Row], float]:
+    """A chat tune's step counts for the time in which it would have trained on `units_per_step` real tokens."""
+    if not isinstance(shape, ChatTune):
+        return measured_seconds
+    if name != "documents":
+        return lambda row: shape.units_per_step / float(row["tokens_per_second"])
+    # These steps all take equally long, and a few of them would not show how full they are on average.
+    filled = mean(len(tokens) - 1 for tokens, _ in shape.chats()) / shape.sequence_length
+    return lambda row: measured_seconds(row) / filled
 
 
 def fashion_deck(folder: Path) -> list[str]:
@@ -87,6 +117,14 @@ class Event:
     def shape(self) -> Workload:
         return WORKLOADS[self.options.device][self.model]
 
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.shape, ChatTune)
+
+    @property
+    def peers(self) -> list[str]:
+        return CHAT_MODES if self.is_chat else [*MODES, "ceiling"]
+
     def tessera_command(self, folder: Path, ranks: int, threads: int) -> list[str]:
         shape = self.shape
         settings = {
@@ -111,12 +149,15 @@ class Event:
         threads = threads or self.options.threads
         with tempfile.TemporaryDirectory() as folder:
             contestant = Contestant(name, [], Path(folder), self.options.device == "cuda", name.endswith("compile"))
-            if name in [*MODES, "ceiling"]:
+            contestant.seconds_of = timing_of(self.shape, name)
+            if name in self.peers:
                 arguments = [self.options.device, self.model, self.precision, name, threads, contestant.metrics]
-                contestant.command = [sys.executable, "-m", "benchmarks.pytorch", *map(str, arguments)]
+                module = "benchmarks.huggingface" if name in CHAT_MODES else "benchmarks.pytorch"
+                contestant.command = [sys.executable, "-m", module, *map(str, arguments)]
                 contestant.environment = TORCH_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)}
             else:
                 contestant.command = self.tessera_command(Path(folder), ranks, threads)
+                contestant.command += ["data.packing=documents"] * (name == "documents")
             try:
                 yield contestant
             finally:
@@ -139,7 +180,7 @@ class Event:
 
     def heat(self, ours: Contestant, theirs: Contestant) -> Pairs:
         pairs: Pairs = []
-        for number in range(self.options.rounds):
+        for number in range(min(self.options.rounds, MOST_CHAT_ROUNDS) if self.is_chat else self.options.rounds):
             turns = {}
             for contestant in [ours, theirs][:: -1 if number % 2 else 1]:
                 steps = 2 if contestant.name == "ceiling" else self.options.steps or self.shape.timed_steps
@@ -154,7 +195,7 @@ class Event:
     def against_others(self) -> list[str]:
         heats = {}
         with self.entered("tessera") as tessera:
-            for name in [name for name in [*MODES, "ceiling"] if name in self.options.against]:
+            for name in [name for name in self.peers if name in self.options.against]:
                 with self.entered(name) as other:
                     heats[name] = self.heat(tessera, other)
             own = [ours for pairs in heats.values() for ours, _ in pairs] or [
@@ -174,7 +215,10 @@ class Event:
     def results(self) -> str:
         print(f"\n{self.model} {self.precision}", flush=True)
         parts = self.against_others()
-        if "ranks" in self.options.against:
+        if "documents" in self.options.against and self.is_chat:
+            with self.entered("tessera") as packed, self.entered("documents") as documents:
+                parts.append(f"{speed_ratio(self.heat(packed, documents)):.2f}x data.packing = documents")
+        if "ranks" in self.options.against and not self.is_chat:
             with self.entered("two ranks", 2, threads=1) as two, self.entered("one rank", 1, threads=1) as one:
                 parts.append(f"two one-thread ranks {speed_ratio(self.heat(two, one)):.2f}x one")
         if "launch" in self.options.against:
@@ -213,8 +257,8 @@ def parse_options() -> argparse.Namespace:
         "--against",
         "--contestants",
         nargs="+",
-        choices=["tessera", *MODES, *EXTRAS],
-        help="default: all on cpu; eager, compile and ceiling on cuda. Tessera always runs",
+        choices=["tessera", *MODES, *CHAT_MODES, *EXTRAS],
+        help="default: all, but on cuda not ddp, ranks or launch. A model meets those that suit it. Tessera always runs",
     )
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--steps", type=int, help="timed steps in a turn; the default suits the model")
@@ -226,7 +270,7 @@ def parse_options() -> argparse.Namespace:
     native_bf16 = any("bf16" in feature for feature in processor_features())
     options.models = options.models or list(WORKLOADS[options.device])
     options.precisions = options.precisions or (["bf16"] if on_gpu else ["fp32"] + ["bf16"] * native_bf16)
-    options.against = options.against or (["eager", "compile", "ceiling"] if on_gpu else MODES + EXTRAS)
+    options.against = options.against or CHAT_MODES + (["eager", "compile", "ceiling", "documents"] if on_gpu else MODES + EXTRAS)
     if unknown := set(options.models) - set(WORKLOADS[options.device]):
         parser.error(
             f"no model {', '.join(unknown)} on {options.device}; there are {', '.join(WORKLOADS[options.device])}"

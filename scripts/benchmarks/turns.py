@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,12 +22,19 @@ class Turn:
     unfinished: bool = False  # Time ran out first, so `seconds` is only a lower bound, or 0 where there is none.
 
 
-def step_seconds(metrics: Path) -> list[float] | None:
+Row = dict[str, str]
+
+
+def measured_seconds(row: Row) -> float:
+    return float(row["step_seconds"])
+
+
+def step_seconds(metrics: Path, seconds_of: Callable[[Row], float] = measured_seconds) -> list[float] | None:
     """The finished steps' times, or None before training has begun."""
     if not metrics.exists():
         return None
     whole_lines = metrics.read_text().split("\n")[:-1]
-    return [float(row["step_seconds"]) for row in csv.DictReader(whole_lines)]
+    return [seconds_of(row) for row in csv.DictReader(whole_lines)]
 
 
 def query_gpu(fields: str) -> str:
@@ -53,6 +61,7 @@ class Contestant:
     on_gpu: bool = False
     compiles: bool = False
     environment: dict[str, str] = field(default_factory=dict)
+    seconds_of: Callable[[Row], float] = measured_seconds
     process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -90,13 +99,13 @@ class Contestant:
     def take_turn(self, steps: int, limit: float) -> Turn:
         """Times `steps` steps. The one before them warms up, or holds the pause, and is left out."""
         process = self.process or self.start()
-        times, progressed = step_seconds(self.metrics), time.monotonic()
+        times, progressed = step_seconds(self.metrics, self.seconds_of), time.monotonic()
         first, deadline = len(times or []) + 1, progressed + limit
         self.send(signal.SIGCONT)
         while len(times or []) < first + steps and time.monotonic() < deadline:
             self.check_running(process)
             time.sleep(0.2)
-            if (latest := step_seconds(self.metrics)) != times:
+            if (latest := step_seconds(self.metrics, self.seconds_of)) != times:
                 times, progressed = latest, time.monotonic()
                 if len(times or []) == first:
                     deadline = progressed + limit
@@ -111,7 +120,7 @@ class Contestant:
 
     def seconds_to_first_step(self) -> float:
         began, process = time.monotonic(), self.start()
-        while not step_seconds(self.metrics):
+        while not step_seconds(self.metrics, self.seconds_of):
             self.check_running(process)
             time.sleep(0.01)
         seconds = time.monotonic() - began

@@ -1,5 +1,7 @@
 """What the benchmark trains: the same shapes, batches and optimizer for every contestant."""
 
+import math
+import random
 from dataclasses import dataclass, replace
 
 LEARNING_RATE = 3e-4
@@ -9,7 +11,7 @@ CEILING_SIDE = {"cpu": 4096, "cuda": 16384}  # Of the square product whose rate 
 
 @dataclass(frozen=True)
 class Transformer:
-    """Every model here has tied embeddings, and heads of width / heads."""
+    """Every model here has heads of width / heads."""
 
     family: str
     layers: int
@@ -23,6 +25,7 @@ class Transformer:
     microbatch_size: int
     timed_steps: int  # In each round, after one step of warm-up.
     qkv_bias: bool = False
+    tie_embeddings: bool = True
 
     unit = "tokens"
 
@@ -36,6 +39,22 @@ class Transformer:
         projections = (2 * self.heads + 2 * self.kv_heads) * (self.width // self.heads)
         block = projections + self.ffn_width * (3 if self.family == "llama" else 2) + self.sequence_length
         return 6 * self.units_per_step * self.width * (self.layers * block + self.vocab_size)
+
+
+@dataclass(frozen=True)
+class ChatTune(Transformer):
+    """A fine-tune on chats of log-normal length. A step is counted in real tokens, and scaled to one without padding."""
+
+    lora_rank: int = 0  # On every projection of the blocks.
+
+    def chats(self) -> list[tuple[list[int], int]]:
+        """Each one's random tokens, and the length of its prompt, which is not scored."""
+        generator, chats = random.Random(1), []
+        for _ in range(4000):
+            length = min(max(round(generator.lognormvariate(math.log(100), 0.8)), 4), self.sequence_length)
+            prompt = max(round(length * generator.uniform(0.1, 0.6)), 1)
+            chats.append((generator.choices(range(self.vocab_size), k=length), prompt))
+        return chats
 
 
 @dataclass(frozen=True)
@@ -82,10 +101,17 @@ QWEN = Transformer(
     qkv_bias=True,
 )
 
+SMOLLM2 = ChatTune("llama", 30, 576, 9, 3, 1536, 49152, sequence_length=1024, batch_size=2, microbatch_size=2, timed_steps=1)
+LLAMA3 = ChatTune(
+    "llama", 32, 4096, 32, 8, 14336, 128256, sequence_length=4096, batch_size=8, microbatch_size=1, timed_steps=3,
+    tie_embeddings=False, lora_rank=16,
+)
+
 WORKLOADS: dict[str, dict[str, Workload]] = {
-    "cpu": {"gpt2-124m": GPT2, "small-llama": SMALL_LLAMA, "fashion": Fashion()},
+    "cpu": {"gpt2-124m": GPT2, "small-llama": SMALL_LLAMA, "fashion": Fashion(), "smollm2-chat": SMOLLM2, "smollm2-lora": replace(SMOLLM2, lora_rank=16),},
     "cuda": {
         "gpt2-124m": replace(GPT2, sequence_length=1024, batch_size=512, microbatch_size=64, timed_steps=3),
         "qwen2.5-1.5b": QWEN,
+        "llama3-8b-lora": LLAMA3,
     },
 }

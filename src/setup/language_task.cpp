@@ -69,8 +69,8 @@ class LanguageTask : public Task {
     if (setup.checkpoint || !model.init_from || setup.settings.lora.rank == 0) return;
     std::optional<LoraSettings> lora = pretrained_lora(model);
     if (!lora) return;
-    const auto inherit = [&](const char* key, const auto& value) {
-      setup.deck.replace_default(key, fmt::format("{}", value), model.adapter.value_or(*model.init_from).string());
+    const auto inherit = [&](const char* key, auto&& value) {
+      setup.deck.replace_default(key, fmt::format("{}", std::forward<decltype(value)>(value)), model.adapter.value_or(*model.init_from).string());
     };
     inherit("lora.alpha", lora->alpha);
     inherit("lora.rslora", lora->rslora);

@@ -116,7 +116,7 @@ def test_patience_ends_a_run_that_overfits_and_its_count_outlasts_a_restart(tmp_
 
 def test_small_losses_keep_their_digits(tmp_path):
     file = write_tokens(tmp_path / "same.h5", np.ones(200, int))
-    keys = {"data.train": file, "data.validation": file, "train.steps": 40, "optimizer.learning_rate": 0.1}
+    keys = {"data.train": file, "data.validation": file, "train.steps": 20, "optimizer.learning_rate": 0.03}
     log = tessera("train", tiny_deck(tmp_path, **keys, **{"model.dropout": 0})).stdout
     loss = read_summary(tmp_path / "run")["validation_loss"]
     assert 0 < loss < 0.01

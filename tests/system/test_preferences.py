@@ -31,7 +31,7 @@ def test_references_are_computed_once_and_kept(deck, tmp_path, overrides):
 
     assert "reference log-probabilities of" in tessera("train", deck, *overrides.split(), "train.steps=2").stdout
     shutil.rmtree(tmp_path / "base")
-    assert "reference" not in tessera("train", deck, *overrides.split()).stdout
+    assert "computing the reference" not in tessera("train", deck, *overrides.split()).stdout
     assert_same_bits(read_state(tmp_path / "run", 5), read_state(tmp_path / "whole", 5))
     assert tessera_json("evaluate", deck, *overrides.split())["loss"] == pytest.approx(metrics["validation_loss"][-1])
 

@@ -34,9 +34,9 @@ PackedRows::PackedRows(TokenStream& stream, const TokenRequest& request)
 // A document of n tokens takes n - 1 positions, since its last token is only a target. Long text is split. A long
 // conversation loses its end instead, as later pieces would have replies but no prompt.
 template <class Visit>
-std::array<int64_t, PackedRows::total_count> PackedRows::for_each_piece(const Window& window,
+PackedRows::Totals PackedRows::for_each_piece(const Window& window,
                                                                         const Visit& visit) const {
-  std::array<int64_t, total_count> totals{};
+  Totals totals{};
   std::vector<int64_t> lengths;
   for (const Range range : window) {
     lengths.resize(range.size());

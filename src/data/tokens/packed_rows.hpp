@@ -25,16 +25,17 @@ class PackedRows : public TokenSamples {
   using Window = std::vector<Range>;  // Of documents.
   // They follow the windows' rows in what `count` gives.
   enum Total : uint8_t { documents, inputs, truncated, lost_tokens, total_count };
+  using Totals = std::array<int64_t, total_count>;
 
   // Calls visit(first token, length, pieces) for each run of equal pieces of a document. Returns the totals.
   template <class Visit>
-  std::array<int64_t, total_count> for_each_piece(const Window& window, const Visit& visit) const;
+  Totals for_each_piece(const Window& window, const Visit& visit) const;
 
   TokenStream& stream_;
   int64_t length_;
   std::vector<Window> windows_;
   std::vector<int64_t> first_rows_ = {0};  // Of each window, and then the number of rows.
-  std::array<int64_t, total_count> totals_{};
+  Totals totals_{};
 };
 
 }  // namespace tessera

@@ -13,7 +13,7 @@ Words restart_with(const Words& overrides, const DeckValues& stored = resolve(de
 }  // namespace
 
 TEST_CASE("keys that are left out have their documented defaults", "[deck]") {
-  const auto [run, model, data, train, optimizer, parallel, memory, checkpoint] = settings_with({});
+  const auto [run, model, data, train, optimizer, parallel, memory, checkpoint, lora] = settings_with({});
   CHECK(run.directory == "runs/my");
   CHECK((run.seed == 1 && run.allow_change.empty() && run.deterministic && !run.share_gpu));
   CHECK((run.device == DeviceChoice::automatic && run.precision == Precision::automatic && !run.threads &&
@@ -31,7 +31,7 @@ TEST_CASE("keys that are left out have their documented defaults", "[deck]") {
 }
 
 TEST_CASE("every key reaches its own field", "[deck]") {
-  const auto [run, model, data, train, optimizer, parallel, memory, checkpoint] =
+  const auto [run, model, data, train, optimizer, parallel, memory, checkpoint, lora] =
       settings_with({"run.directory=d",
                      "run.seed=2",
                      "run.allow_change=\"Run.Seed, data.shuffle\"",

@@ -41,7 +41,7 @@ Restarted restarted(const std::string& before, int64_t last_step) {
 
 TEST_CASE("a bad step number costs its own row alone, and a copy is kept", "[rundir]") {
   const auto with_row = [](std::initializer_list<int> before, const char* step, std::initializer_list<int> after) {
-    return table(before) + step + ",9,9,9,9,9,,,9,,\n" + table(after).substr(table({}).size());
+    return table(before) + step + ",9,9,9,9,9,,,9,,,,,,\n" + table(after).substr(table({}).size());
   };
   for (const char* step : {"9999", "8", "6", "4", "2", "1", "0", "-3", "3.5", "x", "", "\"3x", "1e30"}) {
     CAPTURE(step);
@@ -54,8 +54,8 @@ TEST_CASE("a bad step number costs its own row alone, and a copy is kept", "[run
   }
   // A branch's rows start after step 1.
   CHECK(restarted(with_row({51, 52}, "50", {54, 55}), 55) == Restarted{table({51, 52, 54, 55}), true});
-  CHECK(restarted(table({1, 2}) + "3,0,oops,0,0,0,,,0,,\n", 3) ==
-        Restarted{table({1, 2}) + "3,0,,0,0,0,,,0,,\n", true});
+  CHECK(restarted(table({1, 2}) + "3,0,oops,0,0,0,,,0,,,,,,\n", 3) ==
+        Restarted{table({1, 2}) + "3,0,,0,0,0,,,0,,,,,,\n", true});
 }
 
 TEST_CASE("what a job will write again needs no copy", "[rundir]") {
@@ -69,7 +69,7 @@ TEST_CASE("what a job will write again needs no copy", "[rundir]") {
 TEST_CASE("metrics that a spreadsheet has saved keep their values", "[rundir]") {
   using boost::replace_all_copy;
   const std::string rows =
-      "999,2.345,1.5,3e-05,0.25,32,,1234.5,4096,0.5,\n1000,2.125,1,0.001,0.5,16,2.5,617,4096,1,0.25\n";
+      "999,2.345,1.5,3e-05,0.25,32,,1234.5,4096,0.5,,,,,\n1000,2.125,1,0.001,0.5,16,2.5,617,4096,1,0.25,,,,0.125\n";
   const std::string own = table({}) + rows, semicolons = replace_all_copy(own, ",", ";");
   std::string utf16 = "\xFF\xFE";
   for (const char letter : replace_all_copy(own, ",", "\t")) utf16 += {letter, '\0'};
@@ -109,12 +109,12 @@ TEST_CASE("a file that is saved over while a job runs loses no row", "[rundir]")
 TEST_CASE("a row is in the file at once, with nine significant digits", "[rundir]") {
   const TemporaryFolder folder;
   MetricsFile metrics(folder.path("metrics.csv"), 0);
-  metrics.append({1, 1.0 / 3, 20.0 / 3, 3e-5, 0.25, 32, 2.5, 1e10 / 3, 12345678901, 0.5, 2.0 / 3});
+  metrics.append({1, 1.0 / 3, 20.0 / 3, 3e-5, 0.25, 32, ValidationMetrics{2.5, 2.0 / 3, -1}, 1e10 / 3, 12345678901, 0.5, 98765432101, 0.75, 1e-4});
   metrics.append({.step = 2});
   CHECK(
       read_file(folder.path("metrics.csv")) ==
       table({}) +
-          "1,0.333333333,6.66666667,3e-05,0.25,32,2.5,3.33333333e+09,12345678901,0.5,0.666666667\n2,0,0,0,0,0,,,0,,\n");
+          "1,0.333333333,6.66666667,3e-05,0.25,32,2.5,3.33333333e+09,12345678901,0.5,0.666666667,98765432101,0.75,-1,0.0001\n2,0,0,0,0,0,,,0,,,,,,\n");
 }
 
 TEST_CASE("a restart leaves each step exactly once", "[rundir]") {

@@ -16,7 +16,7 @@ TEST_CASE("the cause of a finished run is in its log, its summary and its report
   RunReport report(folder.path(""), {}, "{}");
   const int usual = dup(STDERR_FILENO), log = open(folder.write("log", "").c_str(), O_WRONLY);
   dup2(log, STDERR_FILENO);
-  report.finish({ExitStatus::finished, "the loss blew up"}, {});
+  report.finish({ExitStatus::finished, "the loss blew up"}, {}, {});
   dup2(usual, STDERR_FILENO);
   for (const int descriptor : {usual, log}) close(descriptor);
   CHECK(read_file(folder.path("log")) == "warning: the loss blew up\n");
