@@ -270,7 +270,9 @@ def parse_options() -> argparse.Namespace:
     native_bf16 = any("bf16" in feature for feature in processor_features())
     options.models = options.models or list(WORKLOADS[options.device])
     options.precisions = options.precisions or (["bf16"] if on_gpu else ["fp32"] + ["bf16"] * native_bf16)
-    options.against = options.against or CHAT_MODES + (["eager", "compile", "ceiling", "documents"] if on_gpu else MODES + EXTRAS)
+    options.against = options.against or CHAT_MODES + (
+        ["eager", "compile", "ceiling", "documents"] if on_gpu else MODES + EXTRAS
+    )
     if unknown := set(options.models) - set(WORKLOADS[options.device]):
         parser.error(
             f"no model {', '.join(unknown)} on {options.device}; there are {', '.join(WORKLOADS[options.device])}"

@@ -101,14 +101,33 @@ QWEN = Transformer(
     qkv_bias=True,
 )
 
-SMOLLM2 = ChatTune("llama", 30, 576, 9, 3, 1536, 49152, sequence_length=1024, batch_size=2, microbatch_size=2, timed_steps=1)
+SMOLLM2 = ChatTune(
+    "llama", 30, 576, 9, 3, 1536, 49152, sequence_length=1024, batch_size=2, microbatch_size=2, timed_steps=1
+)
 LLAMA3 = ChatTune(
-    "llama", 32, 4096, 32, 8, 14336, 128256, sequence_length=4096, batch_size=8, microbatch_size=1, timed_steps=3,
-    tie_embeddings=False, lora_rank=16,
+    "llama",
+    32,
+    4096,
+    32,
+    8,
+    14336,
+    128256,
+    sequence_length=4096,
+    batch_size=8,
+    microbatch_size=1,
+    timed_steps=3,
+    tie_embeddings=False,
+    lora_rank=16,
 )
 
 WORKLOADS: dict[str, dict[str, Workload]] = {
-    "cpu": {"gpt2-124m": GPT2, "small-llama": SMALL_LLAMA, "fashion": Fashion(), "smollm2-chat": SMOLLM2, "smollm2-lora": replace(SMOLLM2, lora_rank=16),},
+    "cpu": {
+        "gpt2-124m": GPT2,
+        "small-llama": SMALL_LLAMA,
+        "fashion": Fashion(),
+        "smollm2-chat": SMOLLM2,
+        "smollm2-lora": replace(SMOLLM2, lora_rank=16),
+    },
     "cuda": {
         "gpt2-124m": replace(GPT2, sequence_length=1024, batch_size=512, microbatch_size=64, timed_steps=3),
         "qwen2.5-1.5b": QWEN,

@@ -80,7 +80,7 @@ TensorId TransformerBuilder::residual(const std::string& name, TensorId x, Tenso
 
 Graph TransformerBuilder::finish(TensorId normalised, TensorId table) {
   const TensorId weight = sizes.tie_embeddings ? table : vocabulary_table("weight", "lm_head.weight", request.compute);
-  const ops::Vocabulary vocabulary = {sizes.vocab_size, request.logit_bytes};
+  const ops::Vocabulary vocabulary = {sizes.vocab_size, request.logit_bytes, request.skips_unscored};
   switch (request.objective) {
     case Objective::next_token: ops::output_head(graph, "loss", normalised, weight, vocabulary, request.z_loss); break;
     case Objective::dpo: ops::preference_head(graph, "loss", normalised, weight, vocabulary, request.dpo_beta); break;

@@ -13,8 +13,13 @@ class Head : public Op {
  protected:
   enum Input { x, weight, targets, step, scored, reference };
 
-  // What one sweep over the blocks does. Each array has an fp32 number for each token.
+  // The inputs, in the order in which the sweeps take their tokens.
+  struct Tokens {
+    Ref x, targets;
+  };
+  // What one sweep over the blocks does. Each array has an fp32 number for each token, in that order.
   struct Sweep {
+    Tokens tokens;
     Ref logits, losses;
     bool gradients = false;
     bool has_logits = false;  // An earlier sweep has left those of the only block.
@@ -34,6 +39,21 @@ class Head : public Op {
     return at.temporary("logits", block_tokens(at) * whole(at).out * size_of(whole(at).type));
   }
 
+  Tokens tokens_in_order(Emitter& at) const {
+    static_assert(unscored == -1);
+    return {reordered(at, "x", {.row_bytes = row_bytes(at), .in = at.input(x).ref}),
+            reordered(at, "targets", {.row_bytes = size_of(DType::i32), .filler = 0xff, .in = at.input(targets).ref})};
+  }
+  // Into the sweeps' order, or back.
+  Ref reordered(Emitter& at, const std::string& name, kernels::ScoredFirst move) const {
+    if (!vocabulary_.skips_unscored) return move.in;
+    move.rows = whole(at).tokens;
+    move.targets = at.input(targets).ref;
+    if (!move.out) move.out = at.temporary(name + ".reordered", move.rows * move.row_bytes);
+    at.emit(move);
+    return move.out;
+  }
+
   // Equal blocks of whole tiles.
   int64_t block_tokens(const Emitter& at) const {
     constexpr int64_t tile = 128;
@@ -48,21 +68,27 @@ class Head : public Op {
     const int64_t block = block_tokens(at);
     const Ref w = at.input(weight).ref;
     const Split split = at.input(weight).splits[0];
-    const Ref dx = sweep.gradients ? gradient_if_needed(at, x) : Ref{};
+    const Ref result = sweep.gradients ? gradient_if_needed(at, x) : Ref{};
+    const Ref dx = result && vocabulary_.skips_unscored ? at.temporary("dx", all.tokens * row_bytes(at)) : result;
     const Ref dw = sweep.gradients ? gradient_if_needed(at, weight) : Ref{};
     for (int64_t first = 0; first < all.tokens; first += block) {
       LinearMatmuls part = all;
       part.tokens = std::min(block, all.tokens - first);
       const int64_t offset = first * all.in * size_of(all.type);
-      const Ref rows = at.input(x).ref.advanced(offset);
+      const Ref rows = sweep.tokens.x.advanced(offset);
+      const Ref own_targets = sweep.tokens.targets.advanced(first * size_of(DType::i32));
+      const auto multiply = [&](kernels::Matmul product) {
+        if (vocabulary_.skips_unscored) product.targets = own_targets;
+        at.emit(product);
+      };
       const auto own = [&](const Ref& array) { return array ? array.advanced(first * size_of(DType::f32)) : Ref{}; };
-      if (!sweep.has_logits) at.emit(part.forward(rows, w, sweep.logits));
+      if (!sweep.has_logits) multiply(part.forward(rows, w, sweep.logits));
       kernels::CrossEntropy loss{.rows = part.tokens,
                                  .columns = all.out,
                                  .classes = vocabulary_.classes,
                                  .type = all.type,
                                  .logits = sweep.logits,
-                                 .targets = at.input(targets).ref.advanced(first * size_of(DType::i32)),
+                                 .targets = own_targets,
                                  .step = sweep.gradients ? at.input(step).ref : Ref{},
                                  .losses = own(sweep.losses),
                                  .weights = own(sweep.weights),
@@ -70,15 +96,18 @@ class Head : public Op {
                                  .z_losses = own(sweep.z_losses)};
       if (split.parts > 1) share_log_sums(at, split, loss);
       at.emit(loss);
-      if (dx) at.emit(part.input_gradient(sweep.logits, w, dx.advanced(offset)));
-      if (dw) at.emit(part.weight_gradient(rows, sweep.logits, dw));
+      if (dx) multiply(part.input_gradient(sweep.logits, w, dx.advanced(offset)));
+      if (dw) multiply(part.weight_gradient(rows, sweep.logits, dw));
     }
+    if (dx) reordered(at, "dx", {.row_bytes = row_bytes(at), .inverse = true, .in = dx, .out = result});
   }
 
  private:
   Cost cost(std::span<const TensorType> inputs) const override {
     return LinearMatmuls{inputs[x].rows(), inputs[x].columns(), vocabulary_.classes}.cost();
   }
+
+  static int64_t row_bytes(const Emitter& at) { return whole(at).in * size_of(whole(at).type); }
 
   static void share_log_sums(Emitter& at, const Split& split, kernels::CrossEntropy& loss) {
     const Ref own = at.temporary("log_sums", loss.rows * size_of(DType::f32));
@@ -109,7 +138,8 @@ class OutputHead : public Head {
   }
 
   void forward(Emitter& at) const override {
-    const Sweep sweep{.logits = logits(at),
+    const Sweep sweep{.tokens = tokens_in_order(at),
+                      .logits = logits(at),
                       .losses = per_token(at, "losses"),
                       .gradients = trains(at),
                       .z_weight = z_weight_,
@@ -140,13 +170,14 @@ class PreferenceHead : public Head {
     const int64_t tokens = whole(at).tokens, pairs = at.input(x).type.shape[0];
     const int64_t bytes = pairs * size_of(DType::f32);
     const Split split = at.input(weight).splits[0];
-    const Sweep first{.logits = logits(at), .losses = per_token(at, "losses")};
+    const Sweep first{.tokens = tokens_in_order(at), .logits = logits(at), .losses = per_token(at, "losses")};
     run(at, first);
+    const Ref losses = reordered(at, "losses", {.row_bytes = size_of(DType::f32), .inverse = true, .in = first.losses});
     const kernels::PreferenceLoss pair{
         .pairs = pairs,
         .length = tokens / pairs / 2,
         .beta = beta_,
-        .token_losses = at.collective(CollectiveKind::all_reduce, DType::f32, tokens, first.losses, split),
+        .token_losses = at.collective(CollectiveKind::all_reduce, DType::f32, tokens, losses, split),
         .scored = at.input(scored).ref,
         .references = at.input(reference).ref,
         .log_ratios = at.output(log_ratio).ref,
@@ -163,11 +194,12 @@ class PreferenceHead : public Head {
     at.emit(kernels::Sum{.count = pairs, .in = pair.margins, .total = at.output(margin).ref});
     at.emit(kernels::Sum{.count = pairs, .in = pair.hits, .total = at.output(accuracy).ref});
     if (!trains(at)) return;
-    run(at, {.logits = first.logits,
+    run(at, {.tokens = first.tokens,
+             .logits = first.logits,
              .losses = per_token(at, "losses.again"),
              .gradients = true,
              .has_logits = block_tokens(at) == tokens,
-             .weights = pair.weights});
+             .weights = reordered(at, "weights", {.row_bytes = size_of(DType::f32), .in = pair.weights})});
   }
 
   float beta_;

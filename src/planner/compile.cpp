@@ -50,6 +50,8 @@ Graph graph_for(const PlanRequest& request, const Plan& plan) {
                       .vocabulary_parts = settings.parallel.random_strategies ? mesh.size(all_axes) : mesh.tensor(),
                       .freeze = settings.model.freeze,
                       .packed = settings.has_positions(),
+                      // A GPU's libraries take their sizes from the host, which does not wait to learn them.
+                      .skips_unscored = settings.has_positions() && plan.target.kind == DeviceKind::cpu,
                       .lora = settings.lora,
                       .objective = settings.train.objective,
                       .dpo_beta = settings.train.dpo_beta,

@@ -70,7 +70,8 @@ class LanguageTask : public Task {
     std::optional<LoraSettings> lora = pretrained_lora(model);
     if (!lora) return;
     const auto inherit = [&](const char* key, auto&& value) {
-      setup.deck.replace_default(key, fmt::format("{}", std::forward<decltype(value)>(value)), model.adapter.value_or(*model.init_from).string());
+      setup.deck.replace_default(key, fmt::format("{}", std::forward<decltype(value)>(value)),
+                                 model.adapter.value_or(*model.init_from).string());
     };
     inherit("lora.alpha", lora->alpha);
     inherit("lora.rslora", lora->rslora);

@@ -159,9 +159,9 @@ void RunReport::print_progress(const StepMetrics& row) {
   const double pace = since_start_.seconds() / all_.steps;  // Saves count too.
   std::string speed =
       fmt::format("{:>7.0f} {}/s", recent.items / recent.seconds, row.tokens_per_second ? "tokens" : "samples");
-  // Once any step has had padding, so that the columns stay in place.
+  // By the whole job's padding, so that the columns stay in place.
   if (const auto positions = static_cast<double>(facts_.positions_per_step);
-      all_.items < 0.999 * all_.steps * positions)
+      all_.items < 0.995 * all_.steps * positions)
     speed += fmt::format("  padding {:2.0f}%", std::max(100 * (1 - recent.items / (recent.steps * positions)), 0.0));
   if (const std::optional<double> share = mfu(recent.operations / recent.seconds))
     speed += fmt::format("  MFU {:2.0f}%", 100 * *share);

@@ -152,6 +152,13 @@ class Trainer {
     holds_back_ = false;
   }
 
+  // A run that is too short for its rates to be measured has none.
+  std::optional<double> known_peak_rate(const Engine& engine) const {
+    const PlannedModel& model = engine.model();
+    if (job_.rank() != 0 || !(model.measured || settings_.parallel.cluster)) return std::nullopt;
+    return engine.device().peak_rate(model.plan.compute).value_or(peak_rate(model));
+  }
+
   void open_report(const Engine& engine) {
     const PlannedModel& model = engine.model();
     const bool counts_tokens = task_of(setup_.architecture).counts_tokens();
@@ -166,13 +173,11 @@ class Trainer {
         .offload_bytes = model.compiled.offload_bytes,
         .ranks = job_.size(),
         .predicted_seconds = model.step_seconds,
-        .peak_rate = known_peak_rate(model, settings_),
+        .peak_rate = known_peak_rate(engine),
         .positions_per_step = counts_tokens ? settings_.train.batch_size * settings_.row_length() : 0,
         .validation_entries = data_.sources().validation_entries};
-    if (facts.peak_rate) {
-      note(fmt::format("rates   the MFU is counted against {:.4g} TFLOP/s a rank, {}", *facts.peak_rate / 1e12,
-                       model.measured ? "the measured rate of a large GEMM" : "the cluster file's peak"));
-    }
+    if (facts.peak_rate)
+      note(fmt::format("device  the MFU is counted against {:.3g} TFLOP/s a rank", *facts.peak_rate / 1e12));
     write([&] { report_ = std::make_unique<RunReport>(directory(), facts, model.json); });
   }
 

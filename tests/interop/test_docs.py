@@ -24,7 +24,8 @@ from harness import ROOT, checkpoint_path, tessera, write_deck
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 COMMAND = r"(?:\S*bin/)?(?:tessera|mpirun|srun|sbatch|make|python3 scripts/\S+|hf download) "
 TEXT = "Which queue has GPUs? Use boost.\n" * 400
-CHATS = (json.dumps({"prompt": "Which queue has GPUs?", "completion": "Use boost."}) + "\n") * 16
+CHATS = (json.dumps({"prompt": "Which queue has GPUs?", "completion": "Use boost."}) + "\n") * 40
+PAIRS = (json.dumps({"prompt": "Which queue has GPUs?", "chosen": "Use boost.", "rejected": "Use GPUs."}) + "\n") * 20
 
 TRAINING = {"train.steps": 9000, "train.batch_size": 16}
 ON_TEXT = TRAINING | {"data.train": "held-out.txt", "data.sequence_length": 16}
@@ -83,6 +84,7 @@ def own_files(tmp_path_factory):
         (folder / name).write_text(TEXT)
     for name in ("chats.jsonl", "conversations.jsonl", "held-out.jsonl"):
         (folder / name).write_text(CHATS)
+    (folder / "preferences.jsonl").write_text(PAIRS)
     write_pictures(folder / "pictures.h5")
     write_model(folder / "models/gpt2")
     write_model(folder / "models/smollm2")

@@ -45,7 +45,9 @@ def word_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2", bos_token="w1")
 
 
-@pytest.mark.parametrize(("name", "rank", "ranks"), [("llama-untied", 0, None), ("gpt2-tied", 0, 2), ("qwen3-untied", 3, 2)])
+@pytest.mark.parametrize(
+    ("name", "rank", "ranks"), [("llama-untied", 0, None), ("gpt2-tied", 0, 2), ("qwen3-untied", 3, 2)]
+)
 def test_dpo_takes_trls_steps(tmp_path, name, rank, ranks):
     problem, random = make_problem(name, tmp_path), np.random.default_rng(3)
     # The replies differ in their words, so that there is something to learn.
@@ -112,7 +114,12 @@ def test_packed_rows_with_a_z_loss_are_their_documents_run_alone(tmp_path, name)
 @pytest.mark.parametrize("name", ["llama-untied", "qwen2-tied", "gpt2-tied"])
 def test_a_model_is_extended_with_tokens_and_context(tmp_path, name):
     problem, length = make_problem(name, tmp_path), 3 * SEQUENCE
-    keys = {"model.vocab_size": VOCABULARY + 40, "data.sequence_length": length, "train.batch_size": 2, "train.steps": 0}
+    keys = {
+        "model.vocab_size": VOCABULARY + 40,
+        "data.sequence_length": length,
+        "train.batch_size": 2,
+        "train.steps": 0,
+    }
     extend = ["vocab_size", "model.context_length"]
     if "gpt2" not in name:
         keys |= {"model.rope_theta": 500, "model.rope_scaling": "linear", "model.rope_factor": 4}

@@ -6,7 +6,16 @@ import pytest
 import torch
 import transformers
 
-from harness import checkpoint_path, read_metrics, read_tensors, relative_error, tessera, tessera_json, write_deck, write_tokens
+from harness import (
+    checkpoint_path,
+    read_metrics,
+    read_tensors,
+    relative_error,
+    tessera,
+    tessera_json,
+    write_deck,
+    write_tokens,
+)
 from tiny_models import BATCH, SEQUENCE, STEPS, make_problem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fan_in_fan_out|tie_word_embeddings|tied|embedding).*")
@@ -47,7 +56,12 @@ def loss_on_first_batch(problem, *words):
             {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["lm_head", "input_layernorm"]},
             "pipeline",
         ),
-        ("qwen2-tied", {"lora.targets": "k_proj, 1.mlp.up_proj"}, {"target_modules": ["k_proj", "1.mlp.up_proj"]}, None),
+        (
+            "qwen2-tied",
+            {"lora.targets": "k_proj, 1.mlp.up_proj"},
+            {"target_modules": ["k_proj", "1.mlp.up_proj"]},
+            None,
+        ),
         ("qwen3-untied", {}, {"target_modules": "all-linear"}, "tensor"),
     ],
 )
@@ -91,7 +105,9 @@ def test_a_tied_embedding_that_is_trained_whole_loads_in_peft(tmp_path):
     problem.model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter").eval().requires_grad_(True)
     loss = loss_on_first_batch(problem)
     assert problem.backward(1) == pytest.approx(loss, rel=1e-5)
-    assert loss_on_first_batch(problem, "--checkpoint", "initial", f"model.adapter={tmp_path}/adapter") == pytest.approx(loss)
+    assert loss_on_first_batch(
+        problem, "--checkpoint", "initial", f"model.adapter={tmp_path}/adapter"
+    ) == pytest.approx(loss)
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,15 @@ def test_the_log_counts_real_tokens_and_says_what_packing_would_gain(tmp_path):
     assert operations("packed") == pytest.approx(4 * operations("run"))
 
 
+def test_the_mfu_is_counted_against_the_peak_that_the_log_names(tmp_path):
+    keys = {"model.width": 192, "model.ffn_width": 768, "data.sequence_length": 256, "data.packing": "packed"}
+    log = tessera("train", deck_for(tmp_path, random_chats(60, 200, 2), **keys)).stdout
+    peak = float(re.search(r"MFU is counted against (\S+) TFLOP/s", log)[1]) * 1e12
+    summary = read_summary(tmp_path / "run")
+    assert summary["mfu"] == pytest.approx(summary["model_flops_per_second"] / peak, rel=0.01)
+    assert re.search(r"tokens/s.*  MFU +\d+%", log)
+
+
 def test_a_restart_repeats_the_bits(tmp_path):
     deck = deck_for(tmp_path, random_chats(60, 12, 2), **{"data.packing": "packed", "optimizer.decay_end": 5})
     tessera("train", deck)

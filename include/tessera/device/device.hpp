@@ -47,6 +47,8 @@ class Device {
 
   virtual Target target() const = 0;
   virtual std::string description() const = 0;
+  // The FLOP/s of this rank's hardware at its best, if that is known.
+  virtual std::optional<double> peak_rate(DType /*type*/) const { return std::nullopt; }
   // What is free for this rank in the device pool now, with no margin: it falls as libraries take memory too.
   virtual int64_t available_bytes() const = 0;
   // The same for the host pool: what is left of this rank's share of the node's memory and of the job's limit.

@@ -36,7 +36,7 @@ using Any = OneOf<
     Zero, Convert, Add, Scale, AddChannels, Dropout,
     Embed, EmbedBackward,
     GroupNorm, GroupNormBackward, HeadNorm, HeadNormBackward,
-    LogSumExp, CrossEntropy, PreferenceLoss, MeanSquaredError,
+    LogSumExp, CrossEntropy, ScoredFirst, PreferenceLoss, MeanSquaredError,
     Matmul,
     Norm, NormBackward,
     OptimizerStep,

@@ -71,6 +71,28 @@ struct CrossEntropy {
   bool operator==(const CrossEntropy&) const = default;
 };
 
+// Moves the rows of scored tokens to the front, in order, and fills the others with `filler` bytes. The inverse moves
+// them back, and fills the rows of the other tokens.
+struct ScoredFirst {
+  static constexpr const char* name = "scored_first";
+  static constexpr Category category = Category::loss;
+  int64_t rows = 0, row_bytes = 0;
+  bool inverse = false;
+  uint8_t filler = 0;
+  Ref targets, in, out;
+
+  static void operands(auto& k, auto&& visit) {
+    visit("targets", k.targets, Access::read, indices(k.rows, 1));
+    visit("in", k.in, Access::read, raw_bytes(k.rows * k.row_bytes));
+    visit("out", k.out, Access::write, raw_bytes(k.rows * k.row_bytes));
+  }
+  KernelWork work() const { return {}; }
+  std::string details() const {
+    return format_text("{}x{} bytes filler={}", {rows, row_bytes, int64_t{filler}}) + text_if(inverse, " inverse");
+  }
+  bool operator==(const ScoredFirst&) const = default;
+};
+
 // DPO. A pair's row of `token_losses` has the cross-entropies of its chosen reply, and then those of the rejected one.
 // log_ratio = log p(chosen) - log p(rejected), margin = beta * (log_ratio - reference), loss = -log sigmoid(margin).
 // All results are 0 for a pair whose `scored` is `unscored`.

@@ -19,6 +19,9 @@ struct Matmul {
   Workspace workspace;
   // For some columns of a wider matrix: the elements from one stored row to the next. Such a c must accumulate.
   int64_t a_pitch = 0, b_pitch = 0, c_pitch = 0;
+  // Optional i32, one for each stored row of a. The rows after the last that is not `unscored` are promised to be zero,
+  // so a back end may leave them out.
+  Ref targets;
 
   // As it is stored.
   struct Factor {
@@ -37,6 +40,7 @@ struct Matmul {
   static void operands(auto& k, auto&& visit) {
     visit("a", k.a, Access::read, reals(k.in_type, k.stored_a().extent()));
     visit("b", k.b, Access::read, reals(k.in_type, k.stored_b().extent()));
+    visit("targets", k.targets, Access::read, indices(k.stored_a().rows, 1));
     visit("bias", k.bias, Access::read, reals(k.out_type, k.n));
     visit("c", k.c, k.accumulate ? Access::update : Access::write, reals(k.out_type, k.stored_c().extent()));
   }
@@ -52,7 +56,7 @@ struct Matmul {
   std::string details() const {
     return format_text("{}{} m={} n={} k={} {} to {}",
                        {a_transposed ? "T" : "N", b_transposed ? "T" : "N", m, n, k, in_type, out_type}) +
-           text_if(bias, " bias") + text_if(accumulate, " accumulate") +
+           text_if(bias, " bias") + text_if(accumulate, " accumulate") + text_if(targets, " scored") +
            (dense() ? "" : format_text(" pitches={},{},{}", {a_pitch, b_pitch, c_pitch}));
   }
   bool operator==(const Matmul&) const = default;

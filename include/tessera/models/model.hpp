@@ -18,7 +18,8 @@ struct ModelRequest {
   int64_t logit_bytes = 0;       // For one block of the output head.
   int64_t vocabulary_parts = 1;  // The vocabulary is padded so that so many ranks can share it.
   std::vector<std::string> freeze;
-  bool packed = false;  // A sample holds several documents, which the feed of positions marks.
+  bool packed = false;          // A sample holds several documents, which the feed of positions marks.
+  bool skips_unscored = false;  // As in ops::Vocabulary.
   LoraSettings lora;
   Objective objective{};
   double dpo_beta = 0, z_loss = 0;

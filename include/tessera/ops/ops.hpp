@@ -97,6 +97,8 @@ TensorId attention(Graph& graph, const std::string& name, TensorId qkv, Heads he
 // with about `logit_bytes` of logits.
 struct Vocabulary {
   int64_t classes = 0, logit_bytes = 0;
+  // Puts the scored tokens first, for a back end whose GEMMs can then leave the others out.
+  bool skips_unscored = false;
 };
 // The summed cross-entropy against the target feed. The sum "z_loss" is minimised too, if its weight is above 0.
 TensorId output_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, Vocabulary vocabulary,

@@ -96,13 +96,9 @@ int64_t checkpoint_bytes(const Graph& graph, const OptimizerSettings& optimizer)
 // Of the frozen tensors under LoRA, which a run saves once and its checkpoints leave out.
 int64_t base_bytes(const Graph& graph);
 
-// One rank's FLOP/s, against which the MFU is counted: the cluster file's peak in the plan's compute type, or else the
-// rate of a large GEMM.
+// One rank's FLOP/s, against which a plan counts its MFU: the cluster file's peak in the plan's compute type, or else
+// the rate of a large GEMM.
 double peak_rate(const PlannedModel& model);
-// For a job that runs. Typical rates say nothing of its machine.
-inline std::optional<double> known_peak_rate(const PlannedModel& model, const Settings& settings) {
-  return model.measured || settings.parallel.cluster ? std::optional(peak_rate(model)) : std::nullopt;
-}
 
 // For the log.
 std::vector<std::string> describe_plan(const PlannedModel& model);

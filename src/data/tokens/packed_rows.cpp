@@ -34,8 +34,7 @@ PackedRows::PackedRows(TokenStream& stream, const TokenRequest& request)
 // A document of n tokens takes n - 1 positions, since its last token is only a target. Long text is split. A long
 // conversation loses its end instead, as later pieces would have replies but no prompt.
 template <class Visit>
-PackedRows::Totals PackedRows::for_each_piece(const Window& window,
-                                                                        const Visit& visit) const {
+PackedRows::Totals PackedRows::for_each_piece(const Window& window, const Visit& visit) const {
   Totals totals{};
   std::vector<int64_t> lengths;
   for (const Range range : window) {

@@ -11,6 +11,8 @@
 #include "onednn/matmul.hpp"
 #include "onednn/windows.hpp"
 #include "parallel.hpp"
+#include "tessera/core/stopwatch.hpp"
+#include "tiles/register_tiles.hpp"
 
 namespace tessera {
 namespace cpu {
@@ -19,6 +21,22 @@ namespace {
 const kernels::Matmul* as_bf16_matmul(const Kernel& kernel) {
   const auto* matmul = std::get_if<kernels::Matmul>(&kernel);
   return matmul != nullptr && matmul->in_type == DType::bf16 ? matmul : nullptr;
+}
+
+// One thread's FLOP/s on factors that stay in its first-level cache. The best of many short bursts is that of a core
+// which nothing disturbs.
+double tile_rate(bool paired) {
+  constexpr int64_t m = 12, n = 64, k = 64, calls = 100, bursts = 200;
+  struct alignas(64) {
+    float a[m * k], b[k * n], c[m * n];
+  } own{};
+  double least = std::numeric_limits<double>::max();
+  for (int burst = 0; burst < bursts; ++burst) {
+    const Stopwatch watch;
+    for (int call = 0; call < calls; ++call) multiply(m, n, k, {{own.a, k}}, Panels(own.b, k, paired), {}, {own.c, n});
+    least = std::min(least, watch.seconds());
+  }
+  return (paired ? 4 : 2) * m * n * k * calls / least;
 }
 
 class CpuMarks final : public Marks {
@@ -69,6 +87,11 @@ class CpuDevice final : public Device {
     // Touching the pages now keeps page faults out of the first step, and spreads them over the threads' memories.
     launch(kernels::Zero{.bytes = length, .out = Ref::at(memory)}, compute_stream);
     return memory_.counted({static_cast<std::byte*>(memory), [=](std::byte* start) { munmap(start, length); }}, bytes);
+  }
+
+  std::optional<double> peak_rate(DType type) const override {
+    if (is_bf16(type) && amx_) return std::nullopt;
+    return target_.threads * tile_rate(is_bf16(type) && multiplies_pairs());
   }
 
   std::optional<std::string> prepare(const Kernel& kernel) override {

@@ -38,6 +38,21 @@ void check_allocation(cudaError_t status, int64_t bytes, const char* kind) {
   refuse("cannot allocate {} of {} memory. Use a smaller microbatch or more ranks", format_bytes(bytes), kind);
 }
 
+// Dense, and in fp32 without tensor cores. A MIG slice has only a part of its card.
+std::optional<double> data_sheet_rate(std::string_view name, DType type) {
+  struct Card {
+    std::string_view name;
+    double fp32, bf16;
+  };
+  constexpr Card cards[] = {{"A100", 19.5e12, 312e12},   {"H100 PCIe", 51e12, 756e12}, {"H100 NVL", 60e12, 835e12},
+                            {"H200 NVL", 60e12, 835e12}, {"H100", 67e12, 989e12},      {"H200", 67e12, 989e12}};
+  if (name.find("MIG") != std::string_view::npos) return std::nullopt;
+  for (const Card& card : cards) {
+    if (name.find(card.name) != std::string_view::npos) return is_bf16(type) ? card.bf16 : card.fp32;
+  }
+  return std::nullopt;
+}
+
 struct HostLaunch {
   Kernel kernel;
   int threads;
@@ -94,6 +109,11 @@ class CudaDevice final : public Device {
     return fmt::format("{}, sm_{}, {}{}", static_cast<const char*>(properties_.name), capability(),
                        format_bytes(static_cast<int64_t>(properties_.totalGlobalMem)),
                        ranks_on_gpu_ > 1 ? fmt::format(", shared by {} ranks", ranks_on_gpu_) : "");
+  }
+
+  std::optional<double> peak_rate(DType type) const override {
+    const std::optional<double> whole = data_sheet_rate(static_cast<const char*>(properties_.name), type);
+    return whole ? std::optional(*whole / ranks_on_gpu_) : std::nullopt;
   }
 
   int64_t available_bytes() const override {

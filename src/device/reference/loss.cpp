@@ -60,6 +60,18 @@ void run(const kernels::CrossEntropy& k) {
   }
 }
 
+void run(const kernels::ScoredFirst& k) {
+  std::fill_n(k.out.as<uint8_t>(), k.rows * k.row_bytes, k.filler);
+  int64_t place = 0;
+  for (int64_t row = 0; row < k.rows; ++row) {
+    if (k.targets.as<int32_t>()[row] == unscored) continue;
+    const auto [from, to] = k.inverse ? std::pair(place, row) : std::pair(row, place);
+    for (int64_t i = 0; i < k.row_bytes; ++i)
+      k.out.as<uint8_t>()[to * k.row_bytes + i] = k.in.as<uint8_t>()[from * k.row_bytes + i];
+    ++place;
+  }
+}
+
 void run(const kernels::PreferenceLoss& k) {
   const HostArray token_losses(k.token_losses, DType::f32), weights(k.weights, DType::f32);
   for (int64_t pair = 0; pair < k.pairs; ++pair) {

@@ -87,6 +87,14 @@ void add_preference_losses(Cases& cases) {
   add(cases, with_operands(PreferenceLoss{.pairs = 9, .length = 40, .beta = 1}), 20);  // Past the range of exp.
 }
 
+void add_scored_firsts(Cases& cases) {
+  for (const auto& [rows, bytes] : {Sizes{1, 4}, {9, 6}, {300, 1000}}) {
+    add(cases, each_with_operands(ScoredFirst{.rows = rows, .row_bytes = bytes, .filler = 0x11},
+                                  ScoredFirst{.rows = rows, .row_bytes = bytes, .inverse = true}));
+  }
+}
+
+void choose_scored_rows(const ScoredFirst& k, Inputs& inputs) { vary_targets(inputs.indices(k.targets), 1); }
 void choose_scored_pairs(const PreferenceLoss& k, Inputs& inputs) { vary_targets(inputs.indices(k.scored), 1); }
 
 void add_squared_errors(Cases& cases, DType type) {
@@ -147,6 +155,10 @@ Checks<CrossEntropy> checks(const CrossEntropy&) {
           .adjust_inputs = choose_targets,
           .fill_saved = fill_log_sums,
           .tolerance = cross_entropy_tolerance};
+}
+
+Checks<ScoredFirst> checks(const ScoredFirst&) {
+  return {.add_cases = add_scored_firsts, .adjust_inputs = choose_scored_rows};
 }
 
 Checks<PreferenceLoss> checks(const PreferenceLoss&) {

@@ -7,13 +7,19 @@ namespace tessera::check {
 using namespace kernels;
 
 Matmul forward_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type, Ref bias) {
-  return with_operands(Matmul{
-      .m = tokens, .n = outputs, .k = inputs, .b_transposed = true, .in_type = type, .out_type = type, .bias = bias});
+  return with_operands(Matmul{.m = tokens,
+                              .n = outputs,
+                              .k = inputs,
+                              .b_transposed = true,
+                              .in_type = type,
+                              .out_type = type,
+                              .bias = bias,
+                              .targets = omitted});
 }
 
 Matmul input_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type) {
-  return with_operands(
-      Matmul{.m = tokens, .n = inputs, .k = outputs, .in_type = type, .out_type = type, .bias = omitted});
+  return with_operands(Matmul{
+      .m = tokens, .n = inputs, .k = outputs, .in_type = type, .out_type = type, .bias = omitted, .targets = omitted});
 }
 
 Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type) {
@@ -24,7 +30,8 @@ Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, D
                               .accumulate = true,
                               .in_type = type,
                               .out_type = DType::f32,
-                              .bias = omitted});
+                              .bias = omitted,
+                              .targets = omitted});
 }
 
 namespace {
@@ -41,7 +48,8 @@ void add_matmuls_of(Cases& cases, DType in, DType out) {
                                                 .b_transposed = form % 2 == 1,
                                                 .in_type = in,
                                                 .out_type = out,
-                                                .bias = omitted});
+                                                .bias = omitted,
+                                                .targets = omitted});
       Matmul biased = plain, accumulating = plain;
       biased.bias = present;
       accumulating.accumulate = true;
@@ -53,6 +61,9 @@ void add_matmuls_of(Cases& cases, DType in, DType out) {
       columns.b_pitch = plain.stored_b().columns + 16;
       columns.c_pitch = n + (form == 0 ? 1 : 24);
       if (m > 5) add(cases, columns);
+      Matmul scored = form == 2 ? accumulating : plain;
+      scored.targets = present;
+      if (m > 1) add(cases, scored);
       if (m == 32 && form == 1) add_unaligned(cases, biased);
       if (m == 32 && form == 2 && out == DType::f32) add_unaligned(cases, accumulating);
     }
@@ -65,12 +76,25 @@ void add_matmuls(Cases& cases) {
   add_matmuls_of(cases, DType::bf16, DType::f32);
 }
 
+// A third of a's rows have targets, or none of a few.
+void leave_rows_unscored(const Matmul& k) {
+  if (!k.targets) return;
+  const auto [rows, columns, pitch] = k.stored_a();
+  const HostArray a(k.a, k.in_type);
+  for (int64_t row = rows < 8 ? 0 : rows / 3; row < rows; ++row) {
+    k.targets.as<int32_t>()[row] = unscored;
+    for (int64_t column = 0; column < columns; ++column) a.set(row * pitch + column, 0);
+  }
+}
+
 Tolerance matmul_tolerance(const Matmul& k, const KernelCase&, DType output) {
   return sum_tolerance(output, k.k, k.in_type);
 }
 
 }  // namespace
 
-Checks<Matmul> checks(const Matmul&) { return {.add_cases = add_matmuls, .tolerance = matmul_tolerance}; }
+Checks<Matmul> checks(const Matmul&) {
+  return {.add_cases = add_matmuls, .fill_saved = leave_rows_unscored, .tolerance = matmul_tolerance};
+}
 
 }  // namespace tessera::check

@@ -261,11 +261,14 @@ TEST_CASE("op: adapted_linear, with adapters on the first and the last of three 
 
 TEST_CASE("op: output_head, over several blocks and with padded classes", "[ops]") {
   constexpr int64_t long_sequence = 36;
-  OneOp graph(long_sequence);
-  ops::output_head(graph, "op", graph.activation(width), graph.weight({classes + 13, width}), {classes, 1});
-  check_op(graph, [](const std::vector<Values>& in) {
-    return Values{sum(samples * long_sequence, [&](int64_t t) { return cross_entropy_of(in, t); })};
-  });
+  for (const bool skips_unscored : {false, true}) {
+    OneOp graph(long_sequence);
+    ops::output_head(graph, "op", graph.activation(width), graph.weight({classes + 13, width}),
+                     {classes, 1, skips_unscored});
+    check_op(graph, [](const std::vector<Values>& in) {
+      return Values{sum(samples * long_sequence, [&](int64_t t) { return cross_entropy_of(in, t); })};
+    });
+  }
 }
 
 TEST_CASE("RoPE's angles stay exact far into a sequence", "[ops]") {

@@ -109,12 +109,13 @@ TEST_CASE("a file that is saved over while a job runs loses no row", "[rundir]")
 TEST_CASE("a row is in the file at once, with nine significant digits", "[rundir]") {
   const TemporaryFolder folder;
   MetricsFile metrics(folder.path("metrics.csv"), 0);
-  metrics.append({1, 1.0 / 3, 20.0 / 3, 3e-5, 0.25, 32, ValidationMetrics{2.5, 2.0 / 3, -1}, 1e10 / 3, 12345678901, 0.5, 98765432101, 0.75, 1e-4});
+  metrics.append({1, 1.0 / 3, 20.0 / 3, 3e-5, 0.25, 32, ValidationMetrics{2.5, 2.0 / 3, -1}, 1e10 / 3, 12345678901, 0.5,
+                  98765432101, 0.75, 1e-4});
   metrics.append({.step = 2});
-  CHECK(
-      read_file(folder.path("metrics.csv")) ==
-      table({}) +
-          "1,0.333333333,6.66666667,3e-05,0.25,32,2.5,3.33333333e+09,12345678901,0.5,0.666666667,98765432101,0.75,-1,0.0001\n2,0,0,0,0,0,,,0,,,,,,\n");
+  CHECK(read_file(folder.path("metrics.csv")) ==
+        table({}) +
+            "1,0.333333333,6.66666667,3e-05,0.25,32,2.5,3.33333333e+09,12345678901,0.5,0.666666667,98765432101,0.75,-1,"
+            "0.0001\n2,0,0,0,0,0,,,0,,,,,,\n");
 }
 
 TEST_CASE("a restart leaves each step exactly once", "[rundir]") {

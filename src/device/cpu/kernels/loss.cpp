@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "../parallel.hpp"
@@ -103,6 +104,23 @@ void run(const kernels::LogSumExp& k) {
 void run(const kernels::CrossEntropy& k) {
   with_real_type(k.type, [&]<class T>(T) {
     for_rows(k.rows, k.columns, [&](int64_t row) { k.losses.as<float>()[row] = score_row<T>(k, row); });
+  });
+}
+
+void run(const kernels::ScoredFirst& k) {
+  const int32_t* targets = k.targets.as<int32_t>();
+  const auto scored_before = [&](int64_t row) { return row - std::count(targets, targets + row, unscored); };
+  const int64_t parts = parts_for(k.rows * k.row_bytes), all = scored_before(k.rows);
+  for_parts(parts, [&](int64_t part) {
+    const Range rows = share(k.rows, parts, part);
+    const auto row_of = [&](const Ref& array, int64_t row) { return array.as<std::byte>() + row * k.row_bytes; };
+    for (int64_t row = rows.begin, place = scored_before(row); row < rows.end; ++row) {
+      const bool scored = targets[row] != unscored;
+      if (k.inverse ? !scored : row >= all) std::memset(row_of(k.out, row), k.filler, k.row_bytes);
+      if (!scored) continue;
+      std::memcpy(row_of(k.out, k.inverse ? row : place), row_of(k.in, k.inverse ? place : row), k.row_bytes);
+      ++place;
+    }
   });
 }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 
 #include "../matrix.hpp"
 #include "../tiles/register_tiles.hpp"
@@ -212,6 +213,19 @@ Range share_lines(int64_t total, int64_t parts, int64_t index) {
   return {lines.begin * 16, std::min(lines.end * 16, total)};
 }
 
+// The blocks of the whole product serve the shorter one too.
+kernels::Matmul without_zero_rows(kernels::Matmul k) {
+  if (!k.targets || k.bias || (k.a_transposed && !k.accumulate)) return k;
+  int64_t rows = k.stored_a().rows;
+  while (rows > 0 && k.targets.as<int32_t>()[rows - 1] == unscored) --rows;
+  if (!k.a_transposed) {
+    k.m = rows;
+  } else if (!k.b_transposed) {
+    k.k = std::min(k.k, round_up(rows, 2));  // bf16 terms go in pairs.
+  }
+  return k;
+}
+
 }  // namespace
 
 bool takes_pairs(const kernels::Matmul& k) {
@@ -222,8 +236,15 @@ bool takes_pairs(const kernels::Matmul& k) {
   return k.in_type == DType::bf16 && even && aligned(k.a) && aligned(k.b) && multiplies_pairs();
 }
 
-void run(const kernels::Matmul& k) {
-  const MatmulLayout layout(k, team_size());
+void run(const kernels::Matmul& whole) {
+  const MatmulLayout layout(whole, team_size());
+  const kernels::Matmul k = without_zero_rows(whole);
+  if (k.m < whole.m && !k.accumulate) {
+    const int64_t row_bytes = k.n * size_of(k.out_type);
+    for_rows(whole.m - k.m, k.n,
+             [&](int64_t row) { std::memset(k.c.as<char>() + (k.m + row) * row_bytes, 0, row_bytes); });
+  }
+  if (k.k == 0) return;
   for_parts(layout.row_parts * layout.column_parts, [&](int64_t part) {
     const Range rows = share_lines(k.m, layout.row_parts, part / layout.column_parts);
     const Range columns = share_lines(k.n, layout.column_parts, part % layout.column_parts);

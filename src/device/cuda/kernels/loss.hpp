@@ -171,6 +171,33 @@ void run(const kernels::CrossEntropy& k, Launcher& launcher) {
   });
 }
 
+// A block of threads takes a row. Unscored rows go behind the scored ones, so that each row of `out` has one writer.
+struct ScoredFirstKernel {
+  static constexpr int most_threads = 256;
+  kernels::ScoredFirst k;
+
+  TESSERA_DEVICE void operator()() const {
+    const int32_t* targets = k.targets.as<int32_t>();
+    const int64_t row = block_index();
+    const bool scored = targets[row] != unscored;
+    double ahead = 0;
+    for (int64_t other = thread_index(); other < k.rows; other += block_size()) {
+      const bool counts = targets[other] != unscored;
+      ahead += (scored ? counts && other < row : counts || other < row) ? 1 : 0;
+    }
+    const auto place = static_cast<int64_t>(sum_block(ahead));
+    const uint8_t* from = k.in.as<uint8_t>() + (k.inverse ? place : row) * k.row_bytes;
+    uint8_t* to = k.out.as<uint8_t>() + (k.inverse ? row : place) * k.row_bytes;
+    for (int64_t i = thread_index(); i < k.row_bytes; i += block_size()) to[i] = scored ? from[i] : k.filler;
+  }
+};
+
+template <class Launcher>
+void run(const kernels::ScoredFirst& k, Launcher& launcher) {
+  const int threads = threads_for_row(std::max(k.rows, k.row_bytes), 8, ScoredFirstKernel::most_threads);
+  launcher.launch(ScoredFirstKernel{k}, {k.rows, threads, reduction_bytes});
+}
+
 // A block of threads takes a pair.
 struct PreferenceLossKernel {
   static constexpr int most_threads = 256;
