@@ -7,7 +7,7 @@ usage() {
 Usage: gpu-check.sh [--device cuda|cpu] [--out DIR] [--patience N] [PART...]
 
 Checks Tessera on one GPU, from an unpacked bundle or a built repository, in under eight minutes.
-Without a PART, it runs all but the last.
+Without a PART, it runs all but the last two.
 
   selftest   every kernel against the reference
   train      training against the CPU's; a restarted run against a straight one, bit for bit
@@ -16,6 +16,7 @@ Without a PART, it runs all but the last.
   layouts    tensor and pipeline parallelism, recomputation and placements against one rank
   speed      tokens/s beside PyTorch
   offload    large models with their state on the host; needs an 80 GB card and 128 GiB of host memory
+  lora       tokens/s of a packed LoRA tune of Llama 3 8B beside transformers; needs an 80 GB card
 
   --device cpu  rehearse without a GPU
   --out DIR     where each part's log goes (default: gpu-check)
@@ -24,8 +25,9 @@ END
 }
 
 default_parts=(selftest train sanitizer ranks layouts speed)
-all_parts=("${default_parts[@]}" offload)
-declare -A part_seconds=([selftest]=180 [train]=90 [sanitizer]=90 [ranks]=120 [layouts]=150 [speed]=270 [offload]=460)
+all_parts=("${default_parts[@]}" offload lora)
+declare -A part_seconds=([selftest]=180 [train]=120 [sanitizer]=90 [ranks]=120 [layouts]=150 [speed]=270
+  [offload]=460 [lora]=460)
 total_seconds=460
 
 device=cuda out=gpu-check patience=1 parts=()
@@ -61,6 +63,28 @@ mkdir -p "$out" || exit 2
 work=$(mktemp -d) || exit 2
 trap 'rm -rf "$work"' EXIT
 for _ in {1..8}; do cat "$0"; done >"$work/text"
+
+# little_endian BYTES NUMBER...
+little_endian() {
+  local number byte escape
+  for number in "${@:2}"; do
+    for ((byte = 0; byte < $1; byte++)); do
+      printf -v escape '\\x%02x' $((number >> 8 * byte & 255)) && printf '%b' "$escape"
+    done
+  done
+}
+
+# The text as documents of 2 to 200 bytes, in Megatron's format, which a shell can write.
+lengths=() starts=() end=0
+for ((index = 0; index < 1000; index++)); do
+  starts+=("$end") lengths+=($((2 + index * 73 % 199))) end=$((end + lengths[index]))
+done
+head -c "$end" "$work/text" >"$work/documents.bin"
+{
+  printf 'MMIDIDX\0\0' && little_endian 8 1 && little_endian 1 1 && little_endian 8 1000 1001
+  little_endian 4 "${lengths[@]}" && little_endian 8 "${starts[@]}" {0..1000}
+} >"$work/documents.idx"
+packed=("data.train=$work/documents" data.format=megatron data.packing=packed)
 
 # --- Running and recording ---
 
@@ -172,7 +196,7 @@ weights_checksum() {
 }
 
 same_bits() {
-  local family=$1 keys=("run.precision=$2") straight restarted
+  local family=$1 keys=("run.precision=$2" "${@:3}") straight restarted
   # Sums in a varying order show only when many thread blocks share an output.
   [[ $device == cuda ]] && keys+=(model.width=512 model.heads=8 model.ffn_width=2048 data.sequence_length=1024
     train.batch_size=32 parallel.microbatch_size=16)
@@ -294,12 +318,16 @@ sharing_is_refused() {
   [[ $? == 2 && $(<"$folder/log") == *share_gpu* ]]
 }
 
+# beside_pytorch MODEL PACKAGE...
 beside_pytorch() {
+  local package
   [[ $device == cuda ]] || { skip "needs a GPU; make bench times the CPU"; return; }
-  python3 -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))' ||
-    { skip "python3 has no PyTorch"; return; }
+  for package in torch "${@:2}"; do
+    python3 -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$package" ||
+      { skip "python3 has no $package"; return; }
+  done
   limited python3 "$root/scripts/bench.py" --tessera "$tessera" --device cuda --models "$1" --precisions bf16 \
-    --against compile ceiling --rounds 1 --summary "$folder/remark"
+    --against compile ceiling grouped-compile --rounds 1 --summary "$folder/remark"
 }
 
 # --- The parts ---
@@ -319,6 +347,12 @@ part_train() {
   check "gpt2 bf16 against the cpu" against_cpu gpt2 bf16 1e-2 model.dropout=0 &
   check "llama bf16 against the cpu" against_cpu llama bf16 1e-2 &
   check "llama fp32 restart" same_bits llama fp32 &
+  wait
+  check "packed fp32 against the cpu" against_cpu gpt2 fp32 1e-4 "${packed[@]}" train.z_loss=1e-2 &
+  check "packed bf16 against the cpu" against_cpu llama bf16 1e-2 "${packed[@]}" model.dropout=0 &
+  check "packed bf16 restart" same_bits llama bf16 "${packed[@]}" model.dropout=0 &
+  check "lora fp32 against the cpu" against_cpu llama fp32 1e-4 lora.rank=6 lora.dropout=0.1 &
+  check "lora bf16 against the cpu" against_cpu gpt2 bf16 1e-2 lora.rank=16 model.dropout=0 &
 }
 
 part_sanitizer() {
@@ -382,6 +416,8 @@ part_offload() {
   check "qwen2.5-1.5b offloaded" offloaded_speed
   check "llama-3-8b" larger_than_the_card
 }
+
+part_lora() { check "llama3-8b-lora" beside_pytorch llama3-8b-lora transformers peft h5py; }
 
 [[ $device == cuda ]] && nvidia-smi --id="$CUDA_VISIBLE_DEVICES" --query-gpu=name,driver_version --format=csv,noheader
 status=0 skips=0

@@ -124,7 +124,11 @@ Restore load_checkpoint(const fs::path& file, Restore what, StateShards& state, 
     }
   });
   const Restore restored = load_file(file, *reader, what, rest, job);
-  load_file(base_file, *base, Restore::weights, frozen, job);
+  try {
+    load_file(base_file, *base, Restore::weights, frozen, job);
+  } catch (const SharedError& error) {
+    throw SharedError(error.status(), fmt::format("{}. This is the frozen base. {}", error.what(), lost_base_advice));
+  }
   return restored;
 }
 

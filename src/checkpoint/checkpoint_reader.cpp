@@ -1,5 +1,7 @@
 #include "tessera/checkpoint/checkpoint_reader.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <iomanip>
 #include <iterator>
@@ -28,6 +30,8 @@ constexpr const char* overrides_path = "/run/overrides";
 constexpr const char* base_path = "/run/base";
 constexpr const char* tokens_path = "/run/tokens_seen";
 constexpr const char* plateau_path = "/run/plateau";
+constexpr const char* entries_path = "/run/data_entries";
+constexpr const char* origin_path = "/run/origin";
 constexpr const char* references_group = "/run/references/";
 constexpr const char* model_files_group = "/model_files/";
 
@@ -55,13 +59,8 @@ BestStep best_from_text(const std::string& text) {
   return best;
 }
 
-std::string steps_to_text(const std::set<int64_t>& steps) {
-  std::string text;
-  for (const int64_t step : steps) text += fmt::format("{}{}", text.empty() ? "" : " ", step);
-  return text;
-}
-
-std::set<int64_t> steps_from_text(const std::string& text) {
+template <class Numbers>
+Numbers numbers_in_text(const std::string& text) {
   std::istringstream stream(text);
   return {std::istream_iterator<int64_t>(stream), std::istream_iterator<int64_t>()};
 }
@@ -121,13 +120,14 @@ CheckpointHeader CheckpointReader::header() const {
                           .provenance = text(provenance_path),
                           .moments_start = index_.moments_start};
   if (has(best_path)) header.best = best_from_text(text(best_path));
-  if (has(milestones_path)) header.milestones = steps_from_text(text(milestones_path));
+  if (has(milestones_path)) header.milestones = numbers_in_text<std::set<int64_t>>(text(milestones_path));
   if (has(normalization_path)) header.normalization = text(normalization_path);
   if (has(branch_path)) header.branched_from = text(branch_path);
   DataRecord& data = header.data;
   if (has(position_path)) std::istringstream(text(position_path)) >> data.position.emplace() >> data.samples;
   if (has(file_hashes_path)) data.files = hashes_from_text(text(file_hashes_path));
   if (has(held_out_path)) data.held_out = names_from_text(text(held_out_path));
+  if (has(entries_path)) data.entry_starts = numbers_in_text<std::vector<int64_t>>(text(entries_path));
   data.truncates_text = has(packing_path) || !data.position;
   if (has(trend_path)) header.trend = trend_from_text(text(trend_path));
   if (has(init_path)) header.init_fingerprint = text(init_path);
@@ -138,6 +138,10 @@ CheckpointHeader CheckpointReader::header() const {
   if (has(plateau_path)) {
     Plateau& plateau = header.plateau.emplace();
     std::istringstream(text(plateau_path)) >> plateau.lowest_loss >> plateau.validations >> plateau.data_fingerprint;
+  }
+  if (Origin& origin = header.origin; has(origin_path)) {
+    std::istringstream stream(text(origin_path));
+    stream >> std::quoted(origin.weights) >> std::quoted(origin.base) >> std::quoted(origin.base_fingerprint);
   }
   for (const StoredTensor& list : index_.members(references_group))
     header.references[list.name] = numbers_from<float>(text(references_group + list.name));
@@ -164,8 +168,8 @@ std::optional<std::filesystem::path> CheckpointReader::base_file() const {
   for (const std::filesystem::path& own : {file_.path(), canonical(file_.path(), error)}) {
     if (exists(own.parent_path() / name, error)) return own.parent_path() / name;
   }
-  refuse("{}: holds LoRA adapters, and their frozen base, {}, is not in the same folder; copy it there from the run",
-         file_.path().string(), name.string());
+  refuse("{}: holds LoRA adapters, and their frozen base, {}, is not in the same folder. {}", file_.path().string(),
+         name.string(), lost_base_advice);
 }
 
 void CheckpointReader::read(const std::string& path, int64_t first, std::span<float> values) const {
@@ -224,13 +228,14 @@ std::map<std::string, std::string> header_texts(const CheckpointHeader& header) 
                                            {plan_path, header.plan},
                                            {provenance_path, header.provenance}};
   if (header.best) texts[best_path] = best_to_text(*header.best);
-  if (!header.milestones.empty()) texts[milestones_path] = steps_to_text(header.milestones);
+  if (!header.milestones.empty()) texts[milestones_path] = fmt::format("{}", fmt::join(header.milestones, " "));
   if (!header.normalization.empty()) texts[normalization_path] = header.normalization;
   if (!header.branched_from.empty()) texts[branch_path] = header.branched_from;
   if (const DataRecord& data = header.data; data.position) {
     texts[position_path] = fmt::format("{} {}", *data.position, data.samples);
     if (!data.files.empty()) texts[file_hashes_path] = hashes_to_text(data.files);
     if (!data.held_out.empty()) texts[held_out_path] = names_to_text(data.held_out);
+    if (!data.entry_starts.empty()) texts[entries_path] = fmt::format("{}", fmt::join(data.entry_starts, " "));
     if (data.truncates_text) texts[packing_path] = "documents";
     if (!header.overrides.empty()) texts[overrides_path] = names_to_text(header.overrides);
   }
@@ -242,6 +247,8 @@ std::map<std::string, std::string> header_texts(const CheckpointHeader& header) 
     texts[plateau_path] =
         fmt::format("{} {} {}", plateau->lowest_loss, plateau->validations, plateau->data_fingerprint);
   }
+  if (const Origin& origin = header.origin; !origin.weights.empty())
+    texts[origin_path] = names_to_text({origin.weights, origin.base, origin.base_fingerprint});
   for (const auto& [key, values] : header.references) texts[references_group + key] = string_of<float>(values);
   for (const auto& [name, contents] : header.model_files) texts[model_files_group + name] = contents;
   return texts;

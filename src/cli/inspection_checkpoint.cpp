@@ -44,6 +44,7 @@ Inspection describe_checkpoint(const fs::path& file) {
   const CheckpointReader reader(file);
   const CheckpointHeader header = reader.header();
   reader.verify();
+  if (const std::optional<fs::path> base = reader.base_file()) CheckpointReader(*base).verify();
   const CheckpointIndex& index = reader.index();
 
   Json tensors = Json::object();
@@ -66,7 +67,7 @@ Inspection describe_checkpoint(const fs::path& file) {
   text += row("model", describe_model(header.deck.at("model.family"), architecture_of(header.deck, layer_kinds())));
   text += row("parameters", fmt::format("{} in {} tensors", parameters, tensors.size()));
   text += row("optimizer state", list(moments)) + row("model files", list(model_files));
-  if (!header.base.empty()) text += row("frozen base", header.base + ", which must be in the same folder");
+  if (!header.base.empty()) text += row("frozen base", header.base + ", in the same folder");
   text += row("data fingerprint", header.data_fingerprint);
   if (!header.branched_from.empty()) text += row("branched from", header.branched_from);
   if (header.best)

@@ -1,4 +1,5 @@
 #include <fmt/core.h>
+#include <xxhash.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,6 +15,7 @@ class SplitSamples : public DataSource {
   SplitSamples(std::shared_ptr<const DataSource> whole, std::span<const DataEntry> entries, DataSplit split)
       : whole_(std::move(whole)), split_(split) {
     for (const DataEntry& entry : entries) {
+      entry_starts_.push_back(entry.samples.begin);
       for (const Range range : split.ranges_of(entry.samples)) {
         ranges_.push_back(range);
         starts_.push_back(starts_.back() + range.size());
@@ -22,10 +24,7 @@ class SplitSamples : public DataSource {
   }
 
   int64_t samples() const override { return starts_.back(); }
-  // A restart compares the training side as a whole, and the fraction as a key.
-  std::string fingerprint() const override {
-    return whole_->fingerprint() + (split_.validation ? fmt::format("-{}", split_.fraction) : "");
-  }
+  std::string fingerprint() const override { return whole_->fingerprint() + split_.fingerprint(entry_starts_); }
   std::vector<DataFile> files() const override { return whole_->files(); }
   uint64_t hash(Range items) const override { return whole_->hash(items); }
   std::string summary() const override {
@@ -52,6 +51,7 @@ class SplitSamples : public DataSource {
  private:
   std::shared_ptr<const DataSource> whole_;
   DataSplit split_;
+  std::vector<int64_t> entry_starts_;
   std::vector<Range> ranges_;
   std::vector<int64_t> starts_ = {0};  // Of each range among these samples, and then their number.
 };
@@ -80,6 +80,10 @@ std::vector<Range> DataSplit::ranges_of(Range units, int64_t shortest) const {
   }
   if (!validation) add({next, units.end});
   return ranges;
+}
+
+std::string DataSplit::fingerprint(std::span<const int64_t> boundaries) const {
+  return validation ? fmt::format("-{}-{:x}", fraction, XXH64(boundaries.data(), boundaries.size_bytes(), 0)) : "";
 }
 
 std::unique_ptr<DataSource> split_samples(std::shared_ptr<const DataSource> whole, std::span<const DataEntry> entries,

@@ -64,16 +64,38 @@ std::vector<int64_t> files_by_entry(const HeldOut& list, DataFormat format) {
   return counts;
 }
 
-std::vector<DataEntry> entries_of(const DataSource& data, const HeldOut& list, DataFormat format) {
-  if (list.entries.size() == 1) return {{list.entries.front(), {0, data.samples()}}};
+std::vector<int64_t> entry_starts(const DataSource& data, const HeldOut& list, DataFormat format) {
+  if (list.entries.size() == 1) return {0};
   const std::vector<DataFile> files = data.files();
-  const std::vector<int64_t> counts = files_by_entry(list, format);
+  std::vector<int64_t> starts;
+  int64_t next_file = 0;
+  for (const int64_t count : files_by_entry(list, format)) {
+    starts.push_back(next_file < std::ssize(files) ? files[next_file].items.begin : files.back().items.end);
+    next_file += count;
+  }
+  return starts;
+}
+
+void require_distinct_files(const DataSource& data) {
+  std::set<std::pair<dev_t, ino_t>> seen;
+  for (const DataFile& file : data.files()) {
+    const auto inode = inode_of(file.path);
+    if (inode == std::pair<dev_t, ino_t>() || seen.insert(inode).second) continue;
+    refuse(
+        "data.train names {} twice, so data.validation_fraction could not keep its held-out part from training. Name "
+        "it once, and give it a larger share with data.weights",
+        file.path.string());
+  }
+}
+
+std::vector<DataEntry> entries_of(const DataSource& data, const HeldOut& list, DataFormat format) {
+  const std::vector<int64_t> starts = entry_starts(data, list, format);
+  const int64_t items = data.files().back().items.end;
   std::vector<DataEntry> entries;
-  int64_t next_file = 0, first = 0;
-  for (size_t entry = 0; entry < counts.size(); ++entry) {
-    next_file += counts[entry];
-    const int64_t end =
-        next_file < std::ssize(files) ? data.first_sample_from(files[next_file].items.begin) : data.samples();
+  int64_t first = 0;
+  for (size_t entry = 0; entry < starts.size(); ++entry) {
+    const bool last = entry + 1 == starts.size() || starts[entry + 1] == items;
+    const int64_t end = last ? data.samples() : data.first_sample_from(starts[entry + 1]);
     entries.push_back({list.entries[entry], {std::exchange(first, end), end}});
   }
   return entries;

@@ -95,7 +95,8 @@ void Deck::inherit(const DeckValues& stored, const std::string& origin) {
   supply("model.context_length", std::to_string(model.context_length), origin);
   // These decide which tensors the checkpoint has and what they mean. They may have come from model.init_from's
   // adapter.
-  for (const char* key : {"lora.rank", "lora.alpha", "lora.rslora", "lora.targets", "lora.also_train"}) {
+  for (const char* key :
+       {"lora.rank", "lora.alpha", "lora.dropout", "lora.rslora", "lora.targets", "lora.also_train"}) {
     if (lora_settings(stored).rank > 0) replace_default(key, stored.at(key), origin);
   }
   // Versions before this key existed always packed as a stream.

@@ -28,6 +28,7 @@ bool is_set(const json& value) { return !value.is_null() && !value.empty() && va
 // Variants that later versions of PEFT add have keys of the last two forms.
 bool changes_the_method(const std::string& key, const json& value) {
   if (key == "peft_type") return value != "LORA";
+  if (key == "task_type") return !value.is_null() && value != "CAUSAL_LM";
   if (key == "bias") return !value.is_null() && value != "none";
   // The other starts also change the base's weights.
   if (key == "init_lora_weights")
@@ -53,7 +54,10 @@ LoraSettings settings_in(const json& config, const std::string& file) {
     refuse("{}: r is {}, which is not a rank", file, rank.dump());
   if (!alpha.is_number() || alpha <= 0)
     refuse("{}: lora_alpha is {}, and must be a number above 0", file, alpha.dump());
-  return {.rank = rank, .alpha = alpha, .rslora = is_set(json_member(config, "use_rslora"))};
+  const json dropout = config.value("lora_dropout", json(0));
+  if (!dropout.is_number() || dropout < 0 || dropout >= 1)
+    refuse("{}: lora_dropout is {}, and must be at least 0 and below 1", file, dropout.dump());
+  return {.rank = rank, .alpha = alpha, .dropout = dropout, .rslora = is_set(json_member(config, "use_rslora"))};
 }
 
 // PEFT names an adapted module's own weight `base_layer`.
@@ -89,6 +93,26 @@ void survey(Adapter& adapter) {
     if (is_a) settings.targets.push_back(*module);
   }
   if (settings.targets.empty()) refuse("{}: holds no LoRA tensors", adapter.source);
+}
+
+// Tessera applies every adapter in the file, and PEFT only those that these lists select.
+void require_selected(const json& config, const std::string& file, const std::string& module) {
+  const auto names_it = [&](const json& name) {
+    return name.is_string() && ("." + module).ends_with("." + name.get<std::string>());
+  };
+  const auto is_its_layer = [&](const json& layer) {
+    return module.find("." + layer.dump() + ".") != std::string::npos;
+  };
+  const json targets = json_member(config, "target_modules"), excluded = json_member(config, "exclude_modules");
+  const json layers = json_member(config, "layers_to_transform");
+  const bool named_in_full = std::ranges::count(targets, json(module)) > 0;
+  const char* key = nullptr;
+  if (is_set(layers) && !named_in_full && std::ranges::none_of(layers, is_its_layer)) key = "layers_to_transform";
+  if (targets.is_array() && std::ranges::none_of(targets, names_it)) key = "target_modules";
+  if (excluded.is_array() && std::ranges::any_of(excluded, names_it)) key = "exclude_modules";
+  if (key == nullptr) return;
+  refuse("{}: {} is {}, which leaves out {}, although the folder has an adapter for it", file, key,
+         config[key].dump().substr(0, 80), module);
 }
 
 // Whole, as [rows, columns] or transposed.
@@ -161,7 +185,8 @@ std::string base_named_by_adapter(const fs::path& folder) {
 }
 
 Adapter read_adapter(const fs::path& folder) {
-  Adapter adapter{folder, settings_in(read_adapter_config(folder), folder / adapter_config_file)};
+  const json config = read_adapter_config(folder);
+  Adapter adapter{folder, settings_in(config, folder / adapter_config_file)};
   if (!fs::exists(folder / adapter_weights_file)) {
     refuse("{}: has no {}. Tessera reads no pickles; save the adapter with safe_serialization=True", folder.string(),
            adapter_weights_file);
@@ -169,6 +194,8 @@ Adapter read_adapter(const fs::path& folder) {
   for (const auto& [name, weight] : weights_in_file(std::make_shared<SafetensorsFile>(folder / adapter_weights_file)))
     adapter.tensors[name_in_model(weight)] = weight;
   survey(adapter);
+  for (const std::string& module : adapter.settings.targets)
+    require_selected(config, folder / adapter_config_file, module);
   return adapter;
 }
 

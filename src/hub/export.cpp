@@ -15,6 +15,7 @@
 #include "tessera/data/normalization_file.hpp"
 #include "tessera/hub/pretrained.hpp"
 #include "tessera/hub/trained_values.hpp"
+#include "tessera/hub/weights_fingerprint.hpp"
 #include "tessera/models/huggingface_config.hpp"
 #include "tessera/models/layers.hpp"
 #include "tokenizer_settings.hpp"
@@ -176,25 +177,28 @@ ExportedFolder whole_model(const fs::path& checkpoint, const CheckpointHeader& h
   return exported;
 }
 
-// In full if it is still there, so that the adapter loads from any working directory.
-std::string name_of_base(const ModelSettings& model) {
-  try {
-    return fs::weakly_canonical(fs::absolute(locate_pretrained(model).base));
-  } catch (const Error&) {
-    return model.init_from.value_or("");
+// The adapter is sound in any case, and its user may have the base elsewhere.
+void warn_unless_loadable(const Origin& origin) {
+  std::error_code ignored;
+  if (fs::is_regular_file(origin.base, ignored)) {
+    warn(fmt::format("the adapter's base, {}, is a checkpoint; export that too, and give PEFT the result as the model",
+                     origin.base));
+  } else if (weights_fingerprint({.init_from = origin.base}) != origin.base_fingerprint) {
+    warn(fmt::format("{} no longer holds the adapter's base; give PEFT that model, or export without --adapter",
+                     origin.base));
   }
 }
 
 ExportedFolder adapter_alone(const fs::path& checkpoint, const CheckpointHeader& header) {
   const std::optional<Adapter> adapter = adapter_in_checkpoint(checkpoint);
   if (!adapter) refuse("--adapter: {} is not from a run with lora.rank, so it has no adapter", checkpoint.string());
-  const ModelSettings settings = model_settings(header.deck);
-  if (!settings.init_from || !settings.extend.empty()) {
-    refuse("--adapter: the run of {} has {}, so no base model fits its adapter; export without --adapter",
-           checkpoint.string(), settings.init_from ? "model.extend" : "no model.init_from");
+  if (header.origin.base.empty()) {
+    refuse("--adapter: the run of {} began {}, so no base model fits its adapter; export without --adapter",
+           checkpoint.string(), "with model.extend or from random weights");
   }
+  warn_unless_loadable(header.origin);
   const Architecture model = architecture_of(header.deck, layer_kinds());
-  PeftFiles peft = peft_files(*adapter, checkpoint_weights(checkpoint), model, name_of_base(settings));
+  PeftFiles peft = peft_files(*adapter, checkpoint_weights(checkpoint), model, header.origin.base);
   ModelFiles files = language_model_files(header, model, DType::f32);
   files.erase(config_file);
   files[adapter_config_file] = peft.config;

@@ -52,7 +52,14 @@ int64_t fused_backward_grant(const AttentionGeometry& geometry, bool determinist
   const int64_t head_bytes = positions * (2 * shape.head_width + 8) * float_bytes + 2 * scores;
   const int64_t group_bytes = checked_multiply(shape.heads / shape.kv_heads, head_bytes);
   if (group_bytes > 4 * GiB) return 0;
-  return std::clamp<int64_t>(GiB / group_bytes, 1, shape.samples * shape.kv_heads) * group_bytes;
+  const int64_t groups = std::clamp<int64_t>(GiB / group_bytes, 1, shape.samples * shape.kv_heads);
+  if (!geometry.form.positions) return groups * group_bytes;
+  // The ragged form gives its fp32 gradients the operands' pitch, however few heads a slice has. With grouped heads,
+  // the keys' and the values' have that pitch once for each query head of a group.
+  const int64_t sharing = shape.heads / shape.kv_heads;
+  const int64_t sample_bytes = shape.sequence * shape.qkv_width() * float_bytes * (sharing > 1 ? 1 + 2 * sharing : 1);
+  const int64_t samples = std::clamp<int64_t>(GiB / sample_bytes, 1, ceil_divide(groups, shape.kv_heads));
+  return std::min(groups, samples * shape.kv_heads) * group_bytes + samples * sample_bytes;
 }
 
 int64_t attention_grant(const AttentionGeometry& geometry, bool backward, bool deterministic) {

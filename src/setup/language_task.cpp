@@ -74,6 +74,7 @@ class LanguageTask : public Task {
                                  model.adapter.value_or(*model.init_from).string());
     };
     inherit("lora.alpha", lora->alpha);
+    inherit("lora.dropout", lora->dropout);
     inherit("lora.rslora", lora->rslora);
     inherit("lora.targets", fmt::join(shortened_targets(lora->targets, setup.architecture.layers), ", "));
     if (setup.architecture.tie_embeddings) std::erase(lora->also_train, "lm_head.weight");

@@ -19,8 +19,12 @@ void find_entries(RunData& data, const DataSettings& settings, const HeldOut& tr
       if (settings.weights[entry] == 0 || !data.train_entries[entry].samples.empty()) continue;
       refuse("data.weights: {} has the weight {}, but gives no sample", train.entries[entry], settings.weights[entry]);
     }
+    const bool split = settings.validation_fraction > 0;
+    if (data.train && (split || !settings.weights.empty()))
+      data.entry_starts = entry_starts(*data.train, train, settings.format);
     if (!data.validation) return;
-    const HeldOut list = settings.validation_fraction > 0 ? train : hold_out(settings.validation, {}, settings.format);
+    if (split) require_distinct_files(*data.validation);
+    const HeldOut list = split ? train : hold_out(settings.validation, {}, settings.format);
     data.validation_entries = entries_of(*data.validation, list, settings.format);
   });
 }

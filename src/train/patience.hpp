@@ -7,7 +7,9 @@ namespace tessera {
 
 // Losses compare only under the same one.
 inline std::string validation_fingerprint(const DataSource& validation, const Settings& settings) {
-  return fmt::format("{}-{}", validation.fingerprint(), settings.data.sequence_length);
+  return fmt::format("{}-{}{}{}", validation.fingerprint(), settings.data.sequence_length,
+                     settings.data.packing == Packing::packed ? "-packed" : "",
+                     settings.train.objective == Objective::dpo ? fmt::format("-{}", settings.train.dpo_beta) : "");
 }
 
 // train.patience. Its count is in the header, so that it carries over a restart.

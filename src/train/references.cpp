@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
+#include "origin.hpp"
 #include "tessera/comm/ask_first_rank.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
@@ -30,8 +32,15 @@ std::vector<float> log_ratios(Engine& engine, const DataSource& data, Range samp
   return values;
 }
 
-void load_reference_weights(Engine& engine) {
+void load_reference_weights(const RunSetup& setup, Engine& engine, const Job& job) {
   try {
+    if (find_origin(setup, job).weights != setup.header.origin.weights) {
+      const std::optional<std::filesystem::path>& source = setup.settings.model.init_from;
+      throw SharedError(ExitStatus::bad_input,
+                        fmt::format("{} not give the weights from which the run began",
+                                    source ? fmt::format("model.init_from = {} does", source->string())
+                                           : "without model.init_from, run.seed and model.init_std do"));
+    }
     engine.load_initial_weights();
   } catch (const SharedError& error) {
     throw SharedError(
@@ -43,7 +52,7 @@ void load_reference_weights(Engine& engine) {
 }  // namespace
 
 bool supply_references(const RunSetup& setup, std::vector<DataSource*> sources, Engine& engine, References& references,
-                       const Job& job, const std::function<bool(double)>& go_on) {
+                       const Job& job, const GoOn& go_on) {
   if (setup.settings.train.objective != Objective::dpo) return true;
   std::erase(sources, nullptr);
   std::vector<std::string> keys;
@@ -55,23 +64,26 @@ bool supply_references(const RunSetup& setup, std::vector<DataSource*> sources, 
     source->computed_feeds[reference_feed] = {};
   }
   std::erase_if(references, [&](const auto& list) { return std::ranges::count(keys, list.first) == 0; });
-  const bool swaps_weights = missing > 0 && setup.header.step > 0;
+  bool swapped = false;
+  const auto restore_weights = [&] {
+    if (std::exchange(swapped, false)) engine.load(setup);
+  };
   if (missing > 0) note(fmt::format("data    computing the reference log-probabilities of {} pairs", missing));
-  if (swaps_weights) load_reference_weights(engine);
   for (size_t index = 0; index < sources.size(); ++index) {
     std::vector<float>& values = references[keys[index]];
     while (std::ssize(values) < sources[index]->samples()) {
+      if (setup.header.step > 0 && !std::exchange(swapped, true)) load_reference_weights(setup, engine, job);
       heartbeat("computing the reference log-probabilities");
       const Stopwatch watch;
       // About as long as a training step.
       const int64_t end = std::min(std::ssize(values) + 3 * setup.settings.train.batch_size, sources[index]->samples());
       std::ranges::copy(log_ratios(engine, *sources[index], {std::ssize(values), end}, job),
                         std::back_inserter(values));
-      if (go_on && !swaps_weights && !go_on(watch.seconds())) return false;
+      if (go_on && !go_on(watch.seconds(), restore_weights)) return false;
     }
     sources[index]->computed_feeds[reference_feed] = values;
   }
-  if (swaps_weights) engine.load(setup);
+  restore_weights();
   return true;
 }
 

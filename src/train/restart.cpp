@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "origin.hpp"
 #include "tessera/comm/ask_first_rank.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/hub/weights_fingerprint.hpp"
@@ -178,6 +179,9 @@ void check_continuation(const RunSetup& setup, Start start, const TrainingData& 
   for (const std::string& change : changes) note("deck    " + change);
   move_decay_end(setup, last_step, header);
   if (data.change()) header.references.clear();
+  if (setup.settings.data.validation_fraction > 0 && header.step > 0 &&
+      (data.change() || changed("data.validation_fraction")))
+    warn("data.validation_fraction now holds out other data, on some of which this run may already have trained");
   if (data.change() || changed("data.packing") || changed("data.weights") || changed("train.batch_size") ||
       changed("data.sequence_length"))
     forget_loss_trend(header);
@@ -208,6 +212,9 @@ CheckpointHeader header_for(const RunSetup& setup, Start start, const TrainingDa
   CheckpointHeader header = setup.header;
   const ModelSettings& model = setup.settings.model;
   header.init_fingerprint = ask_first_rank(job, [&] { return model.init_from ? weights_fingerprint(model) : ""; });
+  const Settings& settings = setup.settings;
+  if (start == Start::fresh && (settings.lora.rank > 0 || settings.train.objective == Objective::dpo))
+    header.origin = find_origin(setup, job);
   job.agree([&] {
     header.deck = setup.deck.resolved(setup.architecture);
     header.data_fingerprint = data.fingerprint();

@@ -237,10 +237,10 @@ class Trainer {
   // A job that must stop meanwhile saves those that it has.
   std::optional<Ending> find_references(Engine& engine) {
     std::optional<Ending> early;
-    const auto go_on = [&](double seconds) {
+    const auto go_on = [&](double seconds, const std::function<void()>& restore_weights) {
       unsaved_ = true;
       control_->stepped(seconds);
-      early = obey_orders(engine);
+      early = obey_orders(engine, restore_weights);
       return !early;
     };
     const RunData& sources = data_.sources();
@@ -264,7 +264,7 @@ class Trainer {
     note_finished();
   }
 
-  std::optional<Ending> obey_orders(const Engine& engine) {
+  std::optional<Ending> obey_orders(const Engine& engine, const std::function<void()>& before_saving = {}) {
     while (true) {
       heartbeat("deciding whether to go on");
       const StopControl::Orders orders = control_->poll(validates(header_.step + 1));
@@ -272,6 +272,7 @@ class Trainer {
         control_->answer_save_request();
         return orders.stop;
       }
+      if (before_saving) before_saving();
       save(engine);
     }
   }

@@ -96,6 +96,7 @@ TrainingData::TrainingData(const RunSetup& setup, const Job& job) : job_(job) {
   open(setup);
   record_.files = hash_files(train(), job);
   record_.samples = train().samples();
+  record_.entry_starts = data_.entry_starts;
   if (setup.checkpoint) find_change(setup);
   find_position(setup);
 }
@@ -155,7 +156,12 @@ void TrainingData::find_change(const RunSetup& setup) {
   const std::vector<HashedItems>& before = setup.header.data.files;
   const bool cut_alike = std::ranges::equal(before, record_.files, {}, &HashedItems::items, &HashedItems::items);
   const std::vector<int64_t> starts = differences(before, cut_alike ? record_.files : rehashed(train(), before, job_));
-  if (fingerprint_ == stored && starts.empty()) return;
+  if (fingerprint_ == stored && starts.empty()) {
+    const std::vector<int64_t>& entries = setup.header.data.entry_starts;
+    if (!entries.empty() && !record_.entry_starts.empty() && entries != record_.entry_starts)
+      change_ = "data.train groups its files into other entries than before, which are weighted or split one by one";
+    return;
+  }
   change_ = task_of(setup.architecture).changed_data();
   if (starts.empty() || !cut_alike) return;
   const std::vector<DataFile> files = train().files();

@@ -50,8 +50,8 @@ def test_a_checkpoint_says_that_it_needs_its_base(deck, tmp_path):
     alone = shutil.copy(checkpoint_path(tmp_path / "run", 5), tmp_path)
     with h5py.File(alone) as file:
         assert file.attrs["format_version"] == 2
-    base = tessera_json("inspect", alone)["base"]
-    for words in (["export", alone, tmp_path / "out"], ["evaluate", deck, "--checkpoint", alone]):
+    base = tessera_json("inspect", checkpoint_path(tmp_path / "run", 5))["base"]
+    for words in (["inspect", alone], ["export", alone, tmp_path / "out"], ["evaluate", deck, "--checkpoint", alone]):
         assert f"their frozen base, {base}, is not in the same folder" in tessera(*words, status=2).stderr
     tessera(
         "train", deck, f"checkpoint.restart_from={checkpoint_path(tmp_path / 'run', 4)}", f"run.directory={tmp_path}/b"
@@ -60,8 +60,44 @@ def test_a_checkpoint_says_that_it_needs_its_base(deck, tmp_path):
     assert_same_bits(read_state(tmp_path / "b", 5), read_state(tmp_path / "run", 5))
 
 
+def test_a_damaged_base_is_reported_and_can_be_written_again(deck, tmp_path):
+    tessera("train", deck, "train.steps=2")
+    (base,) = (tmp_path / "run/checkpoints").glob("base-*.h5")
+    with h5py.File(base, "r+") as file:
+        file["parameters/model.norm.weight"][0] += 1
+    assert f"{base.name}: " in tessera("inspect", checkpoint_path(tmp_path / "run", 2), status=2).stderr
+    assert "a new run of the same deck with train.steps=0" in tessera("train", deck, status=2).stderr
+    tessera("train", deck, "train.steps=0", f"run.directory={tmp_path}/again")
+    shutil.copy(tmp_path / "again/checkpoints" / base.name, base)
+    tessera("train", deck)
+
+
+def test_an_exported_adapter_names_the_base_that_it_was_trained_on(deck, tmp_path):
+    def export(run):
+        warnings = tessera("export", tmp_path / run, tmp_path / "adapter", "--adapter").stderr
+        return json.loads((tmp_path / "adapter/adapter_config.json").read_text())["base_model_name_or_path"], warnings
+
+    tessera("train", deck, "model.init_from=base", cwd=tmp_path)
+    for run, source in [
+        ("further", checkpoint_path(tmp_path / "run", 5)),
+        ("other", checkpoint_path(tmp_path / "first", 1)),
+    ]:
+        tessera("train", deck, f"model.init_from={source}", f"run.directory={tmp_path / run}", "train.steps=1")
+    assert export("run") == export("further") == (str(tmp_path / "base"), "")
+    assert "is a checkpoint; export that too" in export("other")[1]
+    tessera("export", tmp_path / "run", tmp_path / "base")
+    assert "no longer holds the adapter's base" in export("run")[1]
+
+
 def test_an_adapter_is_merged_or_trained_further_from_a_folder_or_a_checkpoint(deck, tmp_path):
-    tessera("train", deck, "lora.targets=q_proj,1.mlp.up_proj", "lora.alpha=40", "lora.also_train=model.norm.*")
+    tessera(
+        "train",
+        deck,
+        "lora.targets=q_proj,1.mlp.up_proj",
+        "lora.alpha=40",
+        "lora.dropout=0.25",
+        "lora.also_train=model.norm.*",
+    )
     tessera("export", tmp_path / "run", tmp_path / "adapter", "--adapter")
     trained = read_metrics(tmp_path / "run")["validation_loss"][-1]
     assert abs(trained - loss_of(deck, "--checkpoint", "initial")) > 1e-3
@@ -76,6 +112,7 @@ def test_an_adapter_is_merged_or_trained_further_from_a_folder_or_a_checkpoint(d
     for steps in (1, 2):
         tessera("train", deck, *further, f"train.steps={steps}")
     assert read_state(tmp_path / "further", 2).keys() == read_state(tmp_path / "run", 5).keys()
+    assert tessera_json("inspect", checkpoint_path(tmp_path / "further", 2))["deck"]["lora.dropout"] == "0.25"
     shutil.move(tmp_path / "base", tmp_path / "moved")
     assert "set model.adapter" in tessera("evaluate", deck, "--checkpoint", "initial", sources[0], status=2).stderr
 
@@ -90,6 +127,11 @@ def test_an_adapter_is_merged_or_trained_further_from_a_folder_or_a_checkpoint(d
         ("init_lora_weights", "pissa"),
         ("target_parameters", ["experts"]),
         ("r", "4"),
+        ("task_type", "SEQ_CLS"),
+        ("target_modules", ["q_proj"]),
+        ("exclude_modules", ["v_proj"]),
+        ("layers_to_transform", [0]),
+        ("layers_to_transform", 0),
     ],
 )
 def test_an_adapter_setting_that_cannot_be_honoured_is_named(deck, tmp_path, key, value):

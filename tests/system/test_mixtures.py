@@ -61,6 +61,28 @@ def test_a_fraction_holds_out_whole_documents_that_training_never_sees(tmp_path,
     assert found["loss"] == pytest.approx(summary["validation_loss"])
 
 
+def test_a_split_cannot_move_unnoticed(tmp_path):
+    files = [write_documents(tmp_path / f"chats-{n}.h5", random_chats(25, 12, n)) for n in (1, 2)]
+    keys = {"data.train": files, "data.validation": None, "data.validation_fraction": 0.2, "checkpoint.keep_best": True}
+    deck, together = tiny_deck(tmp_path, **keys), f"data.train={tmp_path}/chats-*.h5"
+    assert "chats-1.h5 twice" in tessera("train", deck, f"{together},{files[0]}", status=2).stderr
+    tessera("train", deck, "train.steps=2")
+    assert "groups its files into other entries" in tessera("train", deck, together, status=2).stderr
+    warnings = tessera("train", deck, together, "run.allow_change=data.train").stderr
+    assert "may already have trained" in warnings
+    assert "keep_best starts again" in warnings
+
+
+def test_patience_starts_again_when_packing_changes_the_validation_targets(tmp_path):
+    file = write_documents(tmp_path / "texts.h5", [(np.arange(40), np.ones(40, bool))] * 8)
+    keys = {"data.train": file, "data.validation": file, "train.evaluate_every": 1, "train.patience": 2}
+    deck = tiny_deck(tmp_path, **keys, **{"optimizer.learning_rate": 0, "train.steps": 9})
+    tessera("train", deck, "data.packing=documents")
+    assert read_summary(tmp_path / "run")["step"] == 3
+    tessera("train", deck, "data.packing=packed", "run.allow_change=data.packing")
+    assert read_summary(tmp_path / "run")["step"] == 6
+
+
 def test_a_fraction_of_a_networks_samples(tmp_path):
     """Sample n has only input n, so the columns of the weight that training moves show what it has seen."""
     with h5py.File(tmp_path / "samples.h5", "w") as file:

@@ -44,19 +44,28 @@ def test_pairs_that_come_later_are_referred_to_the_initial_weights(deck, tmp_pat
     assert_same_bits(read_state(tmp_path / "run", 5), read_state(tmp_path / "whole", 5))
     assert read_summary(tmp_path / "run")["validation_loss"] == read_summary(tmp_path / "whole")["validation_loss"]
 
-    shutil.rmtree(tmp_path / "base")
     unseen = f"data.validation={write_documents(tmp_path / 'third.h5', random_pairs(3, SEQUENCE, 3), pairs=True)}"
+    tessera("export", tmp_path / "run", tmp_path / "base")
+    for words in (["evaluate"], ["evaluate", "model.init_from=none"], ["train", "run.allow_change=model.init_from"]):
+        refusal = tessera(words[0], deck, unseen, *words[1:], "train.steps=6", status=2).stderr
+        assert "not give the weights from which the run began" in refusal
+    shutil.rmtree(tmp_path / "base")
     assert "DPO needs the run's initial weights" in tessera("evaluate", deck, unseen, status=2).stderr
 
 
-def test_a_job_that_stops_among_the_references_keeps_those_it_has(deck, tmp_path):
-    tessera("train", deck, "data.validation=none", f"run.directory={tmp_path}/whole")
+@pytest.mark.parametrize("later", [False, True])
+def test_a_job_that_stops_among_the_references_keeps_those_it_has(deck, tmp_path, later):
+    other = f"data.validation={write_documents(tmp_path / 'other.h5', random_pairs(29, SEQUENCE, 2), pairs=True)}"
+    tessera("train", deck, other, f"run.directory={tmp_path}/whole")
     (tmp_path / "run").mkdir()
+    if later:
+        tessera("train", deck, "train.steps=2")
     (tmp_path / "run/STOP").touch()
-    tessera("train", deck, "data.validation=none", status=3)
+    tessera("train", deck, other, status=3)
     (tmp_path / "run/STOP").unlink()
-    assert "reference log-probabilities of 9 pairs" in tessera("train", deck, "data.validation=none").stdout
+    assert f"reference log-probabilities of {8 if later else 38} pairs" in tessera("train", deck, other).stdout
     assert_same_bits(read_state(tmp_path / "run", 5), read_state(tmp_path / "whole", 5))
+    assert read_summary(tmp_path / "run")["validation_loss"] == read_summary(tmp_path / "whole")["validation_loss"]
 
 
 def test_a_pair_whose_prompt_fills_the_sequence_is_dropped(deck, tmp_path):

@@ -40,6 +40,7 @@ struct DataRecord {
   std::vector<HashedItems> files;     // One for each.
   std::vector<std::string> held_out;  // Files that a pattern of data.train matched, and data.validation took.
   bool truncates_text = false;        // The run began when data.packing = auto made one sample of every document.
+  std::vector<int64_t> entry_starts;  // Empty unless the run weights or splits the entries of data.train.
 };
 
 // The course of the training loss, by which a blow-up is told from noise.
@@ -64,6 +65,13 @@ struct Plateau {
 // A list that is shorter than its data is still being computed.
 using References = std::map<std::string, std::vector<float>>;
 
+// The weights from which a LoRA or DPO run began. No later job changes this.
+struct Origin {
+  std::string weights;           // Their fingerprint, or the keys that drew them.
+  std::string base;              // The full path of the model to which the adapters apply, if there is one.
+  std::string base_fingerprint;  // Of that model alone.
+};
+
 // All that a checkpoint holds beside its tensors.
 struct CheckpointHeader {
   int64_t step = 0;
@@ -86,6 +94,7 @@ struct CheckpointHeader {
   std::optional<int64_t> tokens_seen;
   std::optional<Plateau> plateau;
   References references;
+  Origin origin;
 };
 
 // Which checkpoints outlive a save, beside the header's best and milestones.

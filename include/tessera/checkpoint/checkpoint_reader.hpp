@@ -6,6 +6,9 @@
 
 namespace tessera {
 
+inline constexpr const char* lost_base_advice =
+    "Copy it there from the run, or from a new run of the same deck with train.steps=0, which writes the same file";
+
 // Reads a checkpoint on one rank. No byte is handed out before its checksum has held.
 class CheckpointReader {
  public:

@@ -23,6 +23,10 @@ HeldOut hold_out(std::span<const std::string> list, std::span<const std::string>
 
 // How many files each entry has kept.
 std::vector<int64_t> files_by_entry(const HeldOut& list, DataFormat format);
+// The item at which each entry starts, for data that holds the files that the list has kept.
+std::vector<int64_t> entry_starts(const DataSource& data, const HeldOut& list, DataFormat format);
+// A file that is split twice would be trained on through one place of the list, and validated on through the other.
+void require_distinct_files(const DataSource& data);
 // The samples of each entry, for data that holds the files that the list has kept.
 std::vector<DataEntry> entries_of(const DataSource& data, const HeldOut& list, DataFormat format);
 
@@ -34,6 +38,9 @@ struct DataSplit {
   // The side's ranges of these units, ascending. The validation side is up to 64 stretches, spread over them all, and
   // each has at least `shortest` units if there is more than one. Nothing else has a say, so that runs can be compared.
   std::vector<Range> ranges_of(Range units, int64_t shortest = 1) const;
+  // What the side adds to the whole data's fingerprint, given where its entries meet. The training side adds
+  // nothing, since a restart compares the fraction and the entries themselves.
+  std::string fingerprint(std::span<const int64_t> boundaries) const;
 };
 
 // That side of a network's samples. Each of `entries` is split on its own.

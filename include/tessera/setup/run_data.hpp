@@ -22,6 +22,8 @@ struct RunData {
   std::unique_ptr<DataSource> train, validation;  // Null where the command or the deck has none.
   // Their samples, by the entries of their lists. The first is filled in only for data.weights.
   std::vector<DataEntry> train_entries, validation_entries;
+  // The item at which each entry of data.train starts, if data.weights or data.validation_fraction goes by them.
+  std::vector<int64_t> entry_starts;
   // A network's. It comes with the weights, from the checkpoint or model.init_from; only what they lack is measured.
   Normalization normalization;
   ModelFiles model_files;              // A language model's, for its checkpoints.

@@ -9,6 +9,12 @@
 #include "tessera/kernels/attention.hpp"
 
 namespace tessera {
+namespace {
+
+// Without the sign bit, so that the ranks' words can be summed.
+constexpr int64_t bits_in_word = 63;
+
+}  // namespace
 
 PackedRows::PackedRows(TokenStream& stream, const TokenRequest& request)
     : stream_(stream), length_(request.sequence_length) {
@@ -29,21 +35,23 @@ PackedRows::PackedRows(TokenStream& stream, const TokenRequest& request)
       }
     }
   }
+  if (std::ranges::any_of(stream.parts(), &TokenStream::Part::masked))
+    texts_.resize(ceil_divide(stream.documents(), bits_in_word));
 }
 
 // A document of n tokens takes n - 1 positions, since its last token is only a target. Long text is split. A long
 // conversation loses its end instead, as later pieces would have replies but no prompt.
-template <class Visit>
-PackedRows::Totals PackedRows::for_each_piece(const Window& window, const Visit& visit) const {
+template <class IsText, class Visit>
+PackedRows::Totals PackedRows::for_each_piece(const Window& window, const IsText& is_text, const Visit& visit) const {
   Totals totals{};
   std::vector<int64_t> lengths;
   for (const Range range : window) {
     lengths.resize(range.size());
     int64_t start = stream_.read_lengths(range.begin, lengths);
     totals[documents] += range.size();
-    for (const int64_t length : lengths) {
+    for (int64_t document = range.begin; const int64_t length : lengths) {
       int64_t kept = std::max<int64_t>(length - 1, 0);
-      if (kept > length_ && !stream_.is_text(start, length_)) {
+      if (kept > length_ && stream_.part_at(start).masked && !is_text(document, start)) {
         ++totals[truncated];
         totals[lost_tokens] += kept - length_;
         kept = length_;
@@ -53,26 +61,33 @@ PackedRows::Totals PackedRows::for_each_piece(const Window& window, const Visit&
       if (kept > whole_rows * length_) visit(start + whole_rows * length_, kept - whole_rows * length_, 1);
       totals[inputs] += kept;
       start += length;
+      ++document;
     }
   }
   return totals;
 }
 
 std::vector<int64_t> PackedRows::count(int part, int parts) const {
-  std::vector<int64_t> counts(windows_.size() + total_count);
+  std::vector<int64_t> counts(windows_.size() + texts_.size() + total_count);
+  const auto is_text = [&](int64_t document, int64_t start) {
+    const bool text = stream_.is_text(start, length_);
+    counts[windows_.size() + document / bits_in_word] |= int64_t{text} << document % bits_in_word;
+    return text;
+  };
   const Range own = share(std::ssize(windows_), parts, part);
   for (int64_t index = own.begin; index < own.end; ++index) {
     std::vector<int64_t> pieces(length_ + 1);
     const auto totals = for_each_piece(
-        windows_[index], [&](int64_t /*first*/, int64_t length, int64_t count) { pieces[length] += count; });
+        windows_[index], is_text, [&](int64_t /*first*/, int64_t length, int64_t count) { pieces[length] += count; });
     counts[index] = pack_best_fit(pieces, kernels::most_documents(length_));
-    for (size_t total = 0; total < totals.size(); ++total) counts[windows_.size() + total] += totals[total];
+    for (size_t total = 0; total < totals.size(); ++total) std::span(counts).last(total_count)[total] += totals[total];
   }
   return counts;
 }
 
 void PackedRows::settle(std::span<const int64_t> counts) {
   for (const int64_t rows : counts.first(windows_.size())) first_rows_.push_back(first_rows_.back() + rows);
+  std::ranges::copy(counts.subspan(windows_.size(), texts_.size()), texts_.begin());
   std::ranges::copy(counts.last(total_count), totals_.begin());
 }
 
@@ -84,7 +99,10 @@ std::vector<Range> PackedRows::documents_of(int64_t sample) const {
   };
   std::vector<Run> runs;
   std::vector<int64_t> counts(length_ + 1);
-  for_each_piece(windows_[window], [&](int64_t first, int64_t length, int64_t pieces) {
+  const auto is_text = [&](int64_t document, int64_t /*start*/) {
+    return (texts_[document / bits_in_word] >> document % bits_in_word & 1) != 0;
+  };
+  for_each_piece(windows_[window], is_text, [&](int64_t first, int64_t length, int64_t pieces) {
     runs.push_back({first, length, pieces});
     counts[length] += pieces;
   });

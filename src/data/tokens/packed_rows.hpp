@@ -23,18 +23,21 @@ class PackedRows : public TokenSamples {
 
  private:
   using Window = std::vector<Range>;  // Of documents.
-  // They follow the windows' rows in what `count` gives.
+  // `count` gives the windows' rows, then `texts_`, then these.
   enum Total : uint8_t { documents, inputs, truncated, lost_tokens, total_count };
   using Totals = std::array<int64_t, total_count>;
 
   // Calls visit(first token, length, pieces) for each run of equal pieces of a document. Returns the totals.
-  template <class Visit>
-  Totals for_each_piece(const Window& window, const Visit& visit) const;
+  // is_text(document, first token) is asked about each that is longer than a row and has a mask.
+  template <class IsText, class Visit>
+  Totals for_each_piece(const Window& window, const IsText& is_text, const Visit& visit) const;
 
   TokenStream& stream_;
   int64_t length_;
   std::vector<Window> windows_;
   std::vector<int64_t> first_rows_ = {0};  // Of each window, and then the number of rows.
+  // A bit for each document, if any has a mask: whether it is a long text. Finding that out takes a read.
+  std::vector<int64_t> texts_;
   Totals totals_{};
 };
 

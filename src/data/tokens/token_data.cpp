@@ -189,7 +189,6 @@ bool TokenData::has_documents() const {
   return std::ranges::any_of(stream_->files.parts(), &TokenStream::Part::by_documents);
 }
 
-// A restart compares the training side of a split as a whole, and the fraction as a key.
 std::string TokenData::fingerprint() const {
   uint64_t of_lengths = 0;
   if (has_documents()) {
@@ -198,9 +197,14 @@ std::string TokenData::fingerprint() const {
     });
   }
   const std::vector<Range> windows = spread_windows({0, tokens()}, fingerprint_windows, fingerprint_window);
-  const DataSplit& split = stream_->request.split;
+  std::vector<int64_t> boundaries;
+  size_t next_file = 0;
+  for (const int64_t count : stream_->request.entry_files) {
+    next_file += count;
+    if (next_file < stream_->files.parts().size()) boundaries.push_back(stream_->files.parts()[next_file].start);
+  }
   return fmt::format("{}-{:016x}{}", tokens(), hash_tokens(stream_->files, windows, of_lengths),
-                     split.validation ? fmt::format("-{}", split.fraction) : "");
+                     stream_->request.split.fingerprint(boundaries));
 }
 
 uint64_t TokenData::hash(Range items) const {

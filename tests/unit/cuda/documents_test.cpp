@@ -1,6 +1,7 @@
 #include "device/cuda/kernels/documents.hpp"
 
 #include <random>
+#include <set>
 
 #include "catch.hpp"
 #include "device/cuda/attention/attention_slices.hpp"
@@ -67,19 +68,38 @@ TEST_CASE("cuDNN's ragged tables hold each document of a packed row once", "[cud
     for (const int64_t slice_samples : {1, 2, 4}) {
       CAPTURE(sequence, slice_samples);
       CHECK(positions_in_tables(shape, positions, slice_samples) == positions);
-      CHECK(positions_in_tables(shape, trial_positions(shape), slice_samples) == trial_positions(shape));
+      for (const TrialRow row : {TrialRow::every_class, TrialRow::short_documents})
+        CHECK(positions_in_tables(shape, trial_positions(shape, row), slice_samples) == trial_positions(shape, row));
     }
   }
 }
 
-TEST_CASE("The grant of packed attention holds the tables and any class's deterministic scores", "[cuda]") {
+TEST_CASE("A trial of ragged attention has a document of every class", "[cuda]") {
+  for (const int64_t sequence : {16, 129, 1000, 1024, 4096, 131072}) {
+    const std::vector<int32_t> positions = trial_positions({1, sequence, 1, 1, 8, DType::bf16}, TrialRow::every_class);
+    std::set<int64_t> lengths = {positions.back() + 1};
+    for (int64_t token = 1; token < sequence; ++token) {
+      if (positions[token] == 0) lengths.insert(positions[token - 1] + 1);
+    }
+    for (const LengthClass& documents : length_classes(sequence))
+      CHECK(lengths.lower_bound(documents.shortest) != lengths.upper_bound(documents.longest));
+  }
+}
+
+TEST_CASE("The grant of packed attention holds the tables, and what cuDNN needs for one key head", "[cuda]") {
   for (const int64_t sequence : {16, 300, 1024, 1100, 4096, 8192}) {
-    const kernels::AttentionShape shape{2, sequence, 4, 1, 128, DType::bf16};
-    const kernels::AttentionBackward kernel{.shape = shape, .form = {.positions = Ref{.slot = 0}}};
-    const int64_t room = cuda_workspace_grant(kernel, {DeviceKind::cuda, 1, true}) - document_table_bytes(shape);
-    for (const LengthClass& documents : length_classes(sequence)) {
-      const int64_t side = round_up(documents.longest, 128);
-      CHECK(2 * documents.slots * shape.heads * side * side <= room);
+    for (const bool deterministic : {false, true}) {
+      const kernels::AttentionShape shape{2, sequence, 32, 8, 128, DType::bf16};
+      const kernels::AttentionBackward kernel{.shape = shape, .form = {.positions = Ref{.slot = 0}}};
+      const int64_t grant = cuda_workspace_grant(kernel, {DeviceKind::cuda, 1, deterministic});
+      for (const LengthClass& documents : length_classes(sequence)) {
+        const int64_t side = round_up(documents.longest, 128), query_heads = 4;
+        const int64_t scores = deterministic ? 2 * documents.slots * query_heads * side * side : 0;
+        // The front end sizes these by the pitch of the gradients.
+        const auto pitch = [&](Port port) { return view_of({shape, 1, 1, documents}, port).strides[2]; };
+        const int64_t sums = 4 * sequence * (pitch(Port::dquery) + query_heads * 2 * pitch(Port::dkey));
+        CHECK(document_table_bytes(shape) + scores + sums <= grant);
+      }
     }
   }
   CHECK(length_classes(1 << 24).size() == most_length_classes);

@@ -156,7 +156,7 @@ TEST_CASE("State that two pipeline ranks would update is refused", "[execute]") 
 TEST_CASE("A feed that the data lacks, or has in another size or type, is an error", "[execute]") {
   const MeshRun run(setup_on({}, std::nullopt));
   Batch batch = run.batch_of(1);
-  CHECK_ERROR(failed, run.ports.stage(batch, {}), "the feed order, which its data lacks");
+  CHECK_ERROR(failed, run.ports.stage(batch, {}), "the feed tokens.order, which its data lacks");
   run.ports.derivation()(batch);
   batch.feed<int32_t>("targets").pop_back();
   CHECK_ERROR(failed, run.ports.stage(batch, {}), "575 values", "targets", "reads 576");

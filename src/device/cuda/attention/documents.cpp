@@ -23,18 +23,21 @@ int64_t document_table_bytes(const kernels::AttentionShape& shape) {
   return round_up(entries * size_of(DType::i32), buffer_alignment);
 }
 
-std::vector<int32_t> trial_positions(const kernels::AttentionShape& shape) {
+std::vector<int32_t> trial_positions(const kernels::AttentionShape& shape, TrialRow row) {
   std::vector<int32_t> positions(shape.tokens());
   for (int64_t sample = 0; sample < shape.samples; ++sample) {
     std::span<int32_t> rest = std::span(positions).subspan(sample * shape.sequence, shape.sequence);
-    const auto add_document = [&](size_t length) {
-      std::iota(rest.begin(), rest.begin() + static_cast<ptrdiff_t>(length), 0);
+    const auto add_document = [&](int64_t wanted) {
+      const int64_t length = std::min(wanted, std::ssize(rest));
+      std::iota(rest.begin(), rest.begin() + length, 0);
       rest = rest.subspan(length);
     };
-    // Short ones first, so that the others start off any boundary. Then each takes a little over half of what is left.
-    for (const size_t length : {size_t{1}, static_cast<size_t>(2 + sample % 5)})
-      add_document(std::min(length, rest.size()));
-    while (!rest.empty()) add_document(std::min(rest.size(), rest.size() * 9 / 16 + 2));
+    // A short one first, so that the others start off any boundary.
+    add_document(3 + sample % 5);
+    if (row == TrialRow::every_class) {
+      for (const LengthClass& documents : length_classes(shape.sequence)) add_document(documents.shortest);
+    }
+    while (!rest.empty()) add_document(shape.sequence / 5 + 1);
   }
   return positions;
 }

@@ -37,8 +37,10 @@ struct DocumentTable {
 // Enough for the tables of all classes, however the samples are sliced.
 int64_t document_table_bytes(const kernels::AttentionShape& shape);
 
-// For trying cuDNN against the blocked path: documents of every class that a row has room for, and spare slots.
-std::vector<int32_t> trial_positions(const kernels::AttentionShape& shape);
+// For trying cuDNN against the blocked path. One row has a document of every class. The other has several of one
+// middle class, and none of the longest.
+enum class TrialRow : uint8_t { every_class, short_documents };
+std::vector<int32_t> trial_positions(const kernels::AttentionShape& shape, TrialRow row);
 // Whether the two paths' results differ by no more than their roundings to bf16.
 bool results_agree(std::span<const float> fused, std::span<const float> blocked);
 

@@ -51,13 +51,10 @@ std::vector<std::vector<float>> read_results(const AttentionOperands& k, cudaStr
   return results;
 }
 
-}  // namespace
-
-bool passes_ragged_trial(const AttentionOperands& operands, cudaStream_t stream,
-                         const std::function<void(const Kernel&)>& launch_blocked,
-                         const std::function<void()>& launch_fused) {
+bool agrees_on(TrialRow row, const AttentionOperands& operands, cudaStream_t stream,
+               const std::function<void(const Kernel&)>& launch_blocked, const std::function<void()>& launch_fused) {
   const kernels::AttentionShape& shape = operands.shape;
-  const std::vector<int32_t> positions = trial_positions(shape);
+  const std::vector<int32_t> positions = trial_positions(shape, row);
   check(cudaMemcpyAsync(operands.form.positions.address, positions.data(), std::span(positions).size_bytes(),
                         cudaMemcpyHostToDevice, stream),
         trying);
@@ -73,6 +70,15 @@ bool passes_ragged_trial(const AttentionOperands& operands, cudaStream_t stream,
     fill_with_noise(output.tensor.address, output.type, shape.tokens() * output.pitch, 3, stream);
   launch_fused();
   return std::ranges::equal(read_results(operands, stream), blocked, results_agree);
+}
+
+}  // namespace
+
+bool passes_ragged_trial(const AttentionOperands& operands, cudaStream_t stream,
+                         const std::function<void(const Kernel&)>& launch_blocked,
+                         const std::function<void()>& launch_fused) {
+  return agrees_on(TrialRow::every_class, operands, stream, launch_blocked, launch_fused) &&
+         agrees_on(TrialRow::short_documents, operands, stream, launch_blocked, launch_fused);
 }
 
 }  // namespace tessera::cuda

@@ -1,0 +1,34 @@
+#include "origin.hpp"
+
+#include "tessera/hub/pretrained.hpp"
+#include "tessera/hub/weights_fingerprint.hpp"
+
+namespace tessera {
+namespace {
+
+Origin origin_in_files(const ModelSettings& model) {
+  const std::filesystem::path base = locate_pretrained(model).base;
+  Origin origin{.base = weakly_canonical(absolute(base)), .base_fingerprint = weights_fingerprint({.init_from = base})};
+  if (!is_directory(base)) {
+    // The adapters of a LoRA run's checkpoint are trained further, on that run's base.
+    const CheckpointHeader source = read_checkpoint_header(base);
+    if (!source.base.empty()) origin = source.origin;
+  }
+  if (!model.extend.empty()) origin = {};
+  origin.weights = weights_fingerprint(model);
+  return origin;
+}
+
+}  // namespace
+
+Origin find_origin(const RunSetup& setup, const Job& job) {
+  const Settings& settings = setup.settings;
+  if (!settings.model.init_from)
+    return {.weights = fmt::format("seed {}, init_std {}", settings.run.seed, settings.model.init_std)};
+  Origin origin;
+  job.on_first_rank([&] { origin = origin_in_files(settings.model); });
+  for (std::string* text : {&origin.weights, &origin.base, &origin.base_fingerprint}) job.broadcast(*text);
+  return origin;
+}
+
+}  // namespace tessera
