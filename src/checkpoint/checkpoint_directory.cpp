@@ -69,7 +69,15 @@ class CheckpointDirectory {
       verify_checkpoint(partial, job_);
       std::string name = ask_first_rank(
           job_, [&] { return fmt::format("base-{:016x}.h5", hash_of_weights(read_checkpoint_index(partial))); });
-      change([&] { rename_durably(partial, path_ / name); });
+      change([&] {
+        rename_durably(partial, path_ / name);
+        // It stays, since a checkpoint that was moved elsewhere may need it.
+        for (const fs::path& other : fs::directory_iterator(path_)) {
+          if (other.filename().string().starts_with("base-") && other.filename() != name)
+            warn(fmt::format("{} is the frozen base of an earlier attempt, which this run does not need",
+                             other.string()));
+        }
+      });
       return name;
     } catch (const SharedError& error) {
       if (job_.rank() == 0 && has_claim()) remove_or_warn(partial);

@@ -1,12 +1,28 @@
 #include "names.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "tessera/core/error.hpp"
 #include "text.hpp"
 
 namespace tessera::deck {
 namespace {
+
+// As axolotl, PEFT and TRL have them.
+struct ForeignName {
+  std::string_view theirs, ours;
+};
+constexpr auto names_elsewhere = std::to_array<ForeignName>({{"val_set_size", "data.validation_fraction"},
+                                                             {"sample_packing", "data.packing"},
+                                                             {"early_stopping_patience", "train.patience"},
+                                                             {"r", "lora.rank"},
+                                                             {"lora_r", "lora.rank"},
+                                                             {"lora_alpha", "lora.alpha"},
+                                                             {"lora_dropout", "lora.dropout"},
+                                                             {"target_modules", "lora.targets"},
+                                                             {"lora_target_modules", "lora.targets"},
+                                                             {"modules_to_save", "lora.also_train"}});
 
 std::vector<std::string_view> sections() {
   std::vector<std::string_view> names;
@@ -52,6 +68,8 @@ std::string key_advice(std::string_view name, std::span<const Key> of_layers) {
   if (const Key* key = key_with_leaf(leaf)) {
     return fmt::format("the key is {}, written in a deck as '{}' under [{}]", key->name, leaf, key->section());
   }
+  if (const auto known = std::ranges::find(names_elsewhere, leaf, &ForeignName::theirs); known != names_elsewhere.end())
+    return fmt::format("did you mean {}?", known->ours);
   const Key* key = key_with_leaf(nearest(leaf, leaves(section)));
   if (key == nullptr) key = key_with_leaf(nearest(leaf, leaves("")));
   if (key != nullptr) return fmt::format("did you mean {}?", key->name);

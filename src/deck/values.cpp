@@ -41,6 +41,8 @@ struct Written {
 
 // Without their quotes. Unless it is a list, the value is one item, commas and all.
 std::vector<std::string> split_items(const Written& value, bool list) {
+  if (const std::string_view text = trim(value.text); list && text.starts_with("[\"") && text.ends_with("\"]"))
+    value.reject("write the list without brackets");
   std::vector<std::string> items;
   for (std::string_view rest = trim(value.text);; rest = trim(rest.substr(1))) {
     size_t end = list ? std::min(rest.find(','), rest.size()) : rest.size();

@@ -6,7 +6,6 @@
 #include <sstream>
 
 #include "adapter.hpp"
-#include "generation_ids.hpp"
 #include "model_files.hpp"
 #include "safetensors.hpp"
 #include "tessera/checkpoint/checkpoint_reader.hpp"
@@ -18,7 +17,8 @@
 #include "tessera/hub/weights_fingerprint.hpp"
 #include "tessera/models/huggingface_config.hpp"
 #include "tessera/models/layers.hpp"
-#include "tokenizer_settings.hpp"
+#include "tokenizer/generation_ids.hpp"
+#include "tokenizer/tokenizer_settings.hpp"
 
 namespace tessera {
 namespace {

@@ -4,7 +4,6 @@
 #include <sstream>
 
 #include "adapter.hpp"
-#include "generation_ids.hpp"
 #include "model_files.hpp"
 #include "safetensors.hpp"
 #include "safetensors_weights.hpp"
@@ -14,7 +13,8 @@
 #include "tessera/models/huggingface_config.hpp"
 #include "tessera/models/layers.hpp"
 #include "tessera/storage/files.hpp"
-#include "tokenizer_settings.hpp"
+#include "tokenizer/generation_ids.hpp"
+#include "tokenizer/tokenizer_settings.hpp"
 
 namespace tessera {
 namespace {

@@ -69,9 +69,11 @@ class LanguageTask : public Task {
     if (setup.checkpoint || !model.init_from || setup.settings.lora.rank == 0) return;
     std::optional<LoraSettings> lora = pretrained_lora(model);
     if (!lora) return;
+    const std::string source = model.adapter.value_or(*model.init_from);
+    if (std::ranges::count(lora->targets, "lm_head") > 0)
+      refuse("{}: has an adapter of lm_head, which Tessera can merge but not train further; set lora.rank = 0", source);
     const auto inherit = [&](const char* key, auto&& value) {
-      setup.deck.replace_default(key, fmt::format("{}", std::forward<decltype(value)>(value)),
-                                 model.adapter.value_or(*model.init_from).string());
+      setup.deck.replace_default(key, fmt::format("{}", std::forward<decltype(value)>(value)), source);
     };
     inherit("lora.alpha", lora->alpha);
     inherit("lora.dropout", lora->dropout);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "tasks.hpp"
+#include "tessera/core/log.hpp"
 #include "tessera/data/held_out.hpp"
 
 namespace tessera {
@@ -26,6 +27,10 @@ void find_entries(RunData& data, const DataSettings& settings, const HeldOut& tr
     if (split) require_distinct_files(*data.validation);
     const HeldOut list = split ? train : hold_out(settings.validation, {}, settings.format);
     data.validation_entries = entries_of(*data.validation, list, settings.format);
+    for (const DataEntry& entry : data.validation_entries) {
+      if (split && entry.samples.empty())
+        warn(fmt::format("{} is too small for data.validation_fraction to hold out a sample of it", entry.name));
+    }
   });
 }
 

@@ -1,5 +1,8 @@
 #include "run_tokenizer.hpp"
 
+#include <algorithm>
+
+#include "tessera/core/log.hpp"
 #include "tessera/hub/data_tokenizer.hpp"
 #include "tessera/hub/pretrained.hpp"
 
@@ -36,6 +39,20 @@ TokenReadingModel model_at_start(const RunSetup& setup) {
   return model;
 }
 
+// Even if the data has none of the extra tokens, a prompt to the exported model may.
+void check_tokenizer_size(const RunSetup& setup, const ModelFiles& files, const std::string& owner) {
+  const ModelSettings& model = setup.settings.model;
+  const bool grows = std::ranges::count(model.extend, "model.vocab_size") > 0;
+  if (!setup.training || setup.checkpoint || !model.init_from || !(grows || model.tokenizer)) return;
+  const int64_t needed = tokenizer_size(files, owner), size = setup.architecture.vocab_size;
+  if (needed <= size) return;
+  const std::string text =
+      fmt::format("the tokenizer has {0} tokens, and the model only {1}; set {2}model.vocab_size = {0}", needed, size,
+                  grows ? "" : "model.extend = vocab_size and ");
+  if (grows) refuse("{}: {}", setup.deck.origin("model.extend"), text);
+  warn(text);
+}
+
 void broadcast_files(ModelFiles& files, const Job& job) {
   std::string names;
   for (const auto& [name, contents] : files) names += name + '\0';
@@ -57,6 +74,7 @@ ModelFiles settle_model_files(const RunSetup& setup, const TokenData* train, con
     TokenReadingModel model = model_at_start(setup);
     require_fitting_text(model, sources, recorded);
     files = files_to_store(files_after_training(model, recorded), setup.deck.resolved(setup.architecture));
+    check_tokenizer_size(setup, files, model.name);
   });
   broadcast_files(files, job);
   return files;

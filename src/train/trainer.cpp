@@ -15,7 +15,7 @@
 #include "run_report.hpp"
 #include "save_policy.hpp"
 #include "step_work.hpp"
-#include "stop_control.hpp"
+#include "stopping/stop_control.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/core/units.hpp"
@@ -99,8 +99,8 @@ class Trainer {
 
   void end_if_out_of_patience() {
     if (header_.step >= last_step_ || !patience_.has_run_out(header_)) return;
-    note(fmt::format("the run ends at step {}, after {} validations without a lower loss (train.patience)",
-                     header_.step, settings_.train.patience));
+    note(fmt::format("the run ends at step {}, after {} validation(s) without a lower loss (train.patience)",
+                     header_.step, header_.plateau.value_or(Plateau{}).validations));
     last_step_ = header_.step;
   }
 

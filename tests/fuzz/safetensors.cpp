@@ -5,10 +5,10 @@
 #include <array>
 
 #include "fuzz.hpp"
-#include "hub/generation_ids.hpp"
 #include "hub/model_files.hpp"
-#include "hub/tokenizer_record.hpp"
-#include "hub/vocabulary.hpp"
+#include "hub/tokenizer/generation_ids.hpp"
+#include "hub/tokenizer/tokenizer_record.hpp"
+#include "hub/tokenizer/vocabulary.hpp"
 #include "temporary_folder.hpp"
 #include "tessera/data/normalization_file.hpp"
 #include "tessera/deck/deck.hpp"

@@ -151,6 +151,8 @@ def test_an_adapter_setting_that_cannot_be_honoured_is_named(deck, tmp_path, key
         ("lora.targets=lm_head", "name its weight in lora.also_train"),
         ("lora.also_train=embed_tokens", "lora.also_train: embed_tokens matches no parameter"),
         ("lora.also_train=*", "none is left for an adapter"),
+        ('lora.targets=["q_proj","v_proj"]', "write the list without brackets"),
+        ("lora.r=8", "did you mean lora.rank?"),
         ("model.freeze=*norm*", "model.freeze cannot be used with lora.rank"),
     ],
 )

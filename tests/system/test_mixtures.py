@@ -126,7 +126,7 @@ def test_patience_ends_a_run_that_overfits_and_its_count_outlasts_a_restart(tmp_
     assert best <= 10
 
     tessera("train", deck, "train.patience=3", f"train.steps={best + 3}")
-    assert "3 validations without a lower loss" in tessera("train", deck, "train.patience=3").stdout
+    assert "3 validation(s) without a lower loss" in tessera("train", deck, "train.patience=3").stdout
     summary = read_summary(tmp_path / "run")
     assert (summary["status"], summary["step"]) == ("finished", best + 6)
     assert summary["loss"] == pytest.approx(read_metrics(tmp_path / "run")["loss"][-1])

@@ -63,6 +63,15 @@ def test_long_text_is_split_and_a_long_conversation_is_cut(tmp_path):
     assert "1 truncated to data.sequence_length + 1 = 18 tokens" in tessera("train", deck, "data.packing=packed").stdout
 
 
+def test_the_ranks_agree_on_which_long_conversations_have_no_reply_left(tmp_path):
+    prompts = np.resize([0, 30, 5, 30, 30], 20_000)
+    deck = deck_for(tmp_path, [(np.arange(35), np.arange(35) >= prompt) for prompt in prompts])
+    log = tessera("train", deck, "data.packing=packed", "data.validation=none", "train.steps=1", ranks=2).stdout
+    assert "12000 packed rows of 20000 documents; 4000 truncated" in log
+    assert "12000 dropped whose prompt fills those" in log
+    assert read_metrics(tmp_path / "run")["scored_targets"][0] >= 7 * 13
+
+
 def test_rows_of_realistic_chats_are_full_whatever_the_ranks_and_the_seed(tmp_path):
     lengths = np.clip(np.random.default_rng(1).lognormal(np.log(100), 0.8, 40_000).astype(int), 2, 1025)
     file = write_tokens(tmp_path / "chats.h5", np.ones(lengths.sum(), np.uint8))

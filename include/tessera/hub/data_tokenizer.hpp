@@ -38,4 +38,7 @@ void require_fitting_text(TokenReadingModel& model, std::span<const TokenSource>
 // and stop tokens of those that train it, which come first.
 ModelFiles files_after_training(const TokenReadingModel& model, std::span<const TokenSource> recorded);
 
+// How many rows of an embedding the tokenizer among these files needs. It is 0 if they have none.
+int64_t tokenizer_size(const ModelFiles& files, const std::string& owner);
+
 }  // namespace tessera

@@ -12,7 +12,7 @@ namespace tessera {
 namespace {
 
 // Without the sign bit, so that the ranks' words can be summed.
-constexpr int64_t bits_in_word = 63;
+constexpr int64_t fates_in_word = 31;
 
 }  // namespace
 
@@ -36,13 +36,13 @@ PackedRows::PackedRows(TokenStream& stream, const TokenRequest& request)
     }
   }
   if (std::ranges::any_of(stream.parts(), &TokenStream::Part::masked))
-    texts_.resize(ceil_divide(stream.documents(), bits_in_word));
+    fates_.resize(ceil_divide(stream.documents(), fates_in_word));
 }
 
 // A document of n tokens takes n - 1 positions, since its last token is only a target. Long text is split. A long
 // conversation loses its end instead, as later pieces would have replies but no prompt.
-template <class IsText, class Visit>
-PackedRows::Totals PackedRows::for_each_piece(const Window& window, const IsText& is_text, const Visit& visit) const {
+template <class FateOf, class Visit>
+PackedRows::Totals PackedRows::for_each_piece(const Window& window, const FateOf& fate_of, const Visit& visit) const {
   Totals totals{};
   std::vector<int64_t> lengths;
   for (const Range range : window) {
@@ -51,10 +51,11 @@ PackedRows::Totals PackedRows::for_each_piece(const Window& window, const IsText
     totals[documents] += range.size();
     for (int64_t document = range.begin; const int64_t length : lengths) {
       int64_t kept = std::max<int64_t>(length - 1, 0);
-      if (kept > length_ && stream_.part_at(start).masked && !is_text(document, start)) {
-        ++totals[truncated];
-        totals[lost_tokens] += kept - length_;
-        kept = length_;
+      const Fate fate = kept > length_ && stream_.part_at(start).masked ? fate_of(document, start) : Fate::split;
+      if (fate != Fate::split) {
+        ++totals[fate == Fate::drop ? dropped : truncated];
+        const int64_t whole = std::exchange(kept, fate == Fate::drop ? 0 : length_);
+        totals[lost_tokens] += whole - kept;
       }
       const int64_t whole_rows = kept < length_ ? 0 : kept / length_;
       if (whole_rows > 0) visit(start, length_, whole_rows);
@@ -68,17 +69,19 @@ PackedRows::Totals PackedRows::for_each_piece(const Window& window, const IsText
 }
 
 std::vector<int64_t> PackedRows::count(int part, int parts) const {
-  std::vector<int64_t> counts(windows_.size() + texts_.size() + total_count);
-  const auto is_text = [&](int64_t document, int64_t start) {
-    const bool text = stream_.is_text(start, length_);
-    counts[windows_.size() + document / bits_in_word] |= int64_t{text} << document % bits_in_word;
-    return text;
+  std::vector<int64_t> counts(windows_.size() + fates_.size() + total_count);
+  const auto fate_of = [&](int64_t document, int64_t start) {
+    Fate fate = Fate::split;
+    if (!stream_.is_text(start, length_))
+      fate = stream_.has_scored_target({start, start + length_ + 1}) ? Fate::truncate : Fate::drop;
+    counts[windows_.size() + document / fates_in_word] |= static_cast<int64_t>(fate) << document % fates_in_word * 2;
+    return fate;
   };
   const Range own = share(std::ssize(windows_), parts, part);
   for (int64_t index = own.begin; index < own.end; ++index) {
     std::vector<int64_t> pieces(length_ + 1);
     const auto totals = for_each_piece(
-        windows_[index], is_text, [&](int64_t /*first*/, int64_t length, int64_t count) { pieces[length] += count; });
+        windows_[index], fate_of, [&](int64_t /*first*/, int64_t length, int64_t count) { pieces[length] += count; });
     counts[index] = pack_best_fit(pieces, kernels::most_documents(length_));
     for (size_t total = 0; total < totals.size(); ++total) std::span(counts).last(total_count)[total] += totals[total];
   }
@@ -87,7 +90,7 @@ std::vector<int64_t> PackedRows::count(int part, int parts) const {
 
 void PackedRows::settle(std::span<const int64_t> counts) {
   for (const int64_t rows : counts.first(windows_.size())) first_rows_.push_back(first_rows_.back() + rows);
-  std::ranges::copy(counts.subspan(windows_.size(), texts_.size()), texts_.begin());
+  std::ranges::copy(counts.subspan(windows_.size(), fates_.size()), fates_.begin());
   std::ranges::copy(counts.last(total_count), totals_.begin());
 }
 
@@ -99,10 +102,10 @@ std::vector<Range> PackedRows::documents_of(int64_t sample) const {
   };
   std::vector<Run> runs;
   std::vector<int64_t> counts(length_ + 1);
-  const auto is_text = [&](int64_t document, int64_t /*start*/) {
-    return (texts_[document / bits_in_word] >> document % bits_in_word & 1) != 0;
+  const auto fate_of = [&](int64_t document, int64_t /*start*/) {
+    return static_cast<Fate>(fates_[document / fates_in_word] >> document % fates_in_word * 2 & 3);
   };
-  for_each_piece(windows_[window], is_text, [&](int64_t first, int64_t length, int64_t pieces) {
+  for_each_piece(windows_[window], fate_of, [&](int64_t first, int64_t length, int64_t pieces) {
     runs.push_back({first, length, pieces});
     counts[length] += pieces;
   });
@@ -127,11 +130,12 @@ std::vector<Range> PackedRows::documents_of(int64_t sample) const {
 
 std::string PackedRows::summary() const {
   const std::string text = fmt::format("{} packed rows of {} documents", samples(), totals_[documents]);
-  if (totals_[truncated] == 0) return text;
-  return text +
-         fmt::format("; {} truncated to data.sequence_length + 1 = {} tokens, which leaves out {} tokens ({:.3g}%)",
-                     totals_[truncated], length_ + 1, totals_[lost_tokens],
-                     100 * static_cast<double>(totals_[lost_tokens]) / static_cast<double>(stream_.size()));
+  if (totals_[lost_tokens] == 0) return text;
+  return fmt::format(
+      "{}; {} truncated to data.sequence_length + 1 = {} tokens{}, which leaves out {} tokens ({:.3g}%)", text,
+      totals_[truncated], length_ + 1,
+      totals_[dropped] > 0 ? fmt::format(", and {} dropped whose prompt fills those", totals_[dropped]) : "",
+      totals_[lost_tokens], 100 * static_cast<double>(totals_[lost_tokens]) / static_cast<double>(stream_.size()));
 }
 
 std::string PackedRows::describe_padding() const {

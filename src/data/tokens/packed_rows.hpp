@@ -23,21 +23,23 @@ class PackedRows : public TokenSamples {
 
  private:
   using Window = std::vector<Range>;  // Of documents.
-  // `count` gives the windows' rows, then `texts_`, then these.
-  enum Total : uint8_t { documents, inputs, truncated, lost_tokens, total_count };
+  // `count` gives the windows' rows, then `fates_`, then these.
+  enum Total : uint8_t { documents, inputs, truncated, dropped, lost_tokens, total_count };
+  // What becomes of a document that has a mask and is longer than a row. A conversation is dropped if no reply is left.
+  enum class Fate : uint8_t { truncate, split, drop };
   using Totals = std::array<int64_t, total_count>;
 
   // Calls visit(first token, length, pieces) for each run of equal pieces of a document. Returns the totals.
-  // is_text(document, first token) is asked about each that is longer than a row and has a mask.
-  template <class IsText, class Visit>
-  Totals for_each_piece(const Window& window, const IsText& is_text, const Visit& visit) const;
+  // fate_of(document, first token) is asked about each that is longer than a row and has a mask.
+  template <class FateOf, class Visit>
+  Totals for_each_piece(const Window& window, const FateOf& fate_of, const Visit& visit) const;
 
   TokenStream& stream_;
   int64_t length_;
   std::vector<Window> windows_;
   std::vector<int64_t> first_rows_ = {0};  // Of each window, and then the number of rows.
-  // A bit for each document, if any has a mask: whether it is a long text. Finding that out takes a read.
-  std::vector<int64_t> texts_;
+  // Two bits for each document, if any has a mask, since finding one's fate takes a read.
+  std::vector<int64_t> fates_;
   Totals totals_{};
 };
 

@@ -103,8 +103,9 @@ struct TokenData::Stream {
     const std::string& first = request.patterns.front();
     const bool several = request.patterns.size() > 1;
     if (samples->samples() == 0 && request.split.fraction > 0) {
-      refuse("data.validation_fraction is {}, which leaves no sample of {}{} for {}", request.split.fraction, first,
-             several ? " and the rest" : "", request.split.validation ? "validation" : "training");
+      refuse("data.validation_fraction is {}, which leaves no sample of {}{} for {} ({})", request.split.fraction,
+             first, several ? " and the rest" : "", request.split.validation ? "validation" : "training",
+             samples->summary());
     }
     if (samples->samples() == 0 && has_positions())
       refuse("{}: {}{} gives no sample ({})", key, first, several ? " with the rest" : "", samples->summary());

@@ -1,4 +1,4 @@
-#include "train/time_budget.hpp"
+#include "train/stopping/time_budget.hpp"
 
 #include "catch.hpp"
 

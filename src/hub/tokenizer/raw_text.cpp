@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "model_files.hpp"
+#include "../model_files.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/data/token_reader.hpp"
 #include "tessera/hub/data_tokenizer.hpp"

@@ -4,7 +4,7 @@
 #include <cctype>
 #include <nlohmann/json.hpp>
 
-#include "model_files.hpp"
+#include "../model_files.hpp"
 #include "tessera/core/json.hpp"
 
 namespace tessera {

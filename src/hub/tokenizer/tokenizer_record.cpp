@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "model_files.hpp"
+#include "../model_files.hpp"
 #include "tessera/core/json.hpp"
 #include "tessera/storage/hdf5.hpp"
 

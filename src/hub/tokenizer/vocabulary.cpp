@@ -9,7 +9,7 @@
 #include <sstream>
 #include <unordered_map>
 
-#include "model_files.hpp"
+#include "../model_files.hpp"
 #include "tessera/core/ascii.hpp"
 #include "tessera/core/json.hpp"
 #include "tokenizer_settings.hpp"

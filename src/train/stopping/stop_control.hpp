@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "ending.hpp"
+#include "../ending.hpp"
 #include "tessera/comm/job.hpp"
 #include "tessera/core/stopwatch.hpp"
 #include "tessera/deck/settings.hpp"

@@ -4,7 +4,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "model_files.hpp"
+#include "../model_files.hpp"
 #include "tokenizer_settings.hpp"
 #include "vocabulary.hpp"
 

@@ -7,8 +7,8 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "../model_files.hpp"
 #include "generation_ids.hpp"
-#include "model_files.hpp"
 #include "tessera/core/json.hpp"
 #include "tessera/core/progress.hpp"
 #include "tokenizer_record.hpp"
@@ -172,5 +172,7 @@ ModelFiles files_after_training(const TokenReadingModel& model, std::span<const 
   }
   return survey.files();
 }
+
+int64_t tokenizer_size(const ModelFiles& files, const std::string& owner) { return Vocabulary(files, owner).size(); }
 
 }  // namespace tessera

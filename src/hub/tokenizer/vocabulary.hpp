@@ -18,6 +18,8 @@ class Vocabulary {
   bool is_whole() const { return whole_; }
   // Each byte is the token of its own number, and there is no other but added ones.
   bool is_bytes() const;
+  // One more than the largest id.
+  int64_t size() const { return tokens_.empty() ? 0 : tokens_.rbegin()->first + 1; }
   std::optional<std::string> token(int64_t id) const;
   std::optional<int64_t> id_of(const std::string& token) const;
 
