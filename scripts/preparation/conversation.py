@@ -1,12 +1,11 @@
 """Brings the many ways to write a chat into the one that chat templates read."""
 
 import json
-import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from preparation.input_errors import BadRecordError
+from preparation.stored_values import refuse_messages, stored_value
 from preparation.training_flags import reply_is_wanted
 
 Message = dict[str, Any]
@@ -36,10 +35,10 @@ def malformed(detail: str) -> BadRecordError:
 
 
 def parsed(value: Any, name: str) -> Any:
-    """Tables store nested values as JSON strings, sometimes twice over."""
+    """Tables store nested values as strings, sometimes twice over."""
     while isinstance(value, str) and value.strip():
         try:
-            value = json.loads(value)
+            value = stored_value(value)
         except ValueError as error:
             raise malformed(f"{name} is a string that is not JSON: {error}") from None
     return None if isinstance(value, str) else value
@@ -51,16 +50,6 @@ def objects(value: Any, name: str) -> list[dict[str, Any]]:
     if not all(isinstance(entry, dict) for entry in entries):
         raise malformed(f"{name} must be a list of objects")
     return entries
-
-
-def messages_if_json(value: Any) -> Any:
-    """A prompt or a completion may be text, or a list of messages that a table has stored as a string."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content|from)"', value):
-        with suppress(ValueError):
-            entries = json.loads(value)
-            if all(isinstance(entry, dict) and entry.keys() & {"role", "from"} for entry in entries):
-                return entries
-    return value
 
 
 def tool_of(tool: dict[str, Any]) -> dict[str, Any]:
@@ -194,6 +183,15 @@ def refuse_unread_parts(record: dict[str, Any], messages: list[Message]) -> None
             )
 
 
+def repeats_reply(record: dict[str, Any], reply: Message) -> bool:
+    completion = record["completion"]
+    if completion and isinstance(completion, list | dict):
+        reader = ConversationReader()
+        reader.add(record, "completion", scored=False)
+        return bool(reader.conversation.messages[-1]["content"] == reply["content"])
+    return not isinstance(completion, str) or completion == reply["content"]
+
+
 def read_conversation(record: dict[str, Any]) -> Conversation:
     reader = ConversationReader()
     conversation, messages = reader.conversation, reader.conversation.messages
@@ -208,7 +206,7 @@ def read_conversation(record: dict[str, Any]) -> Conversation:
             reader.add(record, "prompt", "user", scored=False)
         first = len(messages)
         reader.add(record, "completion", "assistant")
-    elif isinstance(record.get("completion"), str) and record["completion"] != messages[-1]["content"]:
+    elif "completion" in record and not repeats_reply(record, messages[-1]):
         raise malformed(f'"{name}" ends with one reply and "completion" is another; remove one of them')
     refuse_unread_parts(record, messages)
     if all(message["role"] != "assistant" for message in messages[first:]):
@@ -223,6 +221,7 @@ def add_setting(conversation: Conversation, record: dict[str, Any]) -> Conversat
     if system and not (messages[0]["role"] == "system" and messages[0]["content"] == system):
         if not isinstance(system, str) or messages[0]["role"] == "system":
             raise malformed('there must be one system prompt: the string "system", or the first message')
+        refuse_messages(system, "system" if record.get("system") else "system_prompt")
         messages.insert(0, {"role": "system", "content": system})
         conversation.scored = [turn + 1 for turn in conversation.scored]
     conversation.variables = template_variables(record)

@@ -14,6 +14,7 @@ from preparation.conversation import (
     refuse_unread_parts,
 )
 from preparation.input_errors import BadRecordError, UnwantedRecordError
+from preparation.stored_values import refuse_messages
 from preparation.text_tokens import Span
 
 QUESTION_FIELDS = ("instruction", "prompt", "question", "query")
@@ -36,6 +37,8 @@ def text_of(record: Mapping[str, Any], name: str) -> str:
 
 
 def one_of(record: Mapping[str, Any], names: tuple[str, str]) -> str:
+    for name in names:
+        refuse_messages(record.get(name), name)
     texts = {text_of(record, name) for name in names} - {""}
     if len(texts) > 1:
         raise BadRecordError(f'"{names[0]}" and "{names[1]}" differ', "only one can be read, so remove the other")
@@ -92,6 +95,7 @@ def read_instruction(record: dict[str, Any]) -> Instruction | None:
     question, given = next(iter(questions.values()), ""), one_of(record, INPUT_FIELDS)
     if not question and not given:
         return None
+    refuse_messages(question, next(iter(questions), ""))
     # Data sets often repeat the question in another column, bare or inside a prompt of their own.
     for name, text in questions.items():
         if question.strip() not in text and text.strip() not in f"{question}\n{given}":

@@ -1,7 +1,5 @@
 """Reads the many ways to write a prompt with a chosen and a rejected reply."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,15 +9,13 @@ from preparation.conversation import (
     ConversationReader,
     Message,
     add_setting,
-    malformed,
     refuse_unread_parts,
 )
 from preparation.input_errors import BadRecordError, UnwantedRecordError
 from preparation.instructions import INPUT_FIELDS, read_instruction
+from preparation.stored_values import unpacked
 
 SIDES = ("chosen", "rejected")
-STORED_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
-NAMES_A_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|system)["']""", re.IGNORECASE)
 
 
 def is_pair(record: Mapping[str, Any]) -> bool:
@@ -39,16 +35,6 @@ def no_prompt() -> BadRecordError:
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     differences = (index for index, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
     return next(differences, min(len(one), len(other)))
-
-
-def unpacked(value: Any, name: str) -> Any:
-    """Tables store messages as strings. pandas writes them in Python's notation, which must not pass for a reply."""
-    if not (isinstance(value, str) and STORED_MESSAGES.match(value) and NAMES_A_SPEAKER.search(value)):
-        return value
-    try:
-        return json.loads(value)
-    except ValueError:
-        raise malformed(f'"{name}" holds messages that are not JSON; save the table as Parquet or JSON Lines') from None
 
 
 def pair_record(record: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from preparation.chat_template import ChatTemplate
 from preparation.conversation import (
     MESSAGE_FIELDS,
     Conversation,
-    messages_if_json,
     read_conversation,
     refuse_unread_parts,
 )
@@ -23,6 +22,7 @@ from preparation.instructions import (
     read_instruction,
 )
 from preparation.preference_pairs import SIDES, awaits_reply, is_pair, pair_record, read_conversations, split_texts
+from preparation.stored_values import unpacked
 from preparation.table_records import Columns
 from preparation.text_tokens import Piece, text_pieces
 from preparation.training_flags import veto
@@ -125,7 +125,7 @@ class RecordReader:
         return list(text_pieces([record[field]]))
 
     def _chat(self, record: dict[str, Any]) -> Piece:
-        record |= {name: messages_if_json(record[name]) for name in ("prompt", "completion") if name in record}
+        record |= {name: unpacked(record[name], name) for name in ("prompt", "completion") if name in record}
         if not has_messages(record) and isinstance(record["completion"], str) and self._stands_as_it_is(record):
             return self._joined(record, record["prompt"], record["completion"])
         return self._rendered(self._template(), read_conversation(record))

@@ -74,7 +74,7 @@ def test_a_text_column_wins_unless_instructions_are_asked_for(tmp_path, capsys):
         (PLAIN | {"question": "Why?"}, '"question" would be left out'),
         (PLAIN | {"reasoning": "Hm."}, '"reasoning" would be left out'),
         (PLAIN | {"history": ["ab", "cd"]}, '"history" must be a list of'),
-        (PLAIN | {"history": "[['a', 'b']]"}, '"history" is a string that is not JSON'),
+        (PLAIN | {"history": "[['a' 'b']]"}, '"history" is a string that is not JSON'),
     ],
 )
 def test_a_bad_instruction_is_named_or_skipped(tmp_path, template, record, message):

@@ -147,7 +147,7 @@ def test_pairs_that_teach_nothing_are_counted_and_show_prints_both_sides(tmp_pat
         (WHOLE | {"rejected": chat_of("Other?", "No.")}, "do not answer the same prompt"),
         (WHOLE | {"rejected": ASKED}, "do not answer the same prompt"),
         (PAIR | {"chosen": 0, "rejected": 1}, '"chosen" must be a string'),
-        (PAIR | {"chosen": str(CHOSEN)}, '"chosen" holds messages that are not JSON'),
+        (PAIR | {"chosen": str(CHOSEN)[:-5]}, '"chosen" holds unreadable messages'),
         (PAIR | {"rejected": [{"role": "assistant"}]}, 'message 1 of "rejected" needs "content"'),
         (PAIR | {"rejected": "\ud800"}, "is not UTF-8"),
         (PAIR | {"prompt": ASKED, "context": "A page"}, '"context" would be left out'),
