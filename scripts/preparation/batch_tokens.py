@@ -21,6 +21,7 @@ class Outcome:
     is_record: bool = True
     is_pair: bool = False
     passed_over: str | None = None
+    notes: set[str] = field(default_factory=set)
     stops: set[str] = field(default_factory=set)
     templates: dict[str, str] = field(default_factory=dict)
 
@@ -59,6 +60,7 @@ class BatchTokenizer:
             place,
             is_pair=reading.is_pair,
             passed_over=reading.passed_over,
+            notes=reading.notes,
             stops=reading.stops,
             templates=reading.templates,
         )

@@ -74,6 +74,12 @@ def is_text_part(part: object) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str) and "text" in str(part.get("type", "text"))
 
 
+def is_blank(message: Message) -> bool:
+    content = message["content"]
+    text = content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return not (text.strip() or message.get("tool_calls") or message.get("reasoning"))
+
+
 def with_text_key(part: Any) -> Any:
     """LLaMA-Factory keeps a part's text under "value"."""
     return {"text": part.get("value")} | part if isinstance(part, dict) and part.get("type") == "text" else part

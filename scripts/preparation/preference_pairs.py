@@ -9,6 +9,7 @@ from preparation.conversation import (
     ConversationReader,
     Message,
     add_setting,
+    is_blank,
     refuse_unread_parts,
 )
 from preparation.input_errors import BadRecordError, UnwantedRecordError
@@ -68,11 +69,6 @@ def messages_in(record: dict[str, Any], name: str, role: str | None = None) -> l
 def gist(messages: Sequence[Message]) -> list[object]:
     """What the messages say, without ids, ratings and the like."""
     return [[message.get(key) for key in ("role", "content", "tool_calls", "reasoning")] for message in messages]
-
-
-def is_blank(message: Message) -> bool:
-    content = message["content"]
-    return isinstance(content, str) and not (content.strip() or message.get("tool_calls") or message.get("reasoning"))
 
 
 def awaits_reply(record: dict[str, Any]) -> bool:

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from preparation.chat_template import ChatTemplate
+from preparation.context_fields import input_beside_prompt, strings_in, unplaced_input, unread_context
 from preparation.conversation import (
     MESSAGE_FIELDS,
     Conversation,
+    is_blank,
     read_conversation,
     refuse_unread_parts,
 )
@@ -22,7 +24,7 @@ from preparation.instructions import (
     read_instruction,
 )
 from preparation.preference_pairs import SIDES, awaits_reply, is_pair, pair_record, read_conversations, split_texts
-from preparation.stored_values import unpacked
+from preparation.stored_values import holds_messages, unpacked
 from preparation.table_records import Columns
 from preparation.text_tokens import Piece, text_pieces
 from preparation.training_flags import veto
@@ -30,6 +32,7 @@ from preparation.training_flags import veto
 TEMPLATE_FIELDS = ("tools", "functions", "documents")
 PAIR_FIELDS = '"chosen" and "rejected"'
 INSTRUCTION_FIELDS = '"instruction" and "output"'
+EMPTY_REPLY = "an empty reply, which teaches the model to end its turn at once"
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Reading:
     pieces: list[Piece] = field(default_factory=list)
     is_pair: bool = False
     passed_over: str | None = None  # Fields that an option would read instead.
+    notes: set[str] = field(default_factory=set)  # Each completes "N records had".
     stops: set[str] = field(default_factory=set)
     templates: dict[str, str] = field(default_factory=dict)
 
@@ -76,6 +80,7 @@ class RecordReader:
             companions = (*QUESTION_FIELDS, *INPUT_FIELDS, "history", "system_prompt")
             self.columns = Columns(("text", "prompt", "completion", *MESSAGE_FIELDS), groups, companions)
         self.stops: set[str] = set()
+        self.notes: set[str] = set()
 
     def read(self, row: object) -> Reading:
         if not isinstance(row, dict):
@@ -86,7 +91,7 @@ class RecordReader:
         if key := veto(record, kind == "text"):
             raise UnwantedRecordError(f'"{key}" says not to train on it')
         reading = Reading(is_pair=kind == "pair")
-        self.stops = reading.stops
+        self.stops, self.notes = reading.stops, reading.notes
         if self.template:
             self.template.used = reading.templates
         if kind == "pair":
@@ -103,6 +108,9 @@ class RecordReader:
                 reading.passed_over = f"{PAIR_FIELDS}, which --pairs reads instead"
             elif not self.kind and kind == "text" and is_instruction(row):
                 reading.passed_over = f'{INSTRUCTION_FIELDS}, which --instructions reads instead of "text"'
+        if kind != "text":
+            for name in unread_context(record, reading.pieces[0].text):
+                self.notes.add(f'"{name}", which is not read; move it into the prompt if the model should see it')
         return reading
 
     def _kind_of(self, row: dict[str, Any], record: dict[str, Any]) -> str:
@@ -122,19 +130,36 @@ class RecordReader:
         if not isinstance(record[field], str):
             raise BadRecordError("the text is not a string", f'"{field}" must be a string')
         refuse_surrogates(record[field])
+        if holds_messages(record[field]):
+            self.notes.add(f'messages in "{field}", which are read as plain text; a chat belongs in "messages"')
         return list(text_pieces([record[field]]))
 
     def _chat(self, record: dict[str, Any]) -> Piece:
-        record |= {name: unpacked(record[name], name) for name in ("prompt", "completion") if name in record}
+        record = record | {name: unpacked(record[name], name) for name in ("prompt", "completion") if name in record}
+        if not has_messages(record):
+            record["prompt"] = self._prompt_with_input(record)
         if not has_messages(record) and isinstance(record["completion"], str) and self._stands_as_it_is(record):
             return self._joined(record, record["prompt"], record["completion"])
         return self._rendered(self._template(), read_conversation(record))
+
+    def _prompt_with_input(self, record: dict[str, Any]) -> Any:
+        prompt, (name, given) = record["prompt"], input_beside_prompt(record)
+        if not given:
+            return prompt
+        if any(given.strip() in text for text in strings_in(prompt)):
+            self.notes.add(f'"{name}" whose text is already in "prompt", so it is not added again')
+            return prompt
+        if not isinstance(prompt, str) or self._stands_as_it_is(record):
+            raise unplaced_input(name)
+        return "\n".join(filter(None, (prompt, given)))
 
     def _instruction(self, instruction: Instruction, reply: str, with_history: bool = True) -> Piece:
         if self.template or any(instruction.record.get(name) for name in TEMPLATE_FIELDS):
             return self._rendered(self._template(), instruction.conversation(reply))
         text, spans = instruction.under_headings(reply, self.end)
         refuse_surrogates(text)
+        if with_history and not all(answer.strip() for _, answer in instruction.history):
+            self.notes.add(EMPTY_REPLY)
         return Piece(text, scored=spans if with_history else spans[-1:])
 
     def _pair(self, record: dict[str, Any]) -> list[Piece]:
@@ -164,6 +189,8 @@ class RecordReader:
 
     def _joined(self, record: dict[str, Any], prompt: str, completion: str) -> Piece:
         stop = self.template.stop if self.template and self.template.has_rendered(prompt) else ""
+        if not completion.replace(stop or self.end, "").strip():
+            self.notes.add(EMPTY_REPLY)
         if stop not in completion:
             completion += stop
         text = prompt + completion
@@ -187,6 +214,8 @@ class RecordReader:
             content = message["content"]
             if stop and message["role"] == "assistant" and isinstance(content, str) and content.rstrip().endswith(stop):
                 message["content"] = content.rstrip().removesuffix(stop)
+        if any(is_blank(conversation.messages[turn]) for turn in conversation.scored):
+            self.notes.add(EMPTY_REPLY)
         text, replies = template.apply(conversation)
         refuse_surrogates(text)
         self.stops.update(reply.stop for reply in replies if reply.stop)

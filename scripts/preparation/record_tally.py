@@ -19,6 +19,7 @@ class Tally:
         self.pairs, self.decided_by = pairs, "--pairs is given" if pairs else ""
         self.left_out: Counter[str] = Counter()
         self.passed_over: Counter[str] = Counter()
+        self.noted: Counter[str] = Counter()
         self.first_places: dict[str, str] = {}
         self.stops: set[str] = set()
         self.templates: dict[str, str] = {}
@@ -32,6 +33,9 @@ class Tally:
                 continue
             if outcome.passed_over:
                 self.passed_over[outcome.passed_over] += 1
+            for note in sorted(outcome.notes):
+                self.noted[note] += 1
+                self.first_places.setdefault(note, outcome.place)
             self.stops |= outcome.stops
             self.templates |= outcome.templates
             yield from outcome.parts
@@ -62,6 +66,10 @@ class Tally:
 
     def report(self) -> list[str]:
         notes = [f"note: {records(count)} also had {what}" for what, count in self.passed_over.items()]
+        notes += [
+            f"note: {records(count)} had {what} (first at {self.first_places[what]})"
+            for what, count in self.noted.items()
+        ]
         return notes + [
             f"left out {records(count)}: {cause} (first at {self.first_places[cause]})"
             for cause, count in self.left_out.most_common()

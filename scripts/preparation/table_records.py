@@ -86,7 +86,7 @@ class Columns:
 
     fields: Collection[str] = ()
     groups: Collection[Collection[str]] = ()
-    companions: Collection[str] = ()  # Read beside a group.
+    companions: Collection[str] = ()  # Read beside a field or a group.
 
     def has_group(self, names: Iterable[str]) -> bool:
         found = {name.strip(' "').lower() for name in names}
@@ -94,7 +94,7 @@ class Columns:
 
     def spelled(self, header: list[str]) -> list[str]:
         """The names that are read, in the letter case that they are read in."""
-        grouped = chain(*self.groups, self.companions) if self.has_group(header) else ()
+        grouped = chain(self.companions, *(self.groups if self.has_group(header) else ()))
         spellings = {name.lower(): name for name in (*RECORD_FLAGS, "system", "tools", *grouped, *self.fields)}
         return [spellings.get(name.strip().lower(), name) for name in header]
 
