@@ -4,7 +4,7 @@ import pickle
 from dataclasses import dataclass, field
 from itertools import islice
 
-from preparation.input_batches import Batch
+from preparation.input_batches import Batch, FileNote
 from preparation.input_errors import BadInputError, BadRecordError, UnwantedRecordError
 from preparation.pair_tokens import align_pair
 from preparation.record_pieces import RecordReader
@@ -22,6 +22,7 @@ class Outcome:
     is_pair: bool = False
     passed_over: str | None = None
     notes: set[str] = field(default_factory=set)
+    file_note: str | None = None
     stops: set[str] = field(default_factory=set)
     templates: dict[str, str] = field(default_factory=dict)
 
@@ -48,6 +49,8 @@ class BatchTokenizer:
     def _read(self, place: str, row: object) -> tuple[Outcome, list[Piece]]:
         if isinstance(row, Piece):
             return Outcome(place, is_record=False), [row] if row.text else []
+        if isinstance(row, FileNote):
+            return Outcome(place, is_record=False, file_note=row.text), []
         if isinstance(row, BadInputError):
             return Outcome(place, row), []
         try:

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -14,7 +15,15 @@ from typing import Any, TypeAlias
 
 from preparation.input_errors import BadInputError
 from preparation.json_records import Row, json_rows, looks_like_json
-from preparation.table_records import Columns, arrow_rows, csv_rows, import_pyarrow, parquet_rows, table_delimiter
+from preparation.table_records import (
+    Columns,
+    arrow_rows,
+    csv_rows,
+    import_pyarrow,
+    parquet_rows,
+    starts_with_header,
+    table_delimiter,
+)
 
 HEAD_BYTES = 1 << 16
 JSON_NAME = re.compile(r"\.(json|jsonl|ndjson|jsonlines|jl)(\.(\d+|gz|bz2|xz|zstd?|lz4))*$", re.IGNORECASE)
@@ -82,13 +91,41 @@ class Input:
             return csv_rows(self._text(), delimiter, columns, self.path)
         return None
 
+    def doubt(self, columns: Columns) -> str | None:
+        """Why a document of text may have been meant as records."""
+        if TABLE_NAME.search(self.path.name):
+            return "no header names the fields of a record; rename the columns, or see --text-field"
+        if starts_with_header(self.head.decode("utf-8-sig", "replace"), columns):
+            return "its first line looks like a table's header; name it *.tsv or *.csv to read each row as a record"
+        return None
+
     def _text(self) -> io.TextIOWrapper:
         # A byte that is not UTF-8 is the fault of one record, and is reported with it.
         return io.TextIOWrapper(self.stream, "utf-8-sig", "surrogateescape")
 
 
+def files_of(path: Path) -> list[Path]:
+    """The Arrow files of a folder that datasets' save_to_disk has written, in their order. Any other path is itself."""
+    try:
+        if (path / "dataset_dict.json").is_file():
+            splits = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
+            folders = ", ".join(str(path / split) for split in splits)
+            raise BadInputError(f"{path}: holds the splits of a data set; name the ones to read: {folders}")
+        if not ((path / "state.json").is_file() and any(path.glob("*.arrow"))):
+            return [path]
+        state = json.loads((path / "state.json").read_bytes())
+        files = [path / file["filename"] for file in state["_data_files"]]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise BadInputError(f"{path}: its list of files is damaged; name the .arrow files in it instead") from None
+    if state.get("_indices_data_files"):
+        raise BadInputError(f"{path}: uses only some rows of its files; save it again after flatten_indices()")
+    return files
+
+
 @contextmanager
 def open_input(path: Path) -> Iterator[Input]:
+    if path.is_dir():
+        raise BadInputError(f"{path}: is a folder; name the files in it, as in {path / '*'}")
     with path.open("rb") as stored:
         try:
             source: io.BufferedIOBase | None = stored

@@ -33,11 +33,19 @@ def looks_like_json(head: str) -> bool:
     return bool(ARRAY_START.match(head) or re.match(rf"\s*{OBJECT_START}", head) or 0 < len(lines) <= 2 * objects)
 
 
+def ends_early(error: json.JSONDecodeError) -> bool:
+    return error.pos == len(error.doc) or error.msg.startswith("Unterminated")
+
+
 def parse_line(line: str) -> object:
+    line = line.lstrip("\ufeff").rstrip(" \t\r\n")
     try:
-        return DECODER.decode(line.lstrip("\ufeff"))
+        return DECODER.decode(line)
     except json.JSONDecodeError as error:
-        return BadRecordError("is not JSON", f"{error.msg} at column {error.colno}; each line must be one JSON object")
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        if ends_early(error):
+            cause = f"the line is cut short: it ends at column {len(line)}, before the record is closed"
+        return BadRecordError("is not JSON", f"{cause}; each line must be one JSON object")
     except (ValueError, RecursionError) as error:
         return BadRecordError("is not JSON", str(error))
 
@@ -75,7 +83,8 @@ def spanning_rows(file: io.TextIOBase, path: Path) -> Iterator[Row]:
             if at == len(text) and not in_array:
                 return
             line += text.count("\n", at, error.pos)
-            cause = "the array is not closed" if at == len(text) else error.msg
+            cause = "the file is cut short: it ends inside a record" if ends_early(error) else error.msg
+            cause = "the array is not closed" if at == len(text) else cause
             raise BadInputError(f"{path}:{line}: is not JSON: {cause}") from None
         except (ValueError, RecursionError) as error:
             raise BadInputError(f"{path}:{line}: is not JSON: {error}") from None

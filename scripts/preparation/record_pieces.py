@@ -24,6 +24,7 @@ from preparation.instructions import (
     read_instruction,
 )
 from preparation.preference_pairs import SIDES, awaits_reply, is_pair, pair_record, read_conversations, split_texts
+from preparation.record_faults import refuse_by_origin, refuse_surrogates
 from preparation.stored_values import holds_messages, unpacked
 from preparation.table_records import Columns
 from preparation.text_tokens import Piece, text_pieces
@@ -45,15 +46,6 @@ class Reading:
     notes: set[str] = field(default_factory=set)  # Each completes "N records had".
     stops: set[str] = field(default_factory=set)
     templates: dict[str, str] = field(default_factory=dict)
-
-
-def refuse_surrogates(text: str) -> None:
-    """They stand for bytes that are not UTF-8, or come from JSON that spells half a pair. No tokenizer takes them."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        near = ascii(text[max(error.start - 20, 0) : error.start + 1])
-        raise BadRecordError("is not UTF-8", f"see the end of {near}; convert the file with iconv") from None
 
 
 def has_messages(record: dict[str, Any]) -> bool:
@@ -85,6 +77,13 @@ class RecordReader:
     def read(self, row: object) -> Reading:
         if not isinstance(row, dict):
             raise BadRecordError("is not a record", f"found a {type(row).__name__}; each must be one JSON object")
+        try:
+            return self._read(row)
+        except BadRecordError as error:
+            refuse_by_origin(row, error)
+            raise
+
+    def _read(self, row: dict[str, Any]) -> Reading:
         # Tables have nulls in the columns that a row does not use.
         record = {key: value for key, value in row.items() if value is not None}
         kind = self.kind or self._kind_of(row, record)

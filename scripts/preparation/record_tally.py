@@ -20,6 +20,7 @@ class Tally:
         self.left_out: Counter[str] = Counter()
         self.passed_over: Counter[str] = Counter()
         self.noted: Counter[str] = Counter()
+        self.file_notes: list[str] = []
         self.first_places: dict[str, str] = {}
         self.stops: set[str] = set()
         self.templates: dict[str, str] = {}
@@ -33,6 +34,8 @@ class Tally:
                 continue
             if outcome.passed_over:
                 self.passed_over[outcome.passed_over] += 1
+            if outcome.file_note:
+                self.file_notes.append(outcome.file_note)
             for note in sorted(outcome.notes):
                 self.noted[note] += 1
                 self.first_places.setdefault(note, outcome.place)
@@ -65,7 +68,8 @@ class Tally:
         return error.cause
 
     def report(self) -> list[str]:
-        notes = [f"note: {records(count)} also had {what}" for what, count in self.passed_over.items()]
+        notes = [f"note: {note}" for note in self.file_notes]
+        notes += [f"note: {records(count)} also had {what}" for what, count in self.passed_over.items()]
         notes += [
             f"note: {records(count)} had {what} (first at {self.first_places[what]})"
             for what, count in self.noted.items()

@@ -18,6 +18,8 @@ from preparation.json_records import Row, first_lines
 from preparation.training_flags import RECORD_FLAGS
 
 BATCH_ROWS = 256
+# Excel takes the delimiter from such a first line.
+DELIMITER_LINE = re.compile(r'"?sep=([^\r\n"])"?[ ,;]*(?:\r\n?|\n)', re.IGNORECASE)
 
 
 def import_pyarrow(path: Path, kind: str, module: str = "pyarrow") -> Any:
@@ -98,13 +100,35 @@ class Columns:
         spellings = {name.lower(): name for name in (*RECORD_FLAGS, "system", "tools", *grouped, *self.fields)}
         return [spellings.get(name.strip().lower(), name) for name in header]
 
+    def are_in(self, names: set[str]) -> bool:
+        return bool(names.intersection(map(str.lower, self.fields))) or self.has_group(names)
+
+
+def without_delimiter_line(head: str) -> tuple[str, str]:
+    """The rest of the head, and the delimiters that it may have."""
+    declared = DELIMITER_LINE.match(head)
+    return (head[declared.end() :], declared[1]) if declared else (head, ",\t;")
+
+
+def header_names(line: str, delimiters: str) -> tuple[str, set[str]]:
+    delimiter = max(delimiters, key=line.count)
+    return delimiter, {name.strip(' "').lower() for name in line.split(delimiter)}
+
+
+def starts_with_header(head: str, columns: Columns) -> bool:
+    """Whether a file that is not named as a table looks like one of records."""
+    head, delimiters = without_delimiter_line(head)
+    _, names = header_names(next(iter(first_lines(head)), ""), delimiters)
+    is_prose = any(len(name.split()) > 3 for name in names)
+    return len(names) > 1 and not is_prose and (columns.are_in(names) or len(CHAT_COLUMNS & names) > 1)
+
 
 def table_delimiter(head: str, columns: Columns, path: Path) -> str | None:
     """None if no header names the columns."""
+    head, delimiters = without_delimiter_line(head)
     for number, line in enumerate(first_lines(head)):
-        delimiter = max(",\t;", key=line.count)
-        names = {name.strip(' "').lower() for name in line.split(delimiter)}
-        if names.intersection(map(str.lower, columns.fields)) or columns.has_group(names):
+        delimiter, names = header_names(line, delimiters)
+        if columns.are_in(names):
             if number > 0 or re.match("[\r\n]", head):
                 raise BadInputError(f"{path}: the header must be the first line; to read it as text, name it *.txt")
             return delimiter
@@ -118,15 +142,17 @@ def table_delimiter(head: str, columns: Columns, path: Path) -> str | None:
 
 def csv_rows(file: io.TextIOBase, delimiter: str, columns: Columns, path: Path) -> Iterator[Row]:
     csv.field_size_limit(1 << 30)
-    header = file.readline()
+    header, first = file.readline(), 1
+    if DELIMITER_LINE.match(header):
+        header, first = file.readline(), 2
     # A space after a delimiter is part of the text, unless the header has them too.
     reader = csv.reader(
         chain([header], file), delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True
     )
-    line = 1
+    line = first
     try:
         names = columns.spelled(next(reader))
-        line = reader.line_num + 1
+        line = reader.line_num + first
         for cells in reader:
             filled = any(cell.strip() for cell in cells)
             if filled and (len(cells) < len(names) or any(cells[len(names) :])):
@@ -135,6 +161,6 @@ def csv_rows(file: io.TextIOBase, delimiter: str, columns: Columns, path: Path) 
             elif filled:
                 used = {name: cell for name, cell in zip(names, cells, strict=False) if cell}
                 yield f"{path}:{line}", dict.fromkeys(names) | used
-            line = reader.line_num + 1
+            line = reader.line_num + first
     except csv.Error as error:
         raise BadInputError(f"{path}:{line}: is not CSV: {error}") from None
