@@ -24,7 +24,7 @@ from harness import ROOT, checkpoint_path, tessera, write_deck
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 COMMAND = r"(?:\S*bin/)?(?:tessera|mpirun|srun|sbatch|make|python3 scripts/\S+|hf download) "
 TEXT = "Which queue has GPUs? Use boost.\n" * 400
-CHATS = (json.dumps({"prompt": "Which queue has GPUs?", "completion": "Use boost."}) + "\n") * 40
+CHATS = (json.dumps({"prompt": "Which queue has GPUs?", "completion": "Use boost."}) + "\n") * 600
 PAIRS = (json.dumps({"prompt": "Which queue has GPUs?", "chosen": "Use boost.", "rejected": "Use GPUs."}) + "\n") * 20
 
 TRAINING = {"train.steps": 9000, "train.batch_size": 16}

@@ -96,6 +96,19 @@ def test_a_new_model_gets_the_tokenizer_of_its_data(model_type, source):
     assert again(TEXT).input_ids == expected(TEXT).input_ids
 
 
+def test_a_tokenizer_that_outgrows_the_embedding_is_pointed_out():
+    write_model("source")
+    larger = load("source")
+    larger.add_tokens([f"<job{number}>" for number in range(330 - len(larger))])
+    larger.save_pretrained("larger")
+    write_tokens(Path("data.h5"), range(100))
+    command = ["train", "deck.ini", "model.init_from=source", "model.tokenizer=larger"]
+    assert "set model.vocab_size = 330" in tessera(*command, "model.extend=vocab_size", status=2).stderr
+    assert "has 330 tokens, and the model only 320" in tessera(*command, "run.directory=other").stderr
+    exported = train_and_export(*command[2:], "model.extend=vocab_size", "model.vocab_size=330")
+    assert len(exported) == transformers.AutoConfig.from_pretrained("out").vocab_size == 330
+
+
 @pytest.mark.parametrize("named_by", ["model_type", "tokenizer_class"])
 def test_a_class_that_only_config_json_gave_is_kept(named_by):
     write_model("source", "gpt2" if named_by == "model_type" else "llama").save_model("source")
