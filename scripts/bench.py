@@ -258,7 +258,7 @@ def parse_options() -> argparse.Namespace:
         "--contestants",
         nargs="+",
         choices=["tessera", *MODES, *CHAT_MODES, *EXTRAS],
-        help="default: all, but on cuda not ddp, ranks or launch. A model meets those that suit it. Tessera always runs",
+        help="default: all, but on cuda not ddp, ranks or launch. Each model meets those that suit it",
     )
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--steps", type=int, help="timed steps in a turn; the default suits the model")

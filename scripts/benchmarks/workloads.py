@@ -43,7 +43,7 @@ class Transformer:
 
 @dataclass(frozen=True)
 class ChatTune(Transformer):
-    """A fine-tune on chats of log-normal length. A step is counted in real tokens, and scaled to one without padding."""
+    """A fine-tune on chats of log-normal length. A step's time is scaled to one without padding."""
 
     lora_rank: int = 0  # On every projection of the blocks.
 

@@ -19,6 +19,7 @@ std::string as_json(int64_t step, const Assessment& result) {
   if (const auto accuracy = result.metric("accuracy")) text += fmt::format(R"(, "accuracy": {})", *accuracy);
   if (const auto margin = result.metric("margin")) text += fmt::format(R"(, "margin": {})", *margin);
   std::vector<std::string> losses;
+  losses.reserve(result.entry_losses.size());
   for (const std::optional<double> loss : result.entry_losses)
     losses.push_back(loss ? fmt::format("{}", *loss) : "null");
   if (!losses.empty()) text += fmt::format(R"(, "entry_losses": [{}])", fmt::join(losses, ", "));

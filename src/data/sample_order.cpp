@@ -3,6 +3,7 @@
 #include <cmath>
 #include <utility>
 
+#include "tessera/core/error.hpp"
 #include "tessera/core/random.hpp"
 #include "tessera/data/batches.hpp"
 
@@ -42,13 +43,14 @@ std::pair<size_t, int64_t> place_in_mixture(int64_t position, std::span<const Sa
   const auto units = [&](const SampleOrder::Part& part) { return std::llround(part.weight / largest * 0x1p40); };
   int64_t rest = 0;
   for (const SampleOrder::Part& part : parts) rest += units(part);
-  for (size_t index = 0;; rest -= units(parts[index++])) {
+  for (size_t index = 0; rest > 0; rest -= units(parts[index++])) {
     const auto taken = [&](int64_t count) {
       return static_cast<int64_t>((__int128_t{count} * units(parts[index]) + rest / 2) / rest);
     };
     if (taken(position + 1) > taken(position)) return {index, taken(position)};
     position -= taken(position);
   }
+  fail("no part of the mixture has a weight");
 }
 
 }  // namespace

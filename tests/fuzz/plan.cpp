@@ -39,10 +39,7 @@ void fuzz(std::string_view input) {
   static const PlanRequest request{deck, settings, deck.architecture(std::nullopt, ""), {.nodes = {0, 0, 0, 0}}};
   PlannedModel model;
   if (!accepts([&] { model = planner::read_plan(request, std::string(input), "fuzz.json"); })) return;
-  for (const JobProgram* programs : {&model.compiled.step(), &model.compiled.entry_points.at(entry::evaluate),
-                                     &model.compiled.entry_points.at(entry::sync_weights)}) {
-    verify(*programs);
-  }
+  for (const auto& [name, programs] : model.compiled.entry_points) verify(programs);
 }
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t room);

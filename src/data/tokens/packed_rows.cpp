@@ -129,7 +129,7 @@ std::vector<Range> PackedRows::documents_of(int64_t sample) const {
 }
 
 std::string PackedRows::summary() const {
-  const std::string text = fmt::format("{} packed rows of {} documents", samples(), totals_[documents]);
+  std::string text = fmt::format("{} packed rows of {} documents", samples(), totals_[documents]);
   if (totals_[lost_tokens] == 0) return text;
   return fmt::format(
       "{}; {} truncated to data.sequence_length + 1 = {} tokens{}, which leaves out {} tokens ({:.3g}%)", text,

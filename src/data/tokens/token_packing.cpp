@@ -112,7 +112,7 @@ std::string TokenPacking::describe_padding() const {
   if (document_samples_ == 0) return {};
   const double empty = 1 - static_cast<double>(lengths_.inputs) / static_cast<double>(lengths_.looked_at * length_);
   const double padding = empty * static_cast<double>(document_samples_) / static_cast<double>(samples_);
-  const std::string text = fmt::format("{:.0f}% of the samples is padding", 100 * padding);
+  std::string text = fmt::format("{:.0f}% of the samples is padding", 100 * padding);
   // A row holds only so many documents.
   const double gain = std::min(1 / (1 - padding), static_cast<double>(kernels::most_documents(length_)));
   if (gain < 1.05) return text;
