@@ -17,8 +17,8 @@ $(call fuzz_objects,$(FUZZ_GRAPH) $(FUZZ_PASSES)): FUZZ_LEVEL := -O0
 
 $(FUZZ)/deck: $(call fuzz_objects,$(FUZZ_GRAPH))
 $(FUZZ)/safetensors: $(call fuzz_objects,$(FUZZ_GRAPH) $(call fuzz_folders,storage storage/hdf5) \
-  $(patsubst %,src/hub/%.cpp,generation_ids model_files safetensors tokenizer_record tokenizer_settings vocabulary) \
-  src/data/samples/normalization_file.cpp)
+  $(patsubst %,src/hub/tokenizer/%.cpp,generation_ids tokenizer_record tokenizer_settings vocabulary) \
+  src/hub/model_files.cpp src/hub/safetensors.cpp src/data/samples/normalization_file.cpp)
 $(FUZZ)/tokens: $(call fuzz_objects,$(call fuzz_folders,storage storage/hdf5 data/tokens) src/data/data_split.cpp)
 $(FUZZ)/plan: $(call fuzz_objects,$(FUZZ_GRAPH) $(FUZZ_PASSES) src/planner/file/plan_reader.cpp)
 
