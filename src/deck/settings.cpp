@@ -218,7 +218,6 @@ double LoraSettings::scale() const {
 }
 
 LoraSettings lora_settings(const DeckValues& resolved) { return lora_of(Values(resolved)); }
-ModelSettings model_settings(const DeckValues& resolved) { return model_of(Values(resolved), "the checkpoint's deck"); }
 
 Settings Deck::settings(bool training) const {
   const Values values(written());

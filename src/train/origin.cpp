@@ -7,15 +7,17 @@ namespace tessera {
 namespace {
 
 Origin origin_in_files(const ModelSettings& model) {
-  const std::filesystem::path base = locate_pretrained(model).base;
-  Origin origin{.base = weakly_canonical(absolute(base)), .base_fingerprint = weights_fingerprint({.init_from = base})};
+  const auto [base, adapter] = locate_pretrained(model);
+  const std::string weights = weights_fingerprint(model);
+  Origin origin{.base = weakly_canonical(absolute(base)),
+                .base_fingerprint = adapter.empty() ? weights : weights_fingerprint({.init_from = base})};
   if (!is_directory(base)) {
     // The adapters of a LoRA run's checkpoint are trained further, on that run's base.
     const CheckpointHeader source = read_checkpoint_header(base);
     if (!source.base.empty()) origin = source.origin;
   }
   if (!model.extend.empty()) origin = {};
-  origin.weights = weights_fingerprint(model);
+  origin.weights = weights;
   return origin;
 }
 

@@ -72,7 +72,6 @@ class Deck {
 };
 
 Architecture architecture_of(const DeckValues& resolved, LayerKinds kinds);
-ModelSettings model_settings(const DeckValues& resolved);
 LoraSettings lora_settings(const DeckValues& resolved);
 
 // Whether two resolved decks agree on a key. Paths are compared in their lexically normal form.

@@ -46,6 +46,13 @@ void require_objective(const TokenReader& reader, const std::filesystem::path& f
   }
 }
 
+std::vector<uint8_t> mask_of(TokenStream& stream, int64_t first, int64_t count) {
+  std::vector<int64_t> tokens(count);
+  std::vector<uint8_t> scored(count);
+  stream.read(first, tokens, scored);
+  return scored;
+}
+
 }  // namespace
 
 TokenStream::TokenStream(std::span<const std::filesystem::path> files, const TokenRequest& request)
@@ -126,19 +133,11 @@ Range TokenStream::tokens_of(Range documents) {
 }
 
 bool TokenStream::has_scored_target(Range tokens) {
-  if (tokens.size() < 2) return false;
-  std::vector<int64_t> ids(tokens.size() - 1);
-  std::vector<uint8_t> scored(ids.size());
-  read(tokens.begin + 1, ids, scored);
-  return std::ranges::max(scored) != 0;
+  return tokens.size() >= 2 && std::ranges::max(mask_of(*this, tokens.begin + 1, tokens.size() - 1)) != 0;
 }
 
 bool TokenStream::is_text(int64_t start, int64_t length) {
-  if (!part_at(start).masked) return true;
-  std::vector<int64_t> tokens(std::min<int64_t>(length, 256));
-  std::vector<uint8_t> scored(tokens.size());
-  read(start + 1, tokens, scored);
-  return std::ranges::min(scored) != 0;
+  return !part_at(start).masked || std::ranges::min(mask_of(*this, start + 1, std::min<int64_t>(length, 256))) != 0;
 }
 
 void TokenStream::with(const Part& part, const std::function<void(const OpenPart&)>& work) {
