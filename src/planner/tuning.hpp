@@ -47,8 +47,8 @@ inline constexpr double gaps_of_pipeline = 2;
 inline constexpr double further_room = 0.04;
 // Other cuts are sought for a simulated plan that takes at most this times as long as the leader.
 inline constexpr double worth_cutting_again = 1.1;
-// With effort left at the end, the cuts next to those of the fastest plans of so many layouts are tried.
-inline constexpr int leaders_with_nearby_cuts = 6;
+// With effort left at the end, the cuts next to each layout's best are simulated, if those come this close.
+inline constexpr double worth_nearby_cuts = 1.2;
 // Cuts whose trial does not fit are moved again, up to so many times in all.
 inline constexpr int most_times_cut = 3;
 // Cuts move between any two of few stages, and between neighbours by several of a network's layers at once.
@@ -109,8 +109,12 @@ inline constexpr int64_t effort_of_trial = 500, effort_of_instruction = 1, effor
 inline constexpr int64_t effort_of_strategy_pair = 2, effort_of_budgeted_pair = 20;
 // The shares of it that listing candidates, the solver and moving cuts may take, while trials promise a gain.
 inline constexpr double share_of_listing = 0.33, share_of_solver = 0.15, share_of_cutting = 0.1;
+// If no plan has fitted by this share, the leanest one is lowered, to see whether any can.
+inline constexpr double share_before_leanest = 0.25;
 // Megatron's strategies have this share to themselves.
 inline constexpr double share_before_solver = 0.55;
+// From this share on, the leader's mesh is searched to its end before any other.
+inline constexpr double share_before_focus = 0.8;
 // Past the limit, so many plans are tried that differ from the leader in offloading nothing.
 inline constexpr int most_trials_without_offload = 3;
 // What a trial is expected to take for each call or collective, and the most that one may take once some plan fits.
@@ -122,6 +126,8 @@ inline constexpr int most_last_resorts = 4;
 inline constexpr int64_t effort_of_last_resorts = 4'000'000;
 // The solver may fit a model where Megatron's strategies miss by up to this factor.
 inline constexpr double reach_of_solver = 2;
+// To find the strategies that keep least, a byte is priced so high that time only breaks ties.
+inline constexpr double seconds_of_byte = 1e-7;
 // One that misses by no more than this is lowered again with larger chunks, which have less padding.
 inline constexpr double near_miss = 1.02;
 // Of the gap between such a plan and its estimate, this share is expected again with other numbers of data ranks.

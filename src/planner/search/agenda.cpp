@@ -19,8 +19,7 @@ double margin_of(const Merit& merit) {
 
 void Agenda::add(Kind kind, const Merit& bound, double expected, std::function<void()> work) {
   const Simplicity& own = bound.simplicity;
-  const int complexity = own.axes + (own.schedule > 1 ? 1 : 0) + (own.offloads ? 1 : 0) + (own.oversized ? 4 : 0) +
-                         (own.uses_spare ? 8 : 0);
+  const int complexity = own.axes + (own.schedule > 1 ? 1 : 0) + (own.offloads ? 1 : 0) + (own.oversized ? 4 : 0);
   std::vector<Work>& heap = heaps_.at(kind);
   heap.push_back({expected * bound.handicap * std::pow(tuning::delay_of_complexity, complexity), added_++, bound,
                   std::move(work)});
@@ -28,6 +27,7 @@ void Agenda::add(Kind kind, const Merit& bound, double expected, std::function<v
 }
 
 bool Agenda::may_matter(const Merit& bound) const {
+  if (focus_ && bound.mesh != *focus_) return false;
   if (!choice_) return true;
   const Merit& chosen = merits_[*choice_];
   if (margin_of(bound) < chosen.seconds) return true;
@@ -91,6 +91,11 @@ bool Agenda::advance_anyway(Kind kind) {
   if (heaps_.at(kind).empty()) return false;
   run_next(kind);
   return true;
+}
+
+void Agenda::focus(std::optional<std::pair<int, int>> mesh) {
+  focus_ = mesh;
+  reopen();
 }
 
 void Agenda::reopen() {

@@ -5,13 +5,13 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <utility>
 #include <vector>
 
 namespace tessera::planner {
 
 // Less is simpler, and an earlier field outweighs all later ones.
 struct Simplicity {
-  bool uses_spare = false;  // Of the budget.
   int axes = 0;             // With several ranks.
   bool offloads = false;
   int schedule = 0, virtual_stages = 1;
@@ -26,6 +26,7 @@ struct Merit {
   double seconds = 0;
   Simplicity simplicity;
   double handicap = 1;
+  std::pair<int, int> mesh{};  // Its data and tensor ranks.
 };
 
 // The work that a search has left, and the plans that it has simulated. Work is passed over only while its bound shows
@@ -42,6 +43,10 @@ class Agenda {
   void dive();
   // Does work of this kind even though it cannot matter. False if there is none.
   bool advance_anyway(Kind kind);
+  // While it has a mesh, work on all others waits.
+  void focus(std::optional<std::pair<int, int>> mesh);
+  bool is_focused() const { return focus_.has_value(); }
+  bool may_matter(const Merit& bound) const;
   bool has_work(Kind kind);
   // Of the next work of this kind; infinite if there is none.
   double expected(Kind kind);
@@ -64,7 +69,6 @@ class Agenda {
     }
   };
 
-  bool may_matter(const Merit& bound) const;
   void choose();
   void reopen();
   void run_next(Kind kind);
@@ -73,6 +77,7 @@ class Agenda {
   int64_t added_ = 0;
   std::vector<Merit> merits_;
   std::optional<int> choice_;
+  std::optional<std::pair<int, int>> focus_;
   double slowest_allowed_ = 0;
 };
 

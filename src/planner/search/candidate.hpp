@@ -22,7 +22,6 @@ struct Recipe {
 // A plan that has been estimated.
 struct Candidate {
   std::shared_ptr<ParallelLayout> layout;
-  Fill fill{};
   Recipe recipe;
   Amounts amounts;
   Estimate estimate;
@@ -49,7 +48,7 @@ std::vector<Alternative> list_alternatives(const Candidate& winner, const std::d
 inline constexpr size_t runners_up_on_same_mesh = 3, runners_up_on_other_meshes = 5;
 
 // The plan that needs least memory, or the first that is found to fit.
-PlannedModel leanest_plan(Catalogue& catalogue, const std::vector<Plan>& configs);
+PlannedModel leanest_plan(Catalogue& catalogue, const std::vector<Plan>& configs, Fill fill);
 // A sentence on the fewest ranks, each with as much memory, on which the model fits.
 std::string advise_on_ranks(Catalogue& catalogue);
 

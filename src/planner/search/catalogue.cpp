@@ -4,7 +4,6 @@
 #include <bit>
 #include <cmath>
 
-#include "../cost/graph_prices.hpp"
 #include "../tuning.hpp"
 #include "tessera/pipeline/stages.hpp"
 
@@ -114,22 +113,42 @@ std::vector<PricedModel*> Catalogue::regular(const Plan& config, int64_t microba
   return models;
 }
 
+CostGraph Catalogue::cost_graph(GraphPrices& prices, const Plan& plan) {
+  CostGraph costs =
+      prices.cost_graph(plan.microbatches, std::min<double>(plan.microbatches, (plan.mesh.pipeline + 1) / 2.0));
+  effort += 2 * tuning::effort_of_node * std::ssize(prices.graph().nodes) +
+            tuning::effort_of_strategy_pair * costs.option_pairs();
+  return costs;
+}
+
+std::vector<PricedModel*> Catalogue::solved_for_memory(const Plan& config, int64_t microbatch_size) {
+  const Plan plan = sized(config, microbatch_size);
+  GraphPrices prices(graph_for(request, plan), plan.mesh, plan.target, rates, optimizer_.get());
+  CostGraph costs = cost_graph(prices, plan);
+  std::vector<PricedModel*> known = regular(config, microbatch_size), found;
+  // The solver sees what is kept, but not what a collective gathers for a moment. The fastest strategies gather least.
+  for (const bool lean : {false, true}) {
+    for (std::vector<CostGraph::Option>& options : costs.vertices) {
+      for (CostGraph::Option& option : options) option.seconds += lean ? option.bytes * tuning::seconds_of_byte : 0;
+    }
+    std::vector<Strategy> strategies = prices.strategies_for(fastest_choice(costs, std::nullopt).value());
+    if (std::ranges::count(known, strategies, &PricedModel::strategies) == 0)
+      found.push_back(known.emplace_back(add_model(prices.graph(), plan, std::move(strategies), Sharder::solver)));
+  }
+  return found;
+}
+
 std::vector<PricedModel*> Catalogue::solved(const Plan& config, int64_t microbatch_size) {
   const Plan plan = sized(config, microbatch_size);
   GraphPrices prices(graph_for(request, plan), plan.mesh, plan.target, rates, optimizer_.get());
-  const int ranks = plan.mesh.pipeline;
-  const CostGraph costs = prices.cost_graph(plan.microbatches, std::min<double>(plan.microbatches, (ranks + 1) / 2.0));
-  int64_t pairs = 0;
-  for (const auto& [ends, table] : costs.edges()) pairs += std::ssize(table) * std::ssize(table.front());
-  effort += 2 * tuning::effort_of_node * std::ssize(prices.graph().nodes) + tuning::effort_of_strategy_pair * pairs;
-
+  const CostGraph costs = cost_graph(prices, plan);
   std::vector<PricedModel*> known = regular(config, microbatch_size), found;
-  const double room = static_cast<double>(budget(config, Sharder::solver, Fill::usual).device_bytes()) * ranks;
+  const double room = static_cast<double>(budget(config, Sharder::solver, Fill::usual).device_bytes()) * plan.mesh.pipeline;
   // Solves without the budget first, since offload and recomputation may make room for the fastest strategies.
   for (const std::optional<double> limit : {std::optional<double>(), std::optional(room)}) {
     const std::optional<CostGraph::Choice> choice = fastest_choice(costs, limit);
     if (!choice) break;
-    if (limit) effort += tuning::effort_of_budgeted_pair * pairs;
+    if (limit) effort += tuning::effort_of_budgeted_pair * costs.option_pairs();
     std::vector<Strategy> strategies = prices.strategies_for(*choice);
     // A tensor axis that only splits samples is a data axis, which another mesh has unless the deck rules that out.
     const ParallelSettings& pins = request.settings.parallel;

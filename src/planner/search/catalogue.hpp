@@ -6,6 +6,7 @@
 #include <tuple>
 #include <vector>
 
+#include "../cost/graph_prices.hpp"
 #include "../cost/layout.hpp"
 #include "parallel_configs.hpp"
 
@@ -35,6 +36,8 @@ class Catalogue {
   std::vector<PricedModel*> regular(const Plan& config, int64_t microbatch_size);
   // With the solver's, where those differ.
   std::vector<PricedModel*> solved(const Plan& config, int64_t microbatch_size);
+  // With the fastest strategies and with those that keep least, where those differ.
+  std::vector<PricedModel*> solved_for_memory(const Plan& config, int64_t microbatch_size);
   // With the tensor axis split as in a solution for another mesh or microbatch size. Null if that cannot be done.
   PricedModel* ported(const PricedModel& solution, const Plan& config, int64_t microbatch_size);
   // What the kernels of one sample take at best, on one device.
@@ -52,6 +55,7 @@ class Catalogue {
   const MeshLinks& links(const Mesh& mesh);
   Plan sized(const Plan& config, int64_t microbatch_size) const;
   PricedModel* add_model(const Graph& graph, Plan plan, std::vector<Strategy> strategies, Sharder sharder);
+  CostGraph cost_graph(GraphPrices& prices, const Plan& plan);
   const std::vector<int>& cuts(const Plan& plan, PricedModel& model, const StageRanks& holders);
   int64_t chunk_bytes(const Plan& plan, const PricedModel& model);
 

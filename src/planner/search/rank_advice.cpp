@@ -16,23 +16,20 @@ constexpr int64_t most_ranks = 4096;
 
 class LeanSearch {
  public:
-  explicit LeanSearch(Catalogue& catalogue) : catalogue_(catalogue) {}
+  LeanSearch(Catalogue& catalogue, Fill fill) : catalogue_(catalogue), fill_(fill) {}
 
-  double least_fullness = 0;  // Of the last run's regular layouts.
-
-  // It asks the solver too, until the effort has reached `solver_effort`.
-  std::optional<PlannedModel> run(const std::vector<Plan>& configs, bool always, int64_t solver_effort = 0) {
+  std::optional<PlannedModel> run(const std::vector<Plan>& configs, bool always) {
     std::vector<Lean> list;
     for (const Plan& config : configs) {
       for (PricedModel* model : catalogue_.regular(config, catalogue_.microbatch_sizes(config).back()))
         list.push_back(leanest(catalogue_.layout(config, *model, true)));
     }
     std::ranges::stable_sort(list, {}, &Lean::fullness);
-    least_fullness = list.empty() ? INFINITY : list.front().fullness;
-    for (size_t index = 0, regular = list.size(); index < regular && catalogue_.effort < solver_effort; ++index) {
+    for (size_t index = 0, regular = list.size(); index < regular; ++index) {
       const ParallelLayout& layout = *list[index].candidate.layout;
-      if (layout.model().sharder != Sharder::megatron || layout.plan().mesh.wide_axes() == 0) continue;
-      for (PricedModel* model : catalogue_.solved(layout.plan(), layout.plan().microbatch_size))
+      if (layout.model().sharder != Sharder::megatron) continue;
+      if (!always && list[index].fullness > tuning::reach_of_solver) break;
+      for (PricedModel* model : solutions(layout.plan()))
         list.push_back(leanest(catalogue_.layout(layout.plan(), *model, true)));
     }
     std::ranges::stable_sort(list, {}, &Lean::fullness);
@@ -67,8 +64,20 @@ class LeanSearch {
     double fullness = 0, mean = 0;
   };
 
+  // Activations are split by the tensor axis alone, so one solution serves every mesh with that axis.
+  std::vector<PricedModel*> solutions(const Plan& plan) {
+    const int tensor = plan.mesh.tensor();
+    if (tensor == 1 || !uses_solver(catalogue_.request.settings.parallel)) return {};
+    if (!solutions_.contains(tensor)) solutions_[tensor] = catalogue_.solved_for_memory(plan, plan.microbatch_size);
+    std::vector<PricedModel*> models;
+    for (const PricedModel* solution : solutions_[tensor]) {
+      if (PricedModel* model = catalogue_.ported(*solution, plan, plan.microbatch_size)) models.push_back(model);
+    }
+    return models;
+  }
+
   Budget budget_of(const ParallelLayout& layout) const {
-    return catalogue_.budget(layout.plan(), layout.model().sharder, Fill::whole);
+    return catalogue_.budget(layout.plan(), layout.model().sharder, fill_);
   }
   static std::tuple<int, int, Sharder> kind_of(const ParallelLayout& layout) {
     return {layout.plan().mesh.pipeline, layout.plan().mesh.tensor(), layout.model().sharder};
@@ -83,7 +92,7 @@ class LeanSearch {
   }
 
   Lean leanest(ParallelLayout layout) {
-    Lean lean{{std::make_shared<ParallelLayout>(std::move(layout)), Fill::whole}};
+    Lean lean{{std::make_shared<ParallelLayout>(std::move(layout))}};
     Candidate& own = lean.candidate;
     const Budget budget = budget_of(*own.layout);
     own.recipe = {catalogue_.placements(budget).back(), Recipe::leanest};
@@ -114,23 +123,19 @@ class LeanSearch {
   }
 
   Catalogue& catalogue_;
+  Fill fill_;
+  std::map<int, std::vector<PricedModel*>> solutions_;    // By tensor ranks.
   int64_t lowered_ = 0;                                   // In effort.
   std::map<std::tuple<int, int, Sharder>, double> gaps_;  // As shares of the budget.
 };
 
-int64_t solver_effort(const Catalogue& catalogue) {
-  const bool allowed = uses_solver(catalogue.request.settings.parallel);
-  return allowed ? catalogue.effort + std::llround(tuning::share_of_solver * static_cast<double>(catalogue.most_effort))
-                 : 0;
-}
-
 }  // namespace
 
-PlannedModel leanest_plan(Catalogue& catalogue, const std::vector<Plan>& configs) {
+PlannedModel leanest_plan(Catalogue& catalogue, const std::vector<Plan>& configs, Fill fill) {
   std::vector<Plan> plainest = configs;
   const auto axes = [](const Plan& config) { return std::pair(config.mesh.data(), config.mesh.tensor()); };
   plainest.erase(std::ranges::unique(plainest, {}, axes).begin(), plainest.end());
-  return LeanSearch(catalogue).run(plainest, true, solver_effort(catalogue)).value();
+  return LeanSearch(catalogue, fill).run(plainest, true).value();
 }
 
 // Divisibility can rule out any count, so each is tried in turn: any within a node, and then whole nodes.
@@ -141,9 +146,8 @@ std::string advise_on_ranks(Catalogue& catalogue) {
   const int64_t ranks = request.resources.ranks(), most = std::max(most_ranks, 4 * ranks);
   const int64_t unit = int64_t{pins.pipeline.value_or(1)} * pins.data.value_or(1) * pins.tensor.value_or(1);
   const int node_ranks = catalogue.node_ranks();
-  LeanSearch search(catalogue);
+  LeanSearch search(catalogue, Fill::whole);
   std::optional<int64_t> fewest;
-  std::vector<std::vector<Plan>> near_misses;
   for (int64_t count = ranks + unit; count <= most && !fewest; count += unit) {
     if (count > node_ranks && count % node_ranks != 0) continue;
     std::vector<Plan> configs;
@@ -154,13 +158,6 @@ std::string advise_on_ranks(Catalogue& catalogue) {
     }
     for (Plan& config : configs) config.cluster.node_devices = static_cast<int>(std::min<int64_t>(node_ranks, count));
     if (search.run(configs, false)) fewest = count;
-    if (!fewest && search.least_fullness <= tuning::reach_of_solver) near_misses.push_back(std::move(configs));
-  }
-  const int64_t limit = solver_effort(catalogue);
-  for (auto configs = near_misses.begin(); configs != near_misses.end() && catalogue.effort < limit; ++configs) {
-    if (!search.run(*configs, false, limit)) continue;
-    fewest = configs->front().mesh.ranks();
-    break;
   }
   if (!fewest) return fmt::format("More ranks would not be enough, up to {}", most);
   const bool shared = request.resources.target.kind == DeviceKind::cpu;

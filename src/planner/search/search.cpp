@@ -21,11 +21,11 @@ using lowering::Backward;
 
 class Search {
  public:
-  Search(Catalogue& catalogue, const std::vector<Plan>& configs, Fill fullest)
+  Search(Catalogue& catalogue, const std::vector<Plan>& configs, Fill fill)
       : catalogue_(catalogue),
         request_(catalogue.request),
         backward_(request_.training ? Backward::whole : Backward::none),
-        trials_(catalogue, agenda_, fullest) {
+        trials_(catalogue, agenda_, fill) {
     for (const Plan& config : configs) {
       MeshSearch& mesh = meshes_[{-config.mesh.data(), config.mesh.pipeline}];
       for (const int64_t size : catalogue.microbatch_sizes(config)) mesh.configs[size].push_back(&config);
@@ -39,13 +39,19 @@ class Search {
     for (auto& [sizes, mesh] : meshes_) open_mesh(mesh);
   }
 
+  // Whether a plan that fits turns up early. `run` goes on from there.
+  bool finds_one_soon() {
+    while (!agenda_.choice() && share_spent() < tuning::share_before_leanest && advance()) {
+    }
+    return agenda_.choice().has_value();
+  }
+
   std::optional<PlannedModel> run() {
     for (search(); agenda_.choice(); search()) {
       Candidate& winner = *trials_.simulated()[*agenda_.choice()];
       const Sharder sharder = winner.layout->model().sharder;
       PlannedModel model = catalogue_.lower(winner.plan(), sharder, Entries::all);
-      if (!trials_.budget_of(*winner.layout, winner.fill)
-               .allows(model.compiled)) {  // Evaluation may need a little more.
+      if (!trials_.budget_of(*winner.layout).allows(model.compiled)) {  // Evaluation may need a little more.
         winner.fits = false;
         agenda_.withdraw(*agenda_.choice());
         continue;
@@ -79,51 +85,79 @@ class Search {
 
   // Layers are unequal, so bounds that share them out evenly are looser for deeper pipelines.
   double delay_of(const Plan& config) const {
-    const double depth = static_cast<double>(config.mesh.pipeline - 1) / catalogue_.outline.sections;
+    const double depth = (config.mesh.pipeline - 1) * std::sqrt(config.virtual_stages.value_or(1)) / catalogue_.outline.sections;
     return trials_.pinned_delay() * (1 + (layered_ ? tuning::delay_of_depth * depth : 0));
   }
 
+  double share_spent() const {
+    return static_cast<double>(catalogue_.effort) / static_cast<double>(catalogue_.most_effort);
+  }
+
+  // False if nothing is left to do.
+  bool advance_to(double share) {
+    while (share_spent() < share) {
+      if (!advance()) return false;
+    }
+    return true;
+  }
+
   void search() {
+    if (!advance_to(tuning::share_before_focus)) return;
+    // Other schedules and microbatches on the best mesh are the likeliest gain, and what an expert would try.
+    if (agenda_.choice()) {
+      const auto shared = std::exchange(efforts_, {});
+      agenda_.focus(agenda_.merit(*agenda_.choice()).mesh);
+      advance_to(1);
+      agenda_.focus(std::nullopt);
+      efforts_ = shared;
+    }
+    if (!advance_to(1)) return;
+    for (int tries = 0; tries < tuning::most_trials_without_offload && trials_.try_without_offload();) ++tries;
+  }
+
+  // False if nothing is left to do.
+  bool advance() {
+    if (share_spent() >= next_dive_ && agenda_.expected(Agenda::listing) < tuning::reach_of_dive * leading_seconds()) {
+      agenda_.dive();
+      next_dive_ = share_spent() + 1.0 / tuning::most_dives;
+    }
+    const int64_t before = catalogue_.effort;
+    const std::optional<Agenda::Kind> kind = agenda_.advance(allowed_work());
+    if (!kind) return !agenda_.is_focused() && trials_.add_nearby_cuts();
+    efforts_.at(*kind) += catalogue_.effort - before;
+    report_progress();
+    return true;
+  }
+
+  // Shares the effort out among the kinds of work.
+  std::array<bool, Agenda::kind_count> allowed_work() {
     const auto spent = [&](Agenda::Kind kind) {
       return static_cast<double>(efforts_.at(kind)) /
              static_cast<double>(std::min(catalogue_.most_effort, tuning::most_effort));
     };
-    const int64_t between_dives = catalogue_.most_effort / tuning::most_dives;
-    for (int64_t next_dive = between_dives; catalogue_.effort < catalogue_.most_effort;) {
-      if (catalogue_.effort >= next_dive &&
-          agenda_.expected(Agenda::listing) < tuning::reach_of_dive * leading_seconds()) {
-        agenda_.dive();
-        next_dive = catalogue_.effort + between_dives;
-      }
-      const bool found = agenda_.choice().has_value();
-      std::array allowed = {spent(Agenda::listing) < tuning::share_of_listing * (found ? 1 : 2),
-                            spent(Agenda::solving) < tuning::share_of_solver,
-                            spent(Agenda::cutting) < tuning::share_of_cutting, true};
-      const double leader = leading_seconds();
-      for (const Agenda::Kind kind : {Agenda::listing, Agenda::solving, Agenda::cutting}) {
-        const double reach = kind == Agenda::solving ? tuning::reach_of_solver_in_time : 1;
-        if (!allowed.at(kind) && agenda_.expected(Agenda::trial) >= leader)
-          allowed.at(kind) = agenda_.expected(kind) < reach * leader;
-      }
-      // The solver's bounds are loose, so it would take all the effort if no plan of Megatron's were known first.
-      if (static_cast<double>(catalogue_.effort) <
-          tuning::share_before_solver * static_cast<double>(catalogue_.most_effort)) {
-        const auto goes_on = [&](Agenda::Kind kind) { return allowed.at(kind) && agenda_.has_work(kind); };
-        if (efforts_.at(Agenda::solving) == 0 && (goes_on(Agenda::listing) || goes_on(Agenda::trial)))
-          allowed.at(Agenda::solving) = false;
-      }
-      // The better the plans that are known, the more can be passed over.
-      if (spent(Agenda::trial) * (found ? 2 : 1) <= spent(Agenda::listing) &&
-          agenda_.expected(Agenda::trial) < tuning::reach_of_early_trial * agenda_.expected(Agenda::listing))
-        allowed = {false, false, false, true};
-      const int64_t before = catalogue_.effort;
-      const std::optional<Agenda::Kind> kind = agenda_.advance(allowed);
-      if (!kind && trials_.add_nearby_cuts()) continue;
-      if (!kind) return;
-      efforts_.at(*kind) += catalogue_.effort - before;
-      report_progress();
+    const bool found = agenda_.choice().has_value();
+    // The better the plans that are known, the more can be passed over.
+    if (spent(Agenda::trial) * (found ? 2 : 1) <= spent(Agenda::listing) &&
+        agenda_.expected(Agenda::trial) < tuning::reach_of_early_trial * agenda_.expected(Agenda::listing))
+      return {false, false, false, true};
+    std::array allowed = {spent(Agenda::listing) < tuning::share_of_listing * (found ? 1 : 2),
+                          spent(Agenda::solving) < tuning::share_of_solver,
+                          spent(Agenda::cutting) < tuning::share_of_cutting, true};
+    const double leader = leading_seconds();
+    for (const Agenda::Kind kind : {Agenda::listing, Agenda::solving, Agenda::cutting}) {
+      const double reach = kind == Agenda::solving ? tuning::reach_of_solver_in_time : 1;
+      if (!allowed.at(kind) && agenda_.expected(Agenda::trial) >= leader)
+        allowed.at(kind) = agenda_.expected(kind) < reach * leader;
     }
-    for (int tries = 0; tries < tuning::most_trials_without_offload && trials_.try_without_offload();) ++tries;
+    // What moving cuts promises is the least certain.
+    if (spent(Agenda::cutting) >= tuning::share_of_cutting && agenda_.expected(Agenda::listing) < leader)
+      allowed.at(Agenda::cutting) = false;
+    // The solver's bounds are loose, so it would take all the effort if no plan of Megatron's were known first.
+    const auto goes_on = [&](Agenda::Kind kind) { return allowed.at(kind) && agenda_.has_work(kind); };
+    if (share_spent() < tuning::share_before_solver && efforts_.at(Agenda::solving) == 0 &&
+        (goes_on(Agenda::listing) || goes_on(Agenda::trial)))
+      allowed.at(Agenda::solving) = false;
+    return allowed;
   }
 
   void report_progress() {
@@ -273,7 +307,7 @@ class Search {
     trials_.add_layout(plainest);
     // On one pipeline rank, stages serve only to fetch state less often.
     if (plan.mesh.pipeline == 1 && configs.size() > 1 &&
-        (plan.microbatches == 1 || trials_.has_room(*plainest, Fill::usual)))
+        (plan.microbatches == 1 || trials_.has_room(*plainest)))
       return;
     for (const Plan* config : std::span(configs).subspan(1)) {
       const int stages = config->virtual_stages.value_or(1);
@@ -301,6 +335,7 @@ class Search {
   Agenda agenda_;
   Trials trials_;
   std::array<int64_t, Agenda::kind_count> efforts_{};
+  double next_dive_ = 1.0 / tuning::most_dives;  // A share of the effort.
   std::set<std::string> ported_;
   Stopwatch since_report_;
 };
@@ -310,17 +345,31 @@ class Search {
 PlannedModel search_plans(const PlanRequest& request, const std::vector<Plan>& configs, const Cluster& rates,
                           std::optional<int64_t> library_bytes) {
   Catalogue catalogue(request, rates, library_bytes);
-  if (std::optional<PlannedModel> best = Search(catalogue, configs, Fill::usual).run()) return std::move(*best);
-  PlannedModel model = leanest_plan(catalogue, configs);
-  const Budget budget(request, model.library_bytes, Fill::whole);
-  if (!budget.allows(model.compiled)) refuse("{}\n{}", budget.objection(model), advise_on_ranks(catalogue));
-  // The leanest plan ignores speed, so it is the answer only if a search that may fill the device finds no better.
-  catalogue.effort = catalogue.most_effort / 2;
-  std::optional<PlannedModel> fuller = Search(catalogue, configs, Fill::whole).run();
-  if (fuller && fuller->step_seconds <= predict(request, rates, model)) return std::move(*fuller);
-  predict(request, rates, model);
-  model.search_complete = false;
-  return model;
+  const auto fits = [&](const PlannedModel& model, Fill fill) {
+    return Budget(request, model.library_bytes, fill).allows(model.compiled);
+  };
+  std::optional<Search> search(std::in_place, catalogue, configs, Fill::usual);
+  if (search->finds_one_soon()) {
+    if (std::optional<PlannedModel> best = search->run()) return std::move(*best);
+  }
+  // The leanest plan shows whether the budget's spare share is needed.
+  const int64_t spent = catalogue.effort;
+  PlannedModel leanest = leanest_plan(catalogue, configs, Fill::usual);
+  const bool needs_spare = !fits(leanest, Fill::usual);
+  catalogue.effort = needs_spare ? 0 : spent;
+  if (needs_spare) search.emplace(catalogue, configs, Fill::whole);
+  std::optional<PlannedModel> best = search->run();
+  if (!best && !fits(leanest, Fill::whole)) leanest = leanest_plan(catalogue, configs, Fill::whole);
+  if (!fits(leanest, Fill::whole)) {
+    if (best) return std::move(*best);
+    refuse("{}\n{}", Budget(request, leanest.library_bytes, Fill::whole).objection(leanest),
+           advise_on_ranks(catalogue));
+  }
+  // It ignores speed, so it is the answer only if the search found no better.
+  predict(request, rates, leanest);
+  leanest.search_complete = false;
+  return best && best->step_seconds <= leanest.step_seconds * tuning::simplicity_margin ? std::move(*best)
+                                                                                        : std::move(leanest);
 }
 
 }  // namespace tessera::planner

@@ -127,6 +127,12 @@ void CostGraph::connect(int first, int second, const Table& seconds) {
   }
 }
 
+int64_t CostGraph::option_pairs() const {
+  int64_t pairs = 0;
+  for (const auto& [ends, table] : edges_) pairs += std::ssize(table) * std::ssize(table.front());
+  return pairs;
+}
+
 CostGraph::Option CostGraph::total(const Choice& choice) const {
   Option sum;
   for (size_t vertex = 0; vertex < vertices.size(); ++vertex) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <utility>
@@ -24,6 +25,7 @@ class CostGraph {
   const std::map<std::pair<int, int>, Table>& edges() const { return edges_; }
 
   Option total(const Choice& choice) const;
+  int64_t option_pairs() const;
 
  private:
   std::map<std::pair<int, int>, Table> edges_;

@@ -79,6 +79,7 @@ void check_job(uint64_t seed, bool at_scale, int tries) {
     REQUIRE(automatic.refusal.starts_with("the model does not fit"));
     check_advice(job, automatic.refusal);
   }
+  std::optional<RandomJob::Outcome> uncapped;
   for (int attempt = 0; attempt < tries; ++attempt) {
     const std::string pins = random_pins(job, automatic.model);
     const RandomJob::Outcome pinned = job.plan(pins);
@@ -88,9 +89,14 @@ void check_job(uint64_t seed, bool at_scale, int tries) {
                                      own.model->search_complete)
                        : "";
     };
-    CAPTURE(pins, lines(automatic), lines(pinned));
-    CHECK(automatic.model.has_value());
-    if (automatic.model) CHECK(pinned.model->step_seconds >= 0.97 * automatic.model->step_seconds);
+    // Pins may leave no choice but to use the share that automatic placement keeps spare, which is more memory.
+    const bool has_more =
+        automatic.model && pinned.model->compiled.device_bytes > automatic.model->plan.placement.device_bytes;
+    if (has_more && !uncapped) uncapped = job.plan("memory.steady_cuda_cap_ratio=1");
+    const RandomJob::Outcome& rival = has_more ? *uncapped : automatic;
+    CAPTURE(pins, has_more, lines(rival), lines(pinned));
+    CHECK(rival.model.has_value());
+    if (rival.model) CHECK(pinned.model->step_seconds >= 0.97 * rival.model->step_seconds);
   }
 }
 
