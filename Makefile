@@ -20,9 +20,13 @@ LAUNCHER ?= $(shell command -v ccache)
 # $(shell) does not see exported variables before make 4.4.
 pkg_config = $(shell PATH="$(PATH)" PKG_CONFIG_PATH="$(PKG_CONFIG_PATH)" pkg-config $(1) 2>/dev/null)
 first_package = $(firstword $(foreach name,$(1),$(if $(call pkg_config,--modversion $(name)),$(name))))
-MPI ?= ompi-c
-# A module's HDF5 comes before Debian's, whose plain `hdf5` may be the serial one.
-HDF5 ?= $(if $(wildcard $(addsuffix /hdf5.pc,$(subst :, ,$(PKG_CONFIG_PATH)))),hdf5,hdf5-openmpi hdf5)
+# MPI is that of the mpicc on the path, unless MPI gives its name in pkg-config.
+MPICC ?= mpicc
+MPI_COMMAND := $(if $(MPI),,$(shell PATH="$(PATH)" $(MPICC) -show 2>/dev/null))
+MPI_FLAGS := $(wordlist 2,$(words $(MPI_COMMAND)),$(MPI_COMMAND))
+# A module's HDF5 comes before Debian's, whose plain `hdf5` may be built for another MPI.
+HDF5 ?= $(if $(wildcard $(addsuffix /hdf5.pc,$(subst :, ,$(PKG_CONFIG_PATH)))),hdf5,hdf5-serial \
+  $(if $(findstring mpich,$(MPI) $(MPI_FLAGS)),hdf5-mpich,hdf5-openmpi) hdf5)
 # Sites often build these two without a pkg-config file. They are then left to the compiler's search paths.
 MPI_PACKAGE := $(call first_package,$(MPI))
 HDF5_PACKAGE := $(call first_package,$(HDF5))
@@ -35,13 +39,13 @@ endif
 CXXFLAGS ?= -O2
 WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers $(if $(WERROR),-Werror)
 # Without the second, fmt 12 leaves fmt::format out of <fmt/core.h>.
-DEFINES := -DOMPI_SKIP_MPICXX -DFMT_DEPRECATED_HEAVY_CORE
-INCLUDES := -Iinclude $(DEFINES) $(patsubst -I%,-isystem %,$(call pkg_config,--cflags $(PACKAGES)))
+DEFINES := -DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX -DFMT_DEPRECATED_HEAVY_CORE
+INCLUDES := -Iinclude $(DEFINES) $(patsubst -I%,-isystem %,$(filter -I%,$(MPI_FLAGS)) $(call pkg_config,--cflags $(PACKAGES)))
 # OWN_FLAGS is for some objects only. Unlike additions to CXXFLAGS, it survives a CXXFLAGS on the command line.
 COMPILE = -std=c++20 -fopenmp $(WARNINGS) $(INCLUDES) $(CPPFLAGS) $(CXXFLAGS) $(SANITIZERS) $(OWN_FLAGS)
-LIBRARIES := $(call pkg_config,--libs $(PACKAGES)) $(if $(HDF5_PACKAGE),,-lhdf5) $(if $(MPI_PACKAGE),,-lmpi) \
-  -ldnnl -lboost_program_options -ldl
-SETUP = CXX='$(CXX)' CPPFLAGS='$(CPPFLAGS)' MPI='$(MPI)' HDF5='$(HDF5)' NVCC='$(NVCC)' CUDA='$(CUDA)' \
+LIBRARIES := $(call pkg_config,--libs $(PACKAGES)) $(if $(HDF5_PACKAGE),,-lhdf5) \
+  $(or $(filter-out -I%,$(MPI_FLAGS)),$(if $(MPI_PACKAGE),,-lmpi)) -ldnnl -lboost_program_options -ldl
+SETUP = CXX='$(CXX)' CPPFLAGS='$(CPPFLAGS)' MPI='$(MPI)' MPICC='$(MPICC)' HDF5='$(HDF5)' NVCC='$(NVCC)' CUDA='$(CUDA)' \
   TESSERA_CACHE='$(TESSERA_CACHE)' scripts/setup.sh
 
 .PHONY: all clean help FORCE

@@ -8,11 +8,9 @@
 
 #SBATCH --job-name=tessera
 #SBATCH --nodes=1
-# One rank a GPU. --gpus-per-task would hide the other cards from a rank, which can keep NCCL from reaching them.
-#SBATCH --ntasks-per-node=4
+# Whole nodes, with all of their cores, memory and GPUs, however many those are. The count is the least that a node needs.
+#SBATCH --exclusive
 #SBATCH --gpus-per-node=4
-# The cores and the memory serve the data reader, and any model state that is offloaded.
-#SBATCH --cpus-per-task=8
 #SBATCH --mem=0
 #SBATCH --time=4:00:00
 # A requeued job keeps its number, and so its log.
@@ -25,6 +23,21 @@ set -u
 
 # Load the modules that Tessera was built with here.
 tessera=${TESSERA:-build/bin/tessera}
+# So many jobs in a row may follow one that stalled or lost a node, without a new checkpoint between them.
+retries=${TESSERA_RETRIES:-3}
+
+# One rank a GPU, unless sbatch is given --ntasks-per-node. --gpus-per-task would hide the other cards from a rank,
+# which can keep NCCL from reaching them. Each rank binds itself to the cores near its GPU.
+gpus=${SLURM_GPUS_ON_NODE:-1}
+ranks=${SLURM_NTASKS_PER_NODE:-$gpus}
+placement=("--gpus-per-node=$gpus" --cpu-bind=none)
+cores=${SLURM_CPUS_PER_TASK:-$((SLURM_CPUS_ON_NODE / ranks))}
+
+# The site's way to start MPI ranks, if it has one.
+mpi=${SLURM_MPI_TYPE:-$(scontrol show config | awk '$1 == "MpiDefault" { print $3 }')}
+if [[ $mpi =~ ^(|none|\(null\))$ && -z ${SLURM_MPI_TYPE:-} ]]; then
+  [[ $("$tessera" --version) == *"Open MPI"* ]] && mpi=pmix || mpi=pmi2
+fi
 
 # In a job array, a plain number can stand for all of its tasks.
 job=$SLURM_JOB_ID
@@ -35,18 +48,66 @@ if end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$job" --format=%e) && [[
   export SLURM_JOB_END_TIME=$end
 fi
 
-# A cancelled or preempted job gets SIGTERM. The shell must outlive it, to give the ranks time to save.
+# Training names any fault in the deck.
+run=$("$tessera" directory "$@" 2>/dev/null)
+summary_stamp() { stat --format='%i %y' "$run/summary.json" 2>/dev/null; }
+earlier_summary=$(summary_stamp)
+log_start=$(stat --dereference --format=%s "/proc/$$/fd/2")
+
+# A job that loses its node cannot count itself afterwards, so each counts itself as failed until it knows better.
+failures_file=tessera-$job.failures
+count_failures() {
+  local checkpoints=("$run"/checkpoints/step-*.h5) before
+  newest=${checkpoints[-1]##*/} failures=0
+  [[ ! -e $failures_file ]] || read -r failures before <"$failures_file"
+  [[ ${before:-} == "$newest" ]] || failures=0
+}
+count_failures
+if ((failures > retries)); then
+  echo "error: $failures jobs in a row have failed without a new checkpoint, so the chain ends here" >&2
+  rm "$failures_file"
+  exit 1
+fi
+echo "$((failures + 1)) $newest" >"$failures_file"
+
+# A job that is cancelled, preempted or out of time gets SIGTERM. The shell must outlive it, to give the ranks time to
+# save. Slurm itself decides whether a preempted job comes back, but never requeues one that is out of time.
 terminated=
-trap 'terminated=yes' TERM INT HUP
+# shellcheck disable=SC2317,SC2329 # The trap calls it.
+on_termination() {
+  if [[ -z $terminated && ${SLURM_JOB_END_TIME:-} ]] && (($(date +%s) >= SLURM_JOB_END_TIME)); then
+    scontrol requeue "$job"
+  fi
+  terminated=yes
+}
+trap on_termination TERM INT HUP
 
 # --wait ends the other ranks if one dies. --kill-on-bad-exit would too, but it takes 75 for a failure.
-srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=8 \
-  "$tessera" train "$@" run.device=cuda
+srun --mpi="$mpi" --ntasks=$((${SLURM_JOB_NUM_NODES:-1} * ranks)) --ntasks-per-node="$ranks" --cpus-per-task="$cores" \
+  "${placement[@]}" --kill-on-bad-exit=0 --wait=60 "$tessera" train "$@" run.device=cuda &
+step=$!
+# A signal ends a wait, but not the step.
+while kill -0 "$step" 2>/dev/null; do wait "$step"; done
+wait "$step"
 status=$?
 
-# 75 means "saved; run the same line again". Any other status would only repeat itself, and after SIGTERM it is for
-# Slurm to say whether the job comes back.
-if ((status == 75)) && [[ -z $terminated ]]; then
+# The summary outranks srun's status, which one rank that is slow to leave can spoil.
+if [[ $(summary_stamp) != "$earlier_summary" ]] && grep -qs '^ "status": "interrupted"' "$run/summary.json"; then
+  status=75
+fi
+if ((status == 75)); then
+  rm "$failures_file"
+  [[ $terminated ]] || scontrol requeue "$job"
+  exit "$status"
+fi
+[[ -z $terminated ]] || exit "$status"
+# Any rank may be the one that reports a stall or a lost peer. Other failures would only repeat themselves.
+count_failures
+if ((status != 0 && failures <= retries)) &&
+  tail --bytes=+$((log_start + 1)) "/proc/$$/fd/2" | grep -E '^error.*(\(run.stall_timeout\)|NCCL failed)' >/dev/null; then
+  echo "The job has stalled or lost a peer, and is requeued"
   scontrol requeue "$job"
+else
+  rm "$failures_file"
 fi
 exit "$status"

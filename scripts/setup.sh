@@ -20,7 +20,7 @@ conda-forge into the checkout's deps/ folder.
   lint     clang-format, clang-tidy, shellcheck, ruff and mypy
   fuzz     clang and its libFuzzer
   bundle   patchelf, and the reference BLAS and LAPACK
-  release  debootstrap, Slurm, MUNGE and Fashion-MNIST
+  release  debootstrap, Slurm, MUNGE, Fashion-MNIST, MPICH, and a cross compiler and emulator for aarch64
 END
 }
 
@@ -35,7 +35,7 @@ fi
 read -ra compiler <<<"${CXX:-g++}"
 
 # These are taken together or not at all, since libraries built for another MPI or compiler would not mix with them.
-conda_build=(gxx=14 binutils make pkg-config openmpi=5 'hdf5=2.*=mpi_openmpi*' 'onednn=3.*=omp*' coin-or-cbc
+conda_build=(gxx=14 binutils make pkg-config openmpi=5 'hdf5=2.*=nompi*' 'onednn=3.*=omp*' coin-or-cbc
   libboost-devel fmt=12 nlohmann_json xxhash zlib)
 
 packages=() apt_only=() conda_packages=() wheels=() fetch_frontend=
@@ -67,13 +67,15 @@ compiles() {
 header() { printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | compiles; }
 recent_compiler() { (($("${compiler[@]}" -dumpversion | cut -d. -f1) >= 12)) || program g++-12; }
 recent_python() { python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))'; }
-mpi() { library "${MPI:-ompi-c}" || header mpi.h; }
-parallel_hdf5() {
-  local name flags
-  for name in ${HDF5:-hdf5-openmpi hdf5}; do
-    read -ra flags < <(pkg-config --cflags "$name" || echo)
-    printf '#include <H5pubconf.h>\n#ifndef H5_HAVE_PARALLEL\n#error\n#endif\n' | compiles "${flags[@]}" && return
+mpi() { if [[ ${MPI:-} ]]; then library "$MPI"; else "${MPICC:-mpicc}" -show; fi || header mpi.h; }
+# Serial or parallel. The build takes the first that pkg-config knows, and otherwise the compiler's own.
+recent_hdf5() {
+  local name flags=()
+  for name in ${HDF5:-hdf5 hdf5-serial}; do
+    library "$name" && read -ra flags < <(pkg-config --cflags "$name") && break
   done
+  printf '#include <H5pubconf.h>\nH5_PACKAGE_VERSION\n' | compiles -P "${flags[@]}" |
+    grep -E '^"(1\.10\.([7-9]|1[0-9])|1\.12\.[1-9]|1\.1[3-9]|[2-9])'
 }
 
 group_build() {
@@ -85,7 +87,7 @@ group_build() {
   need pkg-config "$all" program pkg-config
   need openmpi-bin "$all" program mpirun srun
   need libopenmpi-dev "$all" mpi
-  need libhdf5-openmpi-dev "$all" parallel_hdf5
+  need libhdf5-dev "$all" recent_hdf5
   need libfmt-dev "$all" library fmt
   need libxxhash-dev "$all" library libxxhash
   need coinor-libcbc-dev "$all" library cbc
@@ -138,6 +140,12 @@ group_release() {
   need slurmd '' program slurmd
   need slurm-client '' program sbatch
   need munge '' program munged
+  need mpich '' program mpirun.mpich
+  need libmpich-dev '' library mpich
+  need libhdf5-dev '' library hdf5-serial
+  need g++-aarch64-linux-gnu '' program aarch64-linux-gnu-g++
+  need qemu-user '' program qemu-aarch64
+  need mmdebstrap '' program mmdebstrap
   need dataset-fashion-mnist '' test -d /usr/share/datasets/fashion-mnist
 }
 
@@ -217,6 +225,7 @@ fi
 ((${#packages[@]} + ${#conda_packages[@]} + ${#python_work[@]})) || exit 0
 if [[ $check_only ]]; then
   echo "error: missing: ${packages[*]} ${python_work[*]}" >&2
+  [[ ${packages[*]} != *hdf5* ]] || echo "HDF5 may be serial or parallel, and must be 1.10.7, or 1.12.1 or later" >&2
   echo "Install with: scripts/setup.sh $*" >&2
   exit 2
 fi

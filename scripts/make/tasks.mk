@@ -73,7 +73,7 @@ bench-plan: ## Compare predicted time and memory with measured, and time the pla
 	@$(MAKE) all
 	@$(PYTHON) scripts/bench_plan.py $(ARGS) --tessera $(BUILD)/bin/tessera
 
-bench-save: ## Time a checkpoint of 1.5 GB beside dd
+bench-save: ## Time a checkpoint of 1.5 GB beside dd, and in the background
 	@$(SETUP) build cuda
 	@$(MAKE) all
 	@PYTHONPATH=scripts python3 -m benchmarks.save --folder $(BUILD) $(ARGS) --tessera $(BUILD)/bin/tessera

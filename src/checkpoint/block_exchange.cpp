@@ -38,27 +38,37 @@ class Exchange {
     job.agree([&] { sort_blocks(slots, tallies); });
   }
 
-  void gather(const BlockHandler& store) {
+  void gather(const BlockHandler& store, const BlockPlacer& place) {
+    const auto room_for = [&](const StateBlock& block) { return place ? place(block) : staged(block); };
     for_each_round([&](std::span<const StateBlock> round, const StateBlock* handled) {
-      if (handled != nullptr) post(*handled, MPI_Irecv);
+      const std::span<float> whole = handled != nullptr ? room_for(*handled) : std::span<float>();
+      if (handled != nullptr) post(*handled, whole, MPI_Irecv);
       for_each_own_piece(round, [&](const StateBlock& block, int handler, std::span<float> values) {
         attempt([&] { state_.read(block.tensor, block.slot, block.elements, values); });
         MPI_Send(values.data(), static_cast<int>(values.size()), MPI_FLOAT, handler, block_tag, communicator());
       });
       wait();
-      if (handled != nullptr) attempt([&] { store(*handled, staged(*handled)); });
+      if (handled != nullptr) attempt([&] { store(*handled, whole); });
     });
     finish([&](const StateBlock& block) {
-      state_.read(block.tensor, block.slot, block.elements, staged(block));
-      store(block, staged(block));
+      const std::span<float> whole = room_for(block);
+      state_.read(block.tensor, block.slot, block.elements, whole);
+      store(block, whole);
     });
+  }
+
+  int64_t handled_elements() const {
+    int64_t count = 0;
+    for (const StateBlock& block : private_) count += block.elements.size();
+    for (size_t index = job_.rank(); index < shared_.size(); index += job_.size()) count += shared_[index].elements.size();
+    return count;
   }
 
   void scatter(StateShards& target, const BlockHandler& fetch) {
     for_each_round([&](std::span<const StateBlock> round, const StateBlock* handled) {
       if (handled != nullptr) {
         attempt([&] { fetch(*handled, staged(*handled)); });
-        post(*handled, MPI_Isend);
+        post(*handled, staged(*handled), MPI_Isend);
       }
       for_each_own_piece(round, [&](const StateBlock& block, int handler, std::span<float> values) {
         MPI_Recv(values.data(), static_cast<int>(values.size()), MPI_FLOAT, handler, block_tag, communicator(),
@@ -148,7 +158,7 @@ class Exchange {
 
   // Starts one transfer with each holder of the block. MPI moves the runs from or to their places in it.
   template <class Transfer>
-  void post(const StateBlock& block, Transfer transfer) {
+  void post(const StateBlock& block, std::span<float> whole, Transfer transfer) {
     for (int rank = 0; rank < job_.size(); ++rank) {
       std::vector<int> lengths;
       std::vector<int> starts;
@@ -160,7 +170,7 @@ class Exchange {
       MPI_Datatype runs = MPI_DATATYPE_NULL;
       MPI_Type_indexed(static_cast<int>(lengths.size()), lengths.data(), starts.data(), MPI_FLOAT, &runs);
       MPI_Type_commit(&runs);
-      transfer(block_.data(), 1, runs, rank, block_tag, communicator(), &requests_.emplace_back());
+      transfer(whole.data(), 1, runs, rank, block_tag, communicator(), &requests_.emplace_back());
       MPI_Type_free(&runs);
     }
   }
@@ -200,8 +210,13 @@ class Exchange {
 
 }  // namespace
 
-void gather_blocks(const StateShards& state, int64_t block_elements, const Job& job, const BlockHandler& store) {
-  Exchange(state, state.slots(), block_elements, Direction::from_shards, job).gather(store);
+void gather_blocks(const StateShards& state, int64_t block_elements, const Job& job, const BlockHandler& store,
+                   const BlockPlacer& place) {
+  Exchange(state, state.slots(), block_elements, Direction::from_shards, job).gather(store, place);
+}
+
+int64_t gathered_elements(const StateShards& state, int64_t block_elements, const Job& job) {
+  return Exchange(state, state.slots(), block_elements, Direction::from_shards, job).handled_elements();
 }
 
 void scatter_blocks(StateShards& state, const std::vector<std::string>& slots, int64_t block_elements, const Job& job,

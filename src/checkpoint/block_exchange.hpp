@@ -20,7 +20,14 @@ struct StateBlock {
 
 using BlockHandler = std::function<void(const StateBlock&, std::span<float>)>;
 
-void gather_blocks(const StateShards& state, int64_t block_elements, const Job& job, const BlockHandler& store);
+// Gives the memory in which a block is put together.
+using BlockPlacer = std::function<std::span<float>(const StateBlock&)>;
+
+// Without `place`, each block is valid only while it is being stored.
+void gather_blocks(const StateShards& state, int64_t block_elements, const Job& job, const BlockHandler& store,
+                   const BlockPlacer& place = {});
+// Of all the blocks that this rank would get.
+int64_t gathered_elements(const StateShards& state, int64_t block_elements, const Job& job);
 void scatter_blocks(StateShards& state, const std::vector<std::string>& slots, int64_t block_elements, const Job& job,
                     const BlockHandler& fetch);
 

@@ -9,6 +9,7 @@
 #include "tessera/core/log.hpp"
 #include "tessera/storage/disk_space.hpp"
 #include "tessera/storage/files.hpp"
+#include "tessera/storage/striping.hpp"
 
 namespace tessera {
 namespace {
@@ -39,26 +40,20 @@ class CheckpointDirectory {
   }
 
   // Adds the multiples of `every` that are here, and this one, to the header's milestones.
-  fs::path save(CheckpointHeader& header, const StateShards& state, int64_t every) const {
-    fs::path file = file_of(header.step);
-    const fs::path partial = partial_path(file);
-    try {
-      change([&] { prepare(); });
-      add_milestones(header, every);
-      write_checkpoint_file(partial, header, StateSubset(state, [&](size_t tensor) { return !state.in_base(tensor); }),
-                            job_);
-      verify_checkpoint(partial, job_);
-      const bool taken = std::ranges::count(steps_newest_first(), header.step) > 0;
-      if (taken && !find_damage(header.step).empty()) change([&] { set_damaged_aside(file); });
-      change([&] { rename_durably(partial, file); });
-    } catch (const SharedError& error) {
-      if (job_.rank() == 0 && has_claim()) remove_or_warn(partial);
-      throw SharedError(
-          error.status() == ExitStatus::diverged ? ExitStatus::diverged : ExitStatus::failed,
-          fmt::format("step {} was not saved, and earlier checkpoints are untouched: {}", header.step, error.what()));
-    }
-    verdicts()[file] = true;
-    return file;
+  void begin(CheckpointHeader& header, int64_t every) const {
+    change([&] { prepare(); });
+    add_milestones(header, every);
+  }
+
+  void commit(int64_t step) const {
+    const bool taken = std::ranges::count(steps_newest_first(), step) > 0;
+    if (taken && !find_damage(step).empty()) change([&] { set_damaged_aside(file_of(step)); });
+    change([&] { rename_durably(partial_of(step), file_of(step)); });
+    verdicts()[file_of(step)] = true;
+  }
+
+  void discard(const fs::path& partial) const {
+    if (job_.rank() == 0 && has_claim()) remove_or_warn(partial);
   }
 
   std::string save_base(const StateShards& base) const {
@@ -80,14 +75,17 @@ class CheckpointDirectory {
       });
       return name;
     } catch (const SharedError& error) {
-      if (job_.rank() == 0 && has_claim()) remove_or_warn(partial);
+      discard(partial);
       throw SharedError(ExitStatus::failed, fmt::format("the frozen base was not saved: {}", error.what()));
     }
   }
 
   // On one rank. The next save removes the probe if this is killed.
   void require_room(int64_t files, int64_t bytes) const {
+    std::error_code ignored;
+    const bool is_new = !fs::exists(path_, ignored);
     prepare();
+    if (is_new) stripe_widely(path_, bytes, usual_block_bytes);
     const fs::path probe = File(partial_path(file_of(0)), File::Mode::create).path();
     remove_or_warn(probe);
     const std::optional<std::string> lack = files > 0 ? lack_of_room(probe, files, bytes) : std::nullopt;
@@ -122,6 +120,7 @@ class CheckpointDirectory {
   }
 
   fs::path file_of(int64_t step) const { return path_ / name_of_step(step); }
+  fs::path partial_of(int64_t step) const { return partial_path(file_of(step)); }
 
   std::vector<int64_t> steps_newest_first() const {
     std::istringstream words(ask_first_rank(job_, [&] {
@@ -265,14 +264,44 @@ class CheckpointDirectory {
 
 }  // namespace
 
+StepSave::StepSave(fs::path run_directory, CheckpointHeader header, Retention keep, const Job& job,
+                   std::function<void()> require_claim)
+    : run_directory_(std::move(run_directory)),
+      header_(std::move(header)),
+      keep_(keep),
+      job_(job),
+      require_claim_(std::move(require_claim)) {
+  attempt([&] { CheckpointDirectory(run_directory_, job_, require_claim_).begin(header_, keep_.every); });
+  keep_.every = 0;  // The header now lists the milestones.
+}
+
+fs::path StepSave::partial_file() const { return CheckpointDirectory(run_directory_, job_).partial_of(header_.step); }
+
+void StepSave::attempt(const std::function<void()>& work) const {
+  try {
+    work();
+  } catch (const SharedError& error) {
+    CheckpointDirectory(run_directory_, job_, require_claim_).discard(partial_file());
+    throw SharedError(
+        error.status() == ExitStatus::diverged ? ExitStatus::diverged : ExitStatus::failed,
+        fmt::format("step {} was not saved, and earlier checkpoints are untouched: {}", header_.step, error.what()));
+  }
+}
+
+fs::path StepSave::commit() const {
+  attempt([&] { CheckpointDirectory(run_directory_, job_, require_claim_).commit(header_.step); });
+  rotate_checkpoints(run_directory_, header_, keep_, job_, require_claim_);
+  return checkpoint_of_step(run_directory_, header_.step);
+}
+
 fs::path save_checkpoint(const fs::path& run_directory, const CheckpointHeader& header, const StateShards& state,
                          Retention keep, const Job& job, const std::function<void()>& require_claim) {
-  const CheckpointDirectory directory(run_directory, job, require_claim);
-  CheckpointHeader stored = header;
-  fs::path file = directory.save(stored, state, keep.every);
-  keep.every = 0;  // The save has just listed the milestones.
-  rotate_checkpoints(run_directory, stored, keep, job, require_claim);
-  return file;
+  const StepSave save(run_directory, header, keep, job, require_claim);
+  save.attempt([&] {
+    write_checkpoint_file(save.partial_file(), save.header(), without_base(state), job);
+    verify_checkpoint(save.partial_file(), job);
+  });
+  return save.commit();
 }
 
 std::string save_base(const fs::path& run_directory, const StateShards& state, const Job& job,

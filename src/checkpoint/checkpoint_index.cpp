@@ -242,7 +242,7 @@ void lay_out_checkpoint(const fs::path& file, CheckpointIndex& index, int64_t pa
   // An NFS client writes whole pages back, so two nodes that write within one page undo each other's bytes.
   place_tensors(file, small, std::gcd(page_bytes, index.block_bytes), what);
   // Blocks of large tensors also start where a parallel file system's stripes do.
-  place_tensors(file, large, std::max(page_bytes, MiB), what);
+  place_tensors(file, large, std::max({page_bytes, MiB, index.block_bytes}), what);
 }
 
 CheckpointIndex read_checkpoint_index(const fs::path& file) {

@@ -60,20 +60,6 @@ void zero_moments(StateShards& state, int rank) {
   }
 }
 
-std::unique_ptr<CheckpointReader> open_on_all_ranks(const fs::path& file, const Job& job) {
-  const std::string index = ask_first_rank(job, [&] { return pack(read_checkpoint_index(file)); });
-  std::unique_ptr<CheckpointReader> reader;
-  job.agree([&] {
-    await(file);
-    try {
-      reader = std::make_unique<CheckpointReader>(file, unpack_checkpoint_index(index));
-    } catch (const Error& error) {  // Rank 0 has opened it, so this is not damage.
-      fail("{}", error.what());
-    }
-  });
-  return reader;
-}
-
 Restore load_file(const fs::path& file, const CheckpointReader& reader, Restore what, StateShards& state,
                   const Job& job) {
   const CheckpointIndex& index = reader.index();
@@ -95,13 +81,29 @@ Restore load_file(const fs::path& file, const CheckpointReader& reader, Restore 
 
 }  // namespace
 
+std::unique_ptr<CheckpointReader> open_on_all_ranks(const fs::path& file, const Job& job) {
+  const std::string index = ask_first_rank(job, [&] { return pack(read_checkpoint_index(file)); });
+  std::unique_ptr<CheckpointReader> reader;
+  job.agree([&] {
+    await(file);
+    try {
+      reader = std::make_unique<CheckpointReader>(file, unpack_checkpoint_index(index));
+    } catch (const Error& error) {  // Rank 0 has opened it, so this is not damage.
+      fail("{}", error.what());
+    }
+  });
+  return reader;
+}
+
+void verify_share(const CheckpointReader& reader, const Job& job) {
+  if (job.rank() == 0) reader.header();
+  reader.verify(job.rank(), job.size());
+}
+
 void verify_checkpoint(const fs::path& file, const Job& job) {
   heartbeat("checking a checkpoint");
   const auto reader = open_on_all_ranks(file, job);
-  job.agree([&] {
-    if (job.rank() == 0) reader->header();
-    reader->verify(job.rank(), job.size());
-  });
+  job.agree([&] { verify_share(*reader, job); });
 }
 
 Restore load_checkpoint(const fs::path& file, Restore what, StateShards& state, const Job& job) {

@@ -63,38 +63,52 @@ void collect_checksums(CheckpointIndex& index, const Job& job) {
   }
 }
 
-}  // namespace
-
-void write_checkpoint_file(const fs::path& file, const CheckpointHeader& header, const StateShards& state,
-                           const Job& job, int64_t block_bytes) {
+CheckpointIndex start_on_first_rank(const fs::path& file, const CheckpointHeader& header, const StateShards& state,
+                                    const Job& job, int64_t block_bytes) {
   const int64_t page_bytes = -job.minimum(-sysconf(_SC_PAGESIZE));  // The largest of any node.
   CheckpointIndex index = unpack_checkpoint_index(
       ask_first_rank(job, [&] { return pack(start_file(file, header, state, block_bytes, page_bytes)); }));
   if (job.rank() != 0) {
     for (StoredArray& array : index.arrays) std::ranges::fill(array.checksums, 0);
   }
-  std::unique_ptr<File> output;
+  return index;
+}
+
+}  // namespace
+
+CheckpointWriter::CheckpointWriter(const fs::path& file, const CheckpointHeader& header, const StateShards& state,
+                                   const Job& job, int64_t block_bytes)
+    : job_(job), index_(start_on_first_rank(file, header, state, job, block_bytes)), position_of_(index_, state) {
   job.agree([&] {
     await(file);
-    output = std::make_unique<File>(file, File::Mode::update);
+    output_ = std::make_unique<File>(file, File::Mode::update);
   });
-  const ArrayFinder position_of(index, state);
-  gather_blocks(state, block_bytes / 4, job, [&](const StateBlock& block, std::span<float> values) {
-    StoredArray& array = index.arrays[position_of(block)];
-    if (!all_finite(values)) throw Error(ExitStatus::diverged, array.path + " holds a value that is not finite");
-    array.checksums[block.number] = checksum(std::as_bytes(values));
-    const Range bytes = index.block(array, block.number);
-    output->write(array.offset + bytes.begin, std::as_bytes(values));
-    output->start_sync(array.offset + bytes.begin, bytes.size());
+}
+
+void CheckpointWriter::write(const StateBlock& block, std::span<const float> values) {
+  StoredArray& array = index_.arrays[position_of_(block)];
+  if (!all_finite(values)) throw Error(ExitStatus::diverged, array.path + " holds a value that is not finite");
+  array.checksums[block.number] = checksum(std::as_bytes(values));
+  const Range bytes = index_.block(array, block.number);
+  output_->write(array.offset + bytes.begin, std::as_bytes(values));
+  output_->start_sync(array.offset + bytes.begin, bytes.size());
+}
+
+void CheckpointWriter::complete() {
+  collect_checksums(index_, job_);
+  job_.on_first_rank([&] {
+    for (const StoredArray& array : index_.arrays)
+      output_->write(array.checksums_offset, std::as_bytes(std::span(array.checksums)));
+    output_->sync();
   });
-  job.agree([&] { output->sync(); });
-  collect_checksums(index, job);
-  job.on_first_rank([&] {
-    for (const StoredArray& array : index.arrays) {
-      output->write(array.checksums_offset, std::as_bytes(std::span(array.checksums)));
-    }
-    output->sync();
-  });
+}
+
+void write_checkpoint_file(const fs::path& file, const CheckpointHeader& header, const StateShards& state,
+                           const Job& job, int64_t block_bytes) {
+  CheckpointWriter writer(file, header, state, job, block_bytes);
+  gather_blocks(state, block_bytes / 4, job, std::bind_front(&CheckpointWriter::write, &writer));
+  job.agree([&] { writer.sync(); });
+  writer.complete();
 }
 
 }  // namespace tessera

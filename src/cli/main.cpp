@@ -25,8 +25,9 @@ void check_launch(const Job& job) {
   if (tasks <= 1 || job.size() > 1) return;
   refuse(
       "Slurm started {} tasks, but MPI did not join them, so each would run alone on the same files. Start them with "
-      "`srun --mpi=pmix` (`srun --mpi=list` shows the choices) or with mpirun. If one rank is what you mean, unset "
-      "SLURM_STEP_NUM_TASKS",
+      "`srun --mpi=pmix` for Open MPI, with --mpi=pmi2 for MPICH and for Intel MPI with I_MPI_PMI_LIBRARY, with "
+      "--mpi=cray_shasta for Cray MPICH, or with mpirun. `srun --mpi=list` shows the choices, and job scripts read "
+      "SLURM_MPI_TYPE. If one rank is what you mean, unset SLURM_STEP_NUM_TASKS",
       tasks);
 }
 

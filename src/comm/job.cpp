@@ -1,5 +1,6 @@
 #include "tessera/comm/job.hpp"
 
+#include <fcntl.h>
 #include <omp.h>
 #include <unistd.h>
 
@@ -28,8 +29,28 @@ bool mpi_started() {
   return started != 0;
 }
 
-bool has_launcher() {
-  return getenv("OMPI_COMM_WORLD_SIZE") != nullptr || getenv("PMIX_RANK") != nullptr || getenv("PMI_RANK") != nullptr;
+bool is_set(const char* variable) { return getenv(variable) != nullptr; }
+
+// By Open MPI's mpirun, and by the Hydra of MPICH and its relatives.
+bool is_under_mpirun() { return is_set("OMPI_COMM_WORLD_SIZE") || is_set("MPI_LOCALNRANKS"); }
+bool has_launcher() { return is_under_mpirun() || is_set("PMIX_RANK") || is_set("PMI_RANK"); }
+
+// Its steps inherit the shell's variables, but not its terminal. A step's own program leads its session.
+bool is_typed_in_srun_shell() {
+  if (!is_set("SLURM_PTY_PORT") || is_under_mpirun() || getsid(0) == getpid()) return false;
+  const int terminal = open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+  if (terminal >= 0) close(terminal);
+  return terminal >= 0;
+}
+
+// The step's place in a parallel launch is the shell's, and a process manager lets only one program take it.
+void leave_slurm_step() {
+  std::vector<std::string> names = {"SLURM_STEP_NUM_TASKS"};
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (text.starts_with("PMI_") || text.starts_with("PMIX_")) names.emplace_back(text.substr(0, text.find('=')));
+  }
+  for (const std::string& name : names) unsetenv(name.c_str());
 }
 
 using Clock = std::chrono::steady_clock;
@@ -155,6 +176,11 @@ Job::Job(std::shared_ptr<const Handle> handle) : handle_(std::move(handle)) {
 
 const Job& Job::world() {
   static const Job job = [] {
+    if (is_typed_in_srun_shell()) leave_slurm_step();
+#ifdef OPEN_MPI
+    // It takes any process in a step for a direct launch, and aborts if no process manager answers.
+    if (!has_launcher()) unsetenv("SLURM_STEP_ID");
+#endif
     // A lone rank spawns nothing, so Open MPI 4 need not start a daemon for it.
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
     // Nor need it take a fifth of a second to look for fabrics.

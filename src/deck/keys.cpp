@@ -96,6 +96,9 @@ std::vector<Key> make_keys() {
        "The choice is logged. auto fails where the job was given GPUs that do not work"},
       {"run.deterministic", boolean, "true", free, "False allows faster GPU algorithms whose bits vary"},
       {"run.share_gpu", boolean, "false", free, "Let several ranks use one GPU on purpose: slow, for tests"},
+      {"run.check", boolean, "auto", free,
+       "Check kernels, collectives and a miniature of the model against the reference before the first step",
+       "on CUDA, unless the run has passed with this plan, executable, these cards and these libraries"},
       {"run.precision", precisions, "auto", free,
        "bf16 keeps master weights, gradient sums and optimizer state in fp32. auto is bf16 for language models on "
        "CUDA, else fp32"},
@@ -283,6 +286,7 @@ std::vector<Key> make_keys() {
       {"checkpoint.keep", step, "2", free, "Keep the newest so many; 0 keeps all. A job that omits it keeps no fewer than the one before"},
       {"checkpoint.keep_every", step, "0", free, "Also save and keep each multiple of this step; 0 is off"},
       {"checkpoint.keep_best", boolean, "false", free, "Also save and keep the step with the lowest validation loss. A job that omits it does as the one before"},
+      {"checkpoint.background", boolean, "auto", free, "Write periodic checkpoints while training goes on", "where the host has room for a snapshot"},
       {"checkpoint.restart_from", path, "none", free,
        "Branch from this checkpoint's weights, optimizer and step into a new run directory. An error in a directory "
        "that began otherwise"},

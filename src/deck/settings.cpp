@@ -26,6 +26,7 @@ RunSettings run_settings(const Values& values) {
   run.device = values.choice<DeviceChoice>("run.device");
   run.deterministic = values.flag("run.deterministic");
   run.share_gpu = values.flag("run.share_gpu");
+  read_optional(values, "run.check", &Values::flag, run.check);
   run.precision = values.choice<Precision>("run.precision");
   read_optional(values, "run.threads", &Values::count, run.threads);
   read_optional(values, "run.time_limit", &Values::seconds, run.time_limit);
@@ -155,6 +156,7 @@ CheckpointSettings checkpoint_settings(const Values& values) {
                                 .keep_every = values.count("checkpoint.keep_every"),
                                 .keep_best = values.flag("checkpoint.keep_best")};
   read_optional(values, "checkpoint.restart_from", &Values::path, checkpoint.restart_from);
+  read_optional(values, "checkpoint.background", &Values::flag, checkpoint.background);
   return checkpoint;
 }
 

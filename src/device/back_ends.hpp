@@ -11,6 +11,9 @@ namespace tessera {
 // Collective. Agrees on one thread count for all ranks, sets OpenMP to it, and warns of a launcher's narrow binding.
 int choose_threads(std::optional<int> requested, const Job& job);
 
+// Collective. Logs the first rank's warning that is not empty.
+void warn_for_any(const Job& job, const std::string& own);
+
 // No MPI call moves more than `piece_bytes` for one rank. That keeps counts within an int and MPI's temporaries small.
 std::unique_ptr<Device> open_cpu_device(const Target& target, const Job& job, int64_t piece_bytes = 4 * MiB);
 

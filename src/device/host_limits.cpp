@@ -5,8 +5,10 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
+#include "tessera/core/ascii.hpp"
 #include "tessera/core/units.hpp"
 
 namespace tessera {
@@ -38,18 +40,56 @@ std::vector<fs::path> control_groups(const fs::path& root, const std::string& co
   return folders;
 }
 
+// Such as 0-3,8.
+std::set<int> read_list(const fs::path& path) {
+  std::ifstream file(path);
+  std::set<int> numbers;
+  for (int first = 0, last = 0; file >> first; file.ignore()) {
+    last = first;
+    if (file.peek() == '-') file.ignore() >> last;
+    for (int number = first; number <= last; ++number) numbers.insert(number);
+  }
+  return numbers;
+}
+
+int64_t node_bytes(const fs::path& root, int node, const char* label) {
+  return read_number(root / "sys/devices/system/node" / ("node" + std::to_string(node)) / "meminfo", label).value_or(0) *
+         KiB;
+}
+
+int64_t available_without_processors(const fs::path& root) {
+  const fs::path nodes = root / "sys/devices/system/node";
+  const std::set<int> with_processors = read_list(nodes / "has_cpu");
+  int64_t bytes = 0;
+  for (const int node : read_list(nodes / "has_memory")) {
+    if (!with_processors.contains(node)) bytes += node_bytes(root, node, "MemFree:") + cached_bytes(node, root);
+  }
+  return bytes;
+}
+
 }  // namespace
 
-int64_t available_host_bytes(const fs::path& root) {
+int64_t available_host_bytes(const fs::path& root, bool beside_gpus) {
   const auto host = read_number(root / "proc/meminfo", "MemAvailable:");
   int64_t bytes = host ? *host * KiB : std::numeric_limits<int64_t>::max();
+  if (beside_gpus) bytes -= available_without_processors(root);
   for (const fs::path& group : control_groups(root, "memory")) {
-    for (const auto& [limit_file, used] : {std::pair{"memory.max", "anon"}, {"memory.limit_in_bytes", "total_rss"}}) {
-      const auto limit = read_number(group / limit_file);
-      if (limit) bytes = std::min(bytes, *limit - read_number(group / "memory.stat", used).value_or(0));
+    // Files in a tmpfs count as shared memory, and cannot be dropped like a cache.
+    for (const auto& [limit_file, own, shared] :
+         {std::tuple{"memory.max", "anon", "shmem"}, {"memory.limit_in_bytes", "total_rss", "total_shmem"}}) {
+      const auto used = [&](const char* label) { return read_number(group / "memory.stat", label).value_or(0); };
+      if (const auto limit = read_number(group / limit_file)) bytes = std::min(bytes, *limit - used(own) - used(shared));
     }
   }
   return std::max<int64_t>(bytes, 0);
+}
+
+int64_t cached_bytes(int node, const fs::path& root) {
+  return node_bytes(root, node, "Active(file):") + node_bytes(root, node, "Inactive(file):");
+}
+
+std::set<int> processors_near(std::string device, const fs::path& root) {
+  return read_list(root / "sys/bus/pci/devices" / lower_case(std::move(device)) / "local_cpulist");
 }
 
 int64_t resident_bytes(const fs::path& root) {

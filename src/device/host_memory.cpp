@@ -6,8 +6,8 @@
 
 namespace tessera {
 
-HostMemory::HostMemory(const Job& node)
-    : share_(available_host_bytes() / node.size()), resident_at_start_(resident_bytes()) {
+HostMemory::HostMemory(const Job& node, bool beside_gpus)
+    : share_(available_host_bytes("/", beside_gpus) / node.size()), resident_at_start_(resident_bytes()) {
   node.barrier();  // No rank allocates before all have read the free memory.
 }
 

@@ -10,7 +10,7 @@ namespace tessera {
 class HostMemory {
  public:
   // Collective over the ranks of one host, which divide what is free now equally.
-  explicit HostMemory(const Job& node);
+  explicit HostMemory(const Job& node, bool beside_gpus = false);
 
   // Falls with what is allocated, and with whatever else the process has made resident since.
   int64_t available_bytes() const;

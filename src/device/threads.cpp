@@ -125,16 +125,36 @@ ThreadChoice decide_threads(std::optional<int> requested, const NodeCores& node)
   return {threads};
 }
 
+std::set<int> binding_near(const std::set<int>& may, const std::set<int>& near, int threads, int neighbours) {
+  std::set<int> both;
+  std::ranges::set_intersection(may, near, std::inserter(both, both.end()));
+  return 2 * std::ssize(both) >= int64_t{threads} * neighbours ? both : std::set<int>();
+}
+
+bool bind_near(const std::set<int>& near, int threads, const Job& node) {
+  const std::string first = near.empty() ? "" : std::to_string(*near.begin());
+  const auto neighbours = static_cast<int>(std::ranges::count(node.gather_all(first), first));
+  const std::vector<int> bound = bound_processors();
+  const std::set<int> may(bound.begin(), bound.end()), chosen = binding_near(may, near, threads, neighbours);
+  Affinity mask;
+  for (const int number : chosen) CPU_SET_S(number, sizeof mask.sets, mask.sets);
+  if (!chosen.empty() && omp_get_num_places() == 0) mask.apply();  // Otherwise the user has placed the threads.
+  return near.empty() || std::ranges::any_of(near, [&](int number) { return may.contains(number); });
+}
+
+void warn_for_any(const Job& job, const std::string& own) {
+  const std::vector<std::string> all = job.gather_all(own);
+  const auto first = std::ranges::find_if_not(all, &std::string::empty);
+  if (first != all.end()) warn(*first);
+}
+
 int choose_threads(std::optional<int> requested, const Job& job) {
   const ThreadChoice own = decide_threads(requested, survey_cores(job.node()));
   int threads = own.threads;
   for (const std::string& text : job.gather_all(std::to_string(own.threads))) {
     threads = std::min(threads, std::stoi(text));
   }
-  const std::vector<std::string> warnings = job.gather_all(own.warning);
-  const auto first =
-      std::find_if(warnings.begin(), warnings.end(), [](const std::string& text) { return !text.empty(); });
-  if (first != warnings.end()) warn(*first);
+  warn_for_any(job, own.warning);
   omp_set_dynamic(0);
   omp_set_num_threads(threads);
   return threads;

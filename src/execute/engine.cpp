@@ -16,14 +16,6 @@
 namespace tessera {
 namespace {
 
-DeviceRequest device_request(const RunSettings& run) {
-  DeviceRequest request{.threads = run.threads, .deterministic = run.deterministic, .share_gpu = run.share_gpu};
-  if (run.device != DeviceChoice::automatic) {
-    request.kind = run.device == DeviceChoice::cpu ? DeviceKind::cpu : DeviceKind::cuda;
-  }
-  return request;
-}
-
 const Settings& with_trace_checked(const RunSetup& setup, const Job& job) {
   const RunSettings& run = setup.settings.run;
   if (run.trace && !setup.training) warn("run.trace has no effect on an evaluation");
@@ -52,9 +44,9 @@ Engine::Engine(const RunSetup& setup, const Job& job, std::optional<int64_t> las
     : settings_(with_trace_checked(setup, job)),
       family_(setup.architecture.family),
       job_(job),
-      device_(open_device(device_request(settings_.run), job)),
+      device_(open_device_for(settings_.run, job)),
       executor_(*device_, job, {}, 0, 0),
-      model_(plan_job(setup, last_step, *device_, executor_, job)),
+      planned_(plan_job(setup, last_step, *device_, executor_, job)),
       state_(model_.compiled, model_.plan.mesh, job.rank(), *device_, executor_),
       ports_(model_.compiled, model_.plan.mesh, job.rank(), executor_) {
   load(setup);

@@ -81,7 +81,9 @@ void Executor::connect(std::span<const Partition> communicators) {
   heartbeat("connecting the ranks");
   std::vector<Connection> earlier = std::exchange(connections_, std::vector<Connection>(communicators.size()));
   for (size_t index = 0; index < communicators.size(); ++index) {
-    const auto same = std::ranges::find(earlier, communicators[index].groups, &Connection::groups);
+    const auto same = std::ranges::find_if(earlier, [&](const Connection& own) {
+      return own.groups == communicators[index].groups && own.use == communicators[index].use;
+    });
     if (same != earlier.end()) std::swap(connections_[index], *same);
   }
   earlier.clear();  // Their memory is free before the new ones take theirs.
@@ -90,7 +92,8 @@ void Executor::connect(std::span<const Partition> communicators) {
     if (connections_[index].groups == partition.groups) continue;
     const std::optional<Membership> member = membership(partition, job_.rank());
     const Job group = member ? job_.split(member->group, member->position) : job_.split(-1, 0);
-    connections_[index] = {partition.groups, member ? device_.connect(group) : nullptr, member.value_or(Membership{})};
+    connections_[index] = {partition.groups, partition.use, group,
+                           member ? device_.connect(group, partition.use) : nullptr, member.value_or(Membership{})};
     heartbeat();
   }
 }

@@ -1,5 +1,7 @@
 #include "job_plan.hpp"
 
+#include <xxhash.h>
+
 #include <set>
 #include <utility>
 
@@ -7,11 +9,13 @@
 #include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/core/units.hpp"
+#include "tessera/execute/check.hpp"
 #include "tessera/execute/start_up_policy.hpp"
 #include "tessera/measure/cluster_survey.hpp"
 #include "tessera/measure/job_cluster.hpp"
 #include "tessera/models/model_source.hpp"
 #include "tessera/setup/given_plan.hpp"
+#include "tessera/storage/files.hpp"
 
 namespace tessera {
 namespace {
@@ -39,28 +43,69 @@ class JobPlanner {
             .given_plan = [&setup] { return read_given_plan(setup); },
             .steps = last_step} {}
 
-  PlannedModel run() {
+  PlannedJob run() {
     PlannedModel model = plan();
     const bool measures = worth_rehearsing(request_, model);
-    // NCCL allocates for each communicator and algorithm, so a revised plan with others is rehearsed too.
+    if (measures) revise_by_rehearsal(model);
+    log(model);
+    check_if_due(model);
+    for (const std::string& choice : prepare(model.compiled)) note("kernels " + choice);
+    if (const int64_t taken = library_bytes(model.compiled); measures && taken > model.library_bytes) {
+      warn(fmt::format("libraries have taken {} outside the arenas, and the plan allows for {}", format_bytes(taken),
+                       format_bytes(model.library_bytes)));
+    }
+    const int64_t room = room_for_snapshot(request_, model);
+    return {std::move(model), room};
+  }
+
+  // A CPU's rehearsal takes as long as a step of a few layers, and seldom changes the plan.
+  CheckReport check_alone() {
+    PlannedModel model = plan();
+    if (!device_.pools_share_memory() && worth_rehearsing(request_, model)) revise_by_rehearsal(model);
+    log(model);
+    return check_plan(request_, model, device_, executor_, job_);
+  }
+
+ private:
+  // NCCL allocates for each communicator and algorithm, so a revised plan with others is rehearsed too.
+  void revise_by_rehearsal(PlannedModel& model) {
     int64_t measured = 0;
-    for (int round = 0; measures && !model.reused && round < most_rehearsals; ++round) {
+    for (int round = 0; !model.reused && round < most_rehearsals; ++round) {
       const JobProgram rehearsed = model.step();
       measured = std::max(measured, rehearse(model));
       job_.on_first_rank([&] { allow_for_libraries(request_, measured, model); });
       share(model);
       if (device_.pools_share_memory() || !communicates_otherwise(rehearsed, model.step())) break;
     }
-    log(model);
-    for (const std::string& choice : prepare(model.compiled)) note("kernels " + choice);
-    if (const int64_t taken = library_bytes(model.compiled); measures && taken > model.library_bytes) {
-      warn(fmt::format("libraries have taken {} outside the arenas, and the plan allows for {}", format_bytes(taken),
-                       format_bytes(model.library_bytes)));
-    }
-    return model;
   }
 
- private:
+  // On rank 0.
+  std::string identity() const {
+    std::string all;
+    for (const std::string& own : job_.gather_on_first(device_.identity())) all += own;
+    job_.on_first_rank([&] { all += read_file("/proc/self/exe"); });
+    return fmt::format("{:016x}", XXH3_64bits(all.data(), all.size()));
+  }
+
+  void check_if_due(PlannedModel& model) {
+    const std::optional<bool>& wanted = request_.settings.run.check;
+    if (request_.training && wanted.value_or(device_.target().kind == DeviceKind::cuda)) {
+      const std::string here = identity();
+      if (first_says([&] { return check_is_due(wanted, model, here); })) {
+        const CheckReport report = check_plan(request_, model, device_, executor_, job_);
+        if (!report.failure.empty()) throw SharedError(ExitStatus::failed, "the check failed: " + report.failure);
+        model.avoided_paths = report.avoided_paths;
+        model.checked_on = here;
+        job_.on_first_rank([&] { record_check(request_, model); });
+      }
+    }
+    for (const std::string& path : model.avoided_paths) note("kernels do without " + path + ", which failed a check");
+  }
+
+  bool first_says(const std::function<bool()>& question) const {
+    return job_.minimum(job_.rank() > 0 || question() ? 1 : 0) == 1;
+  }
+
   PlannedModel plan() {
     PlannedModel model;
     heartbeat("planning");
@@ -70,7 +115,6 @@ class JobPlanner {
       }
       model = plan_model(request_);
     });
-    const auto first_says = [&](auto question) { return job_.minimum(job_.rank() > 0 || question() ? 1 : 0) == 1; };
     if (first_says([&] { return worth_measuring(request_, model); })) {
       heartbeat("measuring the machine");
       const bool open = first_says([&] { return choice_needs_rates(request_, model); });
@@ -85,6 +129,7 @@ class JobPlanner {
     }
     share(model);
     model.reused = first_says([&] { return model.reused; });
+    device_.avoid(model.avoided_paths);
     return model;
   }
 
@@ -170,9 +215,22 @@ class JobPlanner {
 
 }  // namespace
 
-PlannedModel plan_job(const RunSetup& setup, std::optional<int64_t> last_step, Device& device, Executor& executor,
+PlannedJob plan_job(const RunSetup& setup, std::optional<int64_t> last_step, Device& device, Executor& executor,
                       const Job& job) {
   return JobPlanner(setup, last_step, device, executor, job).run();
+}
+
+std::unique_ptr<Device> open_device_for(const RunSettings& run, const Job& job) {
+  DeviceRequest request{.threads = run.threads, .deterministic = run.deterministic, .share_gpu = run.share_gpu};
+  if (run.device != DeviceChoice::automatic)
+    request.kind = run.device == DeviceChoice::cpu ? DeviceKind::cpu : DeviceKind::cuda;
+  return open_device(request, job);
+}
+
+CheckReport check_deck(const RunSetup& setup, const Job& job) {
+  const std::unique_ptr<Device> device = open_device_for(setup.settings.run, job);
+  Executor executor(*device, job, {}, 0, 0);
+  return JobPlanner(setup, setup.settings.train.steps, *device, executor, job).check_alone();
 }
 
 }  // namespace tessera

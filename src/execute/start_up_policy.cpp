@@ -45,6 +45,10 @@ bool worth_rehearsing(const PlanRequest& request, const PlannedModel& model) {
   return automatic && (memory.device_budget || gives_up_speed_for_memory(model) || needed > free.device_bytes / 2);
 }
 
+bool check_is_due(std::optional<bool> wanted, const PlannedModel& model, const std::string& here) {
+  return wanted.value_or(!model.reused || model.checked_on != here);
+}
+
 bool communicates_otherwise(const JobProgram& rehearsed, const JobProgram& step) {
   return !std::ranges::includes(communication_of(rehearsed), communication_of(step));
 }

@@ -35,4 +35,10 @@ int Communicators::across_pipeline(Axes axes, const std::string& purpose) {
   return along(axes, pipeline_ranks, purpose);
 }
 
+int Communicators::links(bool odd) {
+  const int index = across_pipeline(0, odd ? "odd links" : "even links");
+  partitions_[index].use = CommunicatorUse::pipeline_messages;
+  return index;
+}
+
 }  // namespace tessera::lowering

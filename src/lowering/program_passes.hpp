@@ -23,6 +23,7 @@ class Communicators {
   // As for Mesh::groups. Another `purpose` gives the same groups a stream of their own.
   int along(Axes axes, std::vector<int> pipeline_ranks = {}, const std::string& purpose = "");
   int across_pipeline(Axes axes, const std::string& purpose = "");
+  int links(bool odd);
   const std::vector<Partition>& all() const { return partitions_; }
 
  private:

@@ -187,7 +187,7 @@ class SymbolicWriter {
     // Links alternate between two communicators, so that one neighbour's traffic does not queue behind the other's.
     const auto [low, high] = std::minmax(pipeline_rank_, pending.front().peer);
     const bool odd = (high == low + 1 ? low : high) % 2 == 1;
-    Exchange exchange{context_.communicators.across_pipeline(0, odd ? "odd links" : "even links")};
+    Exchange exchange{context_.communicators.links(odd)};
     for (const auto& [send, peer, value, microbatch] : pending) {
       exchange.messages.push_back({send, peer, locate({value}, microbatch), outline_.values[value].bytes});
       if (send) sent_.push_back(exchange.messages.back().data.slot);

@@ -72,9 +72,10 @@ class Surveyor {
   void measure_links() {
     heartbeat("measuring links");
     Cluster& cluster = found_.cluster;
-    const LinkGroup node = join(nodes_, false), seat = join(seats_of(nodes_), true);
-    std::string pairs = measure_pairs(node);
-    pairs += measure_pairs(seat);
+    std::string pairs = measure_pairs(join(nodes_, false, CommunicatorUse::pipeline_messages));
+    pairs += measure_pairs(join(seats_of(nodes_), true, CommunicatorUse::pipeline_messages));
+    const LinkGroup node = join(nodes_, false, CommunicatorUse::collectives),
+                    seat = join(seats_of(nodes_), true, CommunicatorUse::collectives);
     found_.links = classify_links(share_pairs(pairs), nodes_);
     if (const std::optional<LinkClass>& within = found_.links.within_node) {
       cluster.within_node = measure_gathers(node, within->median.latency);
@@ -100,13 +101,13 @@ class Surveyor {
     found_.stalled = true;
   }
 
-  LinkGroup join(const std::vector<int>& colours, bool between_nodes) {
+  LinkGroup join(const std::vector<int>& colours, bool between_nodes, CommunicatorUse use) {
     const Job part = job_.split(colours[job_.rank()], job_.rank());
     LinkGroup group{.between_nodes = between_nodes, .member = {.position = part.rank(), .size = part.size()}};
     for (int rank = 0; rank < job_.size(); ++rank) {
       if (colours[rank] == colours[job_.rank()]) group.ranks.push_back(rank);
     }
-    if (part.size() > 1) group.communicator = device_.connect(part);
+    if (part.size() > 1) group.communicator = device_.connect(part, use);
     return group;
   }
 
@@ -157,7 +158,7 @@ class Surveyor {
     Cluster& cluster = found_.cluster;
     const bool by_node = cluster.node_devices > 1;
     const Job group = by_node ? job_.node() : job_;
-    const std::unique_ptr<Communicator> communicator = device_.connect(group);
+    const std::unique_ptr<Communicator> communicator = device_.connect(group, CommunicatorUse::collectives);
     const Link& link = cluster.link_between(0, 1);
     const int64_t bytes = meter_.is_thorough() || link.seconds(MiB) < 1e-3 ? 2 * MiB : 256 * KiB;
     const auto bandwidth = [&](CollectiveKind kind) {

@@ -37,8 +37,10 @@ std::vector<ChunkPlacement> static_placements(const AccessTrace& trace, const Pl
   const std::vector<bool> on_host = last_share(trace, options.offload_param_frac, &ChunkBytes::weights);
   std::vector<ChunkPlacement> placements(trace.chunks.size());
   for (size_t index = 0; index < placements.size(); ++index) {
-    placements[index] =
-        settled(static_placement(sharded[index], offloaded[index], on_host[index]), trace.chunks[index], options);
+    const ChunkPlacement wanted = options.pattern.empty()
+                                      ? static_placement(sharded[index], offloaded[index], on_host[index])
+                                      : options.pattern[index % options.pattern.size()];
+    placements[index] = settled(wanted, trace.chunks[index], options);
   }
   return placements;
 }

@@ -60,29 +60,40 @@ std::optional<std::string> tensor_objection(const Architecture& architecture, co
       std::string_view(split->key).starts_with("data.") ? ", or parallel.sequence_parallel may be false" : "");
 }
 
+GraphSource::Build builder_of(const ModelRequest& model) {
+  return [model](const GraphShape& shape) {
+    ModelRequest request = model;
+    request.samples = shape.samples;
+    request.compute = shape.compute;
+    request.logit_bytes = shape.logit_bytes;
+    request.vocabulary_parts = shape.vocabulary_parts;
+    request.skips_unscored = model.packed && shape.sizes_from_data;
+    return build_model(request);
+  };
+}
+
 }  // namespace
 
 GraphSource model_source(const Deck& deck, const Settings& settings, const Architecture& architecture) {
-  const auto build = [&settings, architecture](const GraphShape& shape) {
-    return build_model({.architecture = architecture,
-                        .samples = shape.samples,
-                        .sequence = settings.row_length(),
-                        .compute = shape.compute,
-                        .init_std = settings.model.init_std,
-                        .dropout = settings.model.dropout,
-                        .seed = settings.run.seed,
-                        .logit_bytes = shape.logit_bytes,
-                        .vocabulary_parts = shape.vocabulary_parts,
-                        .freeze = settings.model.freeze,
-                        .packed = settings.has_positions(),
-                        .skips_unscored = settings.has_positions() && shape.sizes_from_data,
-                        .lora = settings.lora,
-                        .objective = settings.train.objective,
-                        .dpo_beta = settings.train.dpo_beta,
-                        .z_loss = settings.train.z_loss});
+  const ModelRequest model{.architecture = architecture,
+                           .sequence = settings.row_length(),
+                           .init_std = settings.model.init_std,
+                           .dropout = settings.model.dropout,
+                           .seed = settings.run.seed,
+                           .freeze = settings.model.freeze,
+                           .packed = settings.has_positions(),
+                           .lora = settings.lora,
+                           .objective = settings.train.objective,
+                           .dpo_beta = settings.train.dpo_beta,
+                           .z_loss = settings.train.z_loss};
+  const auto miniatures = [model](int64_t parts) {
+    std::vector<GraphSource::Build> builders;
+    std::ranges::transform(miniatures_of(model, parts), std::back_inserter(builders), builder_of);
+    return builders;
   };
-  return {build, [&settings, architecture](int ranks) { return tensor_objection(architecture, settings, ranks); },
-          architecture.family != Family::network, deck.resolved(architecture)};
+  return {builder_of(model),
+          [&settings, architecture](int ranks) { return tensor_objection(architecture, settings, ranks); },
+          architecture.family != Family::network, deck.resolved(architecture), miniatures};
 }
 
 }  // namespace tessera

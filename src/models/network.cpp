@@ -100,7 +100,7 @@ class NetworkBuilder {
 
   // The targets take their shape from the output, since the deck's may have an axis of size 1 more or less.
   void add_loss(TensorId output) {
-    check_output(network_, sample_shape(output));
+    if (!request_.any_targets) check_output(network_, sample_shape(output));
     graph_.add_result(outputs_result, Result::Kind::rows, output);
     graph_.begin_section("loss");
     switch (network_.loss) {

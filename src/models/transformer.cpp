@@ -14,7 +14,7 @@ TransformerBuilder::TransformerBuilder(const ModelRequest& model)
       heads{sizes.heads / sizes.kv_heads, sizes.head_width},
       residual_std(model.init_std / std::sqrt(2 * static_cast<double>(sizes.layers))),
       graph(model.samples, "embedding"),
-      tokens(ops::token_feed(graph, model.sequence)),
+      tokens(ops::token_feed(graph, model.sequence, sizes.vocab_size)),
       positions(model.packed ? ops::position_feed(graph, model.sequence) : no_tensor) {}
 
 TensorId TransformerBuilder::parameter(const std::string& name, DType type, std::vector<Piece> pieces) {

@@ -66,16 +66,18 @@ class Embedding : public Op {
   }
 };
 
-TensorId sequence_feed(Graph& graph, const std::string& name, int64_t sequence) {
-  const TensorId feed = graph.add_feed(name, {{sequence}, DType::i32});
+TensorId sequence_feed(Graph& graph, const std::string& name, int64_t sequence, Feed kind) {
+  const TensorId feed = graph.add_feed(name, {{sequence}, DType::i32}, kind);
   graph.tensors[feed].leading = {Dimension::sample, Dimension::sequence};
   return feed;
 }
 
 }  // namespace
 
-TensorId token_feed(Graph& graph, int64_t sequence) { return sequence_feed(graph, "tokens", sequence); }
-TensorId position_feed(Graph& graph, int64_t sequence) { return sequence_feed(graph, "positions", sequence); }
+TensorId token_feed(Graph& graph, int64_t sequence, int64_t vocabulary) {
+  return sequence_feed(graph, "tokens", sequence, {.classes = vocabulary});
+}
+TensorId position_feed(Graph& graph, int64_t sequence) { return sequence_feed(graph, "positions", sequence, {.holds_positions = true}); }
 
 TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId table) {
   const TensorId order =

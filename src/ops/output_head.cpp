@@ -205,8 +205,8 @@ class PreferenceHead : public Head {
   float beta_;
 };
 
-TensorId target_feed(Graph& graph, TensorId x) {
-  return graph.add_feed("targets", {{graph.type(x).shape[1]}, DType::i32});
+TensorId target_feed(Graph& graph, TensorId x, Vocabulary vocabulary) {
+  return graph.add_feed("targets", {{graph.type(x).shape[1]}, DType::i32}, {.classes = vocabulary.classes});
 }
 
 }  // namespace
@@ -214,7 +214,7 @@ TensorId target_feed(Graph& graph, TensorId x) {
 TensorId output_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, Vocabulary vocabulary,
                      double z_weight) {
   const TensorId loss = graph.add_node(name, std::make_shared<OutputHead>(vocabulary, z_weight),
-                                       {x, weight, target_feed(graph, x), graph.step},
+                                       {x, weight, target_feed(graph, x, vocabulary), graph.step},
                                        std::vector<TensorType>(z_weight > 0 ? 2 : 1, sum_type));
   graph.add_result(loss_result, Result::Kind::sum, loss);
   if (z_weight > 0) graph.add_result("z_loss", Result::Kind::sum, graph.nodes.back().outputs[1]);
@@ -225,7 +225,7 @@ TensorId preference_head(Graph& graph, const std::string& name, TensorId x, Tens
                          double beta) {
   const std::vector<TensorId> inputs = {x,
                                         weight,
-                                        target_feed(graph, x),
+                                        target_feed(graph, x, vocabulary),
                                         graph.step,
                                         graph.add_feed("scored", {{}, DType::i32}),
                                         graph.add_feed(reference_feed, {{}, DType::f32})};

@@ -72,6 +72,10 @@ bool Budget::allows(const CompiledModel& model) const {
   return std::ranges::all_of(model.states, [&](const StateLayout& state) { return excess(state) == 0; });
 }
 
+int64_t Budget::host_room(const CompiledModel& model) const {
+  return std::max<int64_t>(std::min(host_, together_ - model.device_bytes) - model.host_bytes, 0);
+}
+
 std::vector<std::string> Budget::device_remedies(const PlannedModel& model) const {
   const MemorySettings& memory = request_.settings.memory;
   const int64_t needed = model.compiled.device_bytes;

@@ -52,16 +52,19 @@ std::shared_ptr<const Optimizer> optimizer_of(const PlanRequest& request) {
   return request.training ? make_optimizer(request.settings.optimizer) : nullptr;
 }
 
+GraphShape shape_for(const PlanRequest& request, const Plan& plan) {
+  const Mesh& mesh = plan.mesh;
+  return {.samples = plan.microbatch_size * mesh.data(),
+          .compute = plan.compute,
+          .logit_bytes = device_defaults(plan.target.kind).logit_bytes,
+          .vocabulary_parts = request.settings.parallel.random_strategies ? mesh.size(all_axes) : mesh.tensor(),
+          // A GPU's libraries take their sizes from the host, which does not wait to learn them.
+          .sizes_from_data = plan.target.kind == DeviceKind::cpu};
+}
+
 Graph graph_for(const PlanRequest& request, const Plan& plan) {
   heartbeat();
-  const Mesh& mesh = plan.mesh;
-  return request.model.build(
-      {.samples = plan.microbatch_size * mesh.data(),
-       .compute = plan.compute,
-       .logit_bytes = device_defaults(plan.target.kind).logit_bytes,
-       .vocabulary_parts = request.settings.parallel.random_strategies ? mesh.size(all_axes) : mesh.tensor(),
-       // A GPU's libraries take their sizes from the host, which does not wait to learn them.
-       .sizes_from_data = plan.target.kind == DeviceKind::cpu});
+  return request.model.build(shape_for(request, plan));
 }
 
 Plan with_microbatches(Plan plan, int64_t wanted) {

@@ -29,9 +29,12 @@ std::vector<Plan> list_parallel_configs(const PlanRequest& request);
 std::vector<std::string> plan_warnings(const PlanRequest& request, const PlannedModel& model);
 
 // For the plan's precision, mesh and microbatch size.
+GraphShape shape_for(const PlanRequest& request, const Plan& plan);
 Graph graph_for(const PlanRequest& request, const Plan& plan);
 // Rounds `wanted` up to a count that the plan's schedule takes.
 Plan with_microbatches(Plan plan, int64_t wanted);
+// Leaves out the repeated sections that the plan's stages do not need, and fits the plan to what is left.
+Graph shortened(const Graph& whole, Plan& plan);
 // Maps the ranks onto the mesh and lowers the graph.
 PlannedModel compile(const PlanRequest& request, Plan plan, Graph graph, Entries entries = Entries::all);
 // Simulates the step, records its times in the model, and returns its length.
@@ -54,6 +57,8 @@ class Budget {
   // The bytes by which a pipeline rank is over it, or 0.
   double excess(const StateLayout& state) const;
   bool allows(const CompiledModel& model) const;
+  // What the host has left beside the model.
+  int64_t host_room(const CompiledModel& model) const;
   // What the model needs, by kind, and what would make it fit.
   std::string objection(const PlannedModel& model) const;
 

@@ -67,6 +67,7 @@ std::optional<PlannedModel> given(const PlanRequest& request, std::vector<std::s
     check_pins(request, model, where_given(request));
     model.library_bytes = library_allowance(model.plan, model.sharding != "megatron");
     require_room(request, model);
+    model.checked_on.clear();
     model.alternatives.clear();  // They lost under other conditions.
     model.given = true;
     return model;
@@ -121,6 +122,12 @@ void allow_for_rates(const PlanRequest& request, const Cluster& measured, bool m
   }
   model.measured = true;
   model.json = write_plan(request, model);
+}
+
+void record_check(const PlanRequest& request, PlannedModel& model) { model.json = write_plan(request, model); }
+
+int64_t room_for_snapshot(const PlanRequest& request, const PlannedModel& model) {
+  return Budget(request, model.library_bytes, Fill::whole).host_room(model.compiled);
 }
 
 bool gives_up_speed_for_memory(const PlannedModel& model) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "parts.hpp"
 #include "tessera/graph/short_graph.hpp"
@@ -7,21 +8,22 @@
 
 namespace tessera {
 
+Graph planner::shortened(const Graph& whole, Plan& plan) {
+  ShortGraph shorter =
+      shorten(whole, std::max(static_cast<int>(plan.stage_starts.size()) + 1, 3), tuning::least_nodes_of_block);
+  if (shorter.graph.sections.size() == whole.sections.size()) return whole;
+  const std::vector<Strategy> strategies =
+      std::exchange(plan.strategies, std::vector<Strategy>(shorter.graph.nodes.size()));
+  for (size_t node = whole.nodes.size(); node-- > 0;) plan.strategies[shorter.node_of[node]] = strategies[node];
+  for (const auto& [section, kind] : std::exchange(plan.recomputed, {}))
+    plan.recomputed[shorter.section_of[section]] = kind;
+  plan.stage_starts = balanced_cuts(shorter.graph, make_schedule(plan.schedule_request()));
+  return std::move(shorter.graph);
+}
+
 CompiledModel plan_rehearsal(const PlanRequest& request, const PlannedModel& model) {
   Plan brief = planner::with_microbatches(model.plan, 1);
-  const Graph whole = planner::graph_for(request, brief);
-  const ShortGraph shorter = shorten(whole, std::max(static_cast<int>(brief.stage_starts.size()) + 1, 3),
-                                     planner::tuning::least_nodes_of_block);
-  const Graph& graph = shorter.graph;
-  if (graph.sections.size() < whole.sections.size()) {
-    brief.strategies.resize(graph.nodes.size());
-    for (size_t node = whole.nodes.size(); node-- > 0;)
-      brief.strategies[shorter.node_of[node]] = model.plan.strategies[node];
-    brief.recomputed.clear();
-    for (int section = 0; !model.plan.recomputed.empty() && section < std::ssize(graph.sections); ++section)
-      brief.recomputed[section] = Recomputation::whole;
-    brief.stage_starts = balanced_cuts(graph, make_schedule(brief.schedule_request()));
-  }
+  const Graph graph = planner::shortened(planner::graph_for(request, brief), brief);
   const MemorySettings& memory = request.settings.memory;
   const auto budget = static_cast<double>(memory.device_budget.value_or(request.resources.device_bytes));
   const PlacementOptions low_memory = {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tessera/device/reference.hpp"
+
 namespace tessera::check {
 namespace {
 
@@ -31,9 +33,11 @@ bool StagedKernel::fits(const Device& device, const KernelCase& test) {
 StagedKernel::StagedKernel(Device& device, const KernelCase& test)
     : device_(device), kernel_(with_workspace(test, device.target())) {
   device.reserve(1, 0);
+  std::map<std::string, int64_t> offsets;
+  for (const Operand& operand : operands_of(test.kernel)) offsets[operand.name] = operand.ref.offset % buffer_alignment;
   rewrite_operands(kernel_, [&](const Operand& operand) {
     if (!places_.contains(operand.ref.slot)) {
-      const int64_t shift = test.shifted == operand.name ? size_of(operand.elements.type) : 0;
+      const int64_t shift = test.shifted == operand.name ? size_of(operand.elements.type) : offsets[operand.name];
       Allocation allocation = device.allocate(Pool::device, shift + operand.bytes + 2 * guard_bytes);
       std::byte* data = allocation.get() + shift + guard_bytes;
       places_.emplace(operand.ref.slot, Place{operand.name, std::move(allocation), data, operand.bytes});
@@ -67,13 +71,17 @@ Bytes StagedKernel::download(int slot, int64_t bytes) {
   return read(place.data + place.bytes - bytes, bytes);
 }
 
-const char* StagedKernel::overrun_operand() {
+double StagedKernel::element(int slot, DType type, int64_t index) {
+  Bytes bytes = read(places_.at(slot).data + index * size_of(type), size_of(type));
+  return HostArray(bytes.data(), type)[0];
+}
+
+void StagedKernel::require_no_overrun() {
   for (const auto& [slot, place] : places_) {
     for (const std::byte* zone : {place.data - guard_bytes, place.data + place.bytes}) {
-      if (read(zone, guard_bytes) != poison(slot, guard_bytes)) return place.name;
+      if (read(zone, guard_bytes) != poison(slot, guard_bytes)) fail("bytes outside {} were written", place.name);
     }
   }
-  return nullptr;
 }
 
 void StagedKernel::fill(std::byte* to, int64_t bytes, const Bytes& block) {

@@ -20,8 +20,11 @@ class StagedKernel {
   void run(int64_t times);
   // The last `bytes` of a slot.
   Bytes download(int slot, int64_t bytes);
-  // The name of an operand whose guard zones have changed, or null.
-  const char* overrun_operand();
+  // One element of a slot.
+  double element(int slot, DType type, int64_t index);
+  // Fails if an operand's guard zones have changed.
+  void require_no_overrun();
+  std::string fast_path() { return device_.fast_path(kernel_); }
 
   // In blocks of that size.
   int64_t repeats(int slot, int64_t block_bytes) const { return places_.at(slot).bytes / block_bytes; }

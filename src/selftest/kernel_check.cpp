@@ -21,12 +21,14 @@ Tolerance tolerance_of(const KernelCase& test, DType output, int64_t summed_bloc
     const double error = 0.25 / static_cast<double>(summed_blocks);
     return {error, 16 * error};
   }
-  return std::visit(
+  const Tolerance tight = std::visit(
       [&]<class K>(const K& k) {
         const auto own = checks_of<K>().tolerance;
         return own != nullptr ? own(k, test, output) : usual_tolerance(output);
       },
       test.kernel);
+  if (!test.any_sizes || tight.norm == 0) return tight;
+  return {std::max(4 * tight.norm, 2.5e-4), std::max(4 * tight.element, 4e-3)};
 }
 
 // Returns the error by norm.
@@ -75,8 +77,10 @@ class Trial {
 
   std::string prepare() { return staged_.prepare().value_or(""); }
 
-  double first_run() {
+  double first_run(std::string& path) {
     run();
+    path = staged_.fast_path();
+    staged_.require_no_overrun();
     double error = 0;
     for (const auto& [slot, operand] : operands_) {
       Bytes found = staged_.download(slot, operand.bytes);
@@ -88,6 +92,7 @@ class Trial {
 
   void second_run() {
     run();
+    staged_.require_no_overrun();
     for (const auto& [slot, operand] : operands_) {
       const Bytes found = staged_.download(slot, operand.bytes);
       if (XXH3_64bits(found.data(), found.size()) != hashes_[slot])
@@ -99,7 +104,6 @@ class Trial {
   void run() {
     staged_.upload(inputs_);
     staged_.run(1);
-    if (const char* name = staged_.overrun_operand()) fail("bytes outside {} were written", name);
   }
 
   double check_operand(const Operand& operand, Bytes& found) {
@@ -137,7 +141,7 @@ CheckResult check_kernel(Device& device, const KernelCase& test) {
     if (!StagedKernel::fits(device, test)) return {Verdict::skipped, 0, "too little device memory"};
     Trial trial(device, test);
     result.choice = trial.prepare();
-    result.error = trial.first_run();
+    result.error = trial.first_run(result.path);
     if (device.target().deterministic) trial.second_run();
   } catch (const std::exception& error) {
     result.verdict = Verdict::failed;

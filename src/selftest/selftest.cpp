@@ -103,7 +103,7 @@ void check_groups(Device& device, const Job& job, const std::vector<Communicatio
   };
   CheckResult connection;
   try {
-    communicator = device.connect(group);
+    communicator = device.connect(group, CommunicatorUse::collectives);
   } catch (const std::exception& error) {
     connection = {Verdict::failed, 0, error.what()};
   }

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "run_tokenizer.hpp"
+#include "shared_survey.hpp"
 #include "tasks.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/data/token_data.hpp"
@@ -28,10 +29,11 @@ std::unique_ptr<TokenData> open_tokens(const RunSetup& setup, const HeldOut& lis
   heartbeat("opening the data");
   std::unique_ptr<TokenData> opened;
   std::vector<int64_t> counts;
+  const FileSurvey survey = share_survey(TokenData::surveyor(request), job);
   job.agree([&] {
     if (list.entries.size() > 1 && (validation || split || !data.weights.empty()))
       request.entry_files = files_by_entry(list, data.format);
-    opened = std::make_unique<TokenData>(request);
+    opened = std::make_unique<TokenData>(request, survey);
     counts = opened->count_rows(job.rank(), job.size());
   });
   if (packing == Packing::packed) job.sum(counts);

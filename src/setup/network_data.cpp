@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "shared_survey.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/hub/pretrained.hpp"
@@ -62,8 +63,9 @@ class NetworkData {
   std::unique_ptr<SampleData> open_samples(const SampleRequest& request) const {
     heartbeat("opening the data");
     std::unique_ptr<SampleData> opened;
+    const FileSurvey survey = share_survey(SampleData::surveyor(request), job_);
     job_.agree([&] {
-      opened = std::make_unique<SampleData>(request, samples_.shapes, samples_.classes);
+      opened = std::make_unique<SampleData>(request, samples_.shapes, samples_.classes, survey);
       require_known_units(*opened);
       if (!stored_) return;
       const ChannelSources found = sources_of(opened->fields(), channel_axis_);

@@ -38,8 +38,19 @@ uint64_t hash_of_file(const std::filesystem::path& file) {
 
 }  // namespace
 
-FileStamp::FileStamp(std::filesystem::path file) : file_(std::move(file)), status_(stamp_of(file_)) {
-  if (affords_hash(status_[1])) hash_ = hash_of_file(file_);
+FileStamp::Contents FileStamp::contents_of(const std::filesystem::path& file) {
+  const int64_t bytes = stamp_of(file)[1];
+  Contents contents = {static_cast<uint64_t>(bytes)};
+  if (affords_hash(bytes)) contents.push_back(hash_of_file(file));
+  return contents;
+}
+
+FileStamp::FileStamp(std::filesystem::path file, const Contents& contents)
+    : file_(std::move(file)), status_(stamp_of(file_)) {
+  if (contents.size() > 1) hash_ = contents[1];
+  if (static_cast<uint64_t>(status_[1]) == contents.at(0)) return;
+  refuse("{}: has {} bytes, and had {} a moment ago or on another node; all ranks need the same data", file_.string(),
+         status_[1], contents[0]);
 }
 
 void FileStamp::require_unchanged() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 namespace tessera {
@@ -8,6 +9,8 @@ namespace tessera {
 std::string time_now();
 
 // When, where and by what a checkpoint was written, as JSON.
-std::string provenance(int ranks, const std::string& device);
+std::string provenance(int ranks, const std::string& device, std::optional<double> save_seconds);
+// What a save is expected to take on so many ranks, by an earlier job's provenance.
+std::optional<double> earlier_save_seconds(const std::string& provenance, int ranks);
 
 }  // namespace tessera

@@ -182,9 +182,11 @@ void RunReport::print_entries(const ValidationMetrics& validation) const {
   }
 }
 
-void RunReport::saved(const std::filesystem::path& file, double seconds) {
-  save_seconds_.push_back(seconds);
-  note(fmt::format("saved {} in {:.2f} s", file.string(), seconds));
+void RunReport::saved(const FinishedSave& save, int64_t snapshot_bytes) {
+  save_seconds_.push_back(save.seconds);
+  snapshot_bytes_ = std::max(snapshot_bytes_, snapshot_bytes);
+  note(fmt::format("saved {} in {:.2f} s{}", save.file.string(), save.seconds,
+                   snapshot_bytes > 0 ? fmt::format(", of which training waited {:.2f} s", save.wait_seconds) : ""));
 }
 
 void RunReport::finish(const Ending& ending, const TimingTable& timing, std::optional<int64_t> best_step) {
@@ -202,6 +204,7 @@ void RunReport::finish(const Ending& ending, const TimingTable& timing, std::opt
                         {"save_seconds", median(save_seconds_)},
                         {"device_bytes", facts_.device_bytes},
                         {"host_bytes", facts_.host_bytes},
+                        {"snapshot_bytes", snapshot_bytes_},
                         {"offload_bytes_per_step", facts_.offload_bytes},
                         {"ranks", facts_.ranks},
                         {"model_flops_per_second", rate},

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ending.hpp"
+#include "tessera/checkpoint/background_saves.hpp"
 #include "tessera/core/stopwatch.hpp"
 #include "tessera/data/data_source.hpp"
 #include "tessera/execute/time_account.hpp"
@@ -36,7 +37,8 @@ class RunReport {
   void add_validation(const ValidationMetrics& validation);
   // Before a save: the steps up to it are never run again, so their rows must outlast a crash.
   void sync() { metrics_.sync(); }
-  void saved(const std::filesystem::path& file, double seconds);
+  // `snapshot_bytes` is the largest of any rank, and 0 for a save that was not in the background.
+  void saved(const FinishedSave& save, int64_t snapshot_bytes);
   // The table has no rows if the ranks could not be asked.
   void finish(const Ending& ending, const TimingTable& timing, std::optional<int64_t> best_step);
 
@@ -62,6 +64,7 @@ class RunReport {
   Facts facts_;
   MetricsFile metrics_;
   std::vector<double> step_seconds_, save_seconds_;
+  int64_t snapshot_bytes_ = 0;
   Stopwatch since_start_, since_line_;
   Throughput all_, unprinted_;
   std::optional<double> loss_, validation_loss_;  // The last ones.

@@ -14,6 +14,7 @@
 #include "restart.hpp"
 #include "run_report.hpp"
 #include "save_policy.hpp"
+#include "saver.hpp"
 #include "step_work.hpp"
 #include "stopping/stop_control.hpp"
 #include "tessera/core/log.hpp"
@@ -66,6 +67,8 @@ class Trainer {
       header_.plan = engine.model().json;
       if (!engine.restored_moments()) header_.moments_start = header_.step;
       require_room(engine);
+      Saver saver(setup_, engine, job_, [&] { require_claim(); }, std::bind_front(&Trainer::saved, this));
+      saver_ = &saver;
       open_report(engine);
       account_.end_start_up();
       ending = take_steps(engine);
@@ -200,7 +203,9 @@ class Trainer {
     const int64_t validation_batches =
         data_.validation() != nullptr ? ceil_divide(data_.validation()->samples(), settings_.train.batch_size) : 0;
     control_ = std::make_unique<StopControl>(
-        settings_, checkpoint_bytes(engine.model().compiled.graph, settings_.optimizer), validation_batches, job_);
+        settings_, checkpoint_bytes(engine.model().compiled.graph, settings_.optimizer),
+        start_ == Start::continued ? earlier_save_seconds(header_.provenance, job_.size()) : std::nullopt,
+        validation_batches, job_);
     // At once, so that no save at the end of the job's time takes longer than the adapters do.
     if (header_.base.empty()) save_frozen_base(engine);
     if (const std::optional<Ending> early = find_references(engine)) return *early;
@@ -218,7 +223,7 @@ class Trainer {
         advance(engine);
       }
     } catch (const SharedError& error) {
-      if (error.status() == ExitStatus::bad_input && header_.step > first_step) rescue(engine);
+      rescue(engine, error.status() == ExitStatus::bad_input && header_.step > first_step);
       throw;
     }
     save(engine);
@@ -267,13 +272,14 @@ class Trainer {
   std::optional<Ending> obey_orders(const Engine& engine, const std::function<void()>& before_saving = {}) {
     while (true) {
       heartbeat("deciding whether to go on");
+      advance_save(false);
       const StopControl::Orders orders = control_->poll(validates(header_.step + 1));
-      if (!orders.save || !unsaved_) {
+      if (!orders.save || (!unsaved_ && !saver_->pending())) {
         control_->answer_save_request();
         return orders.stop;
       }
       if (before_saving) before_saving();
-      save(engine);
+      save(engine, orders.periodic);
     }
   }
 
@@ -285,17 +291,20 @@ class Trainer {
     unsaved_ = true;
     control_->stepped(row.step_seconds);
     if (row.scored_targets > 0) follow_loss(header_.trend, row.step, row.loss, saved_step_);
-    if (holds_back_ && header_.trend.good_step == saved_step_) rotate(policy_.retention(header_));
+    if (holds_back_ && !saver_->pending() && header_.trend.good_step == saved_step_) rotate(policy_.retention(header_));
     validate_and_report(engine, row);
     if (row.validation) patience_.record(header_, row.validation->loss);
-    if (policy_.wants(header_, row.validation ? std::optional(row.validation->loss) : std::nullopt)) save(engine);
+    if (policy_.wants(header_, row.validation ? std::optional(row.validation->loss) : std::nullopt))
+      save(engine, header_.step < last_step_);
     end_if_out_of_patience();
   }
 
-  // Bad data is found before it reaches the weights, so the steps up to it are worth keeping.
-  void rescue(const Engine& engine) {
+  // A pending save is of sound steps. Bad data is found before it reaches the weights, so the steps up to it are worth
+  // keeping too.
+  void rescue(const Engine& engine, bool bad_data) {
     try {
-      save(engine);
+      advance_save(true);
+      if (bad_data) save(engine);
     } catch (const SharedError& second) {
       warn(second.what());
     }
@@ -376,22 +385,28 @@ class Trainer {
     return data_.validation() != nullptr && (step == last_step_ || is_multiple(step, settings_.train.evaluate_every));
   }
 
-  // Does nothing if this step is saved already.
-  void save(const Engine& engine) {
+  // First ends a pending save. Does no more if this step is saved already.
+  void save(const Engine& engine, bool periodic = false) {
+    advance_save(true);
     if (!unsaved_) return;
-    const Stopwatch watch;
     const TimeAccount::Charge charge(account_, Activity::checkpoints);
-    heartbeat("saving a checkpoint");
-    engine.check_replicas();
     write([&] { report_->sync(); });
-    header_.provenance = provenance(job_.size(), engine.device().description());
-    const std::filesystem::path file = save_checkpoint(directory(), header_, engine.state(), policy_.retention(header_),
-                                                       job_, [&] { require_claim(); });
+    header_.provenance = provenance(job_.size(), engine.device().description(), control_->save_seconds());
+    control_->saving();
+    saver_->save(header_, policy_.retention(header_), periodic);
     unsaved_ = false;
     saved_step_ = header_.step;
     holds_back_ = header_.trend.good_step >= 0;
-    control_->saved(watch.seconds());
-    if (report_) report_->saved(file, watch.seconds());
+  }
+
+  void advance_save(bool wait) {
+    const TimeAccount::Charge charge(account_, Activity::checkpoints);
+    saver_->advance(wait);
+  }
+
+  void saved(const FinishedSave& save, int64_t snapshot_bytes) {
+    control_->saved(save.seconds);
+    if (report_) report_->saved(save, snapshot_bytes);
   }
 
   const RunSetup& setup_;
@@ -403,7 +418,7 @@ class Trainer {
   TrainingData data_;
   int64_t last_step_;
   CheckpointHeader header_;  // Its step is the last one done.
-  int64_t saved_step_;       // The newest in the run directory, or -1.
+  int64_t saved_step_;       // The newest in the run directory or on its way there, or -1.
   bool unsaved_;             // Whether the run directory lacks a checkpoint of this step as it now is.
   bool holds_back_ = false;  // Whether the last save may have kept one checkpoint more than checkpoint.keep.
   SavePolicy policy_;
@@ -412,6 +427,7 @@ class Trainer {
   TimeAccount account_;
   std::unique_ptr<RunReport> report_;
   std::unique_ptr<StopControl> control_;
+  Saver* saver_ = nullptr;  // While there is an engine.
 };
 
 // A directory that may not be written needs no claim, and may hold a finished run.

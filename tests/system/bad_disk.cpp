@@ -4,8 +4,11 @@
 
 #include <cerrno>
 #include <csignal>
+#include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <string>
 #include <utility>
 
@@ -45,6 +48,50 @@ extern "C" int fsync(int descriptor) {
   if (is_partial_checkpoint(descriptor) && !std::exchange(stopped, true)) std::raise(SIGSTOP);
   return 0;
 }
+#endif
+
+// A checkpoint is not on the disk, for any thread but the main one, until the file GATE exists.
+#ifdef GATE
+extern "C" int fsync(int descriptor) {
+  while (gettid() != getpid() && is_partial_checkpoint(descriptor) && access(GATE, F_OK) != 0) usleep(1000);
+  return 0;
+}
+#endif
+
+// The server has lost the first byte that a thread other than the main one wrote.
+#ifdef LOST_IN_THE_BACKGROUND
+extern "C" ssize_t pwrite(int descriptor, const void* bytes, size_t count, off_t offset) {
+  static const auto real = reinterpret_cast<decltype(&pwrite)>(dlsym(RTLD_NEXT, "pwrite"));
+  const ssize_t done = real(descriptor, bytes, count, offset);
+  const char other = static_cast<char>(~*static_cast<const char*>(bytes));
+  if (gettid() != getpid() && is_partial_checkpoint(descriptor)) real(descriptor, &other, 1, offset);
+  return done;
+}
+#endif
+
+// Each folder has inherited this many stripes, and an attribute that is set goes to a file beside it.
+#ifdef LUSTRE_STRIPES
+extern "C" ssize_t getxattr(const char* /*path*/, const char* name, void* value, size_t size) {
+  if (std::strcmp(name, "lustre.lov") != 0) return -1;
+  const uint16_t stripes = LUSTRE_STRIPES;
+  std::memcpy(static_cast<char*>(value) + 28, &stripes, sizeof stripes);
+  return static_cast<ssize_t>(size);
+}
+
+extern "C" int setxattr(const char* path, const char* name, const void* value, size_t size, int /*flags*/) {
+  std::ofstream(std::string(path) + "/../" + name).write(static_cast<const char*>(value), size);
+  return 0;
+}
+#endif
+
+// Each opening of a file whose name has this text is logged to standard error.
+#ifdef LOGGED_NAME
+extern "C" int open(const char* path, int flags, int mode) {
+  static const auto real = reinterpret_cast<decltype(&open)>(dlsym(RTLD_NEXT, "open"));
+  if (std::strstr(path, LOGGED_NAME) != nullptr) dprintf(STDERR_FILENO, "opened %s\n", path);
+  return real(path, flags, mode);
+}
+extern "C" int open64(const char* path, int flags, int mode) { return open(path, flags, mode); }
 #endif
 
 #ifdef HANG_IN_A_SAVE

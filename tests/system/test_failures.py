@@ -114,3 +114,10 @@ def test_tasks_that_did_not_join_one_job_are_refused(tmp_path):
     assert not (tmp_path / "run").exists()
     tessera("keys", env={"SLURM_STEP_NUM_TASKS": "1"})
     tessera("keys", env={"SLURM_STEP_NUM_TASKS": "2"}, ranks=2)
+
+
+def test_commands_run_in_a_slurm_step_that_has_no_process_manager(tmp_path):
+    step = {"SLURM_JOBID": "1", "SLURM_JOB_ID": "1", "SLURM_NODELIST": "localhost", "SLURM_STEP_ID": "0"}
+    tessera("--version", env=step)
+    tessera("train", tiny_deck(tmp_path), env=step | {"SLURM_STEP_NUM_TASKS": "1"})
+    assert "2 tasks" in tessera("keys", env=step | {"SLURM_STEP_NUM_TASKS": "2"}, status=2).stderr

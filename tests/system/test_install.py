@@ -65,3 +65,21 @@ def test_mpi_and_hdf5_need_no_pkg_config_file(tmp_path):
 def test_sources_include_what_later_versions_of_fmt_need():
     sources = {file: file.read_text() for top in ("include", "src", "tests") for file in (ROOT / top).rglob("*.[ch]pp")}
     assert [file for file, text in sources.items() if "fmt::join" in text and "<fmt/ranges.h>" not in text] == []
+
+
+def test_mpi_is_that_of_the_mpicc_on_the_path(tmp_path):
+    (tmp_path / "mpicc").write_text("#!/bin/sh\necho gcc -I/site/mpich/include -L/site/mpich/lib -lmpich\n")
+    (tmp_path / "mpicc").chmod(0o755)
+    linked = libraries(tmp_path, "HDF5=none", PATH=f"{tmp_path}:{os.environ['PATH']}").split()
+    assert [word for word in linked if "mpi" in word] == ["-L/site/mpich/lib", "-lmpich"]
+
+
+@pytest.mark.parametrize(
+    ("version", "status"), [("1.8.21", 2), ("1.10.6", 2), ("1.10.11", 0), ("1.12.0", 2), ("1.12.1", 0), ("2.0.0", 0)]
+)
+def test_the_least_version_of_hdf5_is_checked(tmp_path, version, status):
+    (tmp_path / "H5pubconf.h").write_text(f'#define H5_PACKAGE_VERSION "{version}"\n')
+    environment = os.environ | {"HDF5": "none", "CPPFLAGS": f"-I{tmp_path}"}
+    command = [ROOT / "scripts/setup.sh", "--check", "build"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert (result.returncode, "1.10.7" in result.stderr) == (status, status == 2)

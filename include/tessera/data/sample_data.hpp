@@ -9,6 +9,7 @@
 
 #include "tessera/core/units.hpp"
 #include "tessera/data/data_source.hpp"
+#include "tessera/data/file_survey.hpp"
 #include "tessera/data/normalization.hpp"
 #include "tessera/deck/settings.hpp"
 
@@ -51,7 +52,9 @@ SampleShapes read_sample_shapes(const SampleRequest& request);
 class SampleData : public DataSource {
  public:
   // Checks every file's headers, and refuses shapes other than the network's. `classes` is a classifier's.
-  SampleData(const SampleRequest& request, const SampleShapes& shapes, int64_t classes);
+  SampleData(const SampleRequest& request, const SampleShapes& shapes, int64_t classes, const FileSurvey& survey = {});
+  // The request must outlive it.
+  static FileSurveyor surveyor(const SampleRequest& request);
   ~SampleData() override;
 
   // The inputs, and then the targets.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tessera/data/data_source.hpp"
+#include "tessera/data/file_survey.hpp"
 #include "tessera/data/held_out.hpp"
 #include "tessera/deck/settings.hpp"
 
@@ -28,8 +29,10 @@ struct TokenRequest {
 // Token files joined into one stream and read in place. docs/reference/data.md says how it is cut into samples.
 class TokenData : public DataSource {
  public:
-  // Refuses data with no sample or no scored target.
-  explicit TokenData(const TokenRequest& request);
+  // Refuses data with no sample or no scored target. Without a survey it makes its own.
+  explicit TokenData(const TokenRequest& request, const FileSurvey& survey = {});
+  // The request must outlive it.
+  static FileSurveyor surveyor(const TokenRequest& request);
   ~TokenData() override;
 
   // Counting packed rows reads every document's length, so ranks share that work. With `counts_later`, the sum of the

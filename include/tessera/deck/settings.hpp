@@ -24,6 +24,7 @@ struct RunSettings {
   DeviceChoice device{};
   bool deterministic = false;
   bool share_gpu = false;
+  std::optional<bool> check;
   Precision precision{};
   std::optional<int> threads;
   std::optional<double> time_limit;  // Seconds.
@@ -182,6 +183,7 @@ struct CheckpointSettings {
   int64_t keep_every = 0;
   bool keep_best = false;
   std::optional<std::filesystem::path> restart_from;
+  std::optional<bool> background;
 };
 
 struct Settings {

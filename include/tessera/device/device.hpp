@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 
@@ -47,6 +48,8 @@ class Device {
 
   virtual Target target() const = 0;
   virtual std::string description() const = 0;
+  // Differs for another card, driver or library.
+  virtual std::string identity() const { return description(); }
   // The FLOP/s of this rank's hardware at its best, if that is known.
   virtual std::optional<double> peak_rate(DType /*type*/) const { return std::nullopt; }
   // What is free for this rank in the device pool now, with no margin: it falls as libraries take memory too.
@@ -64,8 +67,12 @@ class Device {
   // and may overwrite any of its floating-point operands.
   // Returns a line for the log where it made a choice that the user should know, such as the attention path.
   virtual std::optional<std::string> prepare(const Kernel& kernel) = 0;
+  // The library's code on which this kernel has just run, by a name that holds from job to job. Empty for plain code.
+  virtual std::string fast_path(const Kernel& /*kernel*/) { return {}; }
+  // From now on kernels take any path but these. They must be prepared again.
+  virtual void avoid(const std::set<std::string>& /*paths*/) {}
   // Collective over the group. It throws no SharedError, since ranks outside the group would not share it.
-  virtual std::unique_ptr<Communicator> connect(const Job& group) = 0;
+  virtual std::unique_ptr<Communicator> connect(const Job& group, CommunicatorUse use) = 0;
   virtual std::unique_ptr<Marks> make_marks(int count, bool timed) = 0;
 
   // On `host_stream`, a kernel that takes no workspace runs on the host's cores, and needs no `prepare`.

@@ -8,4 +8,7 @@ namespace tessera {
 // memory. It logs no choice.
 std::unique_ptr<Device> open_local_device(int ranks, std::optional<int> threads, const Job& job);
 
+// One rank's device on which every kernel is the reference one.
+std::unique_ptr<Device> open_reference_device();
+
 }  // namespace tessera

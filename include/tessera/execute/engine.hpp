@@ -49,6 +49,11 @@ struct BatchCounts {
   int64_t scored = 0, tokens = 0, attended = 0;
 };
 
+struct PlannedJob {
+  PlannedModel model;
+  int64_t snapshot_room = 0;  // As room_for_snapshot.
+};
+
 // A model that is planned, verified and resident on this job's devices. Whatever runs a program is collective.
 class Engine {
  public:
@@ -79,6 +84,7 @@ class Engine {
   // Of one sample of a network.
   Shape output_shape(const char* result = outputs_result) const;
   const PlannedModel& model() const { return model_; }
+  int64_t snapshot_room() const { return planned_.snapshot_room; }
   const ModelState& state() const { return state_; }
   const Device& device() const { return *device_; }
 
@@ -92,7 +98,8 @@ class Engine {
   Job job_;
   std::unique_ptr<Device> device_;
   Executor executor_;
-  PlannedModel model_;
+  PlannedJob planned_;
+  const PlannedModel& model_ = planned_.model;
   ModelState state_;
   Ports ports_;
   std::unique_ptr<StepSampler> sampler_;  // For training.

@@ -48,13 +48,16 @@ class Executor {
   // The most that this rank has held at one time.
   int64_t allocated_bytes(Pool pool) const { return pool == Pool::device ? device_allocated_ : host_allocated_; }
 
- private:
   struct Connection {
     std::vector<std::vector<int>> groups;
+    CommunicatorUse use{};
+    Job group = Job::world();
     std::unique_ptr<Communicator> communicator;  // Null if this rank is in none of them.
     Membership member;
   };
+  const Connection& connection(int communicator) const { return connections_.at(communicator); }
 
+ private:
   std::byte* address(const Program& program, const Ref& ref) const;
   template <class Visit>
   void for_each_kernel(const Program& program, const Instruction& instruction, Visit visit);

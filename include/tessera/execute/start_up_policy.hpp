@@ -12,6 +12,8 @@ bool worth_measuring(const PlanRequest& request, const PlannedModel& model);
 bool choice_needs_rates(const PlanRequest& request, const PlannedModel& model);
 // Whether what libraries take must be measured, because it could change the plan.
 bool worth_rehearsing(const PlanRequest& request, const PlannedModel& model);
+// For a job that is to be checked at all. `here` identifies its executable, cards and libraries.
+bool check_is_due(std::optional<bool> wanted, const PlannedModel& model, const std::string& here);
 // Whether the second step has a communicator, or a kind of collective on one, that the first lacks.
 bool communicates_otherwise(const JobProgram& rehearsed, const JobProgram& step);
 

@@ -60,6 +60,9 @@ struct Feed {
   // For a feed that the host derives, and that no data source has. See View::run_samples.
   TensorId source = no_tensor;
   Derivation derive = nullptr;
+  // What a check may make up for an i32 feed: numbers below `classes`, or each token's place in its document.
+  int64_t classes = 1;
+  bool holds_positions = false;
 };
 
 struct Result {

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "tessera/graph/graph.hpp"
 
@@ -20,11 +21,16 @@ struct GraphShape {
 
 // All that the planner knows of a model.
 struct GraphSource {
-  std::function<Graph(const GraphShape&)> build;
+  using Build = std::function<Graph(const GraphShape&)>;
+
+  Build build;
   // Why so many tensor ranks cannot share the model evenly, in the deck's terms. Nothing if they can.
   std::function<std::optional<std::string>(int ranks)> tensor_objection;
   bool suits_bf16 = false;                  // On a GPU, unless the deck says otherwise.
   std::map<std::string, std::string> keys;  // The whole deck, with its defaults filled in.
+  // The same ops at smaller sizes, of which `parts` ranks can split what they can in the model. The smallest comes
+  // first, and the last is the model itself. The others may refuse to be built.
+  std::function<std::vector<Build>(int64_t parts)> miniatures;
 };
 
 }  // namespace tessera

@@ -55,6 +55,8 @@ struct PlacementOptions {
   ReduceGradients reduce_gradients = ReduceGradients::automatic;
   int max_prefetch = INT32_MAX;
   int64_t device_bytes = INT64_MAX;
+  // For static: the chunks take these in turn, in place of the fractions. A check's miniature imitates a plan so.
+  std::vector<ChunkPlacement> pattern;
 
   bool operator==(const PlacementOptions&) const = default;
 };

@@ -23,11 +23,15 @@ struct ModelRequest {
   LoraSettings lora;
   Objective objective{};
   double dpo_beta = 0, z_loss = 0;
+  bool any_targets = false;  // A network's targets have whatever shape suits its output.
 };
 
 inline constexpr const char* outputs_result = "outputs";  // The rows that a network predicts.
 
 // The model with its loss. Pieces are named and oriented as in transformers, or for a network as in torch.nn.
 Graph build_model(const ModelRequest& request);
+
+// As GraphSource::miniatures.
+std::vector<ModelRequest> miniatures_of(const ModelRequest& model, int64_t parts);
 
 }  // namespace tessera

@@ -17,7 +17,7 @@ struct ShapeError : Error {
   explicit ShapeError(const std::string& message) : Error(ExitStatus::bad_input, message) {}
 };
 
-TensorId token_feed(Graph& graph, int64_t sequence);
+TensorId token_feed(Graph& graph, int64_t sequence, int64_t vocabulary);
 // For packed rows: each token's place in its document.
 TensorId position_feed(Graph& graph, int64_t sequence);
 // Rows of `table` for a feed of ids, in fp32.

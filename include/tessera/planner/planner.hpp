@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -67,6 +68,8 @@ struct PlannedModel {
   std::string json;                    // plan.json
   bool reused = false, given = false;  // It is the checkpoint's, or parallel.plan's.
   std::vector<std::string> warnings;
+  std::set<std::string> avoided_paths;  // The device's fast paths that have failed a check.
+  std::string checked_on;               // Identifies the executable, cards and libraries on which it has passed one.
 
   const JobProgram& step() const { return compiled.step(); }
 };
@@ -84,6 +87,22 @@ void allow_for_rates(const PlanRequest& request, const Cluster& measured, bool m
 // A short model with the kernels and communicators of this one. It leaves most of the device free if it can do so
 // with no more memory in either pool.
 CompiledModel plan_rehearsal(const PlanRequest& request, const PlannedModel& model);
+
+// A tiny model with the ops of a planned one, under the same mesh, strategies, schedule, recomputation and kinds of
+// placement.
+struct Miniature {
+  Plan plan;
+  CompiledModel compiled;
+  // For one rank. The global batch is its one microbatch many times over, so both have the same mean gradient.
+  Plan reference_plan;
+  CompiledModel reference;
+  OptimizerSettings optimizer;  // Its first slot shows the gradient, and its update is smooth in that.
+};
+// Nothing if no form of the model is small enough for the reference kernels.
+std::optional<Miniature> plan_miniature(const PlanRequest& request, const PlannedModel& model);
+// Puts into the model's JSON what a check has set in it.
+void record_check(const PlanRequest& request, PlannedModel& model);
+
 // Plans again, on the same mesh, if what the rehearsal measured can make a difference.
 void allow_for_libraries(const PlanRequest& request, int64_t library_bytes, PlannedModel& model);
 // Whether it recomputes, or moves weights or optimizer state.
@@ -93,6 +112,9 @@ bool gives_up_speed_for_memory(const PlannedModel& model);
 int64_t checkpoint_bytes(const Graph& graph, const OptimizerSettings& optimizer);
 // Of the frozen tensors under LoRA, which a run saves once and its checkpoints leave out.
 int64_t base_bytes(const Graph& graph);
+
+// What the host's budget has left for a background save's snapshot, beside the arenas.
+int64_t room_for_snapshot(const PlanRequest& request, const PlannedModel& model);
 
 // One rank's FLOP/s, against which a plan counts its MFU: the cluster file's peak in the plan's compute type, or else
 // the rate of a large GEMM.

@@ -182,10 +182,14 @@ struct Program {
   Loop loop;
 };
 
+// A pipeline's receives are posted long before their data comes.
+enum class CommunicatorUse : uint8_t { collectives, pipeline_messages };
+
 // Disjoint groups of ranks. A communicator connects each rank to the others in its group.
 struct Partition {
   std::string name;
   std::vector<std::vector<int>> groups;
+  CommunicatorUse use = CommunicatorUse::collectives;
 };
 
 // A step of the whole job. Ranks that are alike share one program.

@@ -8,7 +8,8 @@
 
 namespace tessera {
 
-// A kernel and the conditions to try it under. Of each Ref, it only matters whether it is present.
+// A kernel and the conditions to try it under. Of each Ref, it only matters whether it is present, and how far its
+// offset is from an aligned address.
 struct KernelCase {
   Kernel kernel;
   bool in_place = false;
@@ -20,6 +21,8 @@ struct KernelCase {
   std::optional<int64_t> gpu_workspace_bytes;  // In place of the usual grant.
   // What the device runs instead of `kernel`: the same with many times the rows, which repeat those of `kernel`.
   std::optional<Kernel> enlarged;
+  // Its sizes are a user's, where a few values may nearly cancel, so it gets wider tolerances.
+  bool any_sizes = false;
 
   std::string name() const;
 };
@@ -39,12 +42,19 @@ struct CheckResult {
   double error = 0;     // The largest relative error of an output, by norm.
   std::string message;  // Why it did not pass.
   std::string choice;   // What Device::prepare said, if anything.
+  std::string path;     // As Device::fast_path.
 };
 
 // Runs the case on the device and on the reference kernels. It also fails if the kernel changes an input or the bytes
 // around an operand, gives other bits on a second run though the target is deterministic, or throws.
 // It is skipped if the device has too little memory.
 CheckResult check_kernel(Device& device, const KernelCase& test);
+
+// Whether it is a product, a convolution or attention, for which a library chooses an algorithm by the sizes.
+bool can_check_samples(const Kernel& kernel);
+// Runs such a case on the device, and compares some elements of each output with plain sums of about `terms` terms in
+// all. Its cost on the host does not follow the kernel's size.
+CheckResult check_samples(Device& device, const KernelCase& test, int64_t terms);
 
 // The kernels of a training step of GPT-2 124M and Qwen2.5-1.5B on so many tokens, a multiple of 1024.
 std::vector<KernelCase> timing_cases(int64_t tokens);

@@ -23,12 +23,13 @@ constexpr int64_t fingerprint_window_values = int64_t{1} << 18;
 constexpr int64_t file_windows = 4;
 constexpr int64_t file_window_values = int64_t{1} << 14;
 
-std::unique_ptr<SampleFiles> open_files(const SampleRequest& request, bool only_first, bool vector_output) {
+std::unique_ptr<SampleFiles> open_files(const SampleRequest& request, bool only_first, bool vector_output,
+                                        FileSurvey files = {}) {
   if (request.patterns.empty()) refuse("{} is missing; name HDF5 files or glob patterns", request.key);
   if (request.inputs.empty()) refuse("data.inputs is empty; name one or more HDF5 datasets");
   try {
-    std::vector<std::filesystem::path> files = expand_patterns(request.patterns);
-    if (only_first) files.resize(1);
+    if (files.files.empty()) files.files = expand_patterns(request.patterns);
+    if (only_first) files.files.resize(1);
     return std::make_unique<SampleFiles>(files, request, vector_output);
   } catch (const Error& error) {
     throw Error(error.status(), fmt::format("{}: {}", request.key, error.what()));
@@ -124,10 +125,15 @@ SampleShapes read_sample_shapes(const SampleRequest& request) {
   return open_files(request, true, false)->layout().shapes;
 }
 
-SampleData::SampleData(const SampleRequest& request, const SampleShapes& shapes, int64_t classes)
+FileSurveyor SampleData::surveyor(const SampleRequest& request) {
+  return {[&request] { return expand_patterns(request.patterns); },
+          [&request](const std::filesystem::path& file) { return SampleFiles::survey(file, request); }};
+}
+
+SampleData::SampleData(const SampleRequest& request, const SampleShapes& shapes, int64_t classes, const FileSurvey& survey)
     : state_(std::make_unique<State>()) {
   State& state = *state_;
-  state.files = open_files(request, false, shapes.target.size() == 1);
+  state.files = open_files(request, false, shapes.target.size() == 1, survey);
   const SampleShapes& found = state.files->layout().shapes;
   const auto require = [&](const char* side, const Shape& in_file, const Shape& in_network) {
     if (in_file == in_network) return;

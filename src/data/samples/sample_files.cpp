@@ -1,40 +1,85 @@
 #include "sample_files.hpp"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
+#include <tuple>
 
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/progress.hpp"
 
 namespace tessera {
+namespace {
 
-SampleFiles::SampleFiles(std::span<const std::filesystem::path> files, SampleRequest request, bool vector_output)
-    : request_(std::move(request)), contents_(files.size()) {
+std::vector<SampleColumn> open_columns(const std::string& path, const SampleRequest& request) {
+  const hdf5::Handle file = hdf5::open_read_only(path);
+  std::vector<SampleColumn> columns;
+  const auto add = [&](const std::vector<std::string>& names, const char* key) {
+    for (const std::string& name : names) {
+      require_dataset(file, path, name, key);
+      columns.emplace_back(file, path, name, request.decode ? hdf5::Reading::values : hdf5::Reading::undecoded);
+    }
+  };
+  add(request.inputs, "data.inputs");
+  add(request.targets, "data.targets");
+  return columns;
+}
+
+struct ColumnFindings {
+  int64_t rows = 0, row_bytes = 0;
+  Shape shape;
+  std::vector<std::tuple<double, double, bool>> scalings;  // Each one's factor, offset and other_sign.
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ColumnFindings, rows, row_bytes, shape, scalings)
+
+struct SampleFindings {
+  std::vector<ColumnFindings> columns;
+  std::set<int64_t> seams;
+  bool chunked = false;
+  FileStamp::Contents contents;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleFindings, columns, seams, chunked, contents)
+
+}  // namespace
+
+std::string SampleFiles::survey(const std::filesystem::path& file, const SampleRequest& request) {
+  if (!hdf5::has_signature(file)) refuse("{}: is not an HDF5 file, which is what a network reads", file.string());
+  SampleFindings found{.contents = FileStamp::contents_of(file)};
+  for (const SampleColumn& column : open_columns(file, request)) {
+    found.columns.push_back({column.rows(), column.row_bytes(), column.row_shape()});
+    for (const hdf5::Scaling& scaling : column.array().survey())
+      found.columns.back().scalings.emplace_back(scaling.factor, scaling.offset, scaling.other_sign);
+    found.seams.merge(column.array().seams());
+    found.chunked = found.chunked || !column.array().storage().chunk.empty();
+  }
+  return nlohmann::json(found).dump();
+}
+
+SampleFiles::SampleFiles(const FileSurvey& files, SampleRequest request, bool vector_output)
+    : request_(std::move(request)), contents_(files.files.size()) {
   int64_t start = 0;
   int64_t bytes = 0;
-  for (const std::filesystem::path& file : files) {
-    const std::string path = file.string();
-    if (!hdf5::has_signature(file)) refuse("{}: is not an HDF5 file, which is what a network reads", path);
-    FileStamp stamp(file);
-    const std::vector<SampleColumn> columns = open(path);
+  for (size_t file = 0; file < files.files.size(); ++file) {
+    const std::string path = files.files[file];
+    const SampleFindings found = nlohmann::json::parse(files.has(file) ? files.findings[file] : survey(path, request_));
+    const std::vector<ColumnFindings>& columns = found.columns;
     if (parts_.empty()) {
       std::vector<Field> fields;
       fields.reserve(columns.size());
-      for (const std::string& name : request_.inputs) fields.push_back({name, columns[fields.size()].row_shape()});
-      for (const std::string& name : request_.targets) {
-        fields.push_back({name, columns[fields.size()].row_shape(), true});
-      }
+      for (const std::string& name : request_.inputs) fields.push_back({name, columns[fields.size()].shape});
+      for (const std::string& name : request_.targets) fields.push_back({name, columns[fields.size()].shape, true});
       layout_ = lay_out_sample(std::move(fields), request_, vector_output, path);
     }
-    parts_.push_back({path, start, columns.front().rows(), std::move(stamp)});
-    require_same_shapes(columns, path);
-    survey(columns, path);
-    start = checked_add(start, parts_.back().size);
-    for (const SampleColumn& column : columns) {
-      bytes = checked_add(bytes, checked_multiply(column.rows(), column.row_bytes()));
-      parts_.back().seams.merge(column.array().seams());
-      chunked_ = chunked_ || !column.array().storage().chunk.empty();
+    parts_.push_back({path, start, columns.front().rows, FileStamp(path, found.contents), found.seams});
+    for (size_t field = 0; field < columns.size(); ++field) {
+      const ColumnFindings& column = columns[field];
+      require_same_shape(field, parts_.back().size, column.rows, column.shape, path);
+      for (const auto& [factor, offset, other_sign] : column.scalings)
+        summarise(field, {.factor = factor, .offset = offset, .other_sign = other_sign}, path);
+      bytes = checked_add(bytes, checked_multiply(column.rows, column.row_bytes));
     }
+    start = checked_add(start, parts_.back().size);
+    chunked_ = chunked_ || found.chunked;
     heartbeat();
   }
   kept_in_memory_ = bytes <= request_.memory_bytes;
@@ -47,53 +92,34 @@ std::vector<DataFile> SampleFiles::files() const {
   return all;
 }
 
-std::vector<SampleColumn> SampleFiles::open(const std::string& path) const {
-  const hdf5::Handle file = hdf5::open_read_only(path);
-  std::vector<SampleColumn> columns;
-  const auto add = [&](const std::vector<std::string>& names, const char* key) {
-    for (const std::string& name : names) {
-      require_dataset(file, path, name, key);
-      columns.emplace_back(file, path, name, request_.decode ? hdf5::Reading::values : hdf5::Reading::undecoded);
-    }
-  };
-  add(request_.inputs, "data.inputs");
-  add(request_.targets, "data.targets");
-  return columns;
-}
-
-void SampleFiles::require_same_shapes(const std::vector<SampleColumn>& columns, const std::string& path) const {
-  for (size_t index = 0; index < columns.size(); ++index) {
-    const Field& field = layout_.fields[index];
-    require_same_length(path, layout_.fields.front().name, columns.front().rows(), field.name, columns[index].rows());
-    if (columns[index].row_shape() != field.stored) {
-      refuse("{}: a sample of {} has shape {}, but {} in {}; all files must agree", path, field.name,
-             describe(columns[index].row_shape()), describe(field.stored), first_path());
-    }
+void SampleFiles::require_same_shape(size_t field, int64_t samples, int64_t rows, const Shape& shape,
+                                     const std::string& path) const {
+  const Field& own = layout_.fields[field];
+  require_same_length(path, layout_.fields.front().name, samples, own.name, rows);
+  if (shape != own.stored) {
+    refuse("{}: a sample of {} has shape {}, but {} in {}; all files must agree", path, own.name, describe(shape),
+           describe(own.stored), first_path());
   }
 }
 
-void SampleFiles::survey(const std::vector<SampleColumn>& columns, const std::string& path) {
-  for (size_t index = 0; index < columns.size(); ++index) {
-    for (const hdf5::Scaling& scaling : columns[index].array().survey()) {
-      const ChannelScale unpacking{scaling.offset, scaling.factor};
-      if (const Field& field = layout_.fields[index]; index == summaries_.size()) {
-        summaries_.push_back({field.name, field.target, field.channels, "", unpacking});
-      }
-      FieldSummary& summary = summaries_[index];
-      if (summary.packed_in.empty() && scaling != hdf5::Scaling{}) summary.packed_in = path;
-      if (summary.unpacking != unpacking || scaling.other_sign || scaling.factor <= 0) summary.unpacking.reset();
-    }
-  }
+void SampleFiles::summarise(size_t field, const hdf5::Scaling& scaling, const std::string& path) {
+  const ChannelScale unpacking{scaling.offset, scaling.factor};
+  if (const Field& own = layout_.fields[field]; field == summaries_.size())
+    summaries_.push_back({own.name, own.target, own.channels, "", unpacking});
+  FieldSummary& summary = summaries_[field];
+  if (summary.packed_in.empty() && scaling != hdf5::Scaling{}) summary.packed_in = path;
+  if (summary.unpacking != unpacking || scaling.other_sign || scaling.factor <= 0) summary.unpacking.reset();
 }
 
 std::vector<SampleColumn> SampleFiles::reopen(const Part& part) const {
   part.stamp.require_unchanged();
-  std::vector<SampleColumn> columns = open(part.path);
+  std::vector<SampleColumn> columns = open_columns(part.path, request_);
   if (columns.front().rows() != part.size) {
     refuse("{}: had {} samples when the job began and has {} now; data must not change during a run", part.path,
            part.size, columns.front().rows());
   }
-  require_same_shapes(columns, part.path);
+  for (size_t field = 0; field < columns.size(); ++field)
+    require_same_shape(field, part.size, columns[field].rows(), columns[field].row_shape(), part.path);
   return columns;
 }
 

@@ -35,8 +35,10 @@ struct FieldValues {
 // enough stays in memory once it has been read. Threads may share one.
 class SampleFiles {
  public:
-  // Opens and checks every file once. `vector_output` is as for lay_out_sample.
-  SampleFiles(std::span<const std::filesystem::path> files, SampleRequest request, bool vector_output);
+  // Opens and checks a file.
+  static std::string survey(const std::filesystem::path& file, const SampleRequest& request);
+  // Surveys the files that have no finding. `vector_output` is as for lay_out_sample.
+  SampleFiles(const FileSurvey& files, SampleRequest request, bool vector_output);
 
   const SampleRequest& request() const { return request_; }
   const SampleLayout& layout() const { return layout_; }
@@ -63,10 +65,9 @@ class SampleFiles {
     std::set<int64_t> seams;
   };
 
-  std::vector<SampleColumn> open(const std::string& path) const;
   std::vector<SampleColumn> reopen(const Part& part) const;
-  void require_same_shapes(const std::vector<SampleColumn>& columns, const std::string& path) const;
-  void survey(const std::vector<SampleColumn>& columns, const std::string& path);
+  void require_same_shape(size_t field, int64_t samples, int64_t rows, const Shape& shape, const std::string& path) const;
+  void summarise(size_t field, const hdf5::Scaling& scaling, const std::string& path);
   const std::vector<RawRows>& contents_of(const Part& part) const;
   void read_part(const Part& part, std::span<const int64_t> samples, size_t first_index, const Use& use,
                  const std::stop_token& stop) const;

@@ -40,20 +40,6 @@ uint64_t hash_tokens(TokenStream& stream, std::span<const Range> windows, uint64
   return hash;
 }
 
-// Detects uint32 tokens read as uint16: with a small vocabulary every upper half is 0, and passes all other checks.
-void refuse_wider_tokens(TokenStream& stream, const TokenStream::Part& part) {
-  constexpr int64_t looked_at = 256;
-  if (part.format != DataFormat::uint16 || part.size < looked_at) return;
-  const Window start(stream, part.start, looked_at);
-  for (int64_t i = 1; i < looked_at; i += 2) {
-    if (start.tokens[i] != 0) return;
-  }
-  if (std::ranges::max(start.tokens) == 0) return;
-  refuse(
-      "{}: every second token at its start is 0, as when uint32 tokens are read as uint16; set data.format to uint32",
-      part.file.string());
-}
-
 // Stops at the first scored target, so only data that has none is read whole.
 bool has_scored_target(TokenStream& stream, const TokenSamples& samples) {
   if (!std::ranges::all_of(stream.parts(), &TokenStream::Part::masked)) return true;
@@ -82,9 +68,8 @@ struct TokenData::Stream {
   std::unique_ptr<TokenSamples> samples;
   PackedRows* packed = nullptr;
 
-  explicit Stream(const TokenRequest& given)
-      : request(given), files(expand_token_patterns(given.patterns, given.format), given) {
-    for (const TokenStream::Part& part : files.parts()) refuse_wider_tokens(files, part);
+  Stream(const TokenRequest& given, const FileSurvey& survey)
+      : request(given), files(survey.files.empty() ? FileSurvey{surveyor(given).list()} : survey, given) {
     if (request.pairs) {
       samples = std::make_unique<PreferencePairs>(files, request);
     } else if (request.packing == Packing::packed) {
@@ -165,9 +150,14 @@ struct TokenData::Stream {
   }
 };
 
-TokenData::TokenData(const TokenRequest& request) {
+FileSurveyor TokenData::surveyor(const TokenRequest& request) {
+  return {[&request] { return expand_token_patterns(request.patterns, request.format); },
+          [&request](const std::filesystem::path& file) { return TokenStream::survey(file, request); }};
+}
+
+TokenData::TokenData(const TokenRequest& request, const FileSurvey& survey) {
   if (request.patterns.empty()) refuse("{} is missing; name files or glob patterns", request.key);
-  stream_ = under_key(request.key, [&] { return std::make_unique<Stream>(request); });
+  stream_ = under_key(request.key, [&] { return std::make_unique<Stream>(request, survey); });
   if (!request.counts_later) settle(count_rows(0, 1));
 }
 

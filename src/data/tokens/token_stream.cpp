@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <nlohmann/json.hpp>
 
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
@@ -53,30 +54,75 @@ std::vector<uint8_t> mask_of(TokenStream& stream, int64_t first, int64_t count) 
   return scored;
 }
 
+// Detects uint32 tokens read as uint16: with a small vocabulary every upper half is 0, and passes all other checks.
+void refuse_wider_tokens(TokenReader& reader, const std::filesystem::path& file) {
+  constexpr int64_t looked_at = 256;
+  if (reader.size() < looked_at) return;
+  std::array<int64_t, looked_at> tokens{};
+  std::array<uint8_t, looked_at> scored{};
+  reader.read(0, tokens, scored);
+  for (size_t i = 1; i < tokens.size(); i += 2) {
+    if (tokens.at(i) != 0) return;
+  }
+  if (std::ranges::max(tokens) == 0) return;
+  refuse(
+      "{}: every second token at its start is 0, as when uint32 tokens are read as uint16; set data.format to uint32",
+      file.string());
+}
+
+// The last holds the tokens.
+std::vector<std::filesystem::path> files_of(const std::filesystem::path& file, DataFormat format) {
+  if (format != DataFormat::megatron) return {file};
+  return {std::filesystem::path(file).replace_extension(".idx"), std::filesystem::path(file).replace_extension(".bin")};
+}
+
+struct TokenFindings {
+  DataFormat format{};
+  int64_t size = 0, documents = 0;
+  bool masked = false, by_documents = false;
+  std::set<int64_t> seams;
+  std::vector<FileStamp::Contents> contents;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TokenFindings, format, size, documents, masked, by_documents, seams, contents)
+
 }  // namespace
 
-TokenStream::TokenStream(std::span<const std::filesystem::path> files, const TokenRequest& request)
+std::string TokenStream::survey(const std::filesystem::path& file, const TokenRequest& request) {
+  TokenFindings found{.format = identify_token_format(file, request.format)};
+  const auto reader = open_token_reader(file, found.format, 0);
+  reader->survey();
+  const std::vector<std::filesystem::path> files = files_of(file, found.format);
+  std::ranges::transform(files, std::back_inserter(found.contents), FileStamp::contents_of);
+  found.size = reader->size();
+  found.seams = reader->seams();
+  found.masked = reader->has_mask();
+  require_objective(*reader, files.back(), request.pairs);
+  const Packing packing = request.packing;
+  found.by_documents = packing == Packing::documents || packing == Packing::packed ||
+                       (packing == Packing::automatic && found.masked && reader->has_documents());
+  if (found.by_documents || (request.split.fraction > 0 && reader->has_documents()))
+    found.documents = count_documents(*reader, files.back(), packing);
+  if (found.format == DataFormat::uint16) refuse_wider_tokens(*reader, file);
+  return nlohmann::json(found).dump();
+}
+
+TokenStream::TokenStream(const FileSurvey& files, const TokenRequest& request)
     : most_open_(open_file_allowance()),
-      cache_share_(cache_budget / std::clamp<int64_t>(std::ssize(files), 1, most_open_)) {
-  for (const std::filesystem::path& file : files) {
-    Part part{.file = file, .format = identify_token_format(file, request.format), .start = size()};
-    part.first_document = documents();
-    const auto reader = open_token_reader(file, part.format, 0);
-    reader->survey();
-    if (part.format == DataFormat::megatron) {
-      part.file.replace_extension(".bin");
-      part.stamps.emplace_back(std::filesystem::path(file).replace_extension(".idx"));
-    }
-    part.stamps.emplace_back(part.file);
-    part.size = reader->size();
-    part.seams = reader->seams();
-    part.masked = reader->has_mask();
-    require_objective(*reader, part.file, request.pairs);
-    const Packing packing = request.packing;
-    part.by_documents = packing == Packing::documents || packing == Packing::packed ||
-                        (packing == Packing::automatic && part.masked && reader->has_documents());
-    if (part.by_documents || (request.split.fraction > 0 && reader->has_documents()))
-      part.documents = count_documents(*reader, part.file, packing);
+      cache_share_(cache_budget / std::clamp<int64_t>(std::ssize(files.files), 1, most_open_)) {
+  for (size_t index = 0; index < files.files.size(); ++index) {
+    const std::filesystem::path& file = files.files[index];
+    const TokenFindings found = nlohmann::json::parse(files.has(index) ? files.findings[index] : survey(file, request));
+    const std::vector<std::filesystem::path> own = files_of(file, found.format);
+    Part part{.file = own.back(),
+              .format = found.format,
+              .start = size(),
+              .size = found.size,
+              .masked = found.masked,
+              .by_documents = found.by_documents,
+              .first_document = documents(),
+              .documents = found.documents,
+              .seams = found.seams};
+    for (size_t stamp = 0; stamp < own.size(); ++stamp) part.stamps.emplace_back(own[stamp], found.contents.at(stamp));
     checked_add(part.start, part.size);
     checked_add(part.first_document, part.documents);
     parts_.push_back(std::move(part));

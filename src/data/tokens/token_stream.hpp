@@ -29,8 +29,10 @@ class TokenStream {
     std::set<int64_t> seams;
   };
 
-  // Opens and checks every file once.
-  TokenStream(std::span<const std::filesystem::path> files, const TokenRequest& request);
+  // Opens and checks a file.
+  static std::string survey(const std::filesystem::path& file, const TokenRequest& request);
+  // Surveys the files that have no finding.
+  TokenStream(const FileSurvey& files, const TokenRequest& request);
 
   int64_t size() const { return parts_.empty() ? 0 : parts_.back().start + parts_.back().size; }
   const std::vector<Part>& parts() const { return parts_; }

@@ -12,11 +12,15 @@
 #include "onednn/windows.hpp"
 #include "parallel.hpp"
 #include "tessera/core/stopwatch.hpp"
+#include "tessera/device/reference.hpp"
 #include "tiles/register_tiles.hpp"
 
 namespace tessera {
 namespace cpu {
 namespace {
+
+constexpr const char *library_products = "oneDNN's products", *library_convolutions = "oneDNN's convolutions",
+                     *library_poolings = "oneDNN's poolings";
 
 const kernels::Matmul* as_bf16_matmul(const Kernel& kernel) {
   const auto* matmul = std::get_if<kernels::Matmul>(&kernel);
@@ -99,11 +103,18 @@ class CpuDevice final : public Device {
     const kernels::Matmul* matmul = as_bf16_matmul(kernel);
     if (matmul == nullptr) return windows_.prepare(kernel);
     if (goes_to_library(*matmul) || takes_pairs(*matmul)) return "bf16 products use the processor's bf16 instructions";
-    if (!native_bf16_) return "bf16 products run at fp32 speed: this processor has no bf16 instructions";
+    if (!native_bf16_) return "bf16 products run at fp32 speed: Tessera uses only AVX-512's bf16 instructions";
     return "some bf16 products run at fp32 speed: oneDNN has no bf16 code that fits their workspace";
   }
 
-  std::unique_ptr<Communicator> connect(const Job& group) override {
+  std::string fast_path(const Kernel& kernel) override {
+    if (const kernels::Matmul* matmul = as_bf16_matmul(kernel)) return goes_to_library(*matmul) ? library_products : "";
+    const std::string path = window_path(kernel);
+    return avoided_.contains(path) ? "" : path;
+  }
+  void avoid(const std::set<std::string>& paths) override { avoided_ = {paths.begin(), paths.end()}; }
+
+  std::unique_ptr<Communicator> connect(const Job& group, CommunicatorUse /*use*/) override {
     return connect_mpi(group, pending_, piece_bytes_);
   }
   std::unique_ptr<Marks> make_marks(int count, bool timed) override {
@@ -117,6 +128,7 @@ class CpuDevice final : public Device {
     std::visit(
         [&]<class K>(const K& k) {
           if constexpr (kernels::Windowed<K>) {
+            if (!avoided_.empty() && avoided_.contains(window_path(kernel))) return run_plainly(k);
             windows_.run(kernel);
           } else {
             run_kernel(k);
@@ -140,7 +152,22 @@ class CpuDevice final : public Device {
 
  private:
   bool goes_to_library(const kernels::Matmul& matmul) {
-    return native_bf16_ && (amx_ || !takes_pairs(matmul)) && onednn_.prepare(matmul);
+    return native_bf16_ && (amx_ || !takes_pairs(matmul)) && !avoided_.contains(library_products) &&
+           onednn_.prepare(matmul);
+  }
+
+  std::string window_path(const Kernel& kernel) {
+    if (!windows_.uses_library(kernel)) return "";
+    return work_of(kernel).matmul_operations > 0 ? library_convolutions : library_poolings;
+  }
+
+  // The register tile has only two-dimensional convolutions.
+  template <kernels::Windowed K>
+  static void run_plainly(const K& k) {
+    if constexpr (!std::is_same_v<K, kernels::Pooling> && !std::is_same_v<K, kernels::PoolingBackward>) {
+      if (!k.shape.has_depth()) return run_kernel(k);
+    }
+    run_reference(k);
   }
 
   void begin_work(Stream stream) {
@@ -158,6 +185,7 @@ class CpuDevice final : public Device {
   bool amx_ = processor_has_amx();
   OneDnnMatmuls onednn_;
   Windows windows_{amx_};
+  std::set<std::string, std::less<>> avoided_;
 };
 
 }  // namespace

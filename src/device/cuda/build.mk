@@ -1,11 +1,16 @@
 # The CUDA back end is built where nvcc and the cuBLAS, cuDNN and NCCL headers are found, unless CUDA=no.
 NVCC ?= $(firstword $(wildcard $(CUDA_HOME)/bin/nvcc) $(shell command -v nvcc))
-CUDA_ARCHITECTURES ?= 80 90
+# A driver cannot compile the PTX of a newer toolkit, so Blackwell gets native code where nvcc knows it.
+ifeq ($(origin CUDA_ARCHITECTURES),undefined)
+CUDA_ARCHITECTURES := 80 90 $(filter 100 120,$(sort $(subst sm_,,$(if $(NVCC),$(shell $(NVCC) --list-gpu-code 2>/dev/null)))))
+endif
 cuda_folder := src/device/cuda
 cuda_root := $(if $(NVCC),$(abspath $(dir $(realpath $(shell command -v $(NVCC))))..))
 # Debian's toolkit is in /usr, whose place in the search order must not change.
 cuda_includes := $(addprefix -isystem ,$(filter-out /usr/include,$(wildcard $(cuda_root)/include $(cuda_root)/targets/*/include)))
 lacks_header = $(shell $(CXX) $(CPPFLAGS) $(cuda_includes) -M -xc++ -include $(1) /dev/null >/dev/null 2>&1 || echo $(1))
+# Arguments: a header, a condition on its macros, and what to say unless that holds.
+unless = $(shell printf '\043if !($(2))\n\043error\n\043endif\n' | $(CXX) $(CPPFLAGS) $(cuda_includes) -M -xc++ -include $(1) - >/dev/null 2>&1 || echo $(3))
 
 ifeq ($(CUDA),no)
 cuda_obstacle := CUDA=no
@@ -13,6 +18,8 @@ else ifeq ($(NVCC),)
 cuda_obstacle := nvcc is neither on PATH nor under CUDA_HOME
 else
 cuda_obstacle := $(addprefix missing ,$(foreach header,cublas_api.h cudnn_version.h nccl.h,$(call lacks_header,$(header))))
+cuda_obstacle := $(or $(cuda_obstacle),$(call unless,cuda_runtime_api.h,CUDART_VERSION >= 12040,CUDA is older than 12.4),$\
+  $(call unless,cudnn_version.h,CUDNN_MAJOR >= 9,cuDNN is older than 9))
 endif
 
 # These call none of NVIDIA's libraries, so every build tests them.

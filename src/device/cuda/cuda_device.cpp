@@ -1,16 +1,21 @@
 #include "cuda_device.hpp"
 
 #include <omp.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
+#include <string_view>
 #include <thread>
 
 #include "../cpu/kernels/run.hpp"
+#include "../host_limits.hpp"
 #include "attention/fused_attention.hpp"
 #include "cublas/gemm_tuner.hpp"
+#include "cudnn/cudnn_library.hpp"
 #include "launcher.hpp"
 #include "nccl_communicator.hpp"
+#include "pinned_pieces.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/program/print.hpp"
@@ -36,6 +41,33 @@ void check_allocation(cudaError_t status, int64_t bytes, const char* kind) {
   if (status != cudaErrorMemoryAllocation) return check(status, "allocating memory");
   cudaGetLastError();
   refuse("cannot allocate {} of {} memory. Use a smaller microbatch or more ranks", format_bytes(bytes), kind);
+}
+
+Allocation pinned_in_pieces(int64_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) check_allocation(cudaErrorMemoryAllocation, bytes, "host");
+  madvise(start, bytes, MADV_HUGEPAGE);
+  Allocation memory(static_cast<std::byte*>(start), [bytes](std::byte* first) {
+    if (!may_wait_for_gpu()) return;
+    for_pinned_pieces(first, first, bytes, [&](int64_t offset, int64_t) { cudaHostUnregister(first + offset); });
+    munmap(first, bytes);
+  });
+  for_pinned_pieces(start, start, bytes, [&](int64_t offset, int64_t length) {
+    cpu::run_kernel(kernels::Zero{.bytes = length, .out = Ref::at(memory.get() + offset)});
+    check_allocation(cudaHostRegister(memory.get() + offset, length, cudaHostRegisterDefault), bytes, "pinned host");
+    heartbeat();
+  });
+  return memory;
+}
+
+// On Grace Hopper the GPU's memory is a NUMA node, which Linux may have filled with file caches.
+int64_t cached_on_gpu() {
+  int ordinal = 0, configuration = cudaDeviceNumaConfigNone, node = 0;
+  cudaGetDevice(&ordinal);
+  cudaDeviceGetAttribute(&configuration, cudaDevAttrNumaConfig, ordinal);
+  if (configuration == cudaDeviceNumaConfigNone) return 0;
+  check(cudaDeviceGetAttribute(&node, cudaDevAttrNumaId, ordinal), "asking for the GPU's NUMA node");
+  return cached_bytes(node);
 }
 
 // Dense, and in fp32 without tensor cores. A MIG slice has only a part of its card.
@@ -111,6 +143,13 @@ class CudaDevice final : public Device {
                        ranks_on_gpu_ > 1 ? fmt::format(", shared by {} ranks", ranks_on_gpu_) : "");
   }
 
+  std::string identity() const override {
+    int driver = 0;
+    check(cudaDriverGetVersion(&driver), "asking for the driver's version");
+    return fmt::format("{} {} {} {} {}", std::string_view(properties_.uuid.bytes, sizeof properties_.uuid.bytes), driver,
+                       blas_version(), cudnn_version(), Job::world().size() > 1 ? nccl_version() : 0);
+  }
+
   std::optional<double> peak_rate(DType type) const override {
     const std::optional<double> whole = data_sheet_rate(static_cast<const char*>(properties_.name), type);
     return whole ? std::optional(*whole / ranks_on_gpu_) : std::nullopt;
@@ -120,7 +159,7 @@ class CudaDevice final : public Device {
     size_t free = 0;
     size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "asking for the free memory");
-    return static_cast<int64_t>(free) / ranks_on_gpu_;
+    return std::min(static_cast<int64_t>(free) + cached_on_gpu(), static_cast<int64_t>(total)) / ranks_on_gpu_;
   }
 
   int64_t available_host_bytes() const override { return host_memory_.available_bytes(); }
@@ -128,6 +167,7 @@ class CudaDevice final : public Device {
   Allocation allocate(Pool pool, int64_t bytes) override {
     bytes = std::max(bytes, buffer_alignment);
     void* address = nullptr;
+    if (pool == Pool::host && bytes > pinned_piece_bytes) return host_memory_.counted(pinned_in_pieces(bytes), bytes);
     if (pool == Pool::host) {
       check_allocation(cudaHostAlloc(&address, bytes, cudaHostAllocDefault), bytes, "pinned host");
       cpu::run_kernel(kernels::Zero{.bytes = bytes, .out = Ref::at(address)});
@@ -147,6 +187,9 @@ class CudaDevice final : public Device {
 
   // A kernel's code is loaded at its first launch, which can deadlock while a collective is pending.
   std::optional<std::string> prepare(const Kernel& kernel) override {
+    // Products that start a block on every multiprocessor would need two waves beside a receive that waits.
+    const int held = queues_->pipeline_links * multiprocessors_of_link;
+    if (blas_.target_multiprocessors(held > 0 ? limits_.multiprocessors - held : 0)) tuner_.forget();
     const auto* gemm = std::get_if<kernels::Matmul>(&kernel);
     cudaStream_t queue = queues_->stream(compute_stream);
     const auto plain = [&](const Kernel& own) { launch_on_gpu(own, queue, limits_, blas_, cudnn_); };
@@ -159,7 +202,22 @@ class CudaDevice final : public Device {
     return choice;
   }
 
-  std::unique_ptr<Communicator> connect(const Job& group) override { return connect_nccl(group, queues_); }
+  std::string fast_path(const Kernel& kernel) override {
+    if (const auto* gemm = std::get_if<kernels::Matmul>(&kernel)) return blas_.path_of(gemm_of(*gemm));
+    const bool windowed = std::visit([]<class K>(const K&) { return kernels::Windowed<K>; }, kernel);
+    return windowed ? cudnn_.last_path() : attention_.path_of(kernel);
+  }
+
+  void avoid(const std::set<std::string>& paths) override {
+    blas_.avoid(paths);
+    tuner_.forget();
+    cudnn_.avoid(paths);
+    attention_.avoid(paths);
+  }
+
+  std::unique_ptr<Communicator> connect(const Job& group, CommunicatorUse use) override {
+    return connect_nccl(group, use, queues_);
+  }
 
   std::unique_ptr<Marks> make_marks(int count, bool timed) override {
     return std::make_unique<CudaMarks>(queues_, count, timed);
@@ -172,7 +230,11 @@ class CudaDevice final : public Device {
   }
 
   void copy(void* to, const void* from, int64_t bytes, Stream stream) override {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queues_->stream(stream)), "copying");
+    for_pinned_pieces(to, from, bytes, [&](int64_t offset, int64_t length) {
+      check(cudaMemcpyAsync(static_cast<char*>(to) + offset, static_cast<const char*>(from) + offset, length,
+                            cudaMemcpyDefault, queues_->stream(stream)),
+            "copying");
+    });
   }
 
   void record(int event, Stream stream) override {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <set>
 #include <string_view>
 
 namespace tessera::cuda {
@@ -56,9 +57,19 @@ bool check_sharing(std::span<const GpuClaim> node, bool intended) {
   if (first_clash.empty() || intended) return !first_clash.empty();
   refuse(
       "{0} would share one GPU: their node runs {1} ranks on {2} GPU{3}. Start one rank for each GPU, with "
-      "`srun --mpi=pmix --ntasks-per-node={2} --gpus-per-node={2}` or `mpirun --map-by ppr:{2}:node`, or ask for "
+      "`srun --ntasks-per-node={2} --gpus-per-node={2}` or `mpirun --map-by ppr:{2}:node`, or ask for "
       "`--gpus-per-node={1}`. To share a GPU on purpose, which is slow, set run.share_gpu=true",
       first_clash, node.size(), holders.size(), holders.size() == 1 ? "" : "s");
+}
+
+std::string idle_gpus(std::span<const GpuClaim> node, int visible) {
+  std::set<std::string> used;
+  for (const GpuClaim& claim : node) used.insert(claim.uuid);
+  if (std::ssize(used) >= visible) return {};
+  return fmt::format(
+      "the node of rank {0} leaves {1} of its {2} GPUs idle. To use them all, start one rank for each, with "
+      "`srun --ntasks-per-node={2}` or `mpirun --map-by ppr:{2}:node`",
+      node.front().rank, visible - std::ssize(used), visible);
 }
 
 std::map<std::string, std::string> nccl_defaults(const NcclSituation& situation) {

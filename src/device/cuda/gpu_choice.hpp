@@ -31,6 +31,9 @@ struct GpuClaim {
 // Whether two of a node's ranks hold one GPU, which is refused unless it is `intended`.
 bool check_sharing(std::span<const GpuClaim> node, bool intended);
 
+// A warning if the node's ranks leave some of the `visible` GPUs unused, and otherwise nothing.
+std::string idle_gpus(std::span<const GpuClaim> node, int visible);
+
 struct NcclSituation {
   int rank = 0;
   bool deterministic = true;

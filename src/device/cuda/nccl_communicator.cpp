@@ -17,7 +17,7 @@ struct Api {
   TESSERA_IMPORT(ncclAllReduce);
   TESSERA_IMPORT(ncclCommDestroy);
   TESSERA_IMPORT(ncclCommGetAsyncError);
-  TESSERA_IMPORT(ncclCommInitRank);
+  TESSERA_IMPORT(ncclCommInitRankConfig);
   TESSERA_IMPORT(ncclGetErrorString);
   TESSERA_IMPORT(ncclGetLastError);
   TESSERA_IMPORT(ncclGetUniqueId);
@@ -67,18 +67,25 @@ ncclUniqueId share_id(const Job& group) {
 
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(const Job& group, std::shared_ptr<Queues> queues)
-      : queues_(std::move(queues)), member_{.position = group.rank(), .size = group.size()} {
+  NcclCommunicator(const Job& group, CommunicatorUse use, std::shared_ptr<Queues> queues)
+      : queues_(std::move(queues)),
+        member_{.position = group.rank(), .size = group.size()},
+        links_(use == CommunicatorUse::pipeline_messages ? 1 : 0) {
     const ncclUniqueId id = share_id(group);
     note_communicator();
-    check(api().ncclCommInitRank(&communicator_, group.size(), id, group.rank()), "connecting the ranks");
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    if (links_ > 0) config.minCTAs = 1, config.maxCTAs = multiprocessors_of_link;
+    check(api().ncclCommInitRankConfig(&communicator_, group.size(), id, group.rank(), &config),
+          "connecting the ranks");
     queues_->communicators.push_back(communicator_);
+    queues_->pipeline_links += links_;
   }
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
 
   ~NcclCommunicator() override {
     std::erase(queues_->communicators, communicator_);
+    queues_->pipeline_links -= links_;
     if (may_wait_for_gpu()) api().ncclCommDestroy(communicator_);
   }
 
@@ -113,6 +120,7 @@ class NcclCommunicator final : public Communicator {
  private:
   std::shared_ptr<Queues> queues_;
   Membership member_;
+  int links_;
   ncclComm_t communicator_ = nullptr;
 };
 
@@ -148,16 +156,21 @@ void Queues::synchronize() const {
   }
 }
 
-void load_nccl() {
+int nccl_version() {
   int version = 0;
   check(api().ncclGetVersion(&version), "asking for its version");
+  return version;
+}
+
+void load_nccl() {
+  const int version = nccl_version();
   if (version >= oldest_version) return;
   refuse("NCCL {}.{} is too old: several ranks need 2.26 or newer. Put a newer one first on LD_LIBRARY_PATH",
          version / 10000, version / 100 % 100);
 }
 
-std::unique_ptr<Communicator> connect_nccl(const Job& group, std::shared_ptr<Queues> queues) {
-  return std::make_unique<NcclCommunicator>(group, std::move(queues));
+std::unique_ptr<Communicator> connect_nccl(const Job& group, CommunicatorUse use, std::shared_ptr<Queues> queues) {
+  return std::make_unique<NcclCommunicator>(group, use, std::move(queues));
 }
 
 }  // namespace tessera::cuda

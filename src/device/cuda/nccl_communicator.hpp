@@ -9,10 +9,14 @@
 
 namespace tessera::cuda {
 
+// A receive spins on these until its data comes. Two carry about as much as a network port.
+inline constexpr int multiprocessors_of_link = 2;
+
 // What a device and its communicators have in common.
 struct Queues {
   std::vector<OwnedStream> streams;
   std::vector<ncclComm_t> communicators;
+  int pipeline_links = 0;  // Those of them that carry a pipeline's messages.
 
   // Makes a stream that does not exist yet.
   cudaStream_t stream(Stream number);
@@ -24,8 +28,9 @@ struct Queues {
 
 // Refuses a library that is missing or too old.
 void load_nccl();
+int nccl_version();
 
 // Collective over the group.
-std::unique_ptr<Communicator> connect_nccl(const Job& group, std::shared_ptr<Queues> queues);
+std::unique_ptr<Communicator> connect_nccl(const Job& group, CommunicatorUse use, std::shared_ptr<Queues> queues);
 
 }  // namespace tessera::cuda

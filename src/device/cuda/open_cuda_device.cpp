@@ -1,12 +1,16 @@
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <vector>
 
 #include "../back_ends.hpp"
+#include "../host_limits.hpp"
+#include "../threads.hpp"
 #include "cuda_device.hpp"
 #include "gpu_choice.hpp"
 #include "nccl_communicator.hpp"
 #include "runtime.hpp"
+#include "tessera/core/log.hpp"
 
 namespace tessera {
 namespace {
@@ -15,6 +19,12 @@ std::string uuid_of(int ordinal) {
   cudaDeviceProp properties{};
   cuda::check(cudaGetDeviceProperties(&properties, ordinal), "asking for a GPU's properties");
   return {properties.uuid.bytes, sizeof properties.uuid.bytes};
+}
+
+std::set<int> processors_of(int ordinal) {
+  std::array<char, 32> address{};
+  cuda::check(cudaDeviceGetPCIBusId(address.data(), address.size(), ordinal), "asking for a GPU's address");
+  return processors_near(address.data());
 }
 
 std::vector<cuda::GpuClaim> gather_claims(const Job& node, int rank, const std::string& uuid) {
@@ -28,6 +38,8 @@ std::vector<cuda::GpuClaim> gather_claims(const Job& node, int rank, const std::
 }  // namespace
 
 GpuSurvey survey_gpus() {
+  // With CUDA's 8 hardware queues, a stream that waits would hold up unrelated ones.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   cuda::DriverReport report{.runtime_version = CUDART_VERSION};
   cudaDriverGetVersion(&report.driver_version);
   int visible = 0;
@@ -45,17 +57,26 @@ GpuSurvey survey_gpus() {
 
 std::unique_ptr<Device> open_cuda_device(const Target& target, bool share_gpu, const Job& job) {
   const Job node = job.node();
-  int ordinal = 0;
+  int ordinal = 0, visible = 0;
   std::string uuid;
+  std::set<int> near;
   job.agree([&] {
     const GpuSurvey gpus = survey_gpus();
     if (gpus.usable == 0) refuse("rank {} cannot use a GPU: {}", job.rank(), gpus.reason);
-    ordinal = cuda::choose_gpu(gpus.usable, node.rank());
+    visible = gpus.usable;
+    ordinal = cuda::choose_gpu(visible, node.rank());
     uuid = uuid_of(ordinal);
+    near = processors_of(ordinal);
   });
   const std::vector<cuda::GpuClaim> claims = gather_claims(node, job.rank(), uuid);
+  warn_for_any(job, cuda::idle_gpus(claims, visible));
+  const bool is_near = bind_near(near, target.threads, node);
+  warn_for_any(job, is_near ? ""
+                            : fmt::format("the launcher has bound {} to cores far from its GPU, which slows offload and "
+                                          "saves. Use srun --cpu-bind=none or mpirun --bind-to none",
+                                          job.rank_and_host()));
 
-  const HostMemory host_memory(node);
+  const HostMemory host_memory(node, true);
   std::unique_ptr<Device> device;
   job.agree([&] {
     const cuda::NcclSituation situation{.rank = job.rank(),

@@ -37,6 +37,8 @@ class PlanReader {
       refuse("its sharding must be megatron, solver or random");
     model.library_bytes = whole(document_, "library_bytes", 0, int64_t{1} << 50);
     if (document_.contains("step_seconds")) model.step_seconds = seconds(document_);
+    model.avoided_paths = document_.value("avoided_paths", std::set<std::string>());
+    model.checked_on = document_.value("checked_on", "");
     model.search_complete = document_.value("search_complete", true);
     for (const json& other : document_.value("alternatives", json::array())) {
       model.alternatives.push_back({mesh_in(other), other.at("schedule"), other.at("sharding"),

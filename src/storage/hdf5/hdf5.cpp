@@ -12,7 +12,10 @@
 
 namespace tessera::hdf5 {
 
-static_assert(std::is_same_v<hid_t, int64_t>, "Tessera needs HDF5 1.10 or later");
+// For H5Pset_file_locking.
+static_assert(H5_VERSION_GE(1, 12, 1) || (H5_VERSION_GE(1, 10, 7) && !H5_VERSION_GE(1, 11, 0)),
+              "Tessera needs HDF5 1.10.7, or 1.12.1 or later");
+static_assert(std::is_same_v<hid_t, int64_t>);
 
 namespace {
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 
@@ -48,36 +49,39 @@ void withdraw_request(const fs::path& file, std::error_code& error) {
 
 }  // namespace
 
-StopControl::StopControl(const Settings& settings, int64_t checkpoint_bytes, int64_t validation_batches, const Job& job)
+StopControl::StopControl(const Settings& settings, int64_t checkpoint_bytes, std::optional<double> earlier_save,
+                         int64_t validation_batches, const Job& job)
     : directory_(settings.run.directory),
       save_interval_(settings.checkpoint.every_seconds),
       checkpoint_bytes_(checkpoint_bytes),
-      job_(job) {
+      job_(job),
+      earlier_save_(earlier_save) {
   const auto limit = time_limit_of(settings.run.time_limit, std::getenv("SLURM_JOB_END_TIME"), process_start_time());
   if (!limit) return;
-  budget_.emplace(*limit, checkpoint_bytes, validation_batches);
+  budget_.emplace(*limit, checkpoint_bytes, validation_batches, earlier_save);
   note(fmt::format("time    {} for this job, by {}", format_duration(*limit),
                    limit == settings.run.time_limit ? "run.time_limit" : "Slurm's limit"));
 }
 
 StopControl::Orders StopControl::poll(bool validation_follows) {
   if (job_.rank() == 0) look_for_files();
-  enum Vote : uint8_t { stop_file, out_of_time, save, first_signal };
+  enum Vote : uint8_t { stop_file, out_of_time, save_file, save_by_time, first_signal };
   std::array<int64_t, first_signal + stop_signals.size()> votes{};
   votes[stop_file] = stop_file_ ? 1 : 0;
   for (size_t index = 0; index < stop_signals.size(); ++index) {
     votes.at(first_signal + index) = has_arrived(stop_signals.at(index).number) ? 1 : 0;
   }
   // Every job takes a step, or one whose limit is too short would be requeued for ever.
-  votes[out_of_time] = stepped_ && budget_ && !budget_->allows_step(process_age.seconds(), validation_follows) ? 1 : 0;
-  votes[save] = save_file_ || (stepped_ && save_interval_ > 0 && since_save_.seconds() >= save_interval_) ? 1 : 0;
+  votes[out_of_time] = stepped_ && budget_ && !budget_->allows_step(process_age.seconds(), validation_follows, saving_) ? 1 : 0;
+  votes[save_file] = save_file_ ? 1 : 0;
+  votes[save_by_time] = stepped_ && !saving_ && save_interval_ > 0 && since_save_.seconds() >= save_interval_ ? 1 : 0;
   job_.sum(votes);
   if (votes[stop_file] > 0) return {true, Ending{ExitStatus::stopped, "the STOP file"}};
   for (size_t index = 0; index < stop_signals.size(); ++index) {
     if (votes.at(first_signal + index) > 0) return {true, Ending{ExitStatus::interrupted, stop_signals.at(index).name}};
   }
   if (votes[out_of_time] > 0) return {true, Ending{ExitStatus::interrupted, "the time limit"}};
-  return {votes[save] > 0};
+  return {.save = votes[save_file] + votes[save_by_time] > 0, .periodic = votes[save_file] == 0};
 }
 
 void StopControl::stepped(double seconds) {
@@ -99,7 +103,11 @@ void StopControl::validated(double seconds) {
   if (budget_) budget_->measured_validation(seconds);
 }
 
+void StopControl::saving() { saving_ = true; }
+
 void StopControl::saved(double seconds) {
+  saving_ = false;
+  measured_save_ = std::max(measured_save_.value_or(0), seconds);
   if (budget_) budget_->measured_save(seconds);
   since_save_ = {};
 }

@@ -14,18 +14,24 @@ namespace tessera {
 // Between steps, turns what any rank has seen of clocks, signals and the user's files into one decision for all.
 class StopControl {
  public:
-  StopControl(const Settings& settings, int64_t checkpoint_bytes, int64_t validation_batches, const Job& job);
+  // `earlier_save` is what one took in an earlier job, in seconds.
+  StopControl(const Settings& settings, int64_t checkpoint_bytes, std::optional<double> earlier_save,
+              int64_t validation_batches, const Job& job);
 
   struct Orders {
     bool save = false;
     std::optional<Ending> stop;  // After the save.
+    bool periodic = false;       // Nobody waits for the save.
   };
   // Collective. Ask again after a save: it took time, and was timed.
   Orders poll(bool validation_follows);
 
   void stepped(double seconds);
   void validated(double seconds);
+  void saving();
   void saved(double seconds);
+  // The longest of this job, or else the earlier one.
+  std::optional<double> save_seconds() const { return measured_save_ ? measured_save_ : earlier_save_; }
   // The state at this step is on the disk, which answers a SAVE file.
   void answer_save_request();
 
@@ -39,7 +45,8 @@ class StopControl {
   std::optional<TimeBudget> budget_;
   Stopwatch since_save_;
   std::optional<Stopwatch> since_look_;
-  bool stepped_ = false;
+  std::optional<double> earlier_save_, measured_save_;
+  bool stepped_ = false, saving_ = false;
   bool stop_file_ = false, save_file_ = false;  // As rank 0 last saw them.
   bool save_file_is_stuck_ = false;
 };

@@ -35,12 +35,12 @@ void TimeBudget::measured_step(double seconds) { step_ = std::max(step_, seconds
 void TimeBudget::measured_validation(double seconds) { validation_ = std::max(validation_.value_or(0), seconds); }
 void TimeBudget::measured_save(double seconds) { save_ = std::max(save_.value_or(0), seconds); }
 
-bool TimeBudget::allows_step(double elapsed, bool with_validation) const {
+bool TimeBudget::allows_step(double elapsed, bool with_validation, bool pending) const {
   // A forward pass is about a third of a step.
   const double validation = validation_.value_or(static_cast<double>(validation_batches_) * step_ / 2);
-  const double save =
-      save_.value_or(slow_disk_latency + static_cast<double>(checkpoint_bytes_) / slow_disk_bytes_per_second);
-  const double needed = step_margin * (step_ + (with_validation ? validation : 0)) + save_margin * save;
+  const double save = save_.value_or(
+      earlier_save_.value_or(slow_disk_latency + static_cast<double>(checkpoint_bytes_) / slow_disk_bytes_per_second));
+  const double needed = step_margin * (step_ + (with_validation ? validation : 0)) + (save_margin + (pending ? 1 : 0)) * save;
   return elapsed + needed + exit_seconds(limit_) < limit_;
 }
 

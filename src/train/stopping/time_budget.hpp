@@ -8,19 +8,21 @@ namespace tessera {
 // Whether a job can take one more step and still save before its time limit. Times are in seconds.
 class TimeBudget {
  public:
-  TimeBudget(double limit, int64_t checkpoint_bytes, int64_t validation_batches)
-      : limit_(limit), checkpoint_bytes_(checkpoint_bytes), validation_batches_(validation_batches) {}
+  TimeBudget(double limit, int64_t checkpoint_bytes, int64_t validation_batches, std::optional<double> earlier_save = {})
+      : limit_(limit), checkpoint_bytes_(checkpoint_bytes), validation_batches_(validation_batches), earlier_save_(earlier_save) {}
 
   void measured_step(double seconds);
   void measured_validation(double seconds);
   void measured_save(double seconds);
 
-  bool allows_step(double elapsed, bool with_validation) const;
+  // A save that is `pending` in the background has to end before the last one starts.
+  bool allows_step(double elapsed, bool with_validation, bool pending = false) const;
   double limit() const { return limit_; }
 
  private:
   double limit_;
   int64_t checkpoint_bytes_, validation_batches_;
+  std::optional<double> earlier_save_;
   double step_ = 0;  // Each is the longest so far.
   std::optional<double> validation_, save_;
 };

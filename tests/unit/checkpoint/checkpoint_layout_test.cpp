@@ -27,7 +27,7 @@ TEST_CASE("each page of a checkpoint has one writer", "[checkpoint]") {
         write(array.path == "/deck" ? "rank 0" : fmt::format("{} {}", array.path, number), array.offset + block.begin,
               block.size());
       }
-      if (array.bytes() >= 16 * MiB) CHECK(array.offset % MiB == 0);
+      if (array.bytes() >= 16 * MiB) CHECK(array.offset % index.block_bytes == 0);
     }
     CHECK(std::ranges::all_of(writers, [](const auto& entry) { return entry.second.size() == 1; }));
     std::map<std::string, int64_t> laid_out, stored;

@@ -154,7 +154,7 @@ class EmulatedDevice final : public Device {
   }
   void reserve(int, int) override {}
   std::optional<std::string> prepare(const Kernel&) override { return std::nullopt; }
-  std::unique_ptr<Communicator> connect(const Job&) override { fail("an emulated GPU has no peers"); }
+  std::unique_ptr<Communicator> connect(const Job&, CommunicatorUse) override { fail("an emulated GPU has no peers"); }
   std::unique_ptr<Marks> make_marks(int, bool) override { fail("an emulated GPU runs no programs"); }
 
   // Each launch reverses the order of blocks and threads, so a check's second run shows any race.

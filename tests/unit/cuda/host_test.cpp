@@ -6,6 +6,7 @@
 #include "device/cuda/attention/attention_slices.hpp"
 #include "device/cuda/cublas/gemm_admission.hpp"
 #include "device/cuda/gpu_choice.hpp"
+#include "device/cuda/pinned_pieces.hpp"
 #include "device/cuda/shared_library.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/selftest/kernel_check.hpp"
@@ -112,6 +113,23 @@ TEST_CASE("Each rank takes its own GPU, and sharing one must be intended", "[cud
   CHECK(check_sharing(crowded, true));
   CHECK_ERROR(bad_input, check_sharing(crowded, false), "ranks 4 and 6", "4 ranks on 2 GPUs", "--ntasks-per-node=2",
               "ppr:2:node", "--gpus-per-node=4", "run.share_gpu");
+}
+
+TEST_CASE("GPUs that no rank takes are reported", "[cuda]") {
+  const std::vector<GpuClaim> node = {{4, "a"}, {5, "b"}};
+  CHECK(idle_gpus(node, 2).empty());
+  CHECK(idle_gpus(node, 1).empty());  // Each rank sees only its own.
+  CHECK(idle_gpus(node, 8).starts_with("the node of rank 4 leaves 6 of its 8 GPUs idle"));
+}
+
+TEST_CASE("No copy spans two pieces of a pinned arena", "[cuda]") {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): they are never read.
+  const auto at = [](int64_t address) { return reinterpret_cast<const void*>(address); };
+  std::vector<std::pair<int64_t, int64_t>> stretches;
+  for_pinned_pieces(at(16 * GiB - 10), at(48 * GiB - 30), 16 * GiB + 20,
+                    [&](int64_t offset, int64_t bytes) { stretches.emplace_back(offset, bytes); });
+  CHECK(stretches ==
+        std::vector<std::pair<int64_t, int64_t>>{{0, 10}, {10, 20}, {30, 16 * GiB - 20}, {16 * GiB + 10, 10}});
 }
 
 TEST_CASE("NCCL's settings follow determinism and sharing", "[cuda]") {

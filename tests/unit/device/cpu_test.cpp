@@ -170,7 +170,7 @@ TEST_CASE("allocations are zeroed, aligned and counted, as is what else becomes 
 TEST_CASE("messages are the same in pieces", "[device][ranks]") {
   for (const int64_t piece_bytes : {3, 1000}) {
     const auto device = open_cpu_device({}, Job::world(), piece_bytes);
-    const auto communicator = device->connect(Job::world());
+    const auto communicator = device->connect(Job::world(), CommunicatorUse::collectives);
     for (CommunicationCase test : communication_cases(CaseSizes::awkward)) {
       if (!test.kind && Job::world().size() == 1) continue;
       test.count = std::min(test.count, 5 * piece_bytes + 2);

@@ -17,7 +17,7 @@ constexpr Stream line = communicator_stream(0), other_line = communicator_stream
 struct Ranks {
   const Job& job = Job::world();
   std::unique_ptr<Device> device = open_cpu_device({}, job);
-  std::unique_ptr<Communicator> communicator = device->connect(job);
+  std::unique_ptr<Communicator> communicator = device->connect(job, CommunicatorUse::pipeline_messages);
 
   void post(bool send, int peer, float& value, Stream stream = line) const {
     communicator->exchange(std::array{Message{send, peer, Ref::at(&value), sizeof value}}, stream);

@@ -51,3 +51,10 @@ TEST_CASE("a requested count stands, with a warning if it oversubscribes", "[dev
   check_choice(2, {{cores(0, 8)}, 8}, 2);
   check_choice(8, {{cores(0, 8), cores(0, 8)}, 8}, 8, "run.threads = 8, but a rank has 4 cores");
 }
+
+TEST_CASE("a rank moves near its GPU, unless that would crowd it", "[device]") {
+  CHECK(binding_near(cores(0, 64), cores(32, 32), 8, 4) == cores(32, 32));
+  CHECK(binding_near(cores(24, 16), cores(32, 32), 8, 1) == cores(32, 8));
+  CHECK(binding_near(cores(0, 64), cores(0, 16), 8, 8).empty());
+  CHECK(binding_near(cores(0, 8), cores(32, 32), 8, 1).empty());
+}

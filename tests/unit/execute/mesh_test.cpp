@@ -31,7 +31,7 @@ Graph open_graph() {
   const auto linear = [&](const std::string& name, TensorId x) {
     return ops::linear(graph, name, x, matrix(name + ".weight"), ops::WeightOrder::out_in);
   };
-  const TensorId x = ops::embedding(graph, "lookup", ops::token_feed(graph, positions), matrix("table"));
+  const TensorId x = ops::embedding(graph, "lookup", ops::token_feed(graph, positions, 1), matrix("table"));
   graph.begin_section("block");
   const TensorId up = linear("up", x);
   const TensorId left = linear("left", up), right = linear("right", roll(graph, "roll", up));
@@ -168,7 +168,7 @@ TEST_CASE("Two partial sums share one reduction, and an extra axis splits only i
   Graph graph(4, "all");
   const auto weight = [&] { return graph.add_parameter("w", {{hidden, hidden}, DType::f32}, {}); };
   const auto linear = [&](TensorId x) { return ops::linear(graph, "linear", x, weight(), ops::WeightOrder::out_in); };
-  const TensorId x = ops::embedding(graph, "lookup", ops::token_feed(graph, 4), weight());
+  const TensorId x = ops::embedding(graph, "lookup", ops::token_feed(graph, 4, 1), weight());
   const TensorId up = linear(ops::add(graph, "twice", x, x));
   const TensorId left = linear(up), right = linear(up);
   ops::add(graph, "sum", left, right);

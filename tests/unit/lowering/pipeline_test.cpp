@@ -26,7 +26,7 @@ Graph skipping_graph(int sections) {
     return graph.add_parameter("w", {{width, width}, DType::f32}, {{name, {width, width}, 0, 0.2}});
   };
   const TensorId table = matrix("table");
-  std::vector<TensorId> results(2, ops::embedding(graph, "lookup", ops::token_feed(graph, sequence), table));
+  std::vector<TensorId> results(2, ops::embedding(graph, "lookup", ops::token_feed(graph, sequence, 1), table));
   for (int section = 1; section + 1 < sections; ++section) {
     graph.begin_section(fmt::format("block.{}", section));
     const TensorId mixed =

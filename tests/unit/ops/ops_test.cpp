@@ -25,7 +25,7 @@ constexpr int64_t qkv_width = 48 * heads.width;
 
 TEST_CASE("op: embedding", "[ops]") {
   OneOp graph(sequence);
-  ops::embedding(graph, "op", ops::token_feed(graph, sequence), graph.weight({classes + 1, width}));
+  ops::embedding(graph, "op", ops::token_feed(graph, sequence, classes), graph.weight({classes + 1, width}));
   check_op(graph, [](const std::vector<Values>& in) {
     return matrix(tokens, width, [&](int64_t t, int64_t c) { return in[2][std::lround(in[0][t]) * width + c]; });
   });
@@ -33,7 +33,7 @@ TEST_CASE("op: embedding", "[ops]") {
 
 TEST_CASE("op: embedding derives an order that is a stable sort by token", "[ops]") {
   OneOp graph;
-  ops::embedding(graph, "op", ops::token_feed(graph, sequence), graph.weight({classes, width}));
+  ops::embedding(graph, "op", ops::token_feed(graph, sequence, classes), graph.weight({classes, width}));
   std::mt19937 random(4);
   for (const uint32_t vocabulary : {1, 2, 256, 2049, 50257, 1 << 30}) {
     std::vector<int32_t> ids(1000), order(1000), expected(1000);

@@ -103,7 +103,7 @@ TEST_CASE("Llama's rotary table goes to the stages with blocks, and each paramet
 TEST_CASE("Several tensors may cross a cut, and one may skip a stage", "[pipeline]") {
   Graph graph(1, "first");
   const TensorId table = graph.add_parameter("table", {{8, 8}, DType::f32}, {});
-  const TensorId skip = ops::embedding(graph, "skip", ops::token_feed(graph, 4), table);
+  const TensorId skip = ops::embedding(graph, "skip", ops::token_feed(graph, 4, 1), table);
   const TensorId left =
       ops::activation(graph, "left", ops::activation(graph, "inner", skip, ops::ActivationFunction::gelu_tanh),
                       ops::ActivationFunction::gelu_tanh);

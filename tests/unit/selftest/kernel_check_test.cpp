@@ -29,7 +29,7 @@ class ScriptedDevice : public Device {
   }
   void reserve(int, int) override {}
   std::optional<std::string> prepare(const Kernel&) override { return {}; }
-  std::unique_ptr<Communicator> connect(const Job&) override { return {}; }
+  std::unique_ptr<Communicator> connect(const Job&, CommunicatorUse) override { return {}; }
   std::unique_ptr<Marks> make_marks(int, bool) override { return {}; }
   void launch(const Kernel& kernel, Stream) override { script_(kernel); }
   void copy(void* to, const void* from, int64_t bytes, Stream) override { std::memcpy(to, from, bytes); }
@@ -130,4 +130,27 @@ TEST_CASE("an enlarged case is checked in its last rows and its sums", "[selftes
     const std::vector<Operand> operands = operands_of(huge.enlarged.value_or(huge.kernel));
     CHECK(std::ranges::max(operands, {}, &Operand::bytes).bytes / size_of(DType::bf16) > int64_t{1} << 31);
   }
+}
+
+TEST_CASE("Sampled outputs agree with the reference, and show a result that is slightly off", "[selftest]") {
+  ScriptedDevice sound(run_reference), wrong([](const Kernel& kernel) {
+    run_reference(kernel);
+    for (const Operand& operand : operands_of(kernel)) {
+      if (operand.access == Access::read || operand.elements.content != Content::real) continue;
+      const HostArray values(operand.ref, operand.elements.type);
+      values.set(operand.elements.count - 1, values[operand.elements.count - 1] + 0.1);
+    }
+  });
+  std::set<size_t> kinds;
+  for (const KernelCase& test : kernel_cases(CaseSizes::awkward)) {
+    const auto* product = std::get_if<Matmul>(&test.kernel);
+    if (!can_check_samples(test.kernel) || (product != nullptr && product->targets) || test.deviation > 1 ||
+        work_of(test.kernel).matmul_operations > 1e7)
+      continue;
+    const CheckResult result = check_samples(sound, test, 100'000);
+    CAPTURE(test.name(), result.message);
+    CHECK(result.verdict == Verdict::passed);
+    if (kinds.insert(test.kernel.index()).second) CHECK(check_samples(wrong, test, 1).verdict == Verdict::failed);
+  }
+  CHECK(kinds.size() == 6);
 }

@@ -30,6 +30,15 @@ TEST_CASE("what has not been timed is guessed from its size, until it has", "[tr
   CHECK(budget.allows_step(3000, true));
 }
 
+TEST_CASE("an earlier job's save stands in for the guess, and a pending save needs time too", "[train][time]") {
+  TimeBudget budget(3600, 50'000'000'000, 0, 100);
+  CHECK(budget.allows_step(3369, false));
+  CHECK(!budget.allows_step(3371, false));
+  CHECK(!budget.allows_step(3271, false, true));
+  budget.measured_save(10);
+  CHECK(budget.allows_step(3549, false));
+}
+
 TEST_CASE("the sooner of the deck's time limit and Slurm's counts", "[train][time]") {
   CHECK(!time_limit_of({}, nullptr, 1000));
   CHECK(time_limit_of(60, nullptr, 1000) == 60);

@@ -222,11 +222,16 @@ struct Windows::State {
   }
 
   template <Windowed K>
+  bool uses_library(const K& k) {
+    return needs_library(k) && (pools<K> || k.shape.has_depth() || !prepared(k).slow);
+  }
+
+  template <Windowed K>
   void run(const K& k) {
     if constexpr (pools<K>) {
-      if (!needs_library(k)) return pool_2x2(k);
+      if (!uses_library(k)) return pool_2x2(k);
     } else {
-      if (!needs_library(k) || (prepared(k).slow && !k.shape.has_depth())) return run_kernel(k);
+      if (!uses_library(k)) return run_kernel(k);
     }
     constexpr bool pools_backward = std::is_same_v<K, PoolingBackward>;
     const int64_t x_bytes = k.shape.x().bytes() / k.shape.samples, y_bytes = k.shape.y().bytes() / k.shape.samples;
@@ -256,6 +261,15 @@ std::optional<std::string> Windows::prepare(const Kernel& kernel) {
   };
   if (!std::visit(is_slow, kernel)) return std::nullopt;
   return fmt::format("oneDNN has no fast code for {}", describe(kernel));
+}
+
+bool Windows::uses_library(const Kernel& kernel) {
+  return std::visit(
+      [&]<class K>(const K& k) {
+        if constexpr (Windowed<K>) return state_->uses_library(k);
+        return false;
+      },
+      kernel);
 }
 
 void Windows::run(const Kernel& kernel) {

@@ -17,6 +17,8 @@ class Windows {
 
   // Takes any kernel. Returns a line for the log if this one will be slow.
   std::optional<std::string> prepare(const Kernel& kernel);
+  // Takes any kernel.
+  bool uses_library(const Kernel& kernel);
   // Only for a windowed kernel.
   void run(const Kernel& kernel);
 

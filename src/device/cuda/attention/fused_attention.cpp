@@ -39,6 +39,10 @@ AttentionOperands without_addresses(AttentionOperands operands) {
   return operands;
 }
 
+const char* path_name(const AttentionOperands& operands) {
+  return operands.dqkv ? "cuDNN's fused attention gradient" : "cuDNN's fused attention";
+}
+
 // They take the start of the workspace.
 int64_t table_bytes(const AttentionOperands& operands) {
   return operands.form.positions ? document_table_bytes(operands.shape) : 0;
@@ -52,6 +56,8 @@ FusedAttention::Choice& FusedAttention::choice_for(const AttentionOperands& oper
   const kernels::AttentionShape& shape = operands.shape;
   const auto packed = static_cast<bool>(operands.form.positions);
   Choice choice{.form = form};
+  if (avoided_.contains(path_name(operands)))
+    return choices_.emplace_back(Choice{.form = form, .obstacle = "the fused one has failed a check"});
   for (const LengthClass& documents : packed ? length_classes(shape.sequence) : std::vector<LengthClass>(1)) {
     GraphRequest request{.slice = {shape, shape.samples, shape.kv_heads, documents},
                          .backward = static_cast<bool>(operands.dqkv),
@@ -112,6 +118,16 @@ std::optional<std::string> FusedAttention::prepare(const Kernel& kernel, cudaStr
   for (const Call& call : choice.calls) slices += call.slice.count();
   return fmt::format("{} is fused by cuDNN{}", name_of(kernel),
                      slices > 1 ? fmt::format(", in {} slices", slices) : "");
+}
+
+std::string FusedAttention::path_of(const Kernel& kernel) {
+  const auto operands = attention_in(kernel);
+  return operands && fusion_obstacle(*operands).empty() && choice_for(*operands).admitted ? path_name(*operands) : "";
+}
+
+void FusedAttention::avoid(const std::set<std::string>& paths) {
+  avoided_ = paths;
+  choices_.clear();
 }
 
 }  // namespace tessera::cuda

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <list>
+#include <set>
 
 #include "attention_graph.hpp"
 #include "tessera/kernels/kernel.hpp"
@@ -19,6 +20,9 @@ class FusedAttention {
   // attention, which is fused only if that gives the result of `launch_blocked`.
   using Launch = std::function<void(const Kernel&)>;
   std::optional<std::string> prepare(const Kernel& kernel, cudaStream_t stream, const Launch& launch_blocked);
+  // As Device's.
+  std::string path_of(const Kernel& kernel);
+  void avoid(const std::set<std::string>& paths);
 
  private:
   struct Call {
@@ -37,6 +41,7 @@ class FusedAttention {
   int capability_;
   bool deterministic_;
   std::list<Choice> choices_;
+  std::set<std::string> avoided_;
 };
 
 }  // namespace tessera::cuda

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "../shared_library.hpp"
@@ -18,6 +19,7 @@ struct Api {
   TESSERA_IMPORT(cublasLtCreate);
   TESSERA_IMPORT(cublasLtDestroy);
   TESSERA_IMPORT(cublasLtGetStatusString);
+  TESSERA_IMPORT(cublasLtGetVersion);
   TESSERA_IMPORT(cublasLtMatmul);
   TESSERA_IMPORT(cublasLtMatmulAlgoConfigGetAttribute);
   TESSERA_IMPORT(cublasLtMatmulAlgoGetHeuristic);
@@ -63,13 +65,14 @@ struct Descriptors {
   std::vector<cublasLtMatmulAlgo_t> algorithms;
   int chosen = 0;
 
-  explicit Descriptors(const GemmLayout& layout) {
+  Descriptors(const GemmLayout& layout, int32_t multiprocessors) {
     check(api().cublasLtMatmulDescInit_internal(&operation, sizeof operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
           "describing a product");
     const auto use = [](const MatrixLayout& matrix) { return int32_t{matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N}; };
     const auto setter = api().cublasLtMatmulDescSetAttribute;
     set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSA, use(layout.a));
     set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSB, use(layout.b));
+    if (multiprocessors > 0) set(setter, operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, multiprocessors);
     if (layout.bias_alignment != 0)
       set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
     describe(a, layout.a, layout.batch);
@@ -106,15 +109,21 @@ Suggestion configuration_of(const cublasLtMatmulAlgo_t& algorithm) {
   return {get(CUBLASLT_ALGO_CONFIG_ID), get(CUBLASLT_ALGO_CONFIG_SPLITK_NUM)};
 }
 
+std::string path_name(const cublasLtMatmulAlgo_t& algorithm) {
+  return fmt::format("cuBLASLt's algorithm {}", configuration_of(algorithm).id);
+}
+
 }  // namespace
 
 struct Blas::State {
   cublasLtHandle_t handle = nullptr;
   std::map<GemmLayout, Descriptors> known;
+  std::set<std::string> avoided;
+  int multiprocessors = 0;
 
   Descriptors& descriptors_of(const Gemm& gemm) {
     const GemmLayout layout = layout_of(gemm);
-    const auto [entry, fresh] = known.try_emplace(layout, layout);
+    const auto [entry, fresh] = known.try_emplace(layout, layout, multiprocessors);
     Descriptors& descriptors = entry->second;
     descriptors.point_at(gemm.bias);
     if (fresh) descriptors.algorithms = candidates(descriptors, layout);
@@ -145,7 +154,8 @@ struct Blas::State {
     check(status, "choosing an algorithm");
     std::vector<cublasLtMatmulAlgo_t> algorithms;
     for (int i = 0; i < count; ++i) {
-      if (results[i].state == CUBLAS_STATUS_SUCCESS) algorithms.push_back(results[i].algo);
+      if (results[i].state == CUBLAS_STATUS_SUCCESS && !avoided.contains(path_name(results[i].algo)))
+        algorithms.push_back(results[i].algo);
     }
     return algorithms;
   }
@@ -181,5 +191,23 @@ bool Blas::try_algorithm(const Gemm& gemm, int algorithm, cudaStream_t stream) {
 int Blas::algorithms(const Gemm& gemm) { return static_cast<int>(state_->descriptors_of(gemm).algorithms.size()); }
 
 void Blas::choose(const Gemm& gemm, int algorithm) { state_->descriptors_of(gemm).chosen = algorithm; }
+
+std::string Blas::path_of(const Gemm& gemm) {
+  const Descriptors& d = state_->descriptors_of(gemm);
+  return d.algorithms.empty() ? "" : path_name(d.algorithms[d.chosen]);
+}
+
+void Blas::avoid(const std::set<std::string>& paths) {
+  state_->avoided = paths;
+  state_->known.clear();
+}
+
+bool Blas::target_multiprocessors(int count) {
+  if (std::exchange(state_->multiprocessors, count) == count) return false;
+  state_->known.clear();
+  return true;
+}
+
+size_t blas_version() { return api().cublasLtGetVersion(); }
 
 }  // namespace tessera::cuda

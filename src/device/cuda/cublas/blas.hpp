@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <set>
+#include <string>
 
 #include "../runtime.hpp"
 #include "gemm.hpp"
@@ -21,9 +23,17 @@ class Blas {
   bool try_algorithm(const Gemm& gemm, int algorithm, cudaStream_t stream);
   void choose(const Gemm& gemm, int algorithm);
 
+  // As Device's. `avoid` forgets all choices.
+  std::string path_of(const Gemm& gemm);
+  void avoid(const std::set<std::string>& paths);
+  // Takes algorithms that suit so many, or with 0 all. True if that is a change, and all choices are forgotten.
+  bool target_multiprocessors(int count);
+
  private:
   struct State;
   std::unique_ptr<State> state_;
 };
+
+size_t blas_version();
 
 }  // namespace tessera::cuda

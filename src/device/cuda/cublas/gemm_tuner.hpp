@@ -15,6 +15,8 @@ class GemmTuner {
 
   // Overwrites all of the kernel's operands.
   void tune(const kernels::Matmul& kernel, cudaStream_t stream);
+  // For when the library has forgotten its choices.
+  void forget() { tuned_.clear(); }
 
  private:
   Blas& blas_;

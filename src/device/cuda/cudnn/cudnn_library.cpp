@@ -9,6 +9,7 @@ struct Api {
   SharedLibrary library{fmt::format("libcudnn.so.{}", CUDNN_MAJOR)};
   TESSERA_IMPORT(cudnnCreate);
   TESSERA_IMPORT(cudnnGetErrorString);
+  TESSERA_IMPORT(cudnnGetVersion);
   TESSERA_IMPORT(cudnnSetStream);
 };
 
@@ -22,6 +23,14 @@ const Api& api() {
 std::string runtime_library() { return fmt::format("libcudart.so.{}", CUDART_VERSION / 1000); }
 
 const SharedLibrary& cudnn_library() { return api().library; }
+
+size_t cudnn_version() {
+  try {
+    return api().cudnnGetVersion();
+  } catch (const Error&) {
+    return 0;
+  }
+}
 
 cudnnHandle_t cudnn_handle() {
   static cudnnHandle_t created = [] {

@@ -18,4 +18,7 @@ cudnnHandle_t cudnn_on(cudaStream_t stream);
 // `doing` completes "while ...".
 void check(cudnnStatus_t status, const char* doing);
 
+// 0 without the library, which not every model needs.
+size_t cudnn_version();
+
 }  // namespace tessera::cuda

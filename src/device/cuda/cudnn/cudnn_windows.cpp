@@ -1,5 +1,7 @@
 #include "cudnn_windows.hpp"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <deque>
 #include <span>
@@ -71,20 +73,35 @@ Owned<cudnnTensorStruct> describe_tensor(const std::vector<int>& sizes, DType ty
 
 bool is_unsupported(cudnnStatus_t status) { return CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED; }
 
+std::string path_name(WindowWork work, int algorithm) {
+  switch (work) {
+    case WindowWork::convolution: return fmt::format("cuDNN's convolution algorithm {}", algorithm);
+    case WindowWork::input_gradient: return fmt::format("cuDNN's input gradient algorithm {}", algorithm);
+    case WindowWork::weight_gradient: return fmt::format("cuDNN's weight gradient algorithm {}", algorithm);
+    case WindowWork::pooling: return "cuDNN's pooling";
+    case WindowWork::pooling_gradient: break;
+  }
+  return "cuDNN's pooling gradient";
+}
+
 }  // namespace
 
 class CudnnWindows::Described {
  public:
-  Described(const WindowDescriptors& wanted, bool deterministic) : wanted_(wanted) {
+  Described(const WindowDescriptors& wanted, bool deterministic, const std::set<std::string>& avoided)
+      : wanted_(wanted) {
     if (wanted.work == WindowWork::pooling || wanted.work == WindowWork::pooling_gradient) {
       describe_pooling();
     } else {
       describe_convolution();
       list_algorithms(deterministic);
     }
+    std::erase_if(algorithms_, [&](int algorithm) { return avoided.contains(path_name(wanted.work, algorithm)); });
   }
 
   const WindowDescriptors& wanted() const { return wanted_; }
+
+  int algorithm() const { return algorithms_.front(); }
 
   // cuDNN may still refuse an algorithm that it suggested.
   bool run(const WindowCall& call, cudaStream_t stream) {
@@ -204,11 +221,22 @@ bool CudnnWindows::run(const WindowCall& call, cudaStream_t stream) {
   if (fits_descriptors(call.shape)) {
     const WindowDescriptors wanted = descriptors_of(call);
     const auto found = std::ranges::find(known_, wanted, &Described::wanted);
-    Described& described = found != known_.end() ? *found : known_.emplace_back(wanted, deterministic_);
-    if (described.run(call, stream)) return true;
+    Described& described = found != known_.end() ? *found : known_.emplace_back(wanted, deterministic_, avoided_);
+    if (described.run(call, stream)) {
+      last_.emplace(call.work, described.algorithm());
+      return true;
+    }
   }
+  last_.reset();
   ++refusals_;
   return false;
+}
+
+std::string CudnnWindows::last_path() const { return last_ ? path_name(last_->first, last_->second) : ""; }
+
+void CudnnWindows::avoid(const std::set<std::string>& paths) {
+  avoided_ = paths;
+  known_.clear();
 }
 
 }  // namespace tessera::cuda

@@ -1,0 +1,67 @@
+// Models with the same ops as a given one, at sizes that the reference kernels can train in a moment.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "tessera/models/model.hpp"
+
+namespace tessera {
+namespace {
+
+// At least `least`, and a multiple of every divisor that `size` shares with `unit`.
+int64_t shrunk(int64_t size, int64_t least, int64_t unit) {
+  return std::min(size, round_up(least, std::gcd(size, unit)));
+}
+
+ModelRequest small_transformer(ModelRequest model, int64_t parts) {
+  Architecture& sizes = model.architecture;
+  const int64_t group = shrunk(sizes.heads / sizes.kv_heads, 2, 1), halves = model.objective == Objective::dpo ? 2 : 1;
+  sizes.kv_heads = shrunk(sizes.kv_heads, 2, parts);
+  sizes.heads = group * sizes.kv_heads;
+  // Fast paths ask for multiples of 8, and RoPE for pairs.
+  sizes.head_width = std::min<int64_t>(sizes.head_width, sizes.head_width % 8 == 0 ? 16 : 10);
+  sizes.width = sizes.family == Family::gpt2 ? sizes.heads * sizes.head_width : shrunk(sizes.width, 48, 8 * parts);
+  sizes.ffn_width = shrunk(sizes.ffn_width, 80, 8 * parts);
+  sizes.vocab_size = std::min<int64_t>(sizes.vocab_size, 251);
+  model.sequence = halves * shrunk(model.sequence / halves, 24, 2 * parts);
+  sizes.context_length = model.sequence / halves;
+  model.lora.rank = model.lora.rank > 0 ? shrunk(model.lora.rank, 8, parts) : 0;
+  // So that attention is far from uniform.
+  model.init_std = 1 / std::sqrt(static_cast<double>(sizes.width));
+  return model;
+}
+
+// An axis keeps its remainder by `side`, so that windows and joins meet as they do at its full size.
+ModelRequest small_network(ModelRequest model, int64_t parts, int64_t side, bool narrow) {
+  Network& network = model.architecture.network;
+  const auto narrowed = [&](int64_t width) { return narrow ? shrunk(width, 8, 2 * parts) : width; };
+  for (size_t axis = 0; axis < network.input_shape.size(); ++axis) {
+    int64_t& size = network.input_shape[axis];
+    size = axis == 0 ? narrowed(size) : std::min(size, side + size % side);
+  }
+  for (Layer& layer : network.layers) {
+    for (auto& [key, value] : layer.attributes) {
+      if (key == "features" || key == "channels") value = narrowed(std::get<int64_t>(value));
+      if (key == "groups" && narrow) value = std::gcd(std::get<int64_t>(value), 2 * parts);
+    }
+  }
+  model.any_targets = true;
+  return model;
+}
+
+}  // namespace
+
+std::vector<ModelRequest> miniatures_of(const ModelRequest& model, int64_t parts) {
+  std::vector<ModelRequest> list;
+  if (model.architecture.family == Family::network) {
+    for (const bool narrow : {true, false}) {
+      for (int64_t side = 8; side <= 512; side *= 2) list.push_back(small_network(model, parts, side, narrow));
+    }
+  } else {
+    list.push_back(small_transformer(model, parts));
+  }
+  list.push_back(model);
+  return list;
+}
+
+}  // namespace tessera
