@@ -20,7 +20,7 @@ from statistics import median
 
 MOST_RATIO = 2
 MOST_WAIT = 0.2
-# The first save also allocates the snapshot, and the third also removes a file.
+# The third also removes a file.
 BACKGROUND_SAVES = 3
 
 # GPT-2 124M: 1.49 GB with AdamW's moments.

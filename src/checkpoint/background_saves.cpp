@@ -4,7 +4,7 @@
 
 #include <cmath>
 #include <cstdlib>
-#include <future>
+#include <cstring>
 
 #include "checkpoint_file.hpp"
 #include "tessera/core/progress.hpp"
@@ -15,7 +15,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// In huge pages, the first snapshot takes far fewer page faults.
+// In huge pages, it takes far fewer page faults.
 float* allocate_snapshot(int64_t bytes) {
   constexpr int64_t huge_page = 2 * MiB;
   const int64_t length = round_up(bytes + 1, huge_page);
@@ -66,13 +66,16 @@ BackgroundSaves::BackgroundSaves(std::filesystem::path run_directory, const Stat
 
 BackgroundSaves::~BackgroundSaves() = default;
 
+void BackgroundSaves::allocate() {
+  job_.agree([&] { snapshot_.reset(allocate_snapshot(snapshot_bytes_)); });
+  mapping_ = in_background([this] { std::memset(snapshot_.get(), 0, snapshot_bytes_); });
+}
+
 void BackgroundSaves::start(const CheckpointHeader& header, Retention keep, const Stopwatch& watch) {
   auto own = std::make_unique<Pending>(
       Pending{StepSave(run_directory_, header, keep, job_, require_claim_), without_base(state_)});
   own->save.attempt([&] {
-    job_.agree([&] {
-      if (!snapshot_) snapshot_.reset(allocate_snapshot(snapshot_bytes_));
-    });
+    if (mapping_.valid()) mapping_.get();
     own->writer = std::make_unique<CheckpointWriter>(own->save.partial_file(), own->save.header(), own->state, job_);
     float* next = snapshot_.get();
     gather_blocks(

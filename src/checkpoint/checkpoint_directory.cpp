@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <charconv>
+#include <future>
 #include <sstream>
 
 #include "checkpoint_file.hpp"
@@ -113,7 +114,7 @@ class CheckpointDirectory {
         kept += counts_as_sound(step) ? 1 : 0;
       } else if (!lasting) {
         change([&] {
-          if (is_own_file(step)) remove_or_warn(file_of(step));
+          if (is_own_file(step)) remove_without_waiting(file_of(step));
         });
       }
     }
@@ -243,12 +244,25 @@ class CheckpointDirectory {
   // On one rank. A save that was killed leaves its partial file behind.
   void prepare() const {
     make_directories(path_);
+    freeing() = {};
     for (const int64_t step : list(partial_path(""))) remove_or_warn(partial_path(file_of(step)));
     remove_or_warn(partial_path(path_ / "base.h5"));
   }
 
   static void set_damaged_aside(const fs::path& file) {
     warn(fmt::format("{}: the damaged file of this step is now {}", file.string(), set_aside(file, "damaged")));
+  }
+
+  static std::future<void>& freeing() {
+    static std::future<void> last;
+    return last;
+  }
+
+  // A file's blocks are freed when it is last closed, which takes a third of a second for each gigabyte.
+  static void remove_without_waiting(const fs::path& file) {
+    auto held = std::make_unique<File>(file, File::Mode::read);
+    remove_or_warn(file);
+    freeing() = std::async(std::launch::async, [held = std::move(held)]() mutable { held.reset(); });
   }
 
   static void remove_or_warn(const fs::path& file) {

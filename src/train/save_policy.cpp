@@ -7,6 +7,13 @@
 #include "tessera/core/log.hpp"
 
 namespace tessera {
+namespace {
+
+int64_t multiples_between(int64_t step, int64_t last_step, int64_t every) {
+  return every > 0 ? (last_step - 1) / every - step / every : 0;
+}
+
+}  // namespace
 
 SavePolicy::SavePolicy(const Settings& settings, const DataSource* validation, CheckpointHeader& header)
     : settings_(settings.checkpoint) {
@@ -43,14 +50,19 @@ Retention SavePolicy::final_retention(const CheckpointHeader& header, bool finis
   return in_doubt ? retention(header) : Retention{settings_.keep, settings_.keep_every};
 }
 
+int64_t SavePolicy::periodic_saves(int64_t step, int64_t last_step, double step_seconds) const {
+  const double seconds = static_cast<double>(last_step - step) * step_seconds;
+  const auto by_time = static_cast<int64_t>(settings_.every_seconds > 0 ? seconds / settings_.every_seconds : 0);
+  return std::max({multiples_between(step, last_step, settings_.every_steps),
+                   multiples_between(step, last_step, settings_.keep_every),
+                   multiples_between(step, last_step, evaluate_every_), by_time});
+}
+
 int64_t SavePolicy::room_needed(const CheckpointHeader& header, const std::vector<int64_t>& present, int64_t last_step,
                                 double step_seconds) const {
-  const auto multiples = [&](int64_t every) { return every > 0 ? (last_step - 1) / every - header.step / every : 0; };
-  const double seconds = static_cast<double>(last_step - header.step) * step_seconds;
-  const auto by_time = static_cast<int64_t>(settings_.every_seconds > 0 ? seconds / settings_.every_seconds : 0);
-  const int64_t validations = settings_.keep_best ? multiples(evaluate_every_) : 0;
-  const int64_t saves =
-      1 + std::max({multiples(settings_.every_steps), multiples(settings_.keep_every), by_time, validations});
+  const auto multiples = [&](int64_t every) { return multiples_between(header.step, last_step, every); };
+  const int64_t validations = multiples(evaluate_every_);
+  const int64_t saves = 1 + periodic_saves(header.step, last_step, step_seconds);
   // What is kept for good is the user's to move away as the run goes on, so only the first few must fit.
   if (settings_.keep == 0) return std::min<int64_t>(saves, 3);
   const int64_t rotating = std::ranges::count_if(present, [&](int64_t step) {

@@ -26,13 +26,15 @@ class SavePolicy {
   Retention retention(const CheckpointHeader& header) const;
   Retention final_retention(const CheckpointHeader& header, bool finished) const;
 
+  // About how many saves come before the last step's.
+  int64_t periodic_saves(int64_t step, int64_t last_step, double step_seconds) const;
   // How many checkpoints more than the `present` steps must fit at once, for a job that goes on to `last_step`.
   int64_t room_needed(const CheckpointHeader& header, const std::vector<int64_t>& present, int64_t last_step,
                       double step_seconds) const;
 
  private:
   CheckpointSettings settings_;
-  int64_t evaluate_every_ = 0;
+  int64_t evaluate_every_ = 0;  // 0 unless the best step is kept.
   std::string validation_fingerprint_;
 };
 

@@ -8,15 +8,15 @@
 
 namespace tessera {
 
-Saver::Saver(const RunSetup& setup, const Engine& engine, const Job& job, std::function<void()> require_claim,
-             Listener on_saved)
+Saver::Saver(const RunSetup& setup, const Engine& engine, const Job& job, bool expects_periodic,
+             std::function<void()> require_claim, Listener on_saved)
     : setup_(setup),
       engine_(engine),
       job_(job),
       require_claim_(std::move(require_claim)),
       on_saved_(std::move(on_saved)),
       decided_(setup.settings.checkpoint.background == false) {
-  if (setup.settings.checkpoint.background == true) look_for_room();
+  if (setup.settings.checkpoint.background.value_or(expects_periodic)) look_for_room();
 }
 
 void Saver::look_for_room() {
@@ -24,7 +24,7 @@ void Saver::look_for_room() {
   background_.emplace(setup_.settings.run.directory, engine_.state(), job_, require_claim_);
   snapshot_bytes_ = -job_.minimum(-background_->snapshot_bytes());
   const int64_t room = job_.minimum(std::min(engine_.snapshot_room(), engine_.device().available_host_bytes()));
-  if (snapshot_bytes_ <= room) return;
+  if (snapshot_bytes_ <= room) return background_->allocate();
   background_.reset();
   const std::string lack = fmt::format("a rank's snapshot takes {}, and the host's budget has {} left",
                                        format_bytes(snapshot_bytes_), format_bytes(room));

@@ -13,9 +13,10 @@ class Saver {
  public:
   using Listener = std::function<void(const FinishedSave&, int64_t snapshot_bytes)>;
 
-  // Refuses checkpoint.background = true without room for the snapshot.
-  Saver(const RunSetup& setup, const Engine& engine, const Job& job, std::function<void()> require_claim,
-        Listener on_saved);
+  // Refuses checkpoint.background = true without room for the snapshot. Unless a periodic save is expected, the
+  // snapshot is only allocated when one comes.
+  Saver(const RunSetup& setup, const Engine& engine, const Job& job, bool expects_periodic,
+        std::function<void()> require_claim, Listener on_saved);
 
   // No save may be pending. A `periodic` one may be when this returns.
   void save(const CheckpointHeader& header, Retention keep, bool periodic);

@@ -67,7 +67,8 @@ class Trainer {
       header_.plan = engine.model().json;
       if (!engine.restored_moments()) header_.moments_start = header_.step;
       require_room(engine);
-      Saver saver(setup_, engine, job_, [&] { require_claim(); }, std::bind_front(&Trainer::saved, this));
+      const int64_t saves = job_.minimum(policy_.periodic_saves(header_.step, last_step_, engine.model().step_seconds));
+      Saver saver(setup_, engine, job_, saves > 0, [&] { require_claim(); }, std::bind_front(&Trainer::saved, this));
       saver_ = &saver;
       open_report(engine);
       account_.end_start_up();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <future>
 #include <memory>
 
 #include "tessera/checkpoint/checkpoint.hpp"
@@ -17,7 +18,6 @@ struct FinishedSave {
 // Calls other than the getters are collective.
 class BackgroundSaves {
  public:
-  // It allocates the snapshot at the first save, and keeps it.
   BackgroundSaves(std::filesystem::path run_directory, const StateShards& state, const Job& job,
                   std::function<void()> require_claim = {});
   ~BackgroundSaves();
@@ -26,6 +26,8 @@ class BackgroundSaves {
   int64_t snapshot_bytes() const { return snapshot_bytes_; }
   bool pending() const { return pending_ != nullptr; }
 
+  // Once, before the first save. The thread touches the snapshot's pages, so that the save need not wait for them.
+  void allocate();
   // No save may be pending. The state may change once this returns. `watch` has run since training paused.
   void start(const CheckpointHeader& header, Retention keep, const Stopwatch& watch = {});
   // Takes a pending save as far as all ranks' threads have come, or with `wait` to its end.
@@ -40,6 +42,7 @@ class BackgroundSaves {
   std::function<void()> require_claim_;
   int64_t snapshot_bytes_;
   std::unique_ptr<float, void (*)(void*)> snapshot_;
+  std::future<double> mapping_;
   std::unique_ptr<Pending> pending_;
 };
 
