@@ -100,7 +100,8 @@ if ((status == 75)); then
   [[ $terminated ]] || scontrol requeue "$job"
   exit "$status"
 fi
-[[ -z $terminated ]] || exit "$status"
+# Slurm may have taken the job back for a lost node before its signal has come.
+[[ -z $terminated && $(squeue --noheader --jobs="$job" --format=%T) != @(PENDING|COMPLETING) ]] || exit "$status"
 # Any rank may be the one that reports a stall or a lost peer. Other failures would only repeat themselves.
 count_failures
 if ((status != 0 && failures <= retries)) &&

@@ -4,19 +4,25 @@ set -uo pipefail
 
 usage() {
   cat <<'END'
-Usage: gpu-check.sh [--device cuda|cpu] [--out DIR] [--patience N] [PART...]
+Usage: gpu-check.sh [--device cuda|cpu] [--out DIR] [--patience N] [CALL | PART...]
 
-Checks Tessera on one GPU, from an unpacked bundle or a built repository, in under eight minutes.
-Without a PART, it runs all but the last two.
+Checks Tessera on every visible GPU of this node, from an unpacked bundle or a built repository. Each call takes under
+ten minutes. The default is the first.
 
-  selftest   every kernel against the reference
-  train      training against the CPU's; a restarted run against a straight one, bit for bit
-  sanitizer  compute-sanitizer's memcheck and racecheck on a small run
-  ranks      two and four ranks on one card against one rank
-  layouts    tensor and pipeline parallelism, recomputation and placements against one rank
-  speed      tokens/s beside PyTorch
-  offload    large models with their state on the host; needs an 80 GB card and 128 GiB of host memory
-  lora       tokens/s of a packed LoRA tune of Llama 3 8B beside transformers; needs an 80 GB card
+  correctness
+    selftest   every kernel against the reference
+    check      `tessera check` at the sizes of real models
+    train      training against the CPU's; a restarted run against a straight one, bit for bit
+    models     a network and each model family, with validation, against the CPU's; tracing and the watchdog
+    gpus       collectives, layouts and link rates with a card for each rank; needs two cards
+    ranks      two and four ranks against one rank, sharing cards if they must
+    layouts    tensor and pipeline parallelism, recomputation and placements against one rank
+    sanitizer  compute-sanitizer's memcheck and racecheck on a small run
+  speed
+    speed      tokens/s beside PyTorch
+    lora       tokens/s of a packed LoRA tune of Llama 3 8B beside transformers; needs an 80 GB card
+  large
+    offload    large models with their state on the host; needs an 80 GB card and 128 GiB of host memory
 
   --device cpu  rehearse without a GPU
   --out DIR     where each part's log goes (default: gpu-check)
@@ -24,11 +30,12 @@ Without a PART, it runs all but the last two.
 END
 }
 
-default_parts=(selftest train sanitizer ranks layouts speed)
-all_parts=("${default_parts[@]}" offload lora)
-declare -A part_seconds=([selftest]=180 [train]=120 [sanitizer]=90 [ranks]=120 [layouts]=150 [speed]=270
-  [offload]=460 [lora]=460)
-total_seconds=460
+# The likeliest to find a fault come first, since a part that gets no time is skipped.
+declare -A calls=([correctness]="selftest check train models gpus ranks layouts sanitizer" [speed]="speed lora"
+  [large]=offload)
+declare -A part_seconds=([selftest]=180 [check]=90 [train]=120 [models]=90 [gpus]=120 [ranks]=120 [layouts]=150
+  [sanitizer]=90 [speed]=270 [offload]=560 [lora]=460)
+total_seconds=560
 
 device=cuda out=gpu-check patience=1 parts=()
 while (($#)); do
@@ -38,13 +45,14 @@ while (($#)); do
     "--patience "[1-9] | "--patience "[1-9][0-9]) patience=$2 && shift ;;
     "--help "* | "-h "*) usage && exit 0 ;;
     *)
-      [[ " ${all_parts[*]} " == *" $1 "* ]] || { echo "error: cannot use '$1'" && usage && exit 2; } >&2
-      parts+=("$1")
+      read -ra named <<<"${calls[${1:-none}]:-$1}"
+      [[ ${part_seconds[${named[0]:-none}]:-} ]] || { echo "error: cannot use '$1'" && usage && exit 2; } >&2
+      parts+=("${named[@]}")
       ;;
   esac
   shift
 done
-((${#parts[@]})) || parts=("${default_parts[@]}")
+((${#parts[@]})) || read -ra parts <<<"${calls[correctness]}"
 
 root=$(realpath "$(dirname "$0")/..")
 if [[ -d $root/libexec ]]; then
@@ -55,9 +63,17 @@ else
   tessera=${TESSERA:-$root/build/bin/tessera} mpirun=mpirun
 fi
 
-# One card, however many the node has. Containers may forbid the single-copy transfers between ranks.
-visible=${CUDA_VISIBLE_DEVICES:-0}
-export CUDA_VISIBLE_DEVICES=${visible%%,*} OMPI_MCA_btl_vader_single_copy_mechanism=none
+# Containers may forbid the single-copy transfers between ranks.
+export OMPI_MCA_btl_vader_single_copy_mechanism=none
+cards=(0) exclusive=
+if [[ $device == cuda ]]; then
+  IFS=, read -ra cards <<<"${CUDA_VISIBLE_DEVICES:-$(nvidia-smi --query-gpu=uuid --format=csv,noheader | paste -sd,)}"
+  ((${#cards[@]})) || { echo "error: no GPU is visible; --device cpu rehearses without one" >&2 && exit 2; }
+  # Such a card takes one process at a time.
+  [[ $(nvidia-smi --query-gpu=compute_mode --format=csv,noheader) != *Exclusive* ]] || exclusive=yes
+fi
+turn=0 side_by_side=$((${#cards[@]} + 5))
+[[ -z $exclusive ]] || side_by_side=1
 
 mkdir -p "$out" || exit 2
 work=$(mktemp -d) || exit 2
@@ -102,7 +118,10 @@ limited() {
 on() {
   local ranks=$1 launcher=()
   shift
-  if ((ranks > 1)); then
+  if [[ $exclusive ]] && ((ranks > ${#cards[@]})); then
+    skip "ranks cannot share a card in exclusive-process mode"
+    return
+  elif ((ranks > 1)); then
     # Launchers that start together race to make their session folders, unless each has its own.
     launcher=(env "TMPDIR=$folder" "$mpirun" --allow-run-as-root --oversubscribe --bind-to none
       --mca mpi_yield_when_idle 1 -n "$ranks")
@@ -120,19 +139,24 @@ train() {
   shift 3
   [[ $family == llama ]] && grouped=(model.kv_heads=2)
   on "$ranks" train "$root/inputs/check.ini" "run.directory=$folder/$run" "data.train=$work/text" \
-    "run.device=$device" run.threads=1 "model.family=$family" "${grouped[@]}" "$@"
+    "run.device=$device" run.threads=1 run.check=false "model.family=$family" "${grouped[@]}" "$@"
 }
 
 remark() { echo "$*" >"$folder/remark"; }
 skip() { remark "$*" && return "$skipped"; }
 
-# check TITLE COMMAND...: one row of the table. A part runs small checks side by side, since start-up is all they cost.
+# check TITLE COMMAND...: one row of the table. The cards take turns to be a check's first.
 check() {
-  local title=$1 began=$SECONDS result folder
+  local title=$1 began=$SECONDS result folder order=("${cards[@]:turn % ${#cards[@]}}" "${cards[@]::turn % ${#cards[@]}}")
   shift
-  folder=$work/$part/${title//[^a-z0-9]/-}
+  folder=$work/$part/${title//[^a-z0-9]/-} turn=$((turn + 1))
   mkdir -p "$folder" && remark ""
-  "$@" >"$folder/log" 2>&1
+  # Most checks take seconds, so one that began in the call's last moments would only report a timeout.
+  if ((SECONDS + 10 > total_seconds * patience || SECONDS >= deadline)); then
+    skip "no time was left" >"$folder/log"
+  else
+    CUDA_VISIBLE_DEVICES=$(IFS=, && echo "${order[*]}") "$@" >"$folder/log" 2>&1
+  fi
   case $? in
     0) result=passed ;;
     "$skipped") result=skipped ;;
@@ -143,10 +167,18 @@ check() {
   [[ $result != skipped ]] || : >"$folder/skipped"
 }
 
-# queued TITLE COMMAND...: a check in the background, with at most four at a time.
+# queued TITLE COMMAND...: a check in the background. Small ones run side by side, since start-up is all they cost.
 queued() {
-  while (($(jobs -pr | wc -l) >= 4)); do wait -n; done
+  while (($(jobs -pr | wc -l) >= side_by_side)); do wait -n; done
   check "$@" &
+  turn=$((turn + 1))
+}
+
+# takes_fast_paths: a library that refuses its work, or fails a check, leaves a right result that is far too slow.
+takes_fast_paths() {
+  local slow
+  slow=$(grep -m 1 -oE "(cuDNN|cuBLASLt) has no algorithm.*|The job does without.*" "$folder/log") || return 0
+  remark "$slow" && false
 }
 
 # fused PRECISION: a bf16 check that fell back to the blocked attention would pass without testing cuDNN.
@@ -260,7 +292,7 @@ layout() {
   [[ $precision == bf16 ]] && tolerance=1e-2
   ln -s "$work/reference-$family-$precision" "$folder/one"
   train "$ranks" run "$family" "run.precision=$precision" "${layout_keys[@]}" "$@" && fused "$precision" || return
-  [[ $* != *offload_optim_frac=1* ]] || offloads run one || return
+  [[ $* != *offload_optim_frac=1* && $* != *device_budget* ]] || offloads run one || return
   agree "$tolerance" run one
 }
 
@@ -313,9 +345,83 @@ larger_than_the_card() {
 }
 
 sharing_is_refused() {
-  [[ $device == cuda ]] || { skip "needs a GPU"; return; }
-  train 2 run gpt2
+  [[ $device == cuda && -z $exclusive ]] || { skip "needs a GPU that takes two processes"; return; }
+  CUDA_VISIBLE_DEVICES=${cards[0]} train 2 run gpt2
   [[ $? == 2 && $(<"$folder/log") == *share_gpu* ]]
+}
+
+kernels_at_full_sizes() { on 1 selftest --device cuda --sizes full && takes_fast_paths; }
+
+# checked RANKS DECK KEY=VALUE...
+checked() {
+  local keys=()
+  [[ $device == cuda ]] || keys=(model.layers=2 data.sequence_length=16 model.vocab_size=512 train.batch_size=2)
+  [[ $2 != surrogate ]] || keys=()
+  on "$1" check "$root/inputs/$2.ini" "run.device=$device" "${@:3}" "${keys[@]}" && takes_fast_paths &&
+    remark "$(grep -o "passed in [0-9.]* s" "$folder/log")"
+}
+
+# A run's first job checks itself, and a restart on the same cards does not.
+checks_once() {
+  [[ $device == cuda ]] || { skip "needs a GPU"; return; }
+  train 1 run llama run.check=auto train.steps=2 && train 1 run llama run.check=auto &&
+    (($(grep -c "^check   passed" "$folder/log") == 1))
+}
+
+# same_validation TOLERANCE RUN REFERENCE
+same_validation() {
+  grep -h '^ "validation_loss"' "$folder/$2/summary.json" "$folder/$3/summary.json" | awk -v tolerance="$1" '
+    { loss[NR] = $2 + 0 } END { exit !(NR == 2 && loss[2] > 0 && (loss[1] / loss[2] - 1) ^ 2 <= tolerance ^ 2) }' ||
+    { remark "the validation losses differ" && false; }
+}
+
+# validated FAMILY KEY=VALUE...
+validated() {
+  against_cpu "$1" fp32 1e-4 "data.validation=$work/documents.bin" "${@:2}" && same_validation 1e-4 device cpu
+}
+
+# network RANKS PRECISION TOLERANCE KEY=VALUE...: the surrogate on twelve plates that prepare_heat.py made.
+network() {
+  local samples=$root/inputs/check-samples.h5 keys
+  keys=("$root/inputs/surrogate.ini" "data.train=$samples" "data.validation=$samples" "run.precision=$2" train.epochs=2
+    train.batch_size=6 optimizer.warmup_steps=1 optimizer.epsilon=1e-5 run.threads=1 run.check=false)
+  on "$1" train "${keys[@]}" "run.directory=$folder/device" "run.device=$device" run.share_gpu=true "${@:4}" &&
+    takes_fast_paths && on 1 train "${keys[@]}" "run.directory=$folder/cpu" run.device=cpu &&
+    on 1 predict "${keys[@]}" "run.directory=$folder/device" "run.device=$device" --input "$samples" \
+      --output "$folder/predictions.h5" && same_validation "$3" device cpu && agree "$3" device cpu
+}
+
+traced() {
+  against_cpu llama bf16 1e-2 run.deterministic=false "run.trace=$folder/trace.json" && [[ -s $folder/trace.json ]]
+}
+
+# One of two ranks is suspended, and the other must end the job while its card waits for a collective.
+stalled() {
+  local job marker status=0
+  train 2 run gpt2 run.share_gpu=true parallel.data=2 train.steps=1e6 run.stall_timeout=8s &
+  job=$!
+  until [[ -s $folder/run/metrics.csv ]] && (($(wc -l <"$folder/run/metrics.csv") > 3)); do
+    kill -0 "$job" 2>/dev/null || { wait "$job"; return $(($? == skipped ? skipped : 1)); }
+    sleep 0.2
+  done
+  marker=("$folder"/run/running.*) && IFS=. read -ra marker <<<"${marker[0]##*/}"
+  kill -STOP "${marker[2]}"
+  wait "$job" || status=$?
+  ((status == 1)) && grep -q "^error on rank 1 .*run.stall_timeout" "$folder/log"
+}
+
+# An offloaded pipeline goes on from its checkpoint as tensor ranks.
+moved_restart() {
+  ln -s "$work/reference-llama-fp32" "$folder/one"
+  train 2 run llama run.precision=fp32 "${layout_keys[@]}" train.steps=1 parallel.pipeline=2 memory.offload_optim_frac=1 &&
+    train 2 run llama run.precision=fp32 "${layout_keys[@]}" parallel.tensor=2 && agree 1e-4 run one
+}
+
+# No link between two cards of one node carries under 2 GB/s, or over 2 TB/s.
+plausible_links() {
+  on "${#cards[@]}" profile --device cuda --output "$folder/cluster.ini" &&
+    awk '/^\[/ { section = $1 } section == "[within_node]" && $1 == "bandwidth" { rate = $3; unit = $4 }
+      END { print rate, unit; exit !(unit == "GB/s" && rate >= 2 && rate <= 2000) }' "$folder/cluster.ini" >"$folder/remark"
 }
 
 # beside_pytorch MODEL PACKAGE...
@@ -333,38 +439,71 @@ beside_pytorch() {
 # --- The parts ---
 
 part_selftest() {
-  local sizes=awkward
-  [[ $device == cuda ]] && sizes=awkward,full,huge
-  check "kernels" on 1 selftest --device "$device" --sizes "$sizes"
+  check "awkward sizes" on 1 selftest --device "$device" --sizes awkward
+  [[ $device == cuda ]] || return
+  check "full sizes" kernels_at_full_sizes
+  check "huge sizes" on 1 selftest --device cuda --sizes huge
+}
+
+part_check() {
+  check "gpt2-124m on every card" checked "${#cards[@]}" gpt2-124m
+  check "packed gpt2-124m" checked 1 gpt2-124m data.packing=packed
+  [[ $device != cuda ]] || check "two layers of llama3-8b" checked 1 llama3-8b model.layers=2 train.batch_size=2
+  check "surrogate" checked 1 surrogate data.input_shape=3,256,256 data.target_shape=1,256,256 run.precision=bf16
+  check "only in a first job" checks_once
+}
+
+part_models() {
+  queued "network fp32" network 1 fp32 1e-4
+  queued "network bf16" network 1 bf16 2e-2
+  queued "network on 2 tensor ranks" network 2 fp32 1e-4 parallel.tensor=2
+  queued "gpt2 with frozen tensors" validated gpt2 "model.freeze=transformer.h.0.*"
+  queued "llama" validated llama
+  queued "qwen2" validated llama model.qkv_bias=true model.tie_embeddings=true
+  queued "qwen3" validated llama model.qk_norm=true
+  queued "traced and not deterministic" traced
+  queued "a stall" stalled
+}
+
+# One job at a time, so that each rank has its card to itself.
+part_gpus() {
+  local all=${#cards[@]}
+  ((all > 1)) || { check "several cards" skip "needs two GPUs" && return; }
+  check "collectives" on "$all" selftest --device cuda --sizes awkward,full --only collectives
+  check "link rates" plausible_links
+  check "data parallelism" against_one_rank "$all" llama
+  check "sharded weights" checked "$all" gpt2-124m "parallel.data=$all" memory.shard_param_frac=1
+  check "tensor parallelism" checked $((all / 2 * 2)) gpt2-124m parallel.tensor=2
+  check "a pipeline" checked $((all / 2 * 2)) gpt2-124m parallel.pipeline=2 parallel.schedule=zb_v
 }
 
 part_train() {
   for family in gpt2 llama; do
-    check "$family fp32 against the cpu" against_cpu "$family" fp32 1e-4 &
-    check "$family bf16 restart" same_bits "$family" bf16 &
+    queued "$family fp32 against the cpu" against_cpu "$family" fp32 1e-4
+    queued "$family bf16 restart" same_bits "$family" bf16
   done
   # Dropout changes which kernels are fused, and published models train without it.
-  check "gpt2 bf16 against the cpu" against_cpu gpt2 bf16 1e-2 model.dropout=0 &
-  check "llama bf16 against the cpu" against_cpu llama bf16 1e-2 &
-  check "llama fp32 restart" same_bits llama fp32 &
+  queued "gpt2 bf16 against the cpu" against_cpu gpt2 bf16 1e-2 model.dropout=0
+  queued "llama bf16 against the cpu" against_cpu llama bf16 1e-2
+  queued "llama fp32 restart" same_bits llama fp32
   wait
-  check "packed fp32 against the cpu" against_cpu gpt2 fp32 1e-4 "${packed[@]}" train.z_loss=1e-2 &
-  check "packed bf16 against the cpu" against_cpu llama bf16 1e-2 "${packed[@]}" model.dropout=0 &
-  check "packed bf16 restart" same_bits llama bf16 "${packed[@]}" model.dropout=0 &
-  check "lora fp32 against the cpu" against_cpu llama fp32 1e-4 lora.rank=6 lora.dropout=0.1 &
-  check "lora bf16 against the cpu" against_cpu gpt2 bf16 1e-2 lora.rank=16 model.dropout=0 &
+  queued "packed fp32 against the cpu" against_cpu gpt2 fp32 1e-4 "${packed[@]}" train.z_loss=1e-2
+  queued "packed bf16 against the cpu" against_cpu llama bf16 1e-2 "${packed[@]}" model.dropout=0
+  queued "packed bf16 restart" same_bits llama bf16 "${packed[@]}" model.dropout=0
+  queued "lora fp32 against the cpu" against_cpu llama fp32 1e-4 lora.rank=6 lora.dropout=0.1
+  queued "lora bf16 against the cpu" against_cpu gpt2 bf16 1e-2 lora.rank=16 model.dropout=0
 }
 
 part_sanitizer() {
   for family in gpt2 llama; do
-    check "memcheck $family bf16" sanitized memcheck small_run "$family" bf16 &
-    check "memcheck $family fp32" sanitized memcheck small_run "$family" fp32 &
-    check "racecheck $family fp32" sanitized racecheck small_run "$family" fp32 &
+    queued "memcheck $family bf16" sanitized memcheck small_run "$family" bf16
+    queued "memcheck $family fp32" sanitized memcheck small_run "$family" fp32
+    queued "racecheck $family fp32" sanitized racecheck small_run "$family" fp32
   done
   # With a filter on kernel names, racecheck faults inside cuBLASLt's bf16 product, as it does under PyTorch. So the
   # kernels that use shared memory are taken alone, in both types.
   for kernels in norm sum cross_entropy; do
-    check "racecheck $kernels" sanitized racecheck on 1 selftest --device cuda --sizes awkward --only "$kernels" &
+    queued "racecheck $kernels" sanitized racecheck on 1 selftest --device cuda --sizes awkward --only "$kernels"
   done
 }
 
@@ -382,15 +521,18 @@ part_ranks() {
 part_layouts() {
   local schedule family=gpt2 stages tensor=(parallel.tensor=2 parallel.sharding=megatron)
   local sharded=(parallel.data=2 memory.shard_param_frac=1)
-  check "1 rank: gpt2" reference gpt2 fp32 &
-  check "1 rank: llama" reference llama fp32 &
-  check "1 rank: llama bf16" reference llama bf16 &
+  queued "1 rank: gpt2" reference gpt2 fp32
+  queued "1 rank: llama" reference llama fp32
+  queued "1 rank: llama bf16" reference llama bf16
   wait
   queued "random strategies on 2 x 2" layout 4 llama fp32 parallel.data=2 parallel.tensor=2 parallel.random_strategies=1
   queued "the solver on 2 x 2" layout 4 gpt2 fp32 parallel.data=2 parallel.tensor=2 parallel.sharding=solver
   queued "tensor" layout 2 gpt2 fp32 "${tensor[@]}" parallel.sequence_parallel=false
   queued "tensor and sequence" layout 2 llama fp32 "${tensor[@]}" parallel.sequence_parallel=true
   queued "tensor in bf16" layout 2 llama bf16 "${tensor[@]}"
+  queued "tensor and pipeline" layout 4 llama fp32 "${tensor[@]}" parallel.pipeline=2 parallel.microbatch_size=1
+  queued "a restart on another mesh" moved_restart
+  queued "automatic offload" layout 1 llama fp32 memory.device_budget=24MiB
   queued "recompute" layout 1 gpt2 fp32 memory.recompute=full
   queued "placement 1,0,0" layout 2 gpt2 fp32 "${sharded[@]}"
   queued "placement 1,1,0" layout 2 llama fp32 "${sharded[@]}" memory.offload_optim_frac=1
@@ -419,13 +561,13 @@ part_offload() {
 
 part_lora() { check "llama3-8b-lora" beside_pytorch llama3-8b-lora transformers peft h5py; }
 
-[[ $device == cuda ]] && nvidia-smi --id="$CUDA_VISIBLE_DEVICES" --query-gpu=name,driver_version --format=csv,noheader
+[[ $device == cuda ]] && nvidia-smi --query-gpu=name,driver_version --format=csv,noheader
 status=0 skips=0
 : >"$work/table"
 for part in "${parts[@]}"; do
   deadline=$((SECONDS + part_seconds[$part] * patience))
   ((deadline < total_seconds * patience)) || deadline=$((total_seconds * patience))
-  echo "$part, for at most $((deadline - SECONDS)) s"
+  echo "$part, for at most $((deadline > SECONDS ? deadline - SECONDS : 0)) s"
   "part_$part"
   wait
   for folder in "$work/$part"/*; do cat "$folder/row" "$folder/log"; done >"$out/$part.log"

@@ -32,6 +32,8 @@ def on_the_workers_core() -> list[str]:
 # Tests run as root in containers, with more ranks than cores.
 MPIRUN = [*on_the_workers_core(), "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 MPIRUN += ["--mca", "mpi_yield_when_idle", "1"]
+if "TESSERA_MPIRUN" in os.environ:  # For an executable that is built with another MPI.
+    MPIRUN = [*on_the_workers_core(), *os.environ["TESSERA_MPIRUN"].split()]
 # Looking for a network fabric adds 0.2 s to every launch, and threads that spin crawl on a busy machine.
 DEFAULT_ENVIRONMENT = {"OMPI_MCA_pml": "ob1", "OMP_WAIT_POLICY": "passive"}
 # A wrapper under which file permissions bind root too.

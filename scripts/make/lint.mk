@@ -5,7 +5,7 @@ CLANG_FORMAT ?= $(call clang_tool,clang-format)
 CLANG_TIDY ?= $(call clang_tool,clang-tidy)
 FORMATTED = $(shell find include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 SHELL_SCRIPTS = .ci/run $(shell find scripts -name '*.sh') $(wildcard jobs/*.sbatch)
-TIDIED ?= $(sort $(SOURCES) $(wildcard src/device/cuda/without_*.cpp src/device/cuda/*/without_*.cpp tests/fuzz/*.cpp tests/system/*.cpp))
+TIDIED ?= $(sort $(SOURCES) $(wildcard src/device/cuda/without_*.cpp src/device/cuda/*/without_*.cpp tests/fuzz/*.cpp tests/system/*.cpp tests/release/*.cpp))
 
 lint: ## Run clang-format, clang-tidy, shellcheck, ruff and mypy
 	@$(SETUP) build cuda test lint

@@ -97,8 +97,7 @@ std::vector<Key> make_keys() {
       {"run.deterministic", boolean, "true", free, "False allows faster GPU algorithms whose bits vary"},
       {"run.share_gpu", boolean, "false", free, "Let several ranks use one GPU on purpose: slow, for tests"},
       {"run.check", boolean, "auto", free,
-       "Check kernels, collectives and a miniature of the model against the reference before the first step",
-       "on CUDA, unless the run has passed with this plan, executable, these cards and these libraries"},
+       "Check the job against the reference before its first step. auto does so on CUDA, in a run's first job and whenever the plan, executable, cards or libraries have changed"},
       {"run.precision", precisions, "auto", free,
        "bf16 keeps master weights, gradient sums and optimizer state in fp32. auto is bf16 for language models on "
        "CUDA, else fp32"},
@@ -286,7 +285,7 @@ std::vector<Key> make_keys() {
       {"checkpoint.keep", step, "2", free, "Keep the newest so many; 0 keeps all. A job that omits it keeps no fewer than the one before"},
       {"checkpoint.keep_every", step, "0", free, "Also save and keep each multiple of this step; 0 is off"},
       {"checkpoint.keep_best", boolean, "false", free, "Also save and keep the step with the lowest validation loss. A job that omits it does as the one before"},
-      {"checkpoint.background", boolean, "auto", free, "Write periodic checkpoints while training goes on", "where the host has room for a snapshot"},
+      {"checkpoint.background", boolean, "auto", free, "Write periodic checkpoints while training goes on. auto does so where the host has room for the snapshot"},
       {"checkpoint.restart_from", path, "none", free,
        "Branch from this checkpoint's weights, optimizer and step into a new run directory. An error in a directory "
        "that began otherwise"},

@@ -275,7 +275,7 @@ class Trainer {
       heartbeat("deciding whether to go on");
       advance_save(false);
       const StopControl::Orders orders = control_->poll(validates(header_.step + 1));
-      if (!orders.save || (!unsaved_ && !saver_->pending())) {
+      if (!orders.save || (!unsaved_ && (orders.periodic || !saver_->pending()))) {
         control_->answer_save_request();
         return orders.stop;
       }

@@ -14,6 +14,7 @@ SlurmUser=root
 AuthInfo=socket={folder}/munge.socket,cred_expire=5
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
+TmpFS={folder}
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 SlurmctldLogFile={folder}/slurmctld.log
@@ -24,7 +25,8 @@ SelectType=select/cons_tres
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 ReturnToService=2
-NodeName=localhost CPUs=4 RealMemory=4000
+GresTypes=gpu
+NodeName=localhost CPUs={cpus} RealMemory=4000 Gres=gpu:{gpus}
 PartitionName=only Nodes=localhost Default=YES
 """
 
@@ -44,10 +46,14 @@ read -r _
 
 
 @contextlib.contextmanager
-def private_slurm(folder, environment):
+def private_slurm(folder, environment, cpus, gpus):
     """Gives a function that runs a command in the cluster and returns its output."""
     folder.mkdir()
-    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
+    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, cpus=cpus, gpus=gpus))
+    # Slurm takes any files for GPUs.
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/card[0-{gpus - 1}]\n")
+    for number in range(gpus):
+        (folder / f"card{number}").touch()
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "munge.key").chmod(0o600)
     environment = os.environ | environment | {"SLURM_CONF": str(folder / "slurm.conf")}

@@ -1,6 +1,7 @@
 """The scripts that judge Tessera must be able to say no."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -95,3 +96,80 @@ def test_a_file_that_appears_during_the_work_is_kept(tmp_path, monkeypatch):
         partial.write_text("ours")
         (tmp_path / "a").write_text("theirs")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["theirs"]
+
+
+def stand_ins(folder, **programs):
+    for name, body in programs.items():
+        (folder / name.replace("_", "-")).write_text(f"#!/bin/bash\n{body}\n")
+        (folder / name.replace("_", "-")).chmod(0o755)
+    return {"TESSERA": str(folder / "tessera"), "PATH": f"{folder}:/usr/bin:/bin"}
+
+
+def gpu_check(folder, *parts, tessera, mode="Default", before=""):
+    """The rows of its table, on three stand-in cards."""
+    smi = f'[[ $1 == *uuid ]] && printf "A\\nB\\nC\\n" || echo {mode}'
+    environment = stand_ins(folder, nvidia_smi=smi, tessera=tessera, mpirun='echo "$*"')
+    command = ["bash", "-c", f'{before} source "$0"', ROOT / "scripts/gpu-check.sh", "--out", folder / "out", *parts]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    return result.returncode, [" ".join(row.split()) for row in (folder / "out/table.txt").read_text().splitlines()]
+
+
+def test_gpu_check_uses_every_card_and_fails_when_cudnn_refuses_full_sizes(tmp_path):
+    tessera = 'echo "on $CUDA_VISIBLE_DEVICES"; echo "in 1 case, cuDNN has no algorithm for pooling"'
+    status, rows = gpu_check(tmp_path, "selftest", tessera=tessera)
+    assert status == 1
+    assert [row.split()[1] for row in rows if "FAILED" in row and "selftest" in row] == ["full"]
+    assert sorted(re.findall(r"^on (\S+)", (tmp_path / "out/selftest.log").read_text(), re.M)) == ["A,B,C", "B,C,A", "C,A,B"]
+
+
+def test_gpu_check_skips_what_gets_no_time_or_cannot_share_a_card(tmp_path):
+    status, rows = gpu_check(tmp_path, "selftest", tessera="", before="SECONDS=600;")
+    assert (status, sum("skipped 0 s no time was left" in row for row in rows)) == (0, 3)
+    _, rows = gpu_check(tmp_path, "ranks", tessera="", mode="Exclusive_Process")
+    assert all("skipped" in row and "exclusive-process" in row for row in rows if "4 ranks" in row)
+
+
+INTERRUPTED = 'mkdir -p run; printf \'{\\n "status": "interrupted"\\n}\' >run/new; mv run/new run/summary.json;'
+STALLED = 'echo "error on rank 1 (a): nothing has advanced for 600 s (run.stall_timeout): at step 3" >&2; exit 1'
+
+
+def job_script(folder, srun, default="none", version="Open MPI v5", **slurm):
+    """Returns its status, and whether it requeued the job."""
+    scontrol = f'[[ $1 == show ]] && echo "MpiDefault = {default}" || echo requeued >>log'
+    tessera = f'[[ $1 == directory ]] && echo run || echo "{version}"'
+    environment = stand_ins(folder, srun=f'echo "$*" >arguments; {srun}', scontrol=scontrol, squeue="", tessera=tessera)
+    environment |= {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_CPUS_ON_NODE": "96", "SLURM_GPUS_ON_NODE": "8"}
+    with (folder / "log").open("a") as log:
+        start = log.tell()
+        command = ["bash", ROOT / "jobs/gpu-nodes.sbatch", "my.ini"]
+        status = subprocess.run(command, cwd=folder, env=environment | slurm, stderr=log).returncode
+    return status, "requeued" in (folder / "log").read_text()[start:]
+
+
+def test_a_job_script_requeues_by_its_own_jobs_summary(tmp_path):
+    assert job_script(tmp_path, INTERRUPTED + "exit 137") == (75, True)
+    assert job_script(tmp_path, "exit 2") == (2, False)
+    assert job_script(tmp_path, "exit 137") == (137, False)
+    assert not list(tmp_path.glob("*.failures"))
+
+
+def test_a_job_script_retries_a_stall_three_times_in_a_row(tmp_path):
+    saves = "mkdir -p run/checkpoints; touch run/checkpoints/step-00000005.h5;"
+    requeued = [job_script(tmp_path, srun)[1] for srun in [STALLED, STALLED, saves + STALLED, *[STALLED] * 4]]
+    assert requeued == [True] * 6 + [False]
+    assert job_script(tmp_path, "exit 1") == (1, False)  # The log's earlier stalls are not this job's.
+
+
+@pytest.mark.parametrize(
+    ("site", "mpi"),
+    [
+        ({}, "pmix"),
+        ({"version": "MPICH 4"}, "pmi2"),
+        ({"default": "cray_shasta"}, "cray_shasta"),
+        ({"default": "pmi2", "SLURM_MPI_TYPE": "pmix_v4"}, "pmix_v4"),
+    ],
+)
+def test_a_job_script_follows_the_site_and_the_allocation(tmp_path, site, mpi):
+    assert job_script(tmp_path, "", **site) == (0, False)
+    shape = "--ntasks=16 --ntasks-per-node=8 --cpus-per-task=12 --gpus-per-node=8"
+    assert (tmp_path / "arguments").read_text().startswith(f"--mpi={mpi} {shape} ")

@@ -17,7 +17,7 @@ cuda_obstacle := CUDA=no
 else ifeq ($(NVCC),)
 cuda_obstacle := nvcc is neither on PATH nor under CUDA_HOME
 else
-cuda_obstacle := $(addprefix missing ,$(foreach header,cublas_api.h cudnn_version.h nccl.h,$(call lacks_header,$(header))))
+cuda_obstacle := $(addprefix missing ,$(foreach header,cublasLt.h cudnn_version.h nccl.h,$(call lacks_header,$(header))))
 cuda_obstacle := $(or $(cuda_obstacle),$(call unless,cuda_runtime_api.h,CUDART_VERSION >= 12040,CUDA is older than 12.4),$\
   $(call unless,cudnn_version.h,CUDNN_MAJOR >= 9,cuDNN is older than 9))
 endif

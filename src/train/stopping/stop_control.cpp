@@ -74,7 +74,7 @@ StopControl::Orders StopControl::poll(bool validation_follows) {
   // Every job takes a step, or one whose limit is too short would be requeued for ever.
   votes[out_of_time] = stepped_ && budget_ && !budget_->allows_step(process_age.seconds(), validation_follows, saving_) ? 1 : 0;
   votes[save_file] = save_file_ ? 1 : 0;
-  votes[save_by_time] = stepped_ && !saving_ && save_interval_ > 0 && since_save_.seconds() >= save_interval_ ? 1 : 0;
+  votes[save_by_time] = stepped_ && save_interval_ > 0 && since_save_.seconds() >= save_interval_ ? 1 : 0;
   job_.sum(votes);
   if (votes[stop_file] > 0) return {true, Ending{ExitStatus::stopped, "the STOP file"}};
   for (size_t index = 0; index < stop_signals.size(); ++index) {
@@ -103,7 +103,10 @@ void StopControl::validated(double seconds) {
   if (budget_) budget_->measured_validation(seconds);
 }
 
-void StopControl::saving() { saving_ = true; }
+void StopControl::saving() {
+  saving_ = true;
+  since_save_ = {};
+}
 
 void StopControl::saved(double seconds) {
   saving_ = false;

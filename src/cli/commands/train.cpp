@@ -1,7 +1,7 @@
 #include <csignal>
 #include <utility>
 
-#include "command.hpp"
+#include "../command.hpp"
 #include "tessera/core/standard_streams.hpp"
 #include "tessera/train/trainer.hpp"
 #include "tessera/train/watchdog.hpp"

@@ -1,6 +1,6 @@
 #include "tessera/hub/export.hpp"
 
-#include "command.hpp"
+#include "../command.hpp"
 #include "tessera/checkpoint/checkpoint.hpp"
 #include "tessera/checkpoint/checkpoint_choice.hpp"
 #include "tessera/core/log.hpp"

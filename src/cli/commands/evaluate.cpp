@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "command.hpp"
+#include "../command.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/train/inference.hpp"

@@ -1,4 +1,4 @@
-#include "command.hpp"
+#include "../command.hpp"
 #include "count_option.hpp"
 #include "tessera/analysis/verifier.hpp"
 #include "tessera/core/log.hpp"

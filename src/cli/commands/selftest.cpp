@@ -2,7 +2,7 @@
 
 #include <sstream>
 
-#include "command.hpp"
+#include "../command.hpp"
 #include "device_option.hpp"
 
 namespace tessera::cli {

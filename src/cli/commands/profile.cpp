@@ -1,6 +1,6 @@
 #include "tessera/measure/profile.hpp"
 
-#include "command.hpp"
+#include "../command.hpp"
 #include "device_option.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/storage/outputs.hpp"

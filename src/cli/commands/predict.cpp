@@ -1,4 +1,4 @@
-#include "command.hpp"
+#include "../command.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/train/inference.hpp"
 #include "tessera/train/watchdog.hpp"

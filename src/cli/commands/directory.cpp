@@ -1,4 +1,4 @@
-#include "command.hpp"
+#include "../command.hpp"
 #include "tessera/deck/deck.hpp"
 #include "tessera/models/layers.hpp"
 

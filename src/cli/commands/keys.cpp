@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "command.hpp"
+#include "../command.hpp"
 #include "tessera/models/layers.hpp"
 
 namespace tessera::cli {

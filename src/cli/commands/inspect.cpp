@@ -4,7 +4,7 @@
 #include <boost/algorithm/string/split.hpp>
 #include <boost/algorithm/string/trim.hpp>
 
-#include "command.hpp"
+#include "../command.hpp"
 #include "inspection.hpp"
 #include "tessera/checkpoint/checkpoint_index.hpp"
 #include "tessera/data/token_file.hpp"

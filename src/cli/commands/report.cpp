@@ -1,6 +1,6 @@
 #include "tessera/report/report.hpp"
 
-#include "command.hpp"
+#include "../command.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/storage/outputs.hpp"
 

@@ -3,7 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "command.hpp"
+#include "../command.hpp"
 #include "count_option.hpp"
 #include "tessera/pipeline/chart.hpp"
 

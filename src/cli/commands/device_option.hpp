@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "command.hpp"
+#include "../command.hpp"
 #include "tessera/machine/target.hpp"
 
 namespace tessera::cli {

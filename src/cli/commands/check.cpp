@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "command.hpp"
+#include "../command.hpp"
 #include "tessera/train/watchdog.hpp"
 
 namespace tessera::cli {
