@@ -14,7 +14,7 @@
 #include <vector>
 
 #ifdef TESSERA_CUDA_ARCHITECTURES
-#include <cublas_api.h>
+#include <cublasLt.h>
 #include <cuda_runtime_api.h>
 #include <cudnn_version.h>
 #include <nccl.h>

@@ -68,13 +68,11 @@ def test_aarch64_passes_the_self_test_and_the_check():
         "MPI=mpich",
         "CUDA=no",
         f"CPPFLAGS=-idirafter {root}/usr/include",
-        f"LDFLAGS=-L{libraries}/blas -L{libraries}/lapack -Wl,--allow-shlib-undefined",
+        f"LDFLAGS=-Wl,--sysroot={root} -L{libraries}/blas -L{libraries}/lapack -Wl,--allow-shlib-undefined",
         PKG_CONFIG_LIBDIR=f"{libraries}/pkgconfig",
         PKG_CONFIG_SYSROOT_DIR=str(root),
         PKG_CONFIG_SYSTEM_INCLUDE_PATH=f"{root}/usr/include",
     )
-    folders = [libraries, libraries / "blas", libraries / "lapack", root / "lib/aarch64-linux-gnu"]
-    path = ":".join(map(str, ["/usr/aarch64-linux-gnu/lib", *folders]))
-    emulated = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-E", f"LD_LIBRARY_PATH={path}", executable]
+    emulated = ["qemu-aarch64", "-L", root, "-E", f"LD_LIBRARY_PATH={libraries}/blas:{libraries}/lapack", executable]
     assert " passed, 0 failed" in run(*emulated, "selftest", "--sizes", "awkward")
     assert "check   passed" in run(*emulated, "check", "inputs/demo.ini", "run.threads=1")
