@@ -9,7 +9,7 @@ cd "$(dirname "$0")/.."
 
 mkdir -p "$folder"/scripts/{benchmarks,preparation}
 cp -r README.md CHANGELOG.md docs inputs jobs "$folder"
-cp scripts/*.py scripts/gpu-check.sh "$folder/scripts"
+cp -r scripts/*.py scripts/gpu-check.sh scripts/gpu_check "$folder/scripts"
 cp scripts/preparation/*.py "$folder/scripts/preparation"
 cp scripts/benchmarks/*.py "$folder/scripts/benchmarks"
 
