@@ -18,20 +18,24 @@
 #SBATCH --open-mode=append
 #SBATCH --output=%x-%j.log
 
+# Load the modules that Tessera was built with here.
+
 set -u
 : "${1:?usage: sbatch jobs/gpu-node.sbatch DECK [KEY=VALUE...]}"
 
-# Load the modules that Tessera was built with here.
 tessera=${TESSERA:-build/bin/tessera}
 # So many jobs in a row may follow one that stalled or lost a node, without a new checkpoint between them.
 retries=${TESSERA_RETRIES:-3}
 
-# One rank a GPU, unless sbatch is given --ntasks-per-node. --gpus-per-task would hide the other cards from a rank,
-# which can keep NCCL from reaching them. Each rank binds itself to the cores near its GPU.
+nodes=${SLURM_JOB_NUM_NODES:-1}
+# One rank a GPU, which binds itself to the cores near it. --gpus-per-task would hide the other cards from a rank, and
+# that can keep NCCL from reaching them.
 gpus=${SLURM_GPUS_ON_NODE:-1}
-ranks=${SLURM_NTASKS_PER_NODE:-$gpus}
+ranks=$gpus
 placement=("--gpus-per-node=$gpus" --cpu-bind=none)
-cores=${SLURM_CPUS_PER_TASK:-$((SLURM_CPUS_ON_NODE / ranks))}
+# sbatch --ntasks and --ntasks-per-node override that.
+ranks=${SLURM_NTASKS_PER_NODE:-$((${SLURM_NTASKS:-0} > 0 ? (SLURM_NTASKS - 1) / nodes + 1 : ranks))}
+cores=${SLURM_CPUS_PER_TASK:-$((SLURM_CPUS_ON_NODE > ranks ? SLURM_CPUS_ON_NODE / ranks : 1))}
 
 # The site's way to start MPI ranks, if it has one.
 mpi=${SLURM_MPI_TYPE:-$(scontrol show config | awk '$1 == "MpiDefault" { print $3 }')}
@@ -62,12 +66,14 @@ count_failures() {
   [[ ! -e $failures_file ]] || read -r failures before <"$failures_file"
   [[ ${before:-} == "$newest" ]] || failures=0
 }
-count_failures
-if ((failures > retries)); then
+end_after_too_many() {
+  count_failures
+  ((failures > retries)) || return 0
   echo "error: $failures jobs in a row have failed without a new checkpoint, so the chain ends here" >&2
   rm "$failures_file"
   exit 1
-fi
+}
+end_after_too_many
 echo "$((failures + 1)) $newest" >"$failures_file"
 
 # A job that is cancelled, preempted or out of time gets SIGTERM. The shell must outlive it, to give the ranks time to
@@ -83,7 +89,7 @@ on_termination() {
 trap on_termination TERM INT HUP
 
 # --wait ends the other ranks if one dies. --kill-on-bad-exit would too, but it takes 75 for a failure.
-srun --mpi="$mpi" --ntasks=$((${SLURM_JOB_NUM_NODES:-1} * ranks)) --ntasks-per-node="$ranks" --cpus-per-task="$cores" \
+srun --mpi="$mpi" --ntasks="${SLURM_NTASKS:-$((nodes * ranks))}" --ntasks-per-node="$ranks" --cpus-per-task="$cores" \
   "${placement[@]}" --kill-on-bad-exit=0 --wait=60 "$tessera" train "$@" run.device=cuda &
 step=$!
 # A signal ends a wait, but not the step.
@@ -95,20 +101,18 @@ status=$?
 if [[ $(summary_stamp) != "$earlier_summary" ]] && grep -qs '^ "status": "interrupted"' "$run/summary.json"; then
   status=75
 fi
-if ((status == 75)); then
-  rm "$failures_file"
-  [[ $terminated ]] || scontrol requeue "$job"
-  exit "$status"
-fi
-# Slurm may have taken the job back for a lost node before its signal has come.
-[[ -z $terminated && $(squeue --noheader --jobs="$job" --format=%T) != @(PENDING|COMPLETING) ]] || exit "$status"
+# Slurm may have taken the job back for a lost node before its signal has come. Either way the count stays, so jobs that
+# are always cut off before they save do not go on for ever.
+state=$(squeue --noheader --jobs="$job" --format=%T)
+((status == 0)) || [[ -z $terminated && ($state == RUNNING || $status == 75) ]] || exit "$status"
 # Any rank may be the one that reports a stall or a lost peer. Other failures would only repeat themselves.
-count_failures
-if ((status != 0 && failures <= retries)) &&
+if ((status != 0 && status != 75)) &&
   tail --bytes=+$((log_start + 1)) "/proc/$$/fd/2" | grep -E '^error.*(\(run.stall_timeout\)|NCCL failed)' >/dev/null; then
+  end_after_too_many
   echo "The job has stalled or lost a peer, and is requeued"
   scontrol requeue "$job"
 else
   rm "$failures_file"
+  ((status != 75)) || scontrol requeue "$job"
 fi
 exit "$status"

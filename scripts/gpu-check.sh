@@ -34,7 +34,7 @@ END
 declare -A calls=([correctness]="selftest check train models gpus ranks layouts sanitizer" [speed]="speed lora"
   [large]=offload)
 declare -A part_seconds=([selftest]=180 [check]=90 [train]=120 [models]=90 [gpus]=120 [ranks]=120 [layouts]=150
-  [sanitizer]=90 [speed]=270 [offload]=560 [lora]=460)
+  [sanitizer]=90 [speed]=270 [offload]=550 [lora]=460)
 total_seconds=560
 
 device=cuda out=gpu-check patience=1 parts=()
@@ -113,7 +113,7 @@ source "$root/scripts/gpu_check/parts.sh"
 status=0 skips=0
 : >"$work/table"
 for part in "${parts[@]}"; do
-  deadline=$((SECONDS + part_seconds[$part] * patience))
+  part_deadline=$((SECONDS + part_seconds[$part] * patience)) deadline=$part_deadline
   ((deadline < total_seconds * patience)) || deadline=$((total_seconds * patience))
   echo "$part, for at most $((deadline > SECONDS ? deadline - SECONDS : 0)) s"
   "part_$part"

@@ -62,7 +62,9 @@ def time_save(options: argparse.Namespace, folder: Path) -> tuple[float, int, fl
 def time_background(options: argparse.Namespace, folder: Path, interval: int) -> tuple[float, float]:
     """For each save: the seconds that training waited, and those by which its steps were slower."""
     steps = (BACKGROUND_SAVES + 1) * interval - 1
-    log = train(options, folder, f"train.steps={steps}", f"checkpoint.every_steps={interval}", "checkpoint.background=true")
+    log = train(
+        options, folder, f"train.steps={steps}", f"checkpoint.every_steps={interval}", "checkpoint.background=true"
+    )
     waits = [float(text) for text in re.findall(r"training waited ([\d.]+) s", log)]
     with (folder / "run/metrics.csv").open(newline="") as file:
         seconds = [float(row["step_seconds"]) for row in csv.DictReader(file)]

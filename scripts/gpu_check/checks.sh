@@ -144,7 +144,7 @@ checked() {
   [[ $device == cuda ]] || keys=(model.layers=2 data.sequence_length=16 model.vocab_size=512 train.batch_size=2)
   [[ $2 != surrogate ]] || keys=()
   on "$1" check "$root/inputs/$2.ini" "run.device=$device" "${@:3}" "${keys[@]}" && takes_fast_paths &&
-    remark "$(grep -o "passed in [0-9.]* s" "$folder/log")"
+    { [[ $2 == surrogate || $* == *=packed* ]] || fused bf16; } && remark "$(grep -o "passed in [0-9.]* s" "$folder/log")"
 }
 
 # A run's first job checks itself, and a restart on the same cards does not.

@@ -59,6 +59,10 @@ check() {
     "$skipped") result=skipped ;;
     *) ((SECONDS < deadline)) && result=FAILED || result=TIMEOUT ;;
   esac
+  # The parts before it have used its time up.
+  if [[ $result == TIMEOUT ]] && ((deadline == total_seconds * patience && deadline < part_deadline)); then
+    result=skipped && remark "the call ended while it ran"
+  fi
   printf '%-10s %-31s %-8s %4d s  %s\n' "$part" "$title" "$result" $((SECONDS - began)) "$(<"$folder/remark")" >"$folder/row"
   [[ $result == passed || $result == skipped ]] || : >"$folder/failed"
   [[ $result != skipped ]] || : >"$folder/skipped"

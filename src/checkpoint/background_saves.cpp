@@ -20,7 +20,8 @@ float* allocate_snapshot(int64_t bytes) {
   constexpr int64_t huge_page = 2 * MiB;
   const int64_t length = round_up(bytes + 1, huge_page);
   void* memory = std::aligned_alloc(huge_page, length);
-  if (memory == nullptr) fail("cannot allocate {} for a snapshot; set checkpoint.background = false", format_bytes(bytes));
+  if (memory == nullptr)
+    fail("cannot allocate {} for a snapshot; set checkpoint.background = false", format_bytes(bytes));
   if (bytes >= huge_page) madvise(memory, length, MADV_HUGEPAGE);
   return static_cast<float*>(memory);
 }

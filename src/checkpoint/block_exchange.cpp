@@ -60,7 +60,8 @@ class Exchange {
   int64_t handled_elements() const {
     int64_t count = 0;
     for (const StateBlock& block : private_) count += block.elements.size();
-    for (size_t index = job_.rank(); index < shared_.size(); index += job_.size()) count += shared_[index].elements.size();
+    for (size_t index = job_.rank(); index < shared_.size(); index += job_.size())
+      count += shared_[index].elements.size();
     return count;
   }
 

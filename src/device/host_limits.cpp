@@ -53,7 +53,8 @@ std::set<int> read_list(const fs::path& path) {
 }
 
 int64_t node_bytes(const fs::path& root, int node, const char* label) {
-  return read_number(root / "sys/devices/system/node" / ("node" + std::to_string(node)) / "meminfo", label).value_or(0) *
+  return read_number(root / "sys/devices/system/node" / ("node" + std::to_string(node)) / "meminfo", label)
+             .value_or(0) *
          KiB;
 }
 
@@ -78,7 +79,8 @@ int64_t available_host_bytes(const fs::path& root, bool beside_gpus) {
     for (const auto& [limit_file, own, shared] :
          {std::tuple{"memory.max", "anon", "shmem"}, {"memory.limit_in_bytes", "total_rss", "total_shmem"}}) {
       const auto used = [&](const char* label) { return read_number(group / "memory.stat", label).value_or(0); };
-      if (const auto limit = read_number(group / limit_file)) bytes = std::min(bytes, *limit - used(own) - used(shared));
+      if (const auto limit = read_number(group / limit_file))
+        bytes = std::min(bytes, *limit - used(own) - used(shared));
     }
   }
   return std::max<int64_t>(bytes, 0);

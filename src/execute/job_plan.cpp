@@ -216,7 +216,7 @@ class JobPlanner {
 }  // namespace
 
 PlannedJob plan_job(const RunSetup& setup, std::optional<int64_t> last_step, Device& device, Executor& executor,
-                      const Job& job) {
+                    const Job& job) {
   return JobPlanner(setup, last_step, device, executor, job).run();
 }
 

@@ -26,15 +26,16 @@ ModelRequest small_transformer(ModelRequest model, int64_t parts) {
   model.sequence = halves * shrunk(model.sequence / halves, 24, 2 * parts);
   sizes.context_length = model.sequence / halves;
   model.lora.rank = model.lora.rank > 0 ? shrunk(model.lora.rank, 8, parts) : 0;
+  model.dpo_beta = std::min(model.dpo_beta, 0.1);  // A large one saturates the loss, which then shows nothing.
   // So that attention is far from uniform.
   model.init_std = 1 / std::sqrt(static_cast<double>(sizes.width));
   return model;
 }
 
 // An axis keeps its remainder by `side`, so that windows and joins meet as they do at its full size.
-ModelRequest small_network(ModelRequest model, int64_t parts, int64_t side, bool narrow) {
+ModelRequest small_network(ModelRequest model, int64_t parts, int64_t side, std::optional<int64_t> narrow) {
   Network& network = model.architecture.network;
-  const auto narrowed = [&](int64_t width) { return narrow ? shrunk(width, 8, 2 * parts) : width; };
+  const auto narrowed = [&](int64_t width) { return narrow ? shrunk(width, *narrow, 2 * parts) : width; };
   for (size_t axis = 0; axis < network.input_shape.size(); ++axis) {
     int64_t& size = network.input_shape[axis];
     size = axis == 0 ? narrowed(size) : std::min(size, side + size % side);
@@ -54,7 +55,7 @@ ModelRequest small_network(ModelRequest model, int64_t parts, int64_t side, bool
 std::vector<ModelRequest> miniatures_of(const ModelRequest& model, int64_t parts) {
   std::vector<ModelRequest> list;
   if (model.architecture.family == Family::network) {
-    for (const bool narrow : {true, false}) {
+    for (const std::optional<int64_t> narrow : {std::optional<int64_t>(8), {4}, {}}) {
       for (int64_t side = 8; side <= 512; side *= 2) list.push_back(small_network(model, parts, side, narrow));
     }
   } else {

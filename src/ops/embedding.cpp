@@ -77,7 +77,9 @@ TensorId sequence_feed(Graph& graph, const std::string& name, int64_t sequence, 
 TensorId token_feed(Graph& graph, int64_t sequence, int64_t vocabulary) {
   return sequence_feed(graph, "tokens", sequence, {.classes = vocabulary});
 }
-TensorId position_feed(Graph& graph, int64_t sequence) { return sequence_feed(graph, "positions", sequence, {.holds_positions = true}); }
+TensorId position_feed(Graph& graph, int64_t sequence) {
+  return sequence_feed(graph, "positions", sequence, {.holds_positions = true});
+}
 
 TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId table) {
   const TensorId order =

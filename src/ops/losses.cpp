@@ -64,7 +64,8 @@ TensorId cross_entropy(Graph& graph, const std::string& name, TensorId logits) {
   const std::string rule = fmt::format("logits[{}] targets[{}] step[_] -> loss[] correct[]",
                                        factors.with(1, "_").text(), factors.without(1).text());
   const Shape row = graph.row_type(logits).shape;
-  const TensorId classes = graph.add_feed("targets", {Shape(row.begin() + 1, row.end()), DType::i32}, {.classes = row.front()});
+  const TensorId classes =
+      graph.add_feed("targets", {Shape(row.begin() + 1, row.end()), DType::i32}, {.classes = row.front()});
   const TensorId loss =
       graph.add_node(name, std::make_shared<CrossEntropy>(rule), {logits, classes, graph.step}, {sum_type, sum_type});
   graph.add_result(loss_result, Result::Kind::sum, loss);

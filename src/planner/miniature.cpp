@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "parts.hpp"
@@ -7,8 +8,10 @@
 namespace tessera {
 namespace {
 
-// In FLOPs of one step of the reference kernels: what it should take, and the most that it may.
-constexpr double usual_reference_work = 3e8, most_reference_work = 5e9;
+// In FLOPs of one step of the reference kernels: what it should take, and the most that it may. The second limit is
+// only for a model that has no miniature within the first.
+constexpr double usual_reference_work = 3e8;
+constexpr std::array most_reference_work = {1e9, 5e9};
 constexpr int64_t most_distinct_samples = 8;
 
 // The ranks along the axes on which any op splits such a factor.
@@ -22,9 +25,7 @@ int64_t ranks_that_split(const Plan& plan, int first_axis, bool (*is_wanted)(cha
 }
 
 bool is_sample(char factor) { return factor == FactorRule::sample; }
-bool is_size(char factor) {
-  return !is_sample(factor) && factor != FactorRule::whole && factor != FactorRule::partial;
-}
+bool is_size(char factor) { return !is_sample(factor) && factor != FactorRule::whole && factor != FactorRule::partial; }
 
 // An image that has shrunk to one pixel would leave windows and norms nothing to work on.
 bool can_stand_for(const Graph& graph, const Graph& real, const Plan& plan) {
@@ -32,7 +33,8 @@ bool can_stand_for(const Graph& graph, const Graph& real, const Plan& plan) {
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
     if (std::ranges::count(strategies_of(graph, node, plan.mesh), plan.strategies[index]) == 0) return false;
-    const Shape small = graph.type(node.outputs.front()).shape, large = real.type(real.nodes[index].outputs.front()).shape;
+    const Shape small = graph.type(node.outputs.front()).shape,
+                large = real.type(real.nodes[index].outputs.front()).shape;
     for (size_t axis = 1; axis < small.size(); ++axis) {
       if (small[axis] < std::min<int64_t>(large[axis], 2)) return false;
     }
@@ -92,8 +94,8 @@ Plan small_steps(const PlannedModel& model) {
   return planner::with_microbatches(plan, std::min(plan.microbatches, enough));
 }
 
-std::optional<Miniature> miniature_from(const PlanRequest& request, const GraphSource::Build& build,
-                                        const Graph& real, Plan plan) {
+std::optional<Miniature> miniature_from(const PlanRequest& request, const GraphSource::Build& build, const Graph& real,
+                                        Plan plan, double most_work) {
   GraphShape shape = planner::shape_for(request, plan);
   shape.logit_bytes = 16 * KiB;  // For several blocks.
   Graph graph;
@@ -106,7 +108,7 @@ std::optional<Miniature> miniature_from(const PlanRequest& request, const GraphS
   Plan alone = plan;
   graph = without_zeros(planner::shortened(graph, plan));
   const double work = (graph.cost().forward + graph.cost().backward) / static_cast<double>(shape.samples);
-  if (work > most_reference_work) return std::nullopt;
+  if (work > most_work) return std::nullopt;
   const int64_t batch = shape.samples * plan.microbatches;
   shape.samples = std::clamp<int64_t>(std::llround(usual_reference_work / work), 1, most_distinct_samples);
   while (batch % shape.samples != 0) --shape.samples;
@@ -131,9 +133,11 @@ std::optional<Miniature> miniature_from(const PlanRequest& request, const GraphS
 
 std::optional<Miniature> plan_miniature(const PlanRequest& request, const PlannedModel& model) {
   const Plan plan = small_steps(model);
-  for (const GraphSource::Build& build : request.model.miniatures(ranks_that_split(plan, 0, is_size))) {
-    heartbeat();
-    if (std::optional<Miniature> found = miniature_from(request, build, model.compiled.graph, plan)) return found;
+  for (const double most_work : most_reference_work) {
+    for (const GraphSource::Build& build : request.model.miniatures(ranks_that_split(plan, 0, is_size))) {
+      heartbeat();
+      if (auto found = miniature_from(request, build, model.compiled.graph, plan, most_work)) return found;
+    }
   }
   return std::nullopt;
 }

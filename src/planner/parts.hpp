@@ -26,6 +26,9 @@ std::shared_ptr<const Optimizer> optimizer_of(const PlanRequest& request);
 // the simplest first. Refuses sizes that do not divide, and names those that would.
 std::vector<Plan> list_parallel_configs(const PlanRequest& request);
 // Keys that do nothing on this mesh, tensor groups that cross nodes, and attention that takes the slow path.
+// An estimate of the largest rank's, for background saves.
+int64_t snapshot_bytes(const PlanRequest& request, const PlannedModel& model);
+
 std::vector<std::string> plan_warnings(const PlanRequest& request, const PlannedModel& model);
 
 // For the plan's precision, mesh and microbatch size.

@@ -79,8 +79,14 @@ std::optional<PlannedModel> given(const PlanRequest& request, std::vector<std::s
   }
 }
 
-void conclude(const PlanRequest& request, PlannedModel& model) {
+// A fast path that was wrong once may be so only at times, so no later plan of the run takes it again.
+void record(const PlanRequest& request, PlannedModel& model) {
+  model.avoided_paths.merge(avoided_paths_of(request.earlier_plan));
   model.json = write_plan(request, model);
+}
+
+void conclude(const PlanRequest& request, PlannedModel& model) {
+  record(request, model);
   std::ranges::move(plan_warnings(request, model), std::back_inserter(model.warnings));
 }
 
@@ -121,14 +127,10 @@ void allow_for_rates(const PlanRequest& request, const Cluster& measured, bool m
     }
   }
   model.measured = true;
-  model.json = write_plan(request, model);
+  record(request, model);
 }
 
-void record_check(const PlanRequest& request, PlannedModel& model) { model.json = write_plan(request, model); }
-
-int64_t room_for_snapshot(const PlanRequest& request, const PlannedModel& model) {
-  return Budget(request, model.library_bytes, Fill::whole).host_room(model.compiled);
-}
+void record_check(const PlanRequest& request, PlannedModel& model) { record(request, model); }
 
 bool gives_up_speed_for_memory(const PlannedModel& model) {
   const StateShares shares = shares_of(model.compiled);
@@ -158,7 +160,7 @@ void allow_for_libraries(const PlanRequest& request, int64_t library_bytes, Plan
     revised.warnings = std::move(model.warnings);
     model = std::move(revised);
   }
-  model.json = write_plan(request, model);
+  record(request, model);
 }
 
 }  // namespace tessera

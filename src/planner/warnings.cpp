@@ -62,6 +62,15 @@ std::vector<std::string> plan_warnings(const PlanRequest& request, const Planned
         "groups of parallel.tensor = {} ranks reach across nodes, which is slow; let it divide a node's {} ranks",
         plan.mesh.tensor(), plan.cluster.node_devices));
   }
+  if (request.training && request.settings.checkpoint.background == true) {
+    const int64_t snapshot = snapshot_bytes(request, model), room = room_for_snapshot(request, model);
+    if (snapshot > room) {
+      warnings.push_back(fmt::format(
+          "{}: checkpoint.background is true, but a rank's snapshot takes about {} and the host's budget has {} left, "
+          "so training will refuse",
+          request.deck.origin("checkpoint.background"), format_bytes(snapshot), format_bytes(room)));
+    }
+  }
   if (blocks_attention(model)) {
     warnings.emplace_back(
         "at this sequence length, a deterministic backward pass of attention is several times slower than the fused "

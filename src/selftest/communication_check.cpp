@@ -152,6 +152,10 @@ CheckResult check_communication(Device& device, Communicator& communicator, cons
       on_device = device.allocate(Pool::device, std::ssize(memory.before));
       on_host = device.allocate(Pool::host, std::ssize(memory.before));
     });
+  } catch (const std::exception& error) {
+    return {Verdict::failed, 0, error.what()};
+  }
+  try {
     std::ranges::copy(memory.before, on_host.get());
     device.copy(on_device.get(), on_host.get(), std::ssize(memory.before), to_device_stream);
     device.record(0, to_device_stream);
@@ -161,8 +165,12 @@ CheckResult check_communication(Device& device, Communicator& communicator, cons
     device.wait(1, to_host_stream);
     device.copy(on_host.get(), on_device.get(), std::ssize(memory.before), to_host_stream);
     device.synchronize();
+  } catch (const Error& error) {  // The peers may still be inside it, so this rank must end the job.
+    fail("the collective {} failed on {}: {}", test.name(), device.name_on_node(), error.what());
+  }
+  try {
     compare(test.type, on_host.get(), memory.after);
-  } catch (const std::exception& error) {
+  } catch (const Error& error) {
     return {Verdict::failed, 0, error.what()};
   }
   return {};

@@ -28,7 +28,8 @@ Tolerance tolerance_of(const KernelCase& test, DType output, int64_t summed_bloc
       },
       test.kernel);
   if (!test.any_sizes || tight.norm == 0) return tight;
-  return {std::max(4 * tight.norm, 2.5e-4), std::max(4 * tight.element, 4e-3)};
+  // Terms of about 1 can cancel altogether, as in the gradient of a norm over two features.
+  return {std::max(4 * tight.norm, 2.5e-4), std::max(4 * tight.element, 4e-3), 4e-6};
 }
 
 // Returns the error by norm.
@@ -39,7 +40,8 @@ double compare(const char* name, const HostArray& found, const HostArray& expect
   for (int64_t i = 0; i < count; ++i) {
     if (std::isinf(expected[i])) continue;
     squares += expected[i] * expected[i];
-    error_squares += (found[i] - expected[i]) * (found[i] - expected[i]);
+    const double difference = found[i] - expected[i];
+    if (!(std::abs(difference) <= tolerance.ignored)) error_squares += difference * difference;
   }
   const double error = error_squares == 0 ? 0 : std::sqrt(error_squares / squares);
   const double typical = std::sqrt(squares / static_cast<double>(count));
@@ -47,7 +49,7 @@ double compare(const char* name, const HostArray& found, const HostArray& expect
 #pragma omp parallel for reduction(+ : wrong) reduction(min : first) if (count > 16384)
   for (int64_t i = 0; i < count; ++i) {
     const double allowed = std::isinf(expected[i]) ? 0 : tolerance.element * (std::abs(expected[i]) + typical);
-    if (found[i] == expected[i] || std::abs(found[i] - expected[i]) <= allowed) continue;
+    if (found[i] == expected[i] || std::abs(found[i] - expected[i]) <= std::max(allowed, tolerance.ignored)) continue;
     ++wrong;
     first = std::min(first, i);
   }

@@ -33,7 +33,8 @@ double compare_samples(check::StagedKernel& staged, const Operand& operand, cons
     const auto [value, squares] = expected[sample];
     // The last term is for an element whose few terms are all tiny, beside operands of about 1.
     const double error = std::abs(found - value) / (std::abs(value) + std::sqrt(squares) + 0.05);
-    if (!(error <= outputs.tolerance)) fail("{}[{}] is {:.8g}, not {:.8g}", operand.name, indices[sample], found, value);
+    if (!(error <= outputs.tolerance))
+      fail("{}[{}] is {:.8g}, not {:.8g}", operand.name, indices[sample], found, value);
     largest = std::max(largest, error);
   }
   return largest;

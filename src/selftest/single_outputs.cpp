@@ -137,6 +137,41 @@ OutputList outputs_of(const ConvolutionWeightGradient& k, const Reals& reals) {
   return {{k.dweight, s.y().lines(), tolerance_of_sum(DType::f32, s.y().lines(), s.type), at}};
 }
 
+OutputList outputs_of(const Pooling& k, const Reals& reals) {
+  const WindowShape& s = k.shape;
+  const auto at = [k, s, &reals](int64_t index) {
+    const Place output = place_of(index % s.y().inner, s, outputs_along);
+    TermSum mean;
+    double largest = -INFINITY;
+    for (int64_t tap = 0; tap < s.taps(); ++tap) {
+      const int64_t pixel = pixel_under(s, output, place_of(tap, s, taps_along));
+      if (pixel < 0) continue;
+      const double value = reals[k.x.slot][index / s.y().inner * s.x().inner + pixel];
+      largest = std::max(largest, value);
+      mean.add(value / static_cast<double>(s.taps()));
+    }
+    return k.maximum ? TermSum{largest} : mean;
+  };
+  return {{k.y, s.taps(), tolerance_of_sum(s.type, s.taps(), s.type), at}};
+}
+
+// That of a maximum needs the true result of the forward pass, which no repeated block can be.
+OutputList outputs_of(const PoolingBackward& k, const Reals& reals) {
+  if (k.maximum || k.rectified) return {};
+  const WindowShape& s = k.shape;
+  const auto at = [k, s, &reals](int64_t index) {
+    const Place pixel = place_of(index % s.x().inner, s, size_along);
+    TermSum sum;
+    for (int64_t tap = 0; tap < s.taps(); ++tap) {
+      const int64_t output = output_over(s, pixel, place_of(tap, s, taps_along));
+      if (output >= 0)
+        sum.add(reals[k.dy.slot][index / s.x().inner * s.y().inner + output] / static_cast<double>(s.taps()));
+    }
+    return sum;
+  };
+  return {{k.dx, s.taps(), tolerance_of_sum(s.type, s.taps(), s.type), at}};
+}
+
 // Where the rows of one sample's head are.
 class HeadRows {
  public:

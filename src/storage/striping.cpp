@@ -16,7 +16,7 @@ struct LustreLayout {
   uint32_t pattern = 1;  // RAID 0.
   uint64_t object[2] = {};
   uint32_t stripe_bytes = 0;
-  uint16_t stripes = 0;             // 65535 stands for all targets.
+  uint16_t stripes = 0;            // 65535 stands for all targets.
   uint16_t first_target = 0xffff;  // Any.
 };
 static_assert(sizeof(LustreLayout) == 32);

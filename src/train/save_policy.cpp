@@ -75,7 +75,7 @@ int64_t SavePolicy::room_needed(const CheckpointHeader& header, const std::vecto
 std::string describe_blow_up(const LossTrend& trend, const std::filesystem::path& run_directory) {
   const std::string what = fmt::format("the loss blew up at step {}, and is now {:.4g} where it had been {:.4g}",
                                        trend.blew_up_at, trend.last, trend.lowest);
-  if (trend.good_step < 0) return what + "; no checkpoint was saved before that";
+  if (trend.good_step < 0) return what + "; no checkpoint is known to be good";
   return fmt::format("{}. Step {}, the last checkpoint from before, is kept as {}", what, trend.good_step,
                      checkpoint_of_step(run_directory, trend.good_step).string());
 }

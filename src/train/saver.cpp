@@ -29,9 +29,10 @@ void Saver::look_for_room() {
   const std::string lack = fmt::format("a rank's snapshot takes {}, and the host's budget has {} left",
                                        format_bytes(snapshot_bytes_), format_bytes(room));
   if (!setup_.settings.checkpoint.background) return note("saves   hold training up: " + lack);
-  throw SharedError(ExitStatus::bad_input,
-                    fmt::format("{}: checkpoint.background is true, but {}. Set it to auto, or give the job more memory",
-                                setup_.deck.origin("checkpoint.background"), lack));
+  throw SharedError(
+      ExitStatus::bad_input,
+      fmt::format("{}: checkpoint.background is true, but {}. Set it to auto, or give the job more memory",
+                  setup_.deck.origin("checkpoint.background"), lack));
 }
 
 void Saver::save(const CheckpointHeader& header, Retention keep, bool periodic) {

@@ -68,7 +68,8 @@ class Trainer {
       if (!engine.restored_moments()) header_.moments_start = header_.step;
       require_room(engine);
       const int64_t saves = job_.minimum(policy_.periodic_saves(header_.step, last_step_, engine.model().step_seconds));
-      Saver saver(setup_, engine, job_, saves > 0, [&] { require_claim(); }, std::bind_front(&Trainer::saved, this));
+      Saver saver(
+          setup_, engine, job_, saves > 0, [&] { require_claim(); }, std::bind_front(&Trainer::saved, this));
       saver_ = &saver;
       open_report(engine);
       account_.end_start_up();
@@ -132,9 +133,10 @@ class Trainer {
     const bool saves = unsaved_ || header_.step < last_step_;
     const int64_t files =
         policy_.room_needed(header_, checkpoint_steps(directory(), job_), last_step_, engine.model().step_seconds);
-    require_room_for_checkpoints(directory(), saves ? files : 0, bytes, job_);
+    // The frozen base comes first, since the first call chooses the folder's stripes.
     if (const int64_t base = base_bytes(engine.model().compiled.graph); base > 0 && header_.base.empty())
       require_room_for_checkpoints(directory(), 1, base + files * bytes, job_);
+    require_room_for_checkpoints(directory(), saves ? files : 0, bytes, job_);
   }
 
   // Removes the extra checkpoint that was kept in case of a loss blow-up, or reports the blow-up.

@@ -170,7 +170,7 @@ def test_commands_work_in_an_interactive_shell(tmp_path, slurm, manager):
 def test_the_gpu_scripts_differ_only_in_what_they_ask_for(script):
     def commands(file):
         lines = file.read_text().replace(file.name, "").replace("=cuda", "=cpu").splitlines()
-        own = ("#", "export NCCL", "gpus=", "ranks=", "placement=")
+        own = ("#", "export NCCL", "gpus=", "room=", "ranks=", "placement=")
         return [line for line in lines if line and not line.startswith(own)]
 
     assert commands(script) == commands(ROOT / "jobs/cpu.sbatch")

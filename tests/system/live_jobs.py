@@ -146,7 +146,9 @@ def kill_again_and_again(deck, run, kills, interval, ranks=2):
         newest = max(saved_steps(run), default=0)
         assert "damaged" not in result.stderr
         assert newest >= max([before, *map(int, re.findall(r"saved \S+step-(\d+)\.h5", result.stdout))])
-        assert 0 <= logged_steps(run) - newest <= 2 * interval  # One save may be in the background when the next is due.
+        assert (
+            0 <= logged_steps(run) - newest <= 2 * interval
+        )  # One save may be in the background when the next is due.
         cut_saves += checkpoint_path(run, newest + interval).with_suffix(".h5.partial").exists() and moment == "save"
     return cut_saves
 

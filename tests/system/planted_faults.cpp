@@ -24,7 +24,7 @@ extern "C" int MPI_Sendrecv(const void* in, int in_count, MPI_Datatype in_type, 
 
 // The lowest bit of a message's first value.
 extern "C" int MPI_Issend(const void* data, int count, MPI_Datatype type, int receiver, int tag, MPI_Comm group,
-                         MPI_Request* request) {
+                          MPI_Request* request) {
   if (!planted("flipped bit") || type != MPI_BYTE) return PMPI_Issend(data, count, type, receiver, tag, group, request);
   static std::vector<std::vector<char>> copies;
   const auto* bytes = static_cast<const char*>(data);

@@ -40,6 +40,7 @@ LANGUAGE_MODELS = [
     ("gpt2", 4, "parallel.tensor=2 parallel.data=2 parallel.random_strategies=3"),
     ("llama", 8, "parallel.tensor=2 parallel.data=2 parallel.pipeline=2 lora.rank=16 lora.dropout=0.1"),
     ("llama", 2, "parallel.tensor=2 train.objective=dpo model.freeze=model.layers.7.*"),
+    ("llama", 1, "train.objective=dpo train.dpo_beta=5"),
     *[
         (model, 2, PIPELINE + schedule)
         for model, schedule in zip(
@@ -79,6 +80,14 @@ def test_a_language_model_passes(tmp_path, model, ranks, overrides):
 )
 def test_a_network_passes(tmp_path, name, ranks, overrides):
     assert_passed(tessera_json("check", NETWORKS[name].deck(tmp_path), *overrides.split(), ranks=ranks), overrides)
+
+
+def test_a_gradient_that_cancels_is_no_fault(tmp_path):
+    layers = ["linear\nfeatures = 2", "layer_norm", "linear\nfeatures = 1"]
+    head = "[model]\nfamily = network\nloss = mse\n[data]\ninput_shape = 4\ntarget_shape = 1\n[train]\nbatch_size = 4\n"
+    deck = tmp_path / "two.ini"
+    deck.write_text(head + "".join(f"[layer.l{number}]\ntype = {layer}\n" for number, layer in enumerate(layers)))
+    assert tessera_json("check", deck)["passed"]
 
 
 def test_a_shipped_deck_passes_without_its_data(tmp_path):
@@ -148,9 +157,12 @@ def test_a_faulty_fast_path_gives_way_to_the_plain_one_for_the_whole_run(tmp_pat
     assert relative_error(read_metrics(run)["loss"], read_metrics(tmp_path / "sound")["loss"]) < 1e-6
     sound = read_state(tmp_path / "sound", 5)
     assert max(relative_error(values, sound[name]) for name, values in read_state(run, 5).items()) < 1e-4
+    # A new plan, and a check at a time when the library happens to be right, still avoid it.
+    tessera("train", deck, "parallel.data=1", "train.steps=6", "run.check=true")
+    assert json.loads((run / "plan.json").read_text())["avoided_paths"] == ["oneDNN's poolings"]
     # Without the check, that fault does spoil the run.
     tessera("train", deck, f"run.directory={tmp_path}/unchecked", ranks=2, env=fault("library"))
-    assert relative_error(read_metrics(tmp_path / "unchecked")["loss"], read_metrics(run)["loss"]) > 1e-3
+    assert relative_error(read_metrics(tmp_path / "unchecked")["loss"], read_metrics(run)["loss"][:5]) > 1e-3
 
 
 def test_a_check_changes_no_bit_of_the_run_and_is_not_the_default_on_a_cpu(tmp_path):

@@ -26,6 +26,15 @@ def test_on_lustre_a_large_checkpoint_gets_a_stripe_for_each_gibibyte(tmp_path, 
     assert found == (stripes and (0x0BD10BD0, 1, 4 << 20, stripes, 0xFFFF))
 
 
+def test_on_lustre_the_frozen_base_decides_the_stripes_of_a_lora_run(tmp_path):
+    keys = {"model.vocab_size": 12_000_000, "model.tie_embeddings": True, "data.sequence_length": 1, "lora.rank": 2}
+    deck = tiny_deck(tmp_path, **keys, **{"train.batch_size": 1})
+    tessera(
+        "train", deck, env=bad_disk(tmp_path, "LUSTRE_STRIPES=1"), wrapper=["prlimit", "--fsize=100000000"], status=2
+    )
+    assert struct.unpack("<II16xIHH", (tmp_path / "run/lustre.lov").read_bytes())[3] == 2
+
+
 def test_the_next_job_expects_the_save_that_the_last_one_measured(tmp_path):
     deck, run = tiny_deck(tmp_path, **{"checkpoint.every_steps": 2}), tmp_path / "run"
     tessera("train", deck, "train.steps=3")

@@ -73,7 +73,7 @@ def test_a_job_script_takes_only_a_number_for_its_end_time(tmp_path, script, ans
     for name, body in {"squeue": f"echo {answer}", "scontrol": "", "srun": 'echo "end $SLURM_JOB_END_TIME"'}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    slurm = {"SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "1", "SLURM_JOB_END_TIME": "1000"}
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "2", "SLURM_JOB_END_TIME": "1000"}
     command = ["bash", ROOT / f"jobs/{script}.sbatch", "my.ini"]
     environment = slurm | {"PATH": f"{tmp_path}:/usr/bin:/bin"}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -119,7 +119,11 @@ def test_gpu_check_uses_every_card_and_fails_when_cudnn_refuses_full_sizes(tmp_p
     status, rows = gpu_check(tmp_path, "selftest", tessera=tessera)
     assert status == 1
     assert [row.split()[1] for row in rows if "FAILED" in row and "selftest" in row] == ["full"]
-    assert sorted(re.findall(r"^on (\S+)", (tmp_path / "out/selftest.log").read_text(), re.M)) == ["A,B,C", "B,C,A", "C,A,B"]
+    assert sorted(re.findall(r"^on (\S+)", (tmp_path / "out/selftest.log").read_text(), re.M)) == [
+        "A,B,C",
+        "B,C,A",
+        "C,A,B",
+    ]
 
 
 def test_gpu_check_skips_what_gets_no_time_or_cannot_share_a_card(tmp_path):
@@ -133,15 +137,23 @@ INTERRUPTED = 'mkdir -p run; printf \'{\\n "status": "interrupted"\\n}\' >run/ne
 STALLED = 'echo "error on rank 1 (a): nothing has advanced for 600 s (run.stall_timeout): at step 3" >&2; exit 1'
 
 
-def job_script(folder, srun, default="none", version="Open MPI v5", **slurm):
+def job_script(folder, srun, default="none", version="Open MPI v5", script="gpu-nodes", **slurm):
     """Returns its status, and whether it requeued the job."""
     scontrol = f'[[ $1 == show ]] && echo "MpiDefault = {default}" || echo requeued >>log'
     tessera = f'[[ $1 == directory ]] && echo run || echo "{version}"'
-    environment = stand_ins(folder, srun=f'echo "$*" >arguments; {srun}', scontrol=scontrol, squeue="", tessera=tessera)
-    environment |= {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_CPUS_ON_NODE": "96", "SLURM_GPUS_ON_NODE": "8"}
+    environment = stand_ins(
+        folder, srun=f'echo "$*" >arguments; {srun}', scontrol=scontrol, squeue="echo RUNNING", tessera=tessera
+    )
+    stand_ins(folder, lscpu="echo 0; echo 1")
+    environment |= {
+        "SLURM_JOB_ID": "7",
+        "SLURM_JOB_NUM_NODES": "2",
+        "SLURM_CPUS_ON_NODE": "96",
+        "SLURM_GPUS_ON_NODE": "8",
+    }
     with (folder / "log").open("a") as log:
         start = log.tell()
-        command = ["bash", ROOT / "jobs/gpu-nodes.sbatch", "my.ini"]
+        command = ["bash", ROOT / f"jobs/{script}.sbatch", "my.ini"]
         status = subprocess.run(command, cwd=folder, env=environment | slurm, stderr=log).returncode
     return status, "requeued" in (folder / "log").read_text()[start:]
 
@@ -157,6 +169,7 @@ def test_a_job_script_retries_a_stall_three_times_in_a_row(tmp_path):
     saves = "mkdir -p run/checkpoints; touch run/checkpoints/step-00000005.h5;"
     requeued = [job_script(tmp_path, srun)[1] for srun in [STALLED, STALLED, saves + STALLED, *[STALLED] * 4]]
     assert requeued == [True] * 6 + [False]
+    assert "4 jobs in a row have failed" in (tmp_path / "log").read_text()
     assert job_script(tmp_path, "exit 1") == (1, False)  # The log's earlier stalls are not this job's.
 
 
@@ -173,3 +186,24 @@ def test_a_job_script_follows_the_site_and_the_allocation(tmp_path, site, mpi):
     assert job_script(tmp_path, "", **site) == (0, False)
     shape = "--ntasks=16 --ntasks-per-node=8 --cpus-per-task=12 --gpus-per-node=8"
     assert (tmp_path / "arguments").read_text().startswith(f"--mpi={mpi} {shape} ")
+
+
+@pytest.mark.parametrize(
+    ("asked", "shape"),
+    [
+        ({}, (4, 2, 48)),
+        ({"SLURM_CPUS_PER_TASK": "96"}, (2, 1, 96)),
+        ({"SLURM_CPUS_ON_NODE": "1"}, (2, 1, 1)),
+        ({"SLURM_NTASKS": "7"}, (7, 4, 24)),
+        ({"SLURM_NTASKS_PER_NODE": "3"}, (6, 3, 32)),
+    ],
+)
+def test_the_cpu_script_asks_for_no_more_than_its_allocation(tmp_path, asked, shape):
+    assert job_script(tmp_path, "", script="cpu", **asked) == (0, False)
+    assert "--ntasks={} --ntasks-per-node={} --cpus-per-task={} ".format(*shape) in (tmp_path / "arguments").read_text()
+
+
+def test_a_chain_ends_if_its_jobs_always_run_out_of_time_before_they_save(tmp_path):
+    srun = "kill -TERM $PPID; sleep 0.1;" + INTERRUPTED + "exit 75"
+    outcomes = [job_script(tmp_path, srun, SLURM_JOB_END_TIME="1") for _ in range(5)]
+    assert outcomes == [(75, True)] * 4 + [(1, False)]

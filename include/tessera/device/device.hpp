@@ -48,6 +48,8 @@ class Device {
 
   virtual Target target() const = 0;
   virtual std::string description() const = 0;
+  // The same, with what tells it from its node's other devices.
+  virtual std::string name_on_node() const { return description(); }
   // Differs for another card, driver or library.
   virtual std::string identity() const { return description(); }
   // The FLOP/s of this rank's hardware at its best, if that is known.

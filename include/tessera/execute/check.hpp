@@ -17,6 +17,7 @@ struct CheckReport {
   // model that has no miniature.
   std::optional<double> loss_error, gradient_error;
   std::set<std::string> avoided_paths;  // Those that failed, and that the device now does without.
+  std::set<std::string> choices;        // How the device runs the kernels at their real sizes.
   int64_t kernels = 0;                  // Compared whole, at the miniature's sizes.
   int64_t sampled_kernels = 0;          // Compared in samples, at the real sizes.
   int64_t untried_kernels = 0;          // At the real sizes they would have taken too long.

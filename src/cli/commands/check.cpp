@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "../command.hpp"
+#include "tessera/core/log.hpp"
 #include "tessera/train/watchdog.hpp"
 
 namespace tessera::cli {
@@ -35,6 +36,7 @@ ExitStatus run_check(const Arguments& arguments) {
   choose_start(setup, std::nullopt, job);
   setup.training = true;  // Only now, since a check needs neither the data nor the run's length.
   const CheckReport report = check_deck(setup, job);
+  for (const std::string& choice : report.choices) note("kernels " + choice);
   if (arguments.options.contains("json") && job.rank() == 0) fmt::print("{}\n", json_of(report));
   if (!report.failure.empty()) throw SharedError(ExitStatus::failed, "the check failed: " + report.failure);
   return ExitStatus::finished;
@@ -42,7 +44,7 @@ ExitStatus run_check(const Arguments& arguments) {
 
 const Registration check_command(
     {.name = "check",
-     .summary = "Train a miniature of the deck under its own plan, and compare it with the reference.",
+     .summary = "Compare the deck's kernels, collectives and a miniature's training with the reference.",
      .positional = {"DECK"},
      .takes_overrides = true,
      .options = {json_option},

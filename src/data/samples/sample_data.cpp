@@ -130,7 +130,8 @@ FileSurveyor SampleData::surveyor(const SampleRequest& request) {
           [&request](const std::filesystem::path& file) { return SampleFiles::survey(file, request); }};
 }
 
-SampleData::SampleData(const SampleRequest& request, const SampleShapes& shapes, int64_t classes, const FileSurvey& survey)
+SampleData::SampleData(const SampleRequest& request, const SampleShapes& shapes, int64_t classes,
+                       const FileSurvey& survey)
     : state_(std::make_unique<State>()) {
   State& state = *state_;
   state.files = open_files(request, false, shapes.target.size() == 1, survey);

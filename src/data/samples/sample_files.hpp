@@ -66,7 +66,8 @@ class SampleFiles {
   };
 
   std::vector<SampleColumn> reopen(const Part& part) const;
-  void require_same_shape(size_t field, int64_t samples, int64_t rows, const Shape& shape, const std::string& path) const;
+  void require_same_shape(size_t field, int64_t samples, int64_t rows, const Shape& shape,
+                          const std::string& path) const;
   void summarise(size_t field, const hdf5::Scaling& scaling, const std::string& path);
   const std::vector<RawRows>& contents_of(const Part& part) const;
   void read_part(const Part& part, std::span<const int64_t> samples, size_t first_index, const Use& use,

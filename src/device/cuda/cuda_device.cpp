@@ -64,7 +64,8 @@ Allocation pinned_in_pieces(int64_t bytes) {
 int64_t cached_on_gpu() {
   int ordinal = 0, configuration = cudaDeviceNumaConfigNone, node = 0;
   cudaGetDevice(&ordinal);
-  cudaDeviceGetAttribute(&configuration, cudaDevAttrNumaConfig, ordinal);
+  // An early driver lacks the attribute, and the next launch would report that error as its own.
+  if (cudaDeviceGetAttribute(&configuration, cudaDevAttrNumaConfig, ordinal) != cudaSuccess) cudaGetLastError();
   if (configuration == cudaDeviceNumaConfigNone) return 0;
   check(cudaDeviceGetAttribute(&node, cudaDevAttrNumaId, ordinal), "asking for the GPU's NUMA node");
   return cached_bytes(node);
@@ -143,11 +144,16 @@ class CudaDevice final : public Device {
                        ranks_on_gpu_ > 1 ? fmt::format(", shared by {} ranks", ranks_on_gpu_) : "");
   }
 
+  std::string name_on_node() const override {
+    return fmt::format("{}, at PCI address {:04x}:{:02x}:{:02x}.0", description(), properties_.pciDomainID,
+                       properties_.pciBusID, properties_.pciDeviceID);
+  }
+
   std::string identity() const override {
     int driver = 0;
     check(cudaDriverGetVersion(&driver), "asking for the driver's version");
-    return fmt::format("{} {} {} {} {}", std::string_view(properties_.uuid.bytes, sizeof properties_.uuid.bytes), driver,
-                       blas_version(), cudnn_version(), Job::world().size() > 1 ? nccl_version() : 0);
+    return fmt::format("{} {} {} {} {}", std::string_view(properties_.uuid.bytes, sizeof properties_.uuid.bytes),
+                       driver, blas_version(), cudnn_version(), Job::world().size() > 1 ? nccl_version() : 0);
   }
 
   std::optional<double> peak_rate(DType type) const override {

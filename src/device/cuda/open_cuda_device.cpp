@@ -71,10 +71,11 @@ std::unique_ptr<Device> open_cuda_device(const Target& target, bool share_gpu, c
   const std::vector<cuda::GpuClaim> claims = gather_claims(node, job.rank(), uuid);
   warn_for_any(job, cuda::idle_gpus(claims, visible));
   const bool is_near = bind_near(near, target.threads, node);
-  warn_for_any(job, is_near ? ""
-                            : fmt::format("the launcher has bound {} to cores far from its GPU, which slows offload and "
-                                          "saves. Use srun --cpu-bind=none or mpirun --bind-to none",
-                                          job.rank_and_host()));
+  warn_for_any(job, is_near
+                        ? ""
+                        : fmt::format("the launcher has bound {} to cores far from its GPU, which slows offload and "
+                                      "saves. Use srun --cpu-bind=none or mpirun --bind-to none",
+                                      job.rank_and_host()));
 
   const HostMemory host_memory(node, true);
   std::unique_ptr<Device> device;

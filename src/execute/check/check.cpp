@@ -14,7 +14,7 @@ std::string Context::first_finding(const std::string& own) const {
   if (first == job.size()) return {};
   int64_t others = own.empty() || job.rank() == first ? 0 : 1;
   job.sum({&others, 1});
-  std::string text = fmt::format("{}, on {}, {}{}", own, job.rank_and_host(), device.description(),
+  std::string text = fmt::format("{}, on {}, {}{}", own, job.rank_and_host(), device.name_on_node(),
                                  others > 0 ? fmt::format(". {} more rank(s) failed too", others) : "");
   job.broadcast(text, first);
   return text;
@@ -31,9 +31,10 @@ namespace {
 void log_outcome(const CheckReport& report) {
   if (!report.failure.empty()) return;
   const std::string errors = report.loss_error && report.gradient_error
-                                 ? fmt::format("a miniature's loss is within {:.1e} of the reference's and its "
-                                               "gradients within {:.1e}; ",
-                                               *report.loss_error, *report.gradient_error)
+                                 ? fmt::format(
+                                       "a miniature's loss is within {:.1e} of the reference's and its "
+                                       "gradients within {:.1e}; ",
+                                       *report.loss_error, *report.gradient_error)
                                  : "";
   note(fmt::format("check   passed in {:.1f} s: {}{} kernels, {} more at their real sizes, and {} collectives",
                    report.seconds, errors, report.kernels, report.sampled_kernels, report.collectives));
@@ -46,7 +47,7 @@ void log_outcome(const CheckReport& report) {
 CheckReport check_plan(const PlanRequest& request, const PlannedModel& model, Device& device, Executor& executor,
                        const Job& job) {
   const Stopwatch watch;
-  checking::Context context{device, executor, job};
+  checking::Context context{device, executor, job, {.avoided_paths = model.avoided_paths}};
   executor.resize(0, 0);
   executor.connect(model.step().communicators);
   heartbeat("checking the job");
@@ -54,8 +55,8 @@ CheckReport check_plan(const PlanRequest& request, const PlannedModel& model, De
   job.agree([&] { miniature = plan_miniature(request, model); });
   if (!miniature) warn("no miniature of this model is small enough for the reference, so the check trains none");
   checking::check_kernels(context, model, miniature ? &miniature->compiled : nullptr);
-  checking::check_communicators(context, model.step());
   try {
+    checking::check_communicators(context, model.step());
     if (miniature) {
       job.on_first_rank([&] { verify(miniature->compiled.step()); });
       checking::train_miniature(context, *miniature);

@@ -12,7 +12,7 @@ namespace {
 // The kernels at real sizes get so much of the device's predicted time, and so many terms on the host.
 constexpr double seconds_for_real_sizes = 3;
 constexpr int64_t terms_in_all = 200'000'000, most_terms_of_kernel = 20'000'000;
-constexpr int most_avoided_paths = 8;
+constexpr int most_rounds = 12;
 
 class KernelList {
  public:
@@ -111,13 +111,18 @@ void check_kernels(Context& context, const PlannedModel& model, const CompiledMo
   report.kernels = std::ssize(small);
   report.sampled_kernels = std::ssize(large);
   const int64_t terms = std::min(terms_in_all / std::max<int64_t>(std::ssize(large), 1), most_terms_of_kernel);
-  while (true) {
+  for (int rounds = 1;; ++rounds) {
     heartbeat("checking the kernels");
+    report.choices.clear();
     KernelRound round;
     job.agree([&] {
       context.device.avoid(report.avoided_paths);
       for (const KernelCase& test : small) round.add(test, check_kernel(context.device, test));
-      for (const KernelCase& test : large) round.add(test, check_samples(context.device, test, terms));
+      for (const KernelCase& test : large) {
+        const CheckResult result = check_samples(context.device, test, terms);
+        round.add(test, result);
+        if (!result.choice.empty()) report.choices.insert(result.choice);
+      }
     });
     const std::string finding = context.first_finding(round.finding);
     if (finding.empty()) return;
@@ -126,9 +131,9 @@ void check_kernels(Context& context, const PlannedModel& model, const CompiledMo
     job.broadcast(round.failed, first);
     // The same code on the same operands cannot be right on one device and wrong on another.
     const bool right_elsewhere = job.minimum(round.finding.empty() && round.passed.contains(round.failed) ? 0 : 1) == 0;
-    if (right_elsewhere) return context.record_failure(finding + ". It is right on other ranks, so suspect that device");
-    if (round.path.empty() || std::ssize(report.avoided_paths) == most_avoided_paths)
-      return context.record_failure(finding);
+    if (right_elsewhere)
+      return context.record_failure(finding + ". It is right on other ranks, so suspect that device");
+    if (round.path.empty() || rounds == most_rounds) return context.record_failure(finding);
     warn(fmt::format("{}. The job does without {}, and may be slower", finding, round.path));
     report.avoided_paths.insert(round.path);
   }

@@ -23,6 +23,8 @@ nlohmann::ordered_json model_of(const PlanRequest& request);
 
 // Whether this text is a plan that was chosen from the same inputs.
 bool made_for(const PlanRequest& request, const std::string& text);
+// Those of any plan's text, whatever it was made for.
+std::set<std::string> avoided_paths_of(const std::string& text);
 // Lowers the plan that the text describes. Refuses one that is damaged, or is for another model or rank count.
 PlannedModel read_plan(const PlanRequest& request, const std::string& text, const std::string& where);
 // Refuses a plan that was read, if the deck pins something otherwise.

@@ -185,6 +185,16 @@ bool made_for(const PlanRequest& request, const std::string& text) {
   return earlier.is_object() && earlier.contains("made_for") && earlier["made_for"] == json(inputs_of(request));
 }
 
+std::set<std::string> avoided_paths_of(const std::string& text) {
+  json earlier = json::parse(text, nullptr, false);
+  std::set<std::string> paths;
+  if (!earlier.is_object()) return paths;
+  for (const json& path : earlier["avoided_paths"]) {
+    if (path.is_string()) paths.insert(path);
+  }
+  return paths;
+}
+
 PlannedModel read_plan(const PlanRequest& request, const std::string& text, const std::string& where) {
   PlanReader reader(request, text, where);
   try {

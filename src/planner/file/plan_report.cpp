@@ -118,6 +118,8 @@ std::string totals(const Json& plan) {
        format_bytes(plan["checkpoint_bytes"]) + " each" +
            (plan["base_bytes"] == 0 ? "" : ", the frozen base's " + format_bytes(plan["base_bytes"]) + " once") +
            (disk.is_null() ? "" : ", and at most " + format_bytes(disk) + " on disk")});
+  if (const Json& snapshot = plan["snapshot_bytes"]; snapshot > 0)
+    rows.push_back({"saves", "in the background, with about " + format_bytes(snapshot) + " more on a rank's host"});
   return fmt::format("Time and disk, at {} rates\n",
                      plan["rates"] == "cluster file" ? "the cluster file's" : text(plan["rates"])) +
          table(rows, "<<");

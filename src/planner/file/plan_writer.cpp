@@ -4,7 +4,6 @@
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
-#include <numeric>
 #include <set>
 
 #include "../cost/op_profile.hpp"
@@ -200,22 +199,6 @@ std::optional<double> checkpoints_on_disk(const CheckpointSettings& policy, std:
   return policy.keep == 0 ? saves : std::min(saves, kept + milestones);
 }
 
-// About what the rank that writes most has of a checkpoint: its share of its pipeline rank's state. Blocks that tensor
-// ranks have split are dealt out over the whole job.
-int64_t snapshot_bytes(const PlannedModel& model, int64_t checkpoint) {
-  if (model.plan.mesh.tensor() > 1) return checkpoint / model.plan.mesh.ranks();
-  const CompiledModel& compiled = model.compiled;
-  std::vector<double> by_rank(compiled.states.size());
-  for (size_t chunk = 0; chunk < compiled.chunk_slots.size(); ++chunk) {
-    const Chunk& own = compiled.chunk_layout.chunks[chunk];
-    if (own.group == ParameterGroup::base) continue;
-    by_rank[compiled.chunk_pipeline_ranks[chunk].front()] +=
-        static_cast<double>(own.elements * (1 + std::ssize(compiled.chunk_slots[chunk])));
-  }
-  const double largest = std::ranges::max(by_rank) / std::reduce(by_rank.begin(), by_rank.end());
-  return std::llround(static_cast<double>(checkpoint) * largest / model.plan.mesh.size(all_axes));
-}
-
 Json totals_of(const PlanRequest& request, const PlannedModel& model) {
   const std::vector<int>& nodes = request.resources.nodes;
   const auto node_count = static_cast<double>(std::set(nodes.begin(), nodes.end()).size());
@@ -224,7 +207,7 @@ Json totals_of(const PlanRequest& request, const PlannedModel& model) {
   const Cost cost = model.compiled.graph.cost();
   const double operations = (cost.forward + cost.backward) * static_cast<double>(request.settings.train.batch_size) /
                             static_cast<double>(model.plan.microbatch_size * model.plan.mesh.data());
-  const int64_t snapshot = snapshot_bytes(model, bytes);
+  const int64_t snapshot = snapshot_bytes(request, model);
   const bool background =
       request.settings.checkpoint.background.value_or(true) && snapshot <= room_for_snapshot(request, model);
   const auto on_disk = checkpoints_on_disk(request.settings.checkpoint, request.steps, model.step_seconds);

@@ -12,7 +12,7 @@ namespace tessera::planner {
 
 // Less is simpler, and an earlier field outweighs all later ones.
 struct Simplicity {
-  int axes = 0;             // With several ranks.
+  int axes = 0;  // With several ranks.
   bool offloads = false;
   int schedule = 0, virtual_stages = 1;
   bool splits_layers = false;

@@ -143,7 +143,8 @@ std::vector<PricedModel*> Catalogue::solved(const Plan& config, int64_t microbat
   GraphPrices prices(graph_for(request, plan), plan.mesh, plan.target, rates, optimizer_.get());
   const CostGraph costs = cost_graph(prices, plan);
   std::vector<PricedModel*> known = regular(config, microbatch_size), found;
-  const double room = static_cast<double>(budget(config, Sharder::solver, Fill::usual).device_bytes()) * plan.mesh.pipeline;
+  const double room =
+      static_cast<double>(budget(config, Sharder::solver, Fill::usual).device_bytes()) * plan.mesh.pipeline;
   // Solves without the budget first, since offload and recomputation may make room for the fastest strategies.
   for (const std::optional<double> limit : {std::optional<double>(), std::optional(room)}) {
     const std::optional<CostGraph::Choice> choice = fastest_choice(costs, limit);

@@ -85,7 +85,8 @@ class Search {
 
   // Layers are unequal, so bounds that share them out evenly are looser for deeper pipelines.
   double delay_of(const Plan& config) const {
-    const double depth = (config.mesh.pipeline - 1) * std::sqrt(config.virtual_stages.value_or(1)) / catalogue_.outline.sections;
+    const double depth =
+        (config.mesh.pipeline - 1) * std::sqrt(config.virtual_stages.value_or(1)) / catalogue_.outline.sections;
     return trials_.pinned_delay() * (1 + (layered_ ? tuning::delay_of_depth * depth : 0));
   }
 
@@ -306,8 +307,7 @@ class Search {
     const SampleSeconds each = sample_seconds(model, plan.mesh);
     trials_.add_layout(plainest);
     // On one pipeline rank, stages serve only to fetch state less often.
-    if (plan.mesh.pipeline == 1 && configs.size() > 1 &&
-        (plan.microbatches == 1 || trials_.has_room(*plainest)))
+    if (plan.mesh.pipeline == 1 && configs.size() > 1 && (plan.microbatches == 1 || trials_.has_room(*plainest)))
       return;
     for (const Plan* config : std::span(configs).subspan(1)) {
       const int stages = config->virtual_stages.value_or(1);

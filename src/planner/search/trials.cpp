@@ -59,12 +59,11 @@ void Trials::add_layout(const std::shared_ptr<ParallelLayout>& layout) {
       agenda_.add(Agenda::cutting, bound, expected * pinned_delay_ * tuning::delay_of_cutting, cut);
     });
   }
-  agenda_.add(Agenda::listing, merit(seconds, *layout), seconds * delay_for_memory(*layout),
-              [this, layout] {
-                const double closer = layout->least_seconds();
-                agenda_.add(Agenda::listing, merit(closer, *layout), closer * delay_for_memory(*layout),
-                            [this, layout] { open_layout(layout); });
-              });
+  agenda_.add(Agenda::listing, merit(seconds, *layout), seconds * delay_for_memory(*layout), [this, layout] {
+    const double closer = layout->least_seconds();
+    agenda_.add(Agenda::listing, merit(closer, *layout), closer * delay_for_memory(*layout),
+                [this, layout] { open_layout(layout); });
+  });
 }
 
 void Trials::measure_pinned_recomputation(PricedModel& model) {
@@ -140,8 +139,7 @@ bool Trials::may_cut(const ParallelLayout& layout, bool knows_gaps) const {
 
 void Trials::add_recut(const Candidate& candidate, const std::vector<double>& gaps) {
   if (!may_cut(*candidate.layout, !gaps.empty()) ||
-      !cut_for_.emplace(candidate.layout.get(), candidate.fits, candidate.estimate.moves, gaps.empty())
-           .second)
+      !cut_for_.emplace(candidate.layout.get(), candidate.fits, candidate.estimate.moves, gaps.empty()).second)
     return;
   const std::vector<Estimate::Rank>& ranks = candidate.estimate.ranks;
   double mean = 0;
@@ -162,8 +160,7 @@ void Trials::cut_again(const std::shared_ptr<ParallelLayout>& layout, const Reci
   const auto other = std::make_shared<ParallelLayout>(std::move(*moved));
   const auto before = times_cut_.find(layout.get());
   times_cut_[other.get()] = 1 + (before == times_cut_.end() ? 0 : before->second);
-  add_candidate({other, recipe, recipe.amounts(*other, budget, gaps)},
-                [this, other] { add_recipes(other); });
+  add_candidate({other, recipe, recipe.amounts(*other, budget, gaps)}, [this, other] { add_recipes(other); });
 }
 
 bool Trials::try_without_offload() {

@@ -50,8 +50,7 @@ class Trials {
   void add_recipes(const std::shared_ptr<ParallelLayout>& layout);
   bool may_cut(const ParallelLayout& layout, bool knows_gaps) const;
   void add_recut(const Candidate& candidate, const std::vector<double>& gaps);
-  void cut_again(const std::shared_ptr<ParallelLayout>& layout, const Recipe& recipe,
-                 const std::vector<double>& gaps);
+  void cut_again(const std::shared_ptr<ParallelLayout>& layout, const Recipe& recipe, const std::vector<double>& gaps);
   void try_cuts(const Candidate& like, ParallelLayout& layout, std::vector<int> starts);
   // Null if it is known already.
   Candidate* add_candidate(Candidate fresh, const std::function<void()>& if_too_large = {});

@@ -16,6 +16,7 @@ inline constexpr double f32_rounding = 0x1p-24, bf16_rounding = 0x1p-8;
 struct Tolerance {
   double norm = 0;     // Relative to the expected values' norm.
   double element = 0;  // Relative to the expected value's size plus the root mean square of them all.
+  double ignored = 0;  // An absolute error that counts as none.
 };
 
 // For an output of this type: its rounding in bf16, and otherwise some tens of roundings, far less than TF32's 5e-4,

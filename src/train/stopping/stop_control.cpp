@@ -72,7 +72,8 @@ StopControl::Orders StopControl::poll(bool validation_follows) {
     votes.at(first_signal + index) = has_arrived(stop_signals.at(index).number) ? 1 : 0;
   }
   // Every job takes a step, or one whose limit is too short would be requeued for ever.
-  votes[out_of_time] = stepped_ && budget_ && !budget_->allows_step(process_age.seconds(), validation_follows, saving_) ? 1 : 0;
+  votes[out_of_time] =
+      stepped_ && budget_ && !budget_->allows_step(process_age.seconds(), validation_follows, saving_) ? 1 : 0;
   votes[save_file] = save_file_ ? 1 : 0;
   votes[save_by_time] = stepped_ && save_interval_ > 0 && since_save_.seconds() >= save_interval_ ? 1 : 0;
   job_.sum(votes);

@@ -40,7 +40,8 @@ bool TimeBudget::allows_step(double elapsed, bool with_validation, bool pending)
   const double validation = validation_.value_or(static_cast<double>(validation_batches_) * step_ / 2);
   const double save = save_.value_or(
       earlier_save_.value_or(slow_disk_latency + static_cast<double>(checkpoint_bytes_) / slow_disk_bytes_per_second));
-  const double needed = step_margin * (step_ + (with_validation ? validation : 0)) + (save_margin + (pending ? 1 : 0)) * save;
+  const double needed =
+      step_margin * (step_ + (with_validation ? validation : 0)) + (save_margin + (pending ? 1 : 0)) * save;
   return elapsed + needed + exit_seconds(limit_) < limit_;
 }
 

@@ -8,8 +8,12 @@ namespace tessera {
 // Whether a job can take one more step and still save before its time limit. Times are in seconds.
 class TimeBudget {
  public:
-  TimeBudget(double limit, int64_t checkpoint_bytes, int64_t validation_batches, std::optional<double> earlier_save = {})
-      : limit_(limit), checkpoint_bytes_(checkpoint_bytes), validation_batches_(validation_batches), earlier_save_(earlier_save) {}
+  TimeBudget(double limit, int64_t checkpoint_bytes, int64_t validation_batches,
+             std::optional<double> earlier_save = {})
+      : limit_(limit),
+        checkpoint_bytes_(checkpoint_bytes),
+        validation_batches_(validation_batches),
+        earlier_save_(earlier_save) {}
 
   void measured_step(double seconds);
   void measured_validation(double seconds);

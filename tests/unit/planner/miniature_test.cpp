@@ -16,7 +16,8 @@ std::set<std::string> kinds_of_work(const JobProgram& step) {
     }
     for (const Instruction& instruction : program.instructions) {
       if (const auto* launch = std::get_if<Launch>(&instruction.operation))
-        kinds.insert(fmt::format("{}{}", name_of(launch->kernel()), instruction.stream == host_stream ? " on host" : ""));
+        kinds.insert(
+            fmt::format("{}{}", name_of(launch->kernel()), instruction.stream == host_stream ? " on host" : ""));
       if (const auto* own = std::get_if<Collective>(&instruction.operation))
         kinds.insert(fmt::format("{} {}", step.communicators[own->communicator].name, static_cast<int>(own->kind)));
       if (const auto* own = std::get_if<Exchange>(&instruction.operation))
@@ -36,9 +37,12 @@ TEST_CASE("A miniature does all kinds of work that its plan does, at a cost that
       {1, mesh + "memory.device_budget=40GB memory.host_budget=128GiB", llama3_8b_deck},
       {8, mesh + "parallel.data=8 memory.device_budget=24GB train.batch_size=32", llama3_8b_deck},
       {4096,
-       mesh + "model.layers=126 model.width=16384 model.heads=128 model.ffn_width=53248 train.batch_size=2048 "
-              "parallel.tensor=8 parallel.pipeline=16 parallel.schedule=interleaved parallel.virtual_stages=2 memory.recompute=full "
-              "memory.shard_param_frac=0 parallel.sequence_parallel=true parallel.stage_layers=3," + middle + "3",
+       mesh +
+           "model.layers=126 model.width=16384 model.heads=128 model.ffn_width=53248 train.batch_size=2048 "
+           "parallel.tensor=8 parallel.pipeline=16 parallel.schedule=interleaved parallel.virtual_stages=2 "
+           "memory.recompute=full "
+           "memory.shard_param_frac=0 parallel.sequence_parallel=true parallel.stage_layers=3," +
+           middle + "3",
        llama3_8b_deck},
       {64, "parallel.tensor=8 parallel.pipeline=2 parallel.schedule=zb_h1", unet_deck(4, 64, 2048, 16)}};
   for (const auto& [ranks, keys, deck] : jobs) {

@@ -98,19 +98,24 @@ void describe(cublasLtMatmulPreferenceOpaque_t& limits, const GemmLayout& layout
   set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, layout.c.alignment);
 }
 
-Suggestion configuration_of(const cublasLtMatmulAlgo_t& algorithm) {
-  const auto get = [&](cublasLtMatmulAlgoConfigAttributes_t attribute) {
-    int32_t value = 0;
-    size_t written = 0;
-    check(api().cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value, sizeof value, &written),
-          "examining an algorithm");
-    return value;
-  };
-  return {get(CUBLASLT_ALGO_CONFIG_ID), get(CUBLASLT_ALGO_CONFIG_SPLITK_NUM)};
+int32_t setting_of(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigAttributes_t attribute) {
+  int32_t value = 0;
+  size_t written = 0;
+  check(api().cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value, sizeof value, &written),
+        "examining an algorithm");
+  return value;
 }
 
+Suggestion configuration_of(const cublasLtMatmulAlgo_t& algorithm) {
+  return {setting_of(algorithm, CUBLASLT_ALGO_CONFIG_ID), setting_of(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM)};
+}
+
+// One number stands for a whole family of kernels, which may be all that a card has.
 std::string path_name(const cublasLtMatmulAlgo_t& algorithm) {
-  return fmt::format("cuBLASLt's algorithm {}", configuration_of(algorithm).id);
+  return fmt::format(
+      "cuBLASLt's algorithm {} with tile {}, stages {} and split {}", setting_of(algorithm, CUBLASLT_ALGO_CONFIG_ID),
+      setting_of(algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID), setting_of(algorithm, CUBLASLT_ALGO_CONFIG_STAGES_ID),
+      setting_of(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM));
 }
 
 }  // namespace
@@ -143,7 +148,7 @@ struct Blas::State {
   }
 
   std::vector<cublasLtMatmulAlgo_t> suggested(Descriptors& d, const GemmLayout& layout, bool may_split) const {
-    constexpr int most = 8;
+    const int most = 8 + static_cast<int>(avoided.size());
     cublasLtMatmulPreferenceOpaque_t limits{};
     describe(limits, layout, may_split);
     std::vector<cublasLtMatmulHeuristicResult_t> results(most);
