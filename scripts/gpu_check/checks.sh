@@ -91,7 +91,7 @@ two_steps() {
     train.steps=1e6 optimizer.decay_end=1e6 checkpoint.every_time=0 "$@")
   # A rehearsal keeps the keys, and shrinks the model.
   [[ $device == cuda ]] || command+=(model.layers=2 model.width=64 model.heads=4 model.kv_heads=2 model.ffn_width=128
-    model.vocab_size=65536 data.sequence_length=32 train.batch_size=8)
+    model.vocab_size=65536 data.sequence_length=32 train.batch_size=8 memory.device_budget=1GB)
   echo "+ ${command[*]}"
   "${command[@]}" </dev/null &
   pid=$!
@@ -170,7 +170,8 @@ validated() {
 network() {
   local samples=$root/inputs/check-samples.h5 keys
   keys=("$root/inputs/surrogate.ini" "data.train=$samples" "data.validation=$samples" "run.precision=$2" train.epochs=2
-    train.batch_size=6 optimizer.warmup_steps=1 optimizer.epsilon=1e-5 run.threads=1 run.check=false)
+    train.batch_size=6 optimizer.warmup_steps=1 optimizer.epsilon=1e-5 run.threads=1 run.check=false
+    "data.input_shape=3,16,16" "data.target_shape=1,16,16")
   on "$1" train "${keys[@]}" "run.directory=$folder/device" "run.device=$device" run.share_gpu=true "${@:4}" &&
     takes_fast_paths && on 1 train "${keys[@]}" "run.directory=$folder/cpu" run.device=cpu &&
     on 1 predict "${keys[@]}" "run.directory=$folder/device" "run.device=$device" --input "$samples" \

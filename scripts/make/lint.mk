@@ -4,7 +4,8 @@ clang_tool = $(firstword $(foreach version,16 17 18 19 20 21,$(shell command -v 
 CLANG_FORMAT ?= $(call clang_tool,clang-format)
 CLANG_TIDY ?= $(call clang_tool,clang-tidy)
 FORMATTED = $(shell find include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
-SHELL_SCRIPTS = .ci/run $(shell find scripts -name '*.sh') $(wildcard jobs/*.sbatch)
+# The pieces of gpu-check.sh share its variables, so they are checked as parts of it.
+SHELL_SCRIPTS = .ci/run $(shell find scripts -name '*.sh' -not -path 'scripts/gpu_check/*') $(wildcard jobs/*.sbatch)
 TIDIED ?= $(sort $(SOURCES) $(wildcard src/device/cuda/without_*.cpp src/device/cuda/*/without_*.cpp tests/fuzz/*.cpp tests/system/*.cpp tests/release/*.cpp))
 
 lint: ## Run clang-format, clang-tidy, shellcheck, ruff and mypy
@@ -26,7 +27,7 @@ lint-format:
 	@$(CLANG_FORMAT) --dry-run --Werror $(FORMATTED)
 
 lint-scripts: ## Run only shellcheck, ruff and mypy
-	@shellcheck $(SHELL_SCRIPTS)
+	@shellcheck --external-sources --check-sourced $(SHELL_SCRIPTS)
 	@$(PYTHON) -m ruff check scripts tests
 	@$(PYTHON) -m ruff format --check scripts tests
 	@$(PYTHON) -m mypy --cache-dir $(BUILD)/mypy
