@@ -90,8 +90,8 @@ int64_t cached_bytes(int node, const fs::path& root) {
   return node_bytes(root, node, "Active(file):") + node_bytes(root, node, "Inactive(file):");
 }
 
-std::set<int> processors_near(std::string device, const fs::path& root) {
-  return read_list(root / "sys/bus/pci/devices" / lower_case(std::move(device)) / "local_cpulist");
+std::set<int> processors_near(const std::string& device, const fs::path& root) {
+  return read_list(root / "sys/bus/pci/devices" / lower_case(device) / "local_cpulist");
 }
 
 int64_t resident_bytes(const fs::path& root) {

@@ -16,7 +16,7 @@ int64_t available_host_bytes(const std::filesystem::path& root = "/", bool besid
 int64_t cached_bytes(int node, const std::filesystem::path& root = "/");
 
 // The processors next to a PCI device, such as 0000:3B:00.0. Empty if Linux does not say.
-std::set<int> processors_near(std::string device, const std::filesystem::path& root = "/");
+std::set<int> processors_near(const std::string& device, const std::filesystem::path& root = "/");
 
 // What this process holds in memory, without the files that it has mapped.
 int64_t resident_bytes(const std::filesystem::path& root = "/");
