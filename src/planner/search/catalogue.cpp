@@ -10,6 +10,13 @@
 namespace tessera::planner {
 namespace {
 
+// Each input beyond the usual few, such as an adapter, takes about as many kernels as two plain ops.
+int64_t lowered_size(const Graph& graph) {
+  int64_t size = 0;
+  for (const Node& node : graph.nodes) size += std::max<int64_t>(2 * std::ssize(node.inputs) - 7, 1);
+  return size;
+}
+
 int64_t effort_limit(const GraphOutline& outline, const Resources& resources) {
   const int ranks = resources.ranks();
   const int64_t each =
@@ -265,7 +272,7 @@ PlannedModel Catalogue::lower(const Plan& plan, Sharder sharder, Entries entries
   PlannedModel model = compile(own, plan, graph_for(request, plan), entries);
   model.sharding = sharder == Sharder::random ? "random" : sharder == Sharder::solver ? "solver" : "megatron";
   model.library_bytes = budget(plan, sharder, Fill::usual).library_bytes();
-  effort += (tuning::effort_of_node + tuning::effort_of_lowered_node) * std::ssize(model.compiled.graph.nodes) +
+  effort += (tuning::effort_of_node + tuning::effort_of_lowered_node) * lowered_size(model.compiled.graph) +
             plan.mesh.ranks() + tuning::effort_of_trial;
   effort += tuning::effort_of_placing * model.compiled.placed_instructions;
   for (const Program& program : model.step().programs)
