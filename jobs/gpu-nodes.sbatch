@@ -106,10 +106,10 @@ status=$?
 if [[ $(summary_stamp) != "$earlier_summary" ]] && grep -qs '^ "status": "interrupted"' "$run/summary.json"; then
   status=75
 fi
-# Slurm may have taken the job back for a lost node before its signal has come. Either way the count stays, so jobs that
-# are always cut off before they save do not go on for ever.
+# Slurm may have taken the job back for a lost node before its signal has come, and srun's status can then be 0. Either
+# way the count stays, so jobs that are always cut off before they save do not go on for ever.
 state=$(squeue --noheader --jobs="$job" --format=%T)
-((status == 0)) || [[ -z $terminated && ($state == RUNNING || $status == 75) ]] || exit "$status"
+[[ -z $terminated && ($state == RUNNING || $status == 75) ]] || exit "$status"
 # Any rank may be the one that reports a stall or a lost peer. Other failures would only repeat themselves.
 if ((status != 0 && status != 75)) &&
   tail --bytes=+$((log_start + 1)) "/proc/$$/fd/2" | grep -E '^error.*(\(run.stall_timeout\)|NCCL failed)' >/dev/null; then

@@ -141,10 +141,16 @@ def test_a_chain_ends_when_it_keeps_losing_its_node(tmp_path, slurm):
     job = Job(slurm, deck, "--export=ALL,TESSERA_RETRIES=1", script="gpu-nodes")
     for attempt in (1, 2):
         job.wait_for(lambda attempt=attempt: job.log().count("step       1/") == attempt)
-        slurm("sh", "-c", f"kill -STOP {rank_zero(run)}")  # A dead node saves nothing.
+        slurm("scontrol", "update", "PartitionName=only", "State=DOWN")
+        # The cluster has processes of its own, and its ranks are the only ones of that name. A dead node saves nothing.
+        ranks = slurm("pidof", "tessera")
+        slurm("sh", "-c", f"kill -STOP {ranks}")
         slurm("scontrol", "update", "NodeName=localhost", "State=DOWN", "Reason=test")
-        slurm("sh", "-c", f"kill -KILL {rank_zero(run)}")
+        slurm("sh", "-c", f"kill -KILL {ranks} || true")
+        # This node is not really dead, and would refuse the job again while it still has the old one.
+        wait_until(lambda: not slurm("sh", "-c", "pidof slurmstepd || true"), seconds=120, pause=0.5)
         slurm("sh", "-c", "scontrol update NodeName=localhost State=RESUME || true")  # It may be back already.
+        slurm("scontrol", "update", "PartitionName=only", "State=UP")
     assert job.outcome() == ("FAILED", "1:0", 2), job.log()
     assert "2 jobs in a row have failed without a new checkpoint" in job.log()
 

@@ -203,6 +203,11 @@ def test_the_cpu_script_asks_for_no_more_than_its_allocation(tmp_path, asked, sh
     assert "--ntasks={} --ntasks-per-node={} --cpus-per-task={} ".format(*shape) in (tmp_path / "arguments").read_text()
 
 
+def test_a_job_that_slurm_has_taken_back_counts_as_failed_whatever_srun_says(tmp_path):
+    lost = "printf '#!/bin/sh\\necho PENDING' >squeue; exit 0"
+    assert [job_script(tmp_path, lost)[0] for _ in range(5)] == [0] * 4 + [1]
+
+
 def test_a_chain_ends_if_its_jobs_always_run_out_of_time_before_they_save(tmp_path):
     srun = "kill -TERM $PPID; sleep 0.1;" + INTERRUPTED + "exit 75"
     outcomes = [job_script(tmp_path, srun, SLURM_JOB_END_TIME="1") for _ in range(5)]
