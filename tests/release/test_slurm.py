@@ -137,7 +137,7 @@ def test_a_chain_survives_a_timeout_and_a_stall(tmp_path, slurm):
 
 
 def test_a_chain_ends_when_it_keeps_losing_its_node(tmp_path, slurm):
-    deck, run = tiny_deck(tmp_path, **ENDLESS), tmp_path / "run"
+    deck = tiny_deck(tmp_path, **ENDLESS)
     job = Job(slurm, deck, "--export=ALL,TESSERA_RETRIES=1", script="gpu-nodes")
     for attempt in (1, 2):
         job.wait_for(lambda attempt=attempt: job.log().count("step       1/") == attempt)

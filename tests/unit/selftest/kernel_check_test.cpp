@@ -152,5 +152,5 @@ TEST_CASE("Sampled outputs agree with the reference, and show a result that is s
     CHECK(result.verdict == Verdict::passed);
     if (kinds.insert(test.kernel.index()).second) CHECK(check_samples(wrong, test, 1).verdict == Verdict::failed);
   }
-  CHECK(kinds.size() == 6);
+  CHECK(kinds.size() == 8);
 }
