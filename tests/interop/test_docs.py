@@ -122,7 +122,7 @@ def run_tessera(arguments, ranks=None):
     if command == "train":
         return train_one_step(*rest, ranks=ranks)
     cheaper = ["--only", "norm"] if command == "selftest" else []
-    return tessera(*arguments, *cheaper).stdout
+    return tessera(*arguments, *cheaper, ranks=ranks if command == "check" else None).stdout
 
 
 def run(words):
