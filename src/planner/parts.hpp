@@ -25,10 +25,9 @@ std::shared_ptr<const Optimizer> optimizer_of(const PlanRequest& request);
 // A parallel config is a Plan with only its mesh and schedule chosen. Lists those that the deck and the model allow,
 // the simplest first. Refuses sizes that do not divide, and names those that would.
 std::vector<Plan> list_parallel_configs(const PlanRequest& request);
-// Keys that do nothing on this mesh, tensor groups that cross nodes, and attention that takes the slow path.
 // An estimate of the largest rank's, for background saves.
 int64_t snapshot_bytes(const PlanRequest& request, const PlannedModel& model);
-
+// Keys that do nothing on this mesh, tensor groups that cross nodes, a snapshot without room, and slow attention.
 std::vector<std::string> plan_warnings(const PlanRequest& request, const PlannedModel& model);
 
 // For the plan's precision, mesh and microbatch size.

@@ -47,7 +47,7 @@ void Saver::save(const CheckpointHeader& header, Retention keep, bool periodic) 
 }
 
 void Saver::advance(bool wait) {
-  if (!background_ || !background_->pending()) return;
+  if (!pending()) return;
   heartbeat("saving a checkpoint");
   if (const std::optional<FinishedSave> finished = background_->advance(wait)) on_saved_(*finished, snapshot_bytes_);
 }

@@ -70,13 +70,10 @@ def test_setup_names_what_is_missing_and_installs_nothing(tmp_path):
 @pytest.mark.parametrize("script", ["cpu", "gpu-node", "gpu-nodes"])
 @pytest.mark.parametrize(("answer", "used"), [("2000", "2000"), ("NONE", "1000"), ("", "1000")])
 def test_a_job_script_takes_only_a_number_for_its_end_time(tmp_path, script, answer, used):
-    for name, body in {"squeue": f"echo {answer}", "scontrol": "", "srun": 'echo "end $SLURM_JOB_END_TIME"'}.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
+    environment = stand_ins(tmp_path, squeue=f"echo {answer}", scontrol="", srun='echo "end $SLURM_JOB_END_TIME"')
     slurm = {"SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "2", "SLURM_JOB_END_TIME": "1000"}
     command = ["bash", ROOT / f"jobs/{script}.sbatch", "my.ini"]
-    environment = slurm | {"PATH": f"{tmp_path}:/usr/bin:/bin"}
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=tmp_path, env=environment | slurm, capture_output=True, text=True)
     assert result.stdout == f"end {used}\n", result.stderr
 
 
