@@ -32,6 +32,7 @@ constexpr const char* tokens_path = "/run/tokens_seen";
 constexpr const char* plateau_path = "/run/plateau";
 constexpr const char* entries_path = "/run/data_entries";
 constexpr const char* origin_path = "/run/origin";
+constexpr const char* maxima_path = "/run/fp8_maxima";
 constexpr const char* references_group = "/run/references/";
 constexpr const char* model_files_group = "/model_files/";
 
@@ -139,6 +140,8 @@ CheckpointHeader CheckpointReader::header() const {
     Plateau& plateau = header.plateau.emplace();
     std::istringstream(text(plateau_path)) >> plateau.lowest_loss >> plateau.validations >> plateau.data_fingerprint;
   }
+  std::istringstream maxima(has(maxima_path) ? text(maxima_path) : "");
+  for (std::string name; maxima >> name;) maxima >> header.fp8_maxima[name];
   if (Origin& origin = header.origin; has(origin_path)) {
     std::istringstream stream(text(origin_path));
     stream >> std::quoted(origin.weights) >> std::quoted(origin.base) >> std::quoted(origin.base_fingerprint);
@@ -243,6 +246,7 @@ std::map<std::string, std::string> header_texts(const CheckpointHeader& header) 
   if (!header.init_fingerprint.empty()) texts[init_path] = header.init_fingerprint;
   if (!header.base.empty()) texts[base_path] = header.base;
   if (header.tokens_seen) texts[tokens_path] = std::to_string(*header.tokens_seen);
+  for (const auto& [name, largest] : header.fp8_maxima) texts[maxima_path] += fmt::format("{} {}\n", name, largest);
   if (const std::optional<Plateau>& plateau = header.plateau) {
     texts[plateau_path] =
         fmt::format("{} {} {}", plateau->lowest_loss, plateau->validations, plateau->data_fingerprint);

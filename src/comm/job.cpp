@@ -236,6 +236,10 @@ void Job::sum(std::span<int64_t> values) const {
                 handle_->communicator);
 }
 
+void Job::maximum(std::span<float> values) const {
+  MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_FLOAT, MPI_MAX, handle_->communicator);
+}
+
 int64_t Job::minimum(int64_t value) const {
   MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT64_T, MPI_MIN, handle_->communicator);
   return value;

@@ -10,6 +10,7 @@ std::string_view name_of(DType type) {
     case DType::bf16: return "bf16";
     case DType::f64: return "fp64";
     case DType::i32: return "int32";
+    case DType::e4m3: return "fp8";
   }
   fail("there is no element type number {}", static_cast<int>(type));
 }

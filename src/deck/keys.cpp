@@ -48,7 +48,8 @@ std::vector<Key> make_keys() {
   const auto devices = one_of<DeviceChoice>(
       {{"auto", DeviceChoice::automatic}, {"cpu", DeviceChoice::cpu}, {"cuda", DeviceChoice::cuda}});
   const auto precisions =
-      one_of<Precision>({{"auto", Precision::automatic}, {"fp32", Precision::fp32}, {"bf16", Precision::bf16}});
+      one_of<Precision>({{"auto", Precision::automatic}, {"fp32", Precision::fp32}, {"bf16", Precision::bf16}, {"fp8", Precision::fp8}});
+  const auto fp8_scalings = one_of<Fp8Scaling>({{"block", Fp8Scaling::block}, {"tensor", Fp8Scaling::tensor}});
   const auto families =
       one_of<Family>({{"gpt2", Family::gpt2}, {"llama", Family::llama}, {"network", Family::network}});
   const auto rope_scalings = one_of<RopeScaling::Kind>({{"none", RopeScaling::Kind::none},
@@ -73,7 +74,7 @@ std::vector<Key> make_keys() {
                                              {"inputs", Normalize::inputs},
                                              {"targets", Normalize::targets},
                                              {"both", Normalize::both}});
-  const auto optimizers = one_of<OptimizerKind>({{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}});
+  const auto optimizers = one_of<OptimizerKind>({{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}, {"muon", OptimizerKind::muon}});
   const auto rate_schedules = one_of<RateSchedule>(
       {{"cosine", RateSchedule::cosine}, {"linear", RateSchedule::linear}, {"constant", RateSchedule::constant}});
   const auto shardings = one_of<ShardingChoice>({{"auto", ShardingChoice::automatic},
@@ -99,8 +100,10 @@ std::vector<Key> make_keys() {
       {"run.check", boolean, "auto", free,
        "Check the job against the reference before its first step. auto does so on CUDA, in a run's first job and whenever the plan, executable, cards or libraries have changed"},
       {"run.precision", precisions, "auto", free,
-       "bf16 keeps master weights, gradient sums and optimizer state in fp32. auto is bf16 for language models on "
-       "CUDA, else fp32"},
+       "bf16 keeps master weights, gradient sums and optimizer state in fp32. fp8 is bf16 with 8-bit factors in the "
+       "blocks' products. auto is bf16 for language models on CUDA, else fp32"},
+      {"run.fp8_scaling", fp8_scalings, "block", free,
+       "With fp8: a scale for each block of 128, or one for each tensor, which is faster and less accurate"},
       {"run.threads", count(1, 4096), "auto", free,
        "Per rank. auto shares the cores that the ranks may use, never oversubscribing"},
       {"run.time_limit", duration, "auto", free,
@@ -215,7 +218,7 @@ std::vector<Key> make_keys() {
       {"train.z_loss", {ValueKind::real, 0, 1}, "0", mathematics,
        "Also minimise this factor times the mean square of the logits' log-sum-exp"},
 
-      {"optimizer.type", optimizers, "adamw", mathematics, "The updates of torch.optim"},
+      {"optimizer.type", optimizers, "adamw", mathematics, "The updates of torch.optim. muon takes the matrices of a language model's blocks, and leaves the rest to AdamW"},
       {"optimizer.learning_rate", real(0), "3e-4", mathematics, "The peak rate"},
       {"optimizer.min_learning_rate", real(0), "0", mathematics, "The rate from decay_end on"},
       {"optimizer.schedule", rate_schedules, "cosine", mathematics,

@@ -28,6 +28,7 @@ RunSettings run_settings(const Values& values) {
   run.share_gpu = values.flag("run.share_gpu");
   read_optional(values, "run.check", &Values::flag, run.check);
   run.precision = values.choice<Precision>("run.precision");
+  if (run.precision == Precision::fp8) run.fp8 = values.choice<Fp8Scaling>("run.fp8_scaling");
   read_optional(values, "run.threads", &Values::count, run.threads);
   read_optional(values, "run.time_limit", &Values::seconds, run.time_limit);
   run.stall_timeout = values.seconds("run.stall_timeout");

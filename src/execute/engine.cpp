@@ -48,7 +48,8 @@ Engine::Engine(const RunSetup& setup, const Job& job, std::optional<int64_t> las
       executor_(*device_, job, {}, 0, 0),
       planned_(plan_job(setup, last_step, *device_, executor_, job)),
       state_(model_.compiled, model_.plan.mesh, job.rank(), *device_, executor_),
-      ports_(model_.compiled, model_.plan.mesh, job.rank(), executor_) {
+      ports_(model_.compiled, model_.plan.mesh, job.rank(), executor_),
+      scales_(model_.compiled.graph, ports_, job_, setup.header.fp8_maxima) {
   load(setup);
   // A scrambled step runs in an order of its own, whose times mean nothing.
   if (!setup.training || settings_.run.scramble) return;
@@ -98,7 +99,13 @@ StepOutcome Engine::train(const Batch& batch, const StepValues& values, int64_t 
     const TimeAccount::Charge charge(account, Activity::data_wait);
     ports_.stage(batch, values);
   }
-  const bool sampled = StepSampler::samples(++steps_) && sampler_;
+  ++steps_;
+  scales_.run([&] { run_step(account); });
+  return {{ports_.sums(), scored}, std::sqrt(ports_.gradient_squares())};
+}
+
+void Engine::run_step(TimeAccount& account) {
+  const bool sampled = StepSampler::samples(steps_) && sampler_;
   const IssueListener listener = sampled ? sampler_->listener() : IssueListener();
   const Stopwatch watch;
   const auto settle = [&] {
@@ -114,7 +121,6 @@ StepOutcome Engine::train(const Batch& batch, const StepValues& values, int64_t 
     run(entry::train, listener);
     settle();
   }
-  return {{ports_.sums(), scored}, std::sqrt(ports_.gradient_squares())};
 }
 
 // All ranks of a data coordinate read the same samples.

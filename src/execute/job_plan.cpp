@@ -189,7 +189,7 @@ class JobPlanner {
   void log(const PlannedModel& model) const {
     note(fmt::format("model   {} parameters, {} compute",
                      format_count(static_cast<double>(model.compiled.graph.parameter_count())),
-                     name_of(model.plan.compute)));
+                     name_of(request_.settings.run.fp8 ? DType::e4m3 : model.plan.compute)));
     std::vector<std::string> lines = describe_plan(model);
     if (const auto& file = request_.settings.parallel.plan; file && model.given) {
       lines.front() += fmt::format(" (from {})", file->string());

@@ -81,6 +81,10 @@ void Ports::stage(const Batch& batch, const StepValues& values) const {
   }
 }
 
+std::span<Fp8Range> Ports::ranges(TensorId tensor) const {
+  return {reinterpret_cast<Fp8Range*>(host_address(tensor)), static_cast<size_t>(model_.graph.type(tensor).rows())};
+}
+
 Sums Ports::sums() const {
   Sums sums;
   for (const Result& result : model_.graph.results) {

@@ -84,6 +84,10 @@ TensorId Graph::add_state(const std::string& name, const TensorType& type, std::
   return states.back().tensor;
 }
 
+TensorId Graph::add_ranges(const std::string& name, int64_t count) {
+  return ranges.emplace_back(add_tensor(name, {{count, kernels::fp8_range.count}, DType::f32}, Role::state)).tensor;
+}
+
 TensorId Graph::add_constant(const std::string& name, const TensorType& type,
                              std::function<std::vector<std::byte>()> compute) {
   const TensorId tensor = add_tensor(name, type, Role::constant);

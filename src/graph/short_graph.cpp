@@ -46,6 +46,7 @@ class Shortener {
       if (parameter.gradient != no_tensor) parameter.gradient = ids_[parameter.gradient];
     }
     graph.states = kept(whole_.states);
+    graph.ranges = kept(whole_.ranges);
     graph.constants = kept(whole_.constants);
     graph.feeds = kept(whole_.feeds);
     for (Feed& feed : graph.feeds) feed.source = feed.source == no_tensor ? no_tensor : ids_[feed.source];

@@ -28,6 +28,9 @@ class PortWriter {
       port.stride = bytes(feed.tensor);
       if (feed.derive != nullptr) port.run_samples = sharded_.run_samples.at(feed.tensor);
     }
+    layout_.ranges.begin = layout_.buffers[PortLayout::feeds].bytes;
+    for (const RangeTensor& ranges : graph_.ranges) share_with_feeds(ranges.tensor, 1);
+    layout_.ranges.end = layout_.buffers[PortLayout::feeds].bytes;
     for (const Result& result : graph_.results) {
       if (result.kind == Result::Kind::sum) add_sum(result);
       if (result.host != no_tensor) add_host_rows(result.host).stride = bytes(result.host);

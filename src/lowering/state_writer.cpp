@@ -109,11 +109,26 @@ void StateWriter::close_gradient(int chunk, Ref whole, bool last) {
 }
 
 void StateWriter::add_squares(Stream stream, int chunk, Ref shard) {
-  kernels::Sum sum{.count = chunk_at(chunk).shard_elements(), .squares = true, .in = shard, .total = squares_};
+  add_squares(stream, shard, chunk_at(chunk).shard_elements());
+}
+
+void StateWriter::add_squares(Stream stream, Ref values, int64_t count) {
+  kernels::Sum sum{.count = count, .squares = true, .in = values, .total = squares_};
   if (const int64_t bytes = workspace_grant(sum, context_.sharded.plan.target); bytes > 0) {
     sum.workspace = {draining_.emplace_back(unplaced.add_buffer("workspace", bytes, BufferUse::scratch)), bytes};
   }
   launch(stream, sum);
+}
+
+// Zero times an overflow's infinite mark is a NaN, which reaches every rank's gradient norm and so stops the update.
+void StateWriter::report_ranges() {
+  const Range bytes = context_.model.ports.ranges;
+  if (bytes.empty()) return;
+  const Ref ranges = port(PortLayout::feeds).advanced(bytes.begin);
+  const int64_t count = bytes.size() / size_of(DType::f32);
+  copy(ranges, port(PortLayout::host_feeds).advanced(bytes.begin), bytes.size());
+  launch(compute_stream, kernels::Scale{.count = count, .type = DType::f32, .factor = 0, .data = ranges});
+  add_squares(compute_stream, ranges, count);
 }
 
 // The gradient's sum of squares has its own buffer, so that streams adding to it and to the loss need not wait.
@@ -167,6 +182,7 @@ void StateWriter::sum_totals(bool training) {
   }
   drop_repeated_sums();
   if (training) {
+    report_ranges();
     const Ref total = port(PortLayout::totals).advanced(offsetof(StepTotals, gradient_squares));
     unplaced.program.instructions.push_back({compute_stream, Copy{squares_, total, sizeof(double)}});
   }
@@ -209,26 +225,43 @@ void StateWriter::gather_lasting_weights(bool frozen_too) {
   }
 }
 
-void StateWriter::update(int chunk) {
-  const Ref rounded = rounded_weights(chunk);
-  const Update update{.group = chunk_at(chunk).group,
-                      .count = chunk_at(chunk).shard_elements(),
-                      .step = port(on_host(chunk) ? PortLayout::host_feeds : PortLayout::feeds),
-                      .totals = port(on_host(chunk) ? PortLayout::host_totals : PortLayout::totals),
-                      .gradient = sums_[chunk],
-                      .weights = state_.chunks[chunk].master,
-                      .slots = state_.chunks[chunk].slots,
-                      .rounded = rounded};
-  for (const Kernel& kernel : context_.optimizer->kernels(update))
-    launch(on_host(chunk) ? host_stream : compute_stream, kernel);
-  deliver_weights(chunk, rounded);
+Update StateWriter::update_of(int chunk) const {
+  return {.group = chunk_at(chunk).group,
+          .count = chunk_at(chunk).shard_elements(),
+          .step = port(on_host(chunk) ? PortLayout::host_feeds : PortLayout::feeds),
+          .totals = port(on_host(chunk) ? PortLayout::host_totals : PortLayout::totals),
+          .gradient = sums_[chunk],
+          .weights = state_.chunks[chunk].master,
+          .slots = state_.chunks[chunk].slots,
+          .direction_type = chunk_at(chunk).compute};
+}
+
+void StateWriter::update(int chunk, Ref direction) {
+  Update update = update_of(chunk);
+  update.direction = direction;
+  update.rounded = rounded_weights(chunk);
+  for (const Kernel& kernel : context_.optimizer->kernels(update)) launch(stream_of(chunk), kernel);
+  deliver_weights(chunk, update.rounded);
+}
+
+void StateWriter::update_all() {
+  std::vector<int> of_matrices;
+  for (int chunk = 0; chunk < std::ssize(state_.chunks); ++chunk) {
+    if (!state_.chunks[chunk].master || chunk_at(chunk).frozen()) continue;
+    if (context_.optimizer->matrix_rule(chunk_at(chunk).group) != nullptr) {
+      of_matrices.push_back(chunk);
+    } else {
+      update(chunk);
+    }
+  }
+  if (!of_matrices.empty()) update_matrices(of_matrices);
 }
 
 void StateWriter::sync_weights(int chunk) {
   const Chunk& own = chunk_at(chunk);
   const Ref rounded = rounded_weights(chunk);
   if (rounded) {
-    launch(on_host(chunk) ? host_stream : compute_stream, kernels::Convert{.count = own.shard_elements(),
+    launch(stream_of(chunk), kernels::Convert{.count = own.shard_elements(),
                                                                            .in_type = DType::f32,
                                                                            .out_type = own.compute,
                                                                            .in = state_.chunks[chunk].master,

@@ -60,9 +60,7 @@ class StepBuilder {
     }
     for (const auto& [buffer, point] : holds_) unplaced_.held_until[buffer.slot] = ends[point];
     writer_.sum_totals(training);
-    for (int chunk = 0; training && chunk < std::ssize(state_.chunks); ++chunk) {
-      if (writer_.trains(chunk)) writer_.update(chunk);
-    }
+    if (training) writer_.update_all();
     return std::move(unplaced_);
   }
 

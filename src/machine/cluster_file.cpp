@@ -25,7 +25,8 @@ const std::vector<FigureKey>& cluster_keys() {
                                               {"device.attention_efficiency", share},
                                               {"device.attention_backward_efficiency", share},
                                               {"device.launch_latency", time},
-                                              {"device.operand_bandwidth", bandwidth},
+                                              {"device.fp8_rate", rate},
+{"device.operand_bandwidth", bandwidth},
                                               {"device.vector_rate", rate},
                                               {"device.cache", size},
                                               {"device.cache_bandwidth", bandwidth},
@@ -84,7 +85,8 @@ std::vector<Field> fields_of(Cluster& cluster) {
 // A file without one of these keys does without that refinement of the time model.
 std::vector<Field> refinements_of(Cluster& cluster) {
   Processor& device = cluster.device;
-  return {{"device.operand_bandwidth", device.operand_bandwidth},
+  return {{"device.fp8_rate", device.fp8_rate},
+{"device.operand_bandwidth", device.operand_bandwidth},
           {"device.vector_rate", device.vector_rate},
           {"device.cache", device.cache_bytes},
           {"device.cache_bandwidth", device.cache_bandwidth},

@@ -20,6 +20,13 @@ int64_t matmul_grant(const Matmul& k) {
   return flops < 1e8 ? 0 : 32 * MiB;
 }
 
+// A card without 8-bit products widens a band of each factor's rows at a time, beside what cuBLAS takes.
+int64_t fp8_matmul_grant(const Fp8Matmul& k) {
+  const int64_t row_bytes = k.k * size_of(DType::bf16);
+  const int64_t bands = std::min(2 * std::max(k.m, k.n) * row_bytes, std::max(192 * MiB, 2 * fp8_block * row_bytes));
+  return bands + matmul_grant(k.widened());
+}
+
 int64_t partial_rows_grant(int64_t rows, int64_t row_bytes) {
   if (row_bytes == 0) return 0;
   return std::clamp<int64_t>(32 * MiB / row_bytes, 1, std::min(rows, most_partials)) * row_bytes;
@@ -53,6 +60,7 @@ struct GpuGrants {
   int64_t of(const Attention& k) const { return attention_grant(k.geometry(), false, deterministic); }
   int64_t of(const AttentionBackward& k) const { return attention_grant(k.geometry(), true, deterministic); }
   static int64_t of(const Matmul& k) { return matmul_grant(k); }
+  static int64_t of(const Fp8Matmul& k) { return fp8_matmul_grant(k); }
   static int64_t of(const NormBackward& k) {
     return partial_rows_grant(k.rows, k.column_sums() * k.width * float_bytes);
   }

@@ -15,6 +15,9 @@ using namespace kernels;
 // The share of the device's rates that blocked attention's small kernels reach. It fits fp32 timed on an H100.
 constexpr double blocked_efficiency = 0.75;
 
+// The share of their rate that 8-bit products keep with block scales, as timed on an H100.
+constexpr double block_scale_efficiency = 0.85;
+
 double real(int64_t count) { return static_cast<double>(count); }
 
 double matmul_rate(DType type, const Processor& processor) {
@@ -92,6 +95,15 @@ double weight_gradient_seconds(WindowShape shape, const Processor& processor) {
   return 2 * processor.launch_seconds + widening + convolution_seconds(shape, processor);
 }
 
+double fp8_seconds(const Fp8Matmul& k, const Processor& processor) {
+  const double operations = k.work().matmul_operations, factor_elements = real((k.m + k.n) * k.k);
+  if (processor.fp8_rate > 0)
+    return operations / processor.fp8_rate / (k.b_scales == Fp8Scales::tensor ? 1 : block_scale_efficiency);
+  const Ref any{.slot = 0};
+  return 3 * factor_elements / processor.memory_bandwidth +
+         dense_seconds(operations, operand_bytes(k.widened(any, any)), DType::bf16, processor);
+}
+
 double matmul_seconds(const Kernel& kernel, const KernelWork& work, const Processor& processor) {
   const double operations = work.matmul_operations;
   if (operations == 0) return 0;
@@ -99,6 +111,7 @@ double matmul_seconds(const Kernel& kernel, const KernelWork& work, const Proces
       [&](const Attention& k) { return attention_kernel_seconds(k, operations, processor); },
       [&](const AttentionBackward& k) { return attention_kernel_seconds(k, operations, processor); },
       [&](const ConvolutionWeightGradient& k) { return weight_gradient_seconds(k.shape, processor); },
+      [&](const Fp8Matmul& k) { return fp8_seconds(k, processor); },
       [&]<class K>(const K& k) {
         if constexpr (Windowed<K>) return convolution_seconds(k.shape, processor);
         return dense_seconds(operations, operand_bytes(kernel), work.matmul_type, processor);

@@ -19,6 +19,7 @@ enum Subject : uint8_t {
   thin_layer,
   fp32_layer,
   bf16_layer,
+  fp8_layer,
   attention,
   its_gradient
 };
@@ -61,6 +62,10 @@ class ProbeList {
       if (!meter.is_thorough() && type != precision && (!on_cpu_ || type != DType::f32)) continue;
       const int64_t width = meter.is_thorough() ? 640 : 384;
       probes[large_layer(type)] = on_cpu_ ? layer(width * threads_, width, width, type) : layer(8192, 4096, 4096, type);
+    }
+    if (!on_cpu_ && probes.contains(bf16_layer)) {
+      const auto& wide = std::get<kernels::Matmul>(probes[bf16_layer].kernels.front());
+      probes[fp8_layer] = {check::fp8_matmuls(wide.m, wide.k, wide.n, true)};
     }
     // Building a GPU's fused attention takes seconds.
     if (on_cpu_ || meter.is_thorough()) add_attention();
@@ -147,6 +152,7 @@ DeviceRates measure_device(RateMeter& meter, DType precision, const Processor& t
   found.operand_bandwidth = operand_bandwidth_of(readings[large_layer(precision)], readings[thin_layer]);
   if (readings.contains(fp32_layer)) found.fp32_rate = matmul_rate_of(readings[fp32_layer], found.operand_bandwidth);
   if (readings.contains(bf16_layer)) found.bf16_rate = matmul_rate_of(readings[bf16_layer], found.operand_bandwidth);
+  if (readings.contains(fp8_layer)) found.fp8_rate = readings[fp8_layer].rate(matmul_operations);
   if (readings.contains(attention)) {
     found.attention_efficiency = efficiency_of(readings[attention], found);
     found.attention_backward_efficiency = efficiency_of(readings[its_gradient], found);

@@ -25,6 +25,7 @@ void show_rates(const Cluster& cluster) {
   const Processor& device = cluster.device;
   show("fp32 products", format_figure(device.fp32_rate, Dimension::rate));
   show("bf16 products", format_figure(device.bf16_rate, Dimension::rate));
+  if (device.fp8_rate > 0) show("fp8 products", format_figure(device.fp8_rate, Dimension::rate));
   if (device.operand_bandwidth > 0) show("their operands", bandwidth_text(device.operand_bandwidth));
   show("attention", fmt::format("{:.0f}% of that forward, {:.0f}% backward", 100 * device.attention_efficiency,
                                 100 * device.attention_backward_efficiency));

@@ -32,6 +32,19 @@ ModelRequest small_transformer(ModelRequest model, int64_t parts) {
   return model;
 }
 
+// Its sizes are whole blocks of scales for each rank, so with several it may be too large.
+ModelRequest small_fp8_transformer(const ModelRequest& real, int64_t parts) {
+  ModelRequest model = small_transformer(real, parts);
+  Architecture& sizes = model.architecture;
+  const auto whole_blocks = [&](int64_t size) { return shrunk(size, 1, fp8_block * parts); };
+  sizes.head_width = fp8_block * std::gcd(sizes.kv_heads, parts) / std::gcd(sizes.kv_heads, 2 * parts);
+  sizes.width = sizes.family == Family::gpt2 ? sizes.heads * sizes.head_width : whole_blocks(real.architecture.width);
+  sizes.ffn_width = whole_blocks(real.architecture.ffn_width);
+  sizes.context_length = model.sequence = whole_blocks(real.sequence);
+  model.init_std = 1 / std::sqrt(static_cast<double>(sizes.width));
+  return model;
+}
+
 // An axis keeps its remainder by `side`, so that windows and joins meet as they do at its full size.
 ModelRequest small_network(ModelRequest model, int64_t parts, int64_t side, std::optional<int64_t> narrow) {
   Network& network = model.architecture.network;
@@ -59,7 +72,8 @@ std::vector<ModelRequest> miniatures_of(const ModelRequest& model, int64_t parts
       for (int64_t side = 8; side <= 512; side *= 2) list.push_back(small_network(model, parts, side, narrow));
     }
   } else {
-    list.push_back(small_transformer(model, parts));
+    if (model.fp8) list.push_back(small_fp8_transformer(model, parts));
+    list.emplace_back(small_transformer(model, parts)).fp8.reset();
   }
   list.push_back(model);
   return list;

@@ -85,7 +85,13 @@ GraphSource model_source(const Deck& deck, const Settings& settings, const Archi
                            .lora = settings.lora,
                            .objective = settings.train.objective,
                            .dpo_beta = settings.train.dpo_beta,
-                           .z_loss = settings.train.z_loss};
+                           .z_loss = settings.train.z_loss,
+                           .fp8 = settings.run.fp8,
+                           .hidden_group = settings.optimizer.kind == OptimizerKind::muon};
+  if (architecture.family == Family::network && model.fp8)
+    refuse("{}: run.precision = fp8 is for language models; a network can use bf16", deck.origin("run.precision"));
+  if (architecture.family == Family::network && model.hidden_group)
+    refuse("{}: optimizer.type = muon is for language models; a network can use adamw or sgd", deck.origin("optimizer.type"));
   const auto miniatures = [model](int64_t parts) {
     std::vector<GraphSource::Build> builders;
     std::ranges::transform(miniatures_of(model, parts), std::back_inserter(builders), builder_of);

@@ -20,7 +20,12 @@ TransformerBuilder::TransformerBuilder(const ModelRequest& model)
 TensorId TransformerBuilder::parameter(const std::string& name, DType type, std::vector<Piece> pieces) {
   Shape shape = pieces.front().shape;
   for (const Piece& piece : std::span(pieces).subspan(1)) shape[0] += piece.shape[0];
-  return add_parameter(graph, request, name, {shape, type}, std::move(pieces));
+  const TensorId tensor = add_parameter(graph, request, name, {shape, type}, std::move(pieces));
+  ParameterGroup& group = graph.parameters.back().group;
+  // The head's only matrix is a vocabulary table.
+  if (request.hidden_group && group == ParameterGroup::matrices && graph.sections.size() > 1)
+    group = ParameterGroup::hidden;
+  return tensor;
 }
 
 TensorId TransformerBuilder::vocabulary_table(const std::string& name, const std::string& stored_name, DType type) {
@@ -56,18 +61,38 @@ ops::Adapters::Group TransformerBuilder::adapters(const std::string& name, int64
   return group;
 }
 
+void TransformerBuilder::require_whole_blocks(const std::vector<Module>& modules) const {
+  const auto require = [](int64_t size, const std::string& what) {
+    if (size % fp8_block != 0)
+      refuse("run.precision = fp8 needs multiples of {}, but {} is {}. Use bf16 for this model", fp8_block, what, size);
+  };
+  if (request.sequence % fp8_block != 0)
+    refuse("run.precision = fp8 needs a data.sequence_length that is a multiple of {}", fp8_block);
+  require(sizes.width, "model.width");
+  require(sizes.ffn_width, "model.ffn_width");
+  require(sizes.heads * sizes.head_width, "model.heads times model.head_width");
+  int64_t out = 0;
+  for (const Module& module : modules) out += module.out;
+  require(out, modules.size() > 1 ? "the width of the queries, keys and values together (see model.kv_heads)"
+                                  : "the width of " + modules.front().stored);
+}
+
 TensorId TransformerBuilder::linear(const std::string& name, TensorId x, TensorId weight, ops::WeightOrder order,
                                     const ops::Segments& segments, const std::vector<Module>& modules) {
   std::vector<Module> adapted;
   std::ranges::copy_if(modules, std::back_inserter(adapted),
                        [&](const Module& module) { return is_adapted(request, module.stored); });
-  if (adapted.empty()) return ops::linear(graph, name, x, weight, order, segments);
+  const ops::FactorType factors = !request.fp8                       ? ops::FactorType::as_given
+                                  : request.fp8 == Fp8Scaling::block ? ops::FactorType::fp8_blocks
+                                                                     : ops::FactorType::fp8_tensors;
+  if (request.fp8) require_whole_blocks(modules);
+  if (adapted.empty()) return ops::linear(graph, name, x, weight, order, segments, factors);
   ops::Adapters all{.scale = request.lora.scale(), .dropout = request.lora.dropout, .seed = request.seed};
   // Each module draws a dropout mask of its own.
   const size_t together = request.lora.dropout > 0 ? 1 : adapted.size();
   for (size_t first = 0; first < adapted.size(); first += together)
     all.groups.push_back(adapters(name, graph.type(x).columns(), std::span(adapted).subspan(first, together)));
-  return ops::adapted_linear(graph, name, x, weight, order, segments, all);
+  return ops::adapted_linear(graph, name, x, weight, order, segments, all, factors);
 }
 
 TensorId TransformerBuilder::dropout(const std::string& name, TensorId x) {

@@ -40,6 +40,7 @@ class TransformerBuilder {
   const TensorId tokens, positions;  // The second is absent unless rows are packed.
 
  private:
+  void require_whole_blocks(const std::vector<Module>& modules) const;
   ops::Adapters::Group adapters(const std::string& name, int64_t in, std::span<const Module> modules);
   // Padded to whole tiles, which also keeps each row of logits aligned.
   TensorId vocabulary_table(const std::string& name, const std::string& stored_name, DType type);

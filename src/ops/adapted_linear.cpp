@@ -2,7 +2,7 @@
 
 #include "common.hpp"
 #include "dropout_mask.hpp"
-#include "matmuls.hpp"
+#include "projection.hpp"
 
 namespace tessera::ops {
 namespace {
@@ -11,21 +11,22 @@ namespace {
 // partial sum as y is, so it needs no reduction of its own.
 class AdaptedLinear : public RuledOp {
  public:
-  // The fields that are not sizes number the node's inputs.
+  // The fields that are not sizes number the node's inputs and outputs.
   struct Up {
     int weight = 0;
     int64_t first_unit = 0;  // Where its features start, in the units of the segments.
   };
   struct Group {
-    int down = 0, key = 0;
+    int down = 0, u = 0;
+    int key = 0, step = 0, sample_indices = 0;
     std::vector<Up> ups;
   };
-  enum Input { x, weight, step, sample_indices };
+  enum Input { x, weight };
 
-  AdaptedLinear(const std::string& rule, WeightOrder order, int64_t units, std::vector<Group> groups,
+  AdaptedLinear(const std::string& rule, Projection base, int64_t units, std::vector<Group> groups,
                 const Adapters& adapters)
       : RuledOp(rule),
-        order_(order),
+        base_(base),
         units_(units),
         groups_(std::move(groups)),
         scale_(static_cast<float>(adapters.scale)),
@@ -50,10 +51,9 @@ class AdaptedLinear : public RuledOp {
 
   void forward(Emitter& at) const override {
     const View y = at.output(0);
-    at.emit(base(at).forward(at.input(x).ref, at.input(weight).ref, y.ref));
-    for (size_t index = 0; index < groups_.size(); ++index) {
-      const Group& group = groups_[index];
-      const View u = at.output(static_cast<int>(index) + 1);
+    base_.forward(at);
+    for (const Group& group : groups_) {
+      const View u = at.output(group.u);
       at.emit(down(at, group).forward(dropped_input(at, group), at.input(group.down).ref, u.ref));
       scale(at, u.type, u.ref);
       for (size_t member = 0; member < group.ups.size(); ++member) {
@@ -71,10 +71,9 @@ class AdaptedLinear : public RuledOp {
   // The adapters' gradients are formed here too: they are cheap, and share a product with that of x.
   void input_gradient(Emitter& at) const override {
     const Ref dx = gradient_if_needed(at, x);
-    if (dx) at.emit(base(at).input_gradient(at.output_gradient(0).ref, at.input(weight).ref, dx));
-    for (size_t index = 0; index < groups_.size(); ++index) {
-      const Group& group = groups_[index];
-      const View u = at.output(static_cast<int>(index) + 1);
+    base_.input_gradient(at);
+    for (const Group& group : groups_) {
+      const View u = at.output(group.u);
       add_up_gradients(at, group, u.ref);
       const Ref da = gradient_if_needed(at, group.down);
       const Ref du = da || dx ? rank_gradient(at, group, u.type) : Ref{};
@@ -83,10 +82,7 @@ class AdaptedLinear : public RuledOp {
     }
   }
 
-  void weight_gradient(Emitter& at) const override {
-    if (!at.needs_gradient(weight)) return;
-    at.emit(base(at).weight_gradient(at.input(x).ref, at.output_gradient(0).ref, at.input_gradient(weight).ref));
-  }
+  void weight_gradient(Emitter& at) const override { base_.weight_gradient(at); }
 
   void add_up_gradients(Emitter& at, const Group& group, Ref u) const {
     for (size_t member = 0; member < group.ups.size(); ++member) {
@@ -140,7 +136,7 @@ class AdaptedLinear : public RuledOp {
   };
   Columns columns_of(const Emitter& at, const Group& group, size_t member) const {
     const View up = at.input(group.ups[member].weight);
-    const LinearMatmuls whole = base(at);
+    const LinearMatmuls whole = base_.matmuls(at);
     const int64_t features = up.type.rows(), rank = up.type.columns(), bytes = size_of(whole.type);
     return {.matmuls = {whole.tokens, rank, features, WeightOrder::out_in, whole.type},
             .weight = up.ref,
@@ -150,14 +146,13 @@ class AdaptedLinear : public RuledOp {
             .feature_pitch = features < whole.out ? whole.out : 0};
   }
 
-  LinearMatmuls base(const Emitter& at) const { return matmuls_of(at.input(x).type, at.input(weight).type, order_); }
   static LinearMatmuls down(const Emitter& at, const Group& group) {
     return matmuls_of(at.input(x).type, at.input(group.down).type, WeightOrder::out_in);
   }
 
   bool drops(const Emitter& at) const { return dropout_ > 0 && at.training(); }
   DropoutMask mask(const Emitter& at, const Group& group) const {
-    return {dropout_, at.input(group.key).ref, at.input(step).ref, at.input(sample_indices).ref};
+    return {dropout_, at.input(group.key).ref, at.input(group.step).ref, at.input(group.sample_indices).ref};
   }
   Ref dropped_input(Emitter& at, const Group& group) const {
     if (!drops(at)) return at.input(x).ref;
@@ -170,7 +165,7 @@ class AdaptedLinear : public RuledOp {
     if (scale_ != 1) at.emit(kernels::Scale{.count = of.elements(), .type = of.dtype, .factor = scale_, .data = data});
   }
 
-  WeightOrder order_;
+  Projection base_;
   int64_t units_;
   std::vector<Group> groups_;
   float scale_, dropout_;
@@ -179,40 +174,35 @@ class AdaptedLinear : public RuledOp {
 }  // namespace
 
 TensorId adapted_linear(Graph& graph, const std::string& name, TensorId x, TensorId weight, WeightOrder order,
-                        const Segments& segments, const Adapters& adapters) {
-  const TensorType input = graph.type(x);
-  const Factors factors(graph, x);
-  const std::string features = segmented('o', segments);
-  std::string operands = fmt::format("+x[{}] w[{}]", factors.with_last("i").text(),
-                                     order == WeightOrder::out_in ? features + ",i" : "i," + features);
-  std::string results = fmt::format("y[{}]", factors.with_last(features).text());
-  std::vector<TensorId> inputs = {x, weight};
-  std::vector<TensorType> outputs = {input.with_columns(matmuls_of(input, graph.type(weight), order).out)};
+                        const Segments& segments, const Adapters& adapters, FactorType factors) {
+  Projection::Draft node = Projection::draft(graph, name, x, weight, order, segments, factors);
   const auto add_input = [&](TensorId tensor, const char* role, const std::string& dimensions) {
-    operands += fmt::format(" {}{}[{}]", role, inputs.size(), dimensions);
-    inputs.push_back(tensor);
-    return static_cast<int>(inputs.size()) - 1;
+    node.operands += fmt::format(" {}{}[{}]", role, node.inputs.size(), dimensions);
+    node.inputs.push_back(tensor);
+    return static_cast<int>(node.inputs.size()) - 1;
   };
+  AdaptedLinear::Group common;
   if (adapters.dropout > 0) {
-    add_input(graph.step, "step", "_");
-    add_input(graph.feed(sample_index_feed), "positions", "b");
+    common.step = add_input(graph.step, "step", "_");
+    common.sample_indices = add_input(graph.feed(sample_index_feed), "positions", "b");
   }
   const auto units_before = [&](int64_t end) { return std::reduce(segments.begin(), segments.begin() + end); };
   std::vector<AdaptedLinear::Group> groups;
   for (const Adapters::Group& given : adapters.groups) {
-    AdaptedLinear::Group& group = groups.emplace_back();
-    group.down = add_input(given.down, "a", "_,i");
+    AdaptedLinear::Group& group = groups.emplace_back(common);
+    group.down = add_input(given.down, "a", "_," + node.in);
     if (adapters.dropout > 0) group.key = add_input(dropout_key(graph, given.dropout_name, adapters.seed), "key", "_");
     for (const auto& [up, own] : given.ups) {
-      const Segments rows(segments.begin() + own.begin, segments.begin() + own.end);
-      group.ups.push_back({add_input(up, "b", segmented('o', rows) + ",_"), units_before(own.begin)});
+      const Segments rows(node.segments.begin() + own.begin, node.segments.begin() + own.end);
+      group.ups.push_back({add_input(up, "b", segmented(node.out, rows) + ",_"), units_before(own.begin)});
     }
-    results += fmt::format(" u{}[{}]", groups.size(), factors.with_last("_").text());
-    outputs.push_back(input.with_columns(graph.type(given.down).rows()));
+    group.u = static_cast<int>(node.outputs.size());
+    node.results += fmt::format(" u{}[{},_]", groups.size(), node.tokens);
+    node.outputs.push_back(graph.type(x).with_columns(graph.type(given.down).rows()));
   }
-  const auto op = std::make_shared<AdaptedLinear>(operands + " -> " + results, order,
+  const auto op = std::make_shared<AdaptedLinear>(node.rule(), Projection(order, factors),
                                                   units_before(std::ssize(segments)), std::move(groups), adapters);
-  return graph.add_node(name, op, inputs, outputs);
+  return graph.add_node(name, op, node.inputs, node.outputs);
 }
 
 }  // namespace tessera::ops

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "muon.hpp"
 #include "tessera/core/error.hpp"
 
 namespace tessera {
@@ -9,7 +10,8 @@ namespace {
 
 bool decays(ParameterGroup group) {
   switch (group) {
-    case ParameterGroup::matrices: return true;
+    case ParameterGroup::matrices:
+    case ParameterGroup::hidden: return true;
     case ParameterGroup::vectors:
     case ParameterGroup::frozen:
     case ParameterGroup::base: break;
@@ -82,6 +84,7 @@ std::shared_ptr<const Optimizer> make_optimizer(const OptimizerSettings& setting
   switch (settings.kind) {
     case OptimizerKind::adamw: return std::make_shared<AdamW>(settings);
     case OptimizerKind::sgd: return std::make_shared<Sgd>(settings);
+    case OptimizerKind::muon: return make_muon(settings, std::make_shared<AdamW>(settings));
   }
   fail("the optimizer is of an unknown type");
 }

@@ -12,7 +12,7 @@ DeviceDefaults device_defaults(DeviceKind kind) {
   return {2048, 128 * MiB, 256 * MiB, 0};
 }
 
-int64_t library_allowance(const Plan& plan, bool all_to_all) {
+int64_t library_allowance(const PlanRequest& request, const Plan& plan, bool any_sharding) {
   const DeviceKind kind = plan.target.kind;
   const Mesh& mesh = plan.mesh;
   const auto among = [&](int members) { return communicator_bytes(kind, members, false); };
@@ -27,7 +27,8 @@ int64_t library_allowance(const Plan& plan, bool all_to_all) {
     bytes += std::min(mesh.pipeline - 1, 2) * communicator_bytes(kind, spans_nodes ? INT32_MAX : mesh.pipeline, true) +
              among(2) + (mesh.wide_axes() != 0 ? among(mesh.ranks()) : 0);
   }
-  if (all_to_all) bytes += (std::min(mesh.size(all_axes), plan.cluster.node_devices) - 1) * all_to_all_peer_bytes(kind);
+  const bool moves_matrices = request.training && request.settings.optimizer.kind == OptimizerKind::muon;
+  if (any_sharding || moves_matrices) bytes += (std::min(mesh.size(all_axes), plan.cluster.node_devices) - 1) * all_to_all_peer_bytes(kind);
   return device_defaults(kind).library_bytes + bytes;
 }
 
@@ -35,7 +36,7 @@ Plan base_plan(const PlanRequest& request) {
   const Resources& resources = request.resources;
   const Precision precision = request.settings.run.precision;
   const bool suits_bf16 = resources.target.kind == DeviceKind::cuda && request.model.suits_bf16;
-  const bool bf16 = precision == Precision::automatic ? suits_bf16 : precision == Precision::bf16;
+  const bool bf16 = precision == Precision::automatic ? suits_bf16 : precision != Precision::fp32;
   Plan plan{.target = resources.target, .compute = bf16 ? DType::bf16 : DType::f32};
   plan.cluster = resources.cluster.value_or(plan.cluster);
   plan.cluster.node_devices = static_cast<int>(std::ranges::count(resources.nodes, resources.nodes.front()));

@@ -14,8 +14,8 @@ struct DeviceDefaults {
   int64_t spare_bytes;        // Stays free even where a step may fill the whole budget, as libraries vary.
 };
 DeviceDefaults device_defaults(DeviceKind kind);
-// With every communicator that the plan's mesh may have. Strategies other than Megatron's may use all-to-alls.
-int64_t library_allowance(const Plan& plan, bool all_to_all);
+// With every communicator that the plan's mesh may have. Muon, and strategies other than Megatron's, use all-to-alls.
+int64_t library_allowance(const PlanRequest& request, const Plan& plan, bool any_sharding);
 
 // What all of a request's plans share: the target, the precision and the cluster.
 Plan base_plan(const PlanRequest& request);

@@ -65,7 +65,7 @@ std::optional<PlannedModel> given(const PlanRequest& request, std::vector<std::s
   try {
     PlannedModel model = read_plan(request, request.given_plan(), where_given(request));
     check_pins(request, model, where_given(request));
-    model.library_bytes = library_allowance(model.plan, model.sharding != "megatron");
+    model.library_bytes = library_allowance(request, model.plan, model.sharding != "megatron");
     require_room(request, model);
     model.checked_on.clear();
     model.alternatives.clear();  // They lost under other conditions.

@@ -5,6 +5,7 @@
 
 #include "cases/checks.hpp"
 #include "tessera/core/random.hpp"
+#include "tessera/kernels/fp8_scalar.hpp"
 
 namespace tessera::check {
 namespace {
@@ -32,6 +33,18 @@ Bytes random_reals(uint64_t key, DType type, int64_t bytes, double deviation) {
   return values;
 }
 
+// Its elements are about 1. One that is cut short has no scales.
+Bytes random_fp8(uint64_t key, const Fp8Matrix& matrix, int64_t bytes) {
+  std::vector<float> normals(std::min(matrix.rows * matrix.columns, bytes));
+  fill_normal(key, 32, 0, normals);
+  Bytes values(normals.size());
+  std::ranges::transform(normals, values.begin(), [](float value) { return std::byte{scalar::to_e4m3(value)}; });
+  if (bytes < matrix.bytes()) return values;
+  const Bytes scales = bytes_of(random_fp8_scales(key, (bytes - std::ssize(values)) / size_of(DType::f32)));
+  values.insert(values.end(), scales.begin(), scales.end());
+  return values;
+}
+
 Bytes random_operand(const KernelCase& test, const Operand& operand, int64_t byte_limit) {
   const uint64_t key = random_key(random_key(0, test.name()), operand.name);
   const int64_t bytes = std::min(operand.bytes, byte_limit);
@@ -41,6 +54,8 @@ Bytes random_operand(const KernelCase& test, const Operand& operand, int64_t byt
     case Content::part: return bytes_of<int32_t>({test.part});
     // The learning rate is so large that an error in the update shows in the weights.
     case Content::step_values: return bytes_of<StepValues>({{7, 0.5F, 1.9F, 1.8F, 0.125F}});
+    case Content::fp8: return random_fp8(key, operand.elements.matrix, bytes);
+    case Content::range: return bytes_of<Fp8Range>({{.scale = 0x1p-5F, .largest = 0.5F}});
     case Content::real:
     case Content::bytes:
     case Content::scalars: break;
@@ -49,6 +64,12 @@ Bytes random_operand(const KernelCase& test, const Operand& operand, int64_t byt
 }
 
 }  // namespace
+
+std::vector<float> random_fp8_scales(uint64_t key, int64_t count) {
+  std::vector<float> scales(count);
+  for (int64_t i = 0; i < count; ++i) scales[i] = 0x1p-7F * static_cast<float>(1 << random_words(key, i, 1).word[0] % 4);
+  return scales;
+}
 
 Kernel with_slots(Kernel kernel, bool in_place) {
   int32_t next = 0;

@@ -18,6 +18,11 @@ Kernel bound_to(Kernel kernel, std::vector<Bytes>& slots);
 // Signalling NaNs in f32 and bf16, another for each slot, so that even a stray copy or sum of them changes the bits.
 Bytes poison(int slot, int64_t bytes);
 
+// Neighbours mostly differ.
+std::vector<float> random_fp8_scales(uint64_t key, int64_t count);
+// Those that repeat in an 8-bit operand whose values are a repeated block.
+inline std::vector<float> repeated_fp8_scales(int slot) { return random_fp8_scales(slot, 251); }
+
 // A case's random operands, for a kernel's own rules to adjust. An absent operand is left alone.
 class Inputs {
  public:

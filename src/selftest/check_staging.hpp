@@ -35,6 +35,7 @@ class StagedKernel {
     Allocation allocation;
     std::byte* data;
     int64_t bytes;
+    Fp8Matrix matrix;
   };
 
   void fill(std::byte* to, int64_t bytes, const Bytes& block);

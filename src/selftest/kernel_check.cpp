@@ -116,6 +116,12 @@ class Trial {
       fail("byte {} of {} is wrong", std::ranges::mismatch(found, expected_[slot]).in1 - found.begin(), operand.name);
     }
     const DType type = operand.elements.type;
+    if (operand.elements.content == Content::fp8) {
+      std::vector<float> values = fp8_values(operand.elements.matrix, found.data());
+      std::vector<float> wanted = fp8_values(operand.elements.matrix, expected_[slot].data());
+      return compare(operand.name, {values.data(), DType::f32}, {wanted.data(), DType::f32}, std::ssize(values),
+                     tolerance_of(test_, type, 1));
+    }
     const int64_t count = operand.bytes / size_of(type);
     const HostArray before(inputs_[slot].data(), type), expected(expected_[slot].data(), type);
     // An output that does not grow with the rows is a sum over them, to which each block adds the same.
@@ -123,7 +129,7 @@ class Trial {
     for (int64_t i = 0; summed_blocks > 1 && i < count; ++i) {
       expected.set(i, before[i] + static_cast<double>(summed_blocks) * (expected[i] - before[i]));
     }
-    return compare(operand.name, {found.data(), type}, expected, count, tolerance_of(test_, type, summed_blocks));
+    return compare(operand.name, {found.data(), type}, expected, count, tolerance_of(test_, operand.elements.content == Content::range ? DType::e4m3 : type, summed_blocks));
   }
 
   const KernelCase& test_;

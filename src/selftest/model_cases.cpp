@@ -76,6 +76,21 @@ void add_other_kernels(Cases& cases, const Model& model, int64_t tokens, DType t
                    {optimizer_step(weights, Optimizer::adamw)}});
 }
 
+// Of the feed-forward half of a block, which has the widest operands.
+void add_fp8_kernels(Cases& cases, const Model& model, int64_t tokens, bool one_scale) {
+  using Source = Quantize::Source;
+  const Fp8Scales scales = one_scale ? Fp8Scales::tensor : Fp8Scales::strips;
+  const NormOptions options{.branch = true, .residual = true, .narrow = scales};
+  add_once(cases, {fp8_matmuls(tokens, model.width, 2 * model.hidden, one_scale),
+                   fp8_matmuls(tokens, model.hidden, model.width, one_scale),
+                   {norm(tokens, model.width, DType::bf16, options), norm_backward(tokens, model.width, DType::bf16, options),
+                    quantize({tokens, model.width, scales}, Source::rounded, true, true),
+                    quantize({tokens, model.width, scales}, Source::plain, true, true),
+                    quantize({tokens, model.hidden, scales}, Source::swiglu, true, true),
+                    quantize({tokens, 2 * model.hidden, scales}, Source::swiglu_gradient, true, true),
+                    quantize({model.width, model.hidden, one_scale ? scales : Fp8Scales::tiles}, Source::plain, false, true)}});
+}
+
 // What the last of four tensor-parallel ranks runs beside the kernels of an unsplit model.
 void add_shard_kernels(Cases& cases, const Model& model, int64_t tokens, int64_t head_rows, DType type) {
   constexpr int32_t parts = 4;
@@ -155,6 +170,7 @@ std::vector<KernelCase> full_cases() {
   }
   add_block_matmuls(cases, qwen, 1024, DType::bf16);
   add_head(cases, qwen, 64, DType::bf16);
+  for (const bool one_scale : {false, true}) add_fp8_kernels(cases, qwen, 256, one_scale);
   return cases;
 }
 
@@ -180,6 +196,7 @@ std::vector<KernelCase> timing_cases(int64_t tokens) {
   };
   add_model(gpt2, DType::bf16);
   add_model(qwen, DType::bf16);
+  for (const bool one_scale : {false, true}) add_fp8_kernels(cases, qwen, tokens, one_scale);
   add_shard_kernels(cases, qwen, tokens, tokens / 4, DType::bf16);
   add_model(gpt2, DType::f32);
   add_network_kernels(cases, 128, DType::f32);

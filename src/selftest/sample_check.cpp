@@ -5,6 +5,7 @@
 #include "check_staging.hpp"
 #include "single_outputs.hpp"
 #include "tessera/core/random.hpp"
+#include "tessera/kernels/fp8_scalar.hpp"
 
 namespace tessera {
 namespace {
@@ -60,6 +61,10 @@ CheckResult check_samples(Device& device, const KernelCase& test, int64_t terms)
         blocks[slot].resize(count * size_of(operand.elements.type));
         const HostArray values(blocks[slot].data(), operand.elements.type);
         for (int64_t index = 0; index < count; ++index) reals[slot].block.push_back(static_cast<float>(values[index]));
+      }
+      if (operand.elements.content == Content::fp8) {
+        blocks[slot].resize(periods.at(slot));
+        for (const std::byte code : blocks[slot]) reals[slot].block.push_back(scalar::from_e4m3(static_cast<uint8_t>(code)));
       }
       return Ref{.slot = slot, .address = blocks[slot].data()};
     });

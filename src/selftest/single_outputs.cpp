@@ -34,6 +34,22 @@ OutputList outputs_of(const Matmul& k, const Reals& reals) {
   return {{k.c, k.k, tolerance_of_sum(k.out_type, k.k, k.in_type), at}};
 }
 
+OutputList outputs_of(const Fp8Matmul& k, const Reals& reals) {
+  const auto at = [k, &reals, a_scales = Repeated{repeated_fp8_scales(k.a.slot)},
+                   b_scales = Repeated{repeated_fp8_scales(k.b.slot)}](int64_t index) {
+    const int64_t row = index / k.n, column = index % k.n;
+    TermSum sum;
+    if (k.accumulate) sum.add(reals[k.c.slot][index]);
+    if (k.bias) sum.add(reals[k.bias.slot][column]);
+    for (int64_t p = 0; p < k.k; ++p) {
+      sum.add(reals[k.a.slot][row * k.k + p] * a_scales[k.matrix_a().scale_index(row, p)] *
+              reals[k.b.slot][column * k.k + p] * b_scales[k.matrix_b().scale_index(column, p)]);
+    }
+    return sum;
+  };
+  return {{k.c, k.k, tolerance_of_sum(k.out_type(), k.k, DType::e4m3), at}};
+}
+
 using Place = std::array<int64_t, 3>;
 
 Place place_of(int64_t index, const WindowShape& shape, int64_t (*extent)(const WindowAxis&)) {

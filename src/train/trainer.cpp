@@ -291,6 +291,7 @@ class Trainer {
     steps_done_ = header_.step = row.step;
     header_.data.position = data_.offset() + row.step * settings_.train.batch_size;
     header_.tokens_seen = row.tokens_seen;
+    header_.fp8_maxima = engine.fp8_maxima();
     unsaved_ = true;
     control_->stepped(row.step_seconds);
     if (row.scored_targets > 0) follow_loss(header_.trend, row.step, row.loss, saved_step_);

@@ -95,6 +95,7 @@ struct CheckpointHeader {
   std::optional<Plateau> plateau;
   References references;
   Origin origin;
+  std::map<std::string, float> fp8_maxima;  // From which per-tensor fp8 takes its next scales.
 };
 
 // Which checkpoints outlive a save, beside the header's best and milestones.

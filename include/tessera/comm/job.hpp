@@ -39,6 +39,7 @@ class Job {
 
   void barrier() const;
   void sum(std::span<int64_t> values) const;
+  void maximum(std::span<float> values) const;
   int64_t minimum(int64_t value) const;
   void broadcast(std::string& text, int root = 0) const;
   std::vector<std::string> gather_all(const std::string& text) const;

@@ -8,13 +8,14 @@
 
 namespace tessera {
 
-enum class DType : uint8_t { f32, bf16, f64, i32 };
+enum class DType : uint8_t { f32, bf16, f64, i32, e4m3 };
 
 // Ends each switch over the types. None has a default, so that the compiler lists them all when a type is added.
 [[noreturn]] void unsupported(DType type);
 
 constexpr int64_t size_of(DType type) {
   switch (type) {
+    case DType::e4m3: return 1;
     case DType::bf16: return 2;
     case DType::f32:
     case DType::i32: return 4;
@@ -56,7 +57,8 @@ inline bool is_bf16(DType type) {
     case DType::bf16: return true;
     case DType::f32: return false;
     case DType::f64:
-    case DType::i32: break;
+    case DType::i32:
+    case DType::e4m3: break;
   }
   unsupported(type);
 }

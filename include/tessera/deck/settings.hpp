@@ -15,7 +15,8 @@
 namespace tessera {
 
 enum class DeviceChoice : uint8_t { automatic, cpu, cuda };
-enum class Precision : uint8_t { automatic, fp32, bf16 };
+enum class Precision : uint8_t { automatic, fp32, bf16, fp8 };
+enum class Fp8Scaling : uint8_t { block, tensor };
 
 struct RunSettings {
   std::filesystem::path directory;
@@ -26,6 +27,7 @@ struct RunSettings {
   bool share_gpu = false;
   std::optional<bool> check;
   Precision precision{};
+  std::optional<Fp8Scaling> fp8;  // Present with Precision::fp8.
   std::optional<int> threads;
   std::optional<double> time_limit;  // Seconds.
   double stall_timeout = 0;          // Seconds; 0 is off.
@@ -136,7 +138,7 @@ struct TrainSettings {
   double dpo_beta = 0, z_loss = 0;
 };
 
-enum class OptimizerKind : uint8_t { adamw, sgd };
+enum class OptimizerKind : uint8_t { adamw, sgd, muon };
 enum class RateSchedule : uint8_t { cosine, linear, constant };
 
 struct OptimizerSettings {

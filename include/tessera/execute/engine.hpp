@@ -8,6 +8,7 @@
 #include "tessera/data/batches.hpp"
 #include "tessera/execute/model_state.hpp"
 #include "tessera/execute/ports.hpp"
+#include "tessera/execute/tensor_scales.hpp"
 #include "tessera/models/model.hpp"
 #include "tessera/planner/planner.hpp"
 #include "tessera/setup/run_setup.hpp"
@@ -80,6 +81,8 @@ class Engine {
   // Otherwise the optimizer's moments start at zero.
   bool restored_moments() const { return restored_ == Restore::everything; }
 
+  TensorScales::Maxima fp8_maxima() const { return scales_.maxima(); }
+
   BatchLayout batch_layout() const;
   // Of one sample of a network.
   Shape output_shape(const char* result = outputs_result) const;
@@ -91,6 +94,7 @@ class Engine {
  private:
   const Program& own(const std::string& entry_point) const;
   void run(const std::string& entry_point, const IssueListener& listener = {});
+  void run_step(TimeAccount& account);
   Outputs outputs_of(const char* result, Range samples, int microbatch) const;
 
   const Settings& settings_;
@@ -102,6 +106,7 @@ class Engine {
   const PlannedModel& model_ = planned_.model;
   ModelState state_;
   Ports ports_;
+  TensorScales scales_;
   std::unique_ptr<StepSampler> sampler_;  // For training.
   Restore restored_ = Restore::weights;
   uint64_t runs_ = 0, steps_ = 0;

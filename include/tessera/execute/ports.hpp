@@ -23,6 +23,9 @@ class Ports {
   // Fails on a feed that the batch lacks, or holds in another size or type.
   void stage(const Batch& batch, const StepValues& values) const;
 
+  // The host's copy, which a training program reads at its start and replaces at its end.
+  std::span<Fp8Range> ranges(TensorId tensor) const;
+
   // Of the last program, over all ranks.
   Sums sums() const;
   double gradient_squares() const;

@@ -38,6 +38,11 @@ struct StateTensor {
   std::optional<Piece> stored;
 };
 
+// Fp8Range structs. The host sets them before each step, and reads them after it.
+struct RangeTensor {
+  TensorId tensor = no_tensor;
+};
+
 template <class Element>
 std::vector<std::byte> constant_bytes(std::span<const Element> elements) {
   return {std::as_bytes(elements).begin(), std::as_bytes(elements).end()};
@@ -101,6 +106,7 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<Parameter> parameters;
   std::vector<StateTensor> states;
+  std::vector<RangeTensor> ranges;
   std::vector<Constant> constants;
   std::vector<Feed> feeds;
   std::vector<Result> results;
@@ -120,6 +126,7 @@ struct Graph {
   TensorId add_parameter(const std::string& name, const TensorType& type, std::vector<Piece> pieces,
                          std::optional<ParameterGroup> frozen = {});
   TensorId add_state(const std::string& name, const TensorType& type, std::optional<Piece> stored = {});
+  TensorId add_ranges(const std::string& name, int64_t count);
   TensorId add_constant(const std::string& name, const TensorType& type,
                         std::function<std::vector<std::byte>()> compute);
   // Checks the shapes against the op's rule, and returns the first output. Outputs have the first input's leading

@@ -44,6 +44,7 @@ enum class Role : uint8_t {
 enum class ParameterGroup : uint8_t {
   matrices,  // Two or more dimensions.
   vectors,
+  hidden,  // The blocks' matrices, if the optimizer treats them apart from the others.
   frozen,  // No gradient, no optimizer state and no update. Checkpoints get its exact values from a master copy.
   base,    // Frozen under adapters. It has no master copy, and is saved once a run.
 };

@@ -11,9 +11,11 @@
 #include "tessera/kernels/convolution.hpp"
 #include "tessera/kernels/elementwise.hpp"
 #include "tessera/kernels/embedding.hpp"
+#include "tessera/kernels/fp8.hpp"
 #include "tessera/kernels/grouped_norms.hpp"
 #include "tessera/kernels/loss.hpp"
 #include "tessera/kernels/matmul.hpp"
+#include "tessera/kernels/muon.hpp"
 #include "tessera/kernels/norm.hpp"
 #include "tessera/kernels/optimizer.hpp"
 #include "tessera/kernels/pooling.hpp"
@@ -35,9 +37,11 @@ using Any = OneOf<
     Convolution, ConvolutionInputGradient, ConvolutionWeightGradient,
     Zero, Convert, Add, Scale, AddChannels, Dropout,
     Embed, EmbedBackward,
+    Quantize, Fp8Matmul,
     GroupNorm, GroupNormBackward, HeadNorm, HeadNormBackward,
     LogSumExp, CrossEntropy, ScoredFirst, PreferenceLoss, MeanSquaredError,
     Matmul,
+    MuonDirection, NewtonSchulzFactor, MuonStep,
     Norm, NormBackward,
     OptimizerStep,
     Pooling, PoolingBackward, Upsample,

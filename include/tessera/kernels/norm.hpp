@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tessera/kernels/description.hpp"
+#include "tessera/kernels/fp8.hpp"
 
 // The residual stream, gains, biases and statistics are f32. `type` is that of the branches on either side.
 namespace tessera::kernels {
@@ -19,6 +19,7 @@ struct Norm {
   Ref bias;  // Optional.
   Ref y;
   Ref statistics;  // [rows,2]: mean, rstd
+  Fp8Rows narrow;  // Optional, in bf16. Then so is y.
 
   static void operands(auto& k, auto&& visit) {
     visit("x", k.x, Access::read, floats(k.rows * k.width));
@@ -28,12 +29,13 @@ struct Norm {
     visit("bias", k.bias, Access::read, floats(k.width));
     visit("y", k.y, Access::write, reals(k.type, k.rows * k.width));
     visit("statistics", k.statistics, Access::write, floats(k.rows * 2));
+    Fp8Rows::operands(k.narrow, k.rows, k.width, visit);
   }
   std::pair<Ref, Ref> in_place() const { return {x, sum}; }
   KernelWork work() const { return vector_work(30, rows * width); }
   std::string details() const {
     return format_text("{}x{} {} {}", {rows, width, type, centred ? "layer" : "rms"}) + text_if(branch, " branch") +
-           text_if(bias, " bias");
+           text_if(bias, " bias") + narrow.details() + text_if(!y, " only");
   }
   bool operator==(const Norm&) const = default;
 };
@@ -53,6 +55,7 @@ struct NormBackward {
   Ref dgain, dbias;
   Ref dx_sums;  // Added to: the column sums of dx, which are the gradient of a bias on the branch.
   Workspace workspace;
+  Fp8Rows narrow;  // Of dx, in bf16.
 
   static void operands(auto& k, auto&& visit) {
     visit("x", k.x, Access::read, floats(k.rows * k.width));
@@ -65,6 +68,7 @@ struct NormBackward {
     visit("dgain", k.dgain, Access::update, floats(k.width));
     visit("dbias", k.dbias, Access::update, floats(k.width));
     visit("dx_sums", k.dx_sums, Access::update, floats(k.width));
+    Fp8Rows::operands(k.narrow, k.rows, k.width, visit);
   }
   // How many of dgain, dbias and dx_sums it forms.
   TESSERA_SHARED int64_t column_sums() const { return (dgain ? 1 : 0) + (dbias ? 1 : 0) + (dx_sums ? 1 : 0); }
@@ -73,7 +77,7 @@ struct NormBackward {
   std::string details() const {
     return format_text("{}x{} {} {}", {rows, width, type, centred ? "layer" : "rms"}) + text_if(!dx, " no input") +
            text_if(!dgain, " no gain") + text_if(dresidual, " residual") + text_if(dbranch, " branch") +
-           text_if(dbias, " bias") + text_if(dx_sums, " sums");
+           text_if(dbias, " bias") + text_if(dx_sums, " sums") + narrow.details();
   }
   bool operator==(const NormBackward&) const = default;
 };

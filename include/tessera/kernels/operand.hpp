@@ -4,6 +4,7 @@
 
 #include "tessera/core/dtype.hpp"
 #include "tessera/core/portable.hpp"
+#include "tessera/kernels/fp8_matrix.hpp"
 #include "tessera/kernels/step_values.hpp"
 
 namespace tessera {
@@ -49,6 +50,8 @@ enum class Content : uint8_t {
   bytes,        // Moved or cleared, whatever their type. They are aligned to 2.
   step_values,  // StepValues
   scalars,      // Any other struct, or a key. It is aligned to 8.
+  fp8,          // An Fp8Matrix.
+  range,        // An Fp8Range.
 };
 
 // What an operand holds.
@@ -57,6 +60,7 @@ struct Elements {
   DType type = DType::bf16;  // Where the content has none, one of its alignment.
   int64_t count = 0;         // For bytes, in bytes.
   int64_t limit = 0;         // Indices are below it.
+  Fp8Matrix matrix;
 
   int64_t bytes() const { return content == Content::bytes ? count : count * size_of(type); }
 };
@@ -69,6 +73,8 @@ constexpr Elements indices(int64_t count, int64_t limit = INT32_MAX) {
   return {Content::index, DType::i32, count, limit};
 }
 constexpr Elements raw_bytes(int64_t count) { return {.content = Content::bytes, .count = count}; }
+inline Elements fp8_elements(const Fp8Matrix& matrix) { return {Content::fp8, DType::e4m3, matrix.bytes(), 0, matrix}; }
+inline constexpr Elements fp8_range{Content::range, DType::f32, sizeof(Fp8Range) / sizeof(float)};
 template <class T>
 inline constexpr Elements scalars{Content::scalars, DType::f64, sizeof(T) / sizeof(double)};
 inline constexpr Elements step_values{Content::step_values, DType::f64, scalars<StepValues>.count};

@@ -9,6 +9,7 @@
 #include "tessera/core/random.hpp"
 #include "tessera/kernels/activation.hpp"
 #include "tessera/kernels/elementwise.hpp"
+#include "tessera/kernels/muon.hpp"
 #include "tessera/kernels/optimizer.hpp"
 #include "tessera/kernels/step_values.hpp"
 
@@ -150,6 +151,37 @@ TESSERA_SHARED int64_t classes_held(const Logits& k) {
   return left < k.columns ? left : k.columns;
 }
 
+TESSERA_SHARED bool is_finite(double value) { return (same_bits<uint64_t>(value) >> 52 & 0x7ffU) != 0x7ffU; }
+TESSERA_SHARED bool is_finite(const StepTotals& totals) {
+  return is_finite(totals.loss) && is_finite(totals.gradient_squares);
+}
+TESSERA_SHARED float clip_factor(float limit, double squares) {
+  const double factor = limit / (sqrt(squares) + 1e-6);
+  return limit > 0 && factor < 1 ? static_cast<float>(factor) : 1.0F;
+}
+
+// Returns Nesterov's direction.
+TESSERA_SHARED float muon_direction(float beta, float gradient, float& momentum) {
+  momentum += (1 - beta) * (gradient - momentum);
+  return gradient + beta * (momentum - gradient);
+}
+
+struct NewtonSchulzRule {
+  float identity, gram, square;  // The factors on each.
+
+  TESSERA_SHARED NewtonSchulzRule(const kernels::NewtonSchulzFactor& k, float trace) {
+    using K = kernels::NewtonSchulzFactor;
+    const float least = K::least_norm * K::least_norm, squares = !k.normalises ? 1 : trace > least ? trace : least;
+    const float scale = k.scale / sqrtf(squares);
+    identity = K::a * scale;
+    gram = K::b * scale / squares;
+    square = K::c * scale / squares / squares;
+  }
+  TESSERA_SHARED float at(bool diagonal, float of_gram, float of_square) const {
+    return gram * of_gram + square * of_square + (diagonal ? identity : 0.0F);
+  }
+};
+
 // What all elements of one update have in common. Nothing may be updated unless `finite`.
 struct OptimizerRule {
   bool finite;
@@ -159,7 +191,7 @@ struct OptimizerRule {
   float shrink, step_size, second_correction;
 
   TESSERA_SHARED OptimizerRule(const kernels::OptimizerStep& k, const StepValues& step, const StepTotals& totals)
-      : finite(is_finite(totals.loss) && is_finite(totals.gradient_squares)),
+      : finite(is_finite(totals)),
         clip(clip_factor(k.clip_norm, totals.gradient_squares)),
         learning_rate(step.learning_rate),
         weight_decay(k.weight_decay),
@@ -190,11 +222,6 @@ struct OptimizerRule {
  private:
   TESSERA_SHARED float sgd_direction(float weight, float gradient) const {
     return clip * gradient + weight_decay * weight;
-  }
-  TESSERA_SHARED static bool is_finite(double value) { return (same_bits<uint64_t>(value) >> 52 & 0x7ffU) != 0x7ffU; }
-  TESSERA_SHARED static float clip_factor(float limit, double squares) {
-    const double factor = limit / (sqrt(squares) + 1e-6);
-    return limit > 0 && factor < 1 ? static_cast<float>(factor) : 1.0F;
   }
 };
 

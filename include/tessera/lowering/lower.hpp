@@ -37,6 +37,7 @@ struct PortLayout {
 
   std::vector<Buffer> buffers;
   std::map<TensorId, Port> places;
+  Range ranges;          // The part of `feeds` that holds the graph's ranges. A training step copies it back.
   int microbatches = 0;  // How many microbatches' rows the buffers hold.
 };
 

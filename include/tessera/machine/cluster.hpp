@@ -23,6 +23,7 @@ struct Processor {
   DeviceKind kind = DeviceKind::cuda;
 
   // Refinements, each of which is left out where it is 0. docs/internals/simulator.md gives the laws.
+  double fp8_rate = 0;           // With one scale for each factor. Without it, 8-bit factors are widened to bf16.
   double operand_bandwidth = 0;  // A matmul takes its operands' bytes at this rate, on top of its arithmetic.
   double vector_rate = 0;        // Operations a second outside matmuls.
   double cache_bytes = 0, cache_bandwidth = 0;

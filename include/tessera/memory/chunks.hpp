@@ -28,6 +28,7 @@ struct ParameterShard {
   ChunkKind kind;
   int64_t elements = 0;
   int section = 0;
+  std::vector<Shape> pieces;  // Whole, for a group whose update works on those.
 };
 
 // Parameters that are stored, reduced, updated and gathered together. Each rank's shard is an equal, aligned part.

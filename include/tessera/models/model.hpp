@@ -23,6 +23,8 @@ struct ModelRequest {
   LoraSettings lora;
   Objective objective{};
   double dpo_beta = 0, z_loss = 0;
+  std::optional<Fp8Scaling> fp8;  // For the blocks' products.
+  bool hidden_group = false;      // The blocks' matrices are in ParameterGroup::hidden.
   bool any_targets = false;  // A network's targets have whatever shape suits its output.
 };
 

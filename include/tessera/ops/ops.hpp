@@ -28,8 +28,11 @@ TensorId add_positions(Graph& graph, const std::string& name, TensorId x, Tensor
 enum class WeightOrder : uint8_t { out_in, in_out };
 // The relative sizes of the tensors that lie side by side in a result's features. Sharding splits each on its own.
 using Segments = std::vector<int64_t>;
+// The factors of a layer's three products. The 8-bit ones are rounded from bf16 [samples, sequence, features], whose
+// sequence and features are multiples of 128 and are split only at those.
+enum class FactorType : uint8_t { as_given, fp8_blocks, fp8_tensors };
 TensorId linear(Graph& graph, const std::string& name, TensorId x, TensorId weight, WeightOrder order,
-                const Segments& segments = {1});
+                const Segments& segments = {1}, FactorType factors = FactorType::as_given);
 
 // LoRA: adds scale * dropout(x) A^T B^T to some of the features of `linear`.
 struct Adapters {
@@ -50,7 +53,7 @@ struct Adapters {
 };
 // One op, so that it is sharded as the plain layer is, and shares its collectives.
 TensorId adapted_linear(Graph& graph, const std::string& name, TensorId x, TensorId weight, WeightOrder order,
-                        const Segments& segments, const Adapters& adapters);
+                        const Segments& segments, const Adapters& adapters, FactorType factors = FactorType::as_given);
 
 TensorId bias(Graph& graph, const std::string& name, TensorId x, TensorId bias, const Segments& segments = {1});
 // The result has the type of `x`.

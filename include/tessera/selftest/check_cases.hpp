@@ -32,6 +32,10 @@ kernels::Matmul forward_matmul(int64_t tokens, int64_t inputs, int64_t outputs, 
 kernels::Matmul input_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type);
 kernels::Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type);
 
+// The same three in 8 bits, with one scale for each factor or with block scales.
+Kernels fp8_matmuls(int64_t tokens, int64_t inputs, int64_t outputs, bool one_scale, Ref bias = omitted);
+kernels::Quantize quantize(const Fp8Matrix& matrix, kernels::Quantize::Source source, bool by_rows, bool by_columns);
+
 // Conversions and additions.
 Kernels elementwise_kernels(int64_t rows, int64_t columns, DType type);
 kernels::Dropout dropout(int64_t samples, int64_t rows, int64_t columns, float rate, DType type);
@@ -62,6 +66,7 @@ inline kernels::WindowShape square(int64_t samples, int64_t channels, int64_t ou
 
 struct NormOptions {
   bool centred = false, bias = false, branch = false, residual = false, sums = false;
+  std::optional<Fp8Scales> narrow;
 };
 kernels::Norm norm(int64_t rows, int64_t width, DType type, NormOptions options);
 kernels::NormBackward norm_backward(int64_t rows, int64_t width, DType type, NormOptions options);

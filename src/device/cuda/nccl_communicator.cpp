@@ -45,6 +45,7 @@ ncclDataType_t nccl_type(DType type) {
     case DType::bf16: return ncclBfloat16;
     case DType::f64: return ncclFloat64;
     case DType::i32: return ncclInt32;
+    case DType::e4m3: break;
   }
   fail("NCCL has no type for {}", static_cast<int>(type));
 }

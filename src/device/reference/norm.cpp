@@ -29,6 +29,7 @@ void add_parameter_gradients(const kernels::NormBackward& k) {
 
 void run(const kernels::Norm& k) {
   const HostArray x(k.x, DType::f32), branch(k.branch, k.type), sum(k.sum, DType::f32), y(k.y, k.type);
+  std::vector<BFloat16> narrow(k.narrow.by_rows ? k.rows * k.width : 0);
   const HostArray gain(k.gain, DType::f32), bias(k.bias, DType::f32), statistics(k.statistics, DType::f32);
   const auto width = static_cast<double>(k.width);
 #pragma omp parallel for
@@ -42,11 +43,14 @@ void run(const kernels::Norm& k) {
     const double rstd = 1 / std::sqrt(variance + k.epsilon);
     for (int64_t c = 0; c < k.width; ++c) {
       if (k.sum) sum.set(start + c, row[c]);
-      y.set(start + c, (row[c] - mean) * rstd * gain[c] + (k.bias ? bias[c] : 0));
+      const double result = (row[c] - mean) * rstd * gain[c] + (k.bias ? bias[c] : 0);
+      if (k.y) y.set(start + c, result);
+      if (k.narrow.by_rows) narrow[start + c] = BFloat16(static_cast<float>(result));
     }
     statistics.set(2 * r, mean);
     statistics.set(2 * r + 1, rstd);
   }
+  write_narrow(k.narrow, k.rows, k.width, narrow);
 }
 
 void run(const kernels::NormBackward& k) {
@@ -70,6 +74,8 @@ void run(const kernels::NormBackward& k) {
       if (k.dbranch) dbranch.set(start + c, gradient);
     }
   }
+  std::vector<BFloat16> narrow(k.dx.as<float>(), k.dx.as<float>() + (k.narrow.by_rows ? k.rows * k.width : 0));
+  write_narrow(k.narrow, k.rows, k.width, narrow);
   if (k.dx_sums)
     run_reference(kernels::ChannelSum{.shape = {k.rows, k.width, 1, DType::f32}, .in = k.dx, .sums = k.dx_sums});
 }

@@ -29,10 +29,18 @@ double after_sgd(const kernels::OptimizerStep& k, int64_t i, double weight, doub
 
 }  // namespace
 
+bool allows_update(const StepTotals& totals) {
+  return std::isfinite(totals.loss) && std::isfinite(totals.gradient_squares);
+}
+
+double clipping(double limit, const StepTotals& totals) {
+  return limit > 0 ? std::min(1.0, limit / (std::sqrt(totals.gradient_squares) + 1e-6)) : 1;
+}
+
 void run(const kernels::OptimizerStep& k) {
   const StepTotals& totals = *k.totals.as<StepTotals>();
-  const bool finite = std::isfinite(totals.loss) && std::isfinite(totals.gradient_squares);
-  const double clip = k.clip_norm > 0 ? std::min(1.0, k.clip_norm / (std::sqrt(totals.gradient_squares) + 1e-6)) : 1;
+  const bool finite = allows_update(totals);
+  const double clip = clipping(k.clip_norm, totals);
   const HostArray gradient(k.gradient, DType::f32), weights(k.weights, DType::f32), rounded(k.rounded, DType::bf16);
 #pragma omp parallel for
   for (int64_t i = 0; i < k.count; ++i) {

@@ -6,6 +6,7 @@
 
 #include "tessera/core/progress.hpp"
 #include "tessera/core/random.hpp"
+#include "tessera/execute/tensor_scales.hpp"
 #include "tessera/optim/learning_rate.hpp"
 
 namespace tessera::checking {
@@ -34,6 +35,7 @@ MiniatureRun::MiniatureRun(const Miniature& miniature, bool is_reference, Device
       plan_(is_reference ? miniature.reference_plan : miniature.plan),
       model_(is_reference ? miniature.reference : miniature.compiled),
       executor_(executor),
+      job_(job),
       rank_(job.rank()),
       state_(model_, plan_.mesh, rank_, device, executor),
       ports_(model_, plan_.mesh, rank_, executor) {
@@ -105,16 +107,21 @@ Trial MiniatureRun::train(uint64_t seed, double noise) {
   const int64_t samples = plan_.microbatch_size * plan_.microbatches * plan_.mesh.data();
   const OptimizerSettings& optimizer = miniature_.optimizer;
   Trial trial;
+  TensorScales scales(model_.graph, ports_, job_);
   const auto run = [&](const char* entry_point, const StepValues& values) {
     ports_.stage(batch, values);
-    executor_.run(own(entry_point));
+    const auto program = [&] { executor_.run(own(entry_point)); };
+    entry_point == std::string_view(entry::train) ? scales.run(program) : program();
     trial.losses.push_back(ports_.sums().at(loss_result) / static_cast<double>(samples));
   };
   run(entry::train, step_values(optimizer, 1, 0, optimizer.learning_rate, samples));
   trial.gradient_norm = std::sqrt(ports_.gradient_squares());
   const auto unclipped = static_cast<float>(std::max(trial.gradient_norm / optimizer.clip_norm, 1.0));
   for (size_t tensor = 0; tensor < state_.tensors().size(); ++tensor) {
-    for (float& value : trial.gradients.emplace_back(read(tensor, state_.slots().at(1)))) value *= unclipped;
+    // Each optimizer's first slot is now a multiple of the gradient.
+    const std::vector<std::string> slots = state_.slots();
+    const auto first = std::find_if(slots.begin() + 1, slots.end() - 1, [&](const auto& slot) { return state_.has(tensor, slot); });
+    for (float& value : trial.gradients.emplace_back(read(tensor, *first))) value *= unclipped;
   }
   // These show that the update has reached the weights that kernels read.
   run(entry::train, step_values(optimizer, 2, 0, optimizer.learning_rate, samples));

@@ -40,6 +40,7 @@ class MiniatureRun {
   const Plan& plan_;
   const CompiledModel& model_;
   Executor& executor_;
+  const Job& job_;
   int rank_;
   ModelState state_;
   Ports ports_;

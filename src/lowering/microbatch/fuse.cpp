@@ -15,7 +15,7 @@ class Fuser {
 
   bool absorb(Item& kept, const Item& next) const {
     return kept.kernel() != nullptr && next.kernel() != nullptr && kept.pass == next.pass &&
-           (bias(kept, next) || residual_and_norm(kept, next) || residual_gradient(kept, next) ||
+           (bias<kernels::Matmul>(kept, next) || bias<kernels::Fp8Matmul>(kept, next) || residual_and_norm(kept, next) || residual_gradient(kept, next) ||
             branch_gradient(kept, next) || bias_gradient(kept, next) || convolution_epilogue(kept, next) ||
             channel_bias_gradient(kept, next) || rectified_pooling(kept, next));
   }
@@ -26,8 +26,9 @@ class Fuser {
     return written == read && uses_[written.slot].count == 2;
   }
 
+  template <class Product>
   bool bias(Item& kept, const Item& next) const {
-    auto* matmul = std::get_if<kernels::Matmul>(kept.kernel());
+    auto* matmul = std::get_if<Product>(kept.kernel());
     const auto* add = std::get_if<kernels::AddChannels>(next.kernel());
     if (matmul == nullptr || add == nullptr || matmul->bias || matmul->accumulate) return false;
     if (!only_passed_on(matmul->c, add->in) || add->shape.inner != 1 || add->shape.length != matmul->n) return false;

@@ -33,7 +33,7 @@ void rewrite_operands(Item& item, const std::function<Ref(const Operand&)>& repl
 
 bool is_repeatable(const Item& item, const KernelList& list) {
   return std::ranges::all_of(operands_of(item), [&](const Operand& operand) {
-    return operand.access == Access::read || list.values[operand.ref.slot].role == Role::activation;
+    return !is_produced(operand) || list.values[operand.ref.slot].role == Role::activation;
   });
 }
 

@@ -48,6 +48,10 @@ struct KernelList {
   }
 };
 
+// Whether the item gives the operand its value. Recording a maximum does not count, since doing that again does no harm.
+inline bool is_produced(const Operand& operand) {
+  return operand.access != Access::read && operand.elements.content != Content::range;
+}
 // Not if it adds to the loss, to a gradient or to other state.
 bool is_repeatable(const Item& item, const KernelList& list);
 
@@ -84,6 +88,8 @@ void recompute_sections(KernelList& list, const ShardedGraph& sharded);
 // selective sections can do without.
 void remake_values(KernelList& list, const ShardedGraph& sharded);
 void fuse_kernels(KernelList& list, const std::vector<int>& stage_of);
+// Makes both 8-bit copies of a value in one pass, and in the kernel that computes the value where that can.
+void fuse_quantizers(KernelList& list, const std::vector<int>& stage_of);
 // Ends each stage's pass with transfers of the values that other stages read.
 void cut_stages(KernelList& list, const std::vector<int>& stage_of);
 // Lets an item overwrite an input that nothing needs afterwards.

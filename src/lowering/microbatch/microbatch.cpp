@@ -9,6 +9,7 @@ OutlinedCode outline_of(const ShardedGraph& sharded, Backward backward) {
     remake_values(list, sharded);
   }
   fuse_kernels(list, sharded.stage_of);
+  fuse_quantizers(list, sharded.stage_of);
   cut_stages(list, sharded.stage_of);
   work_in_place(list);
   grant_workspaces(list, sharded.plan.target);

@@ -44,13 +44,13 @@ std::vector<Item> repeat(SectionRun& run, KernelList& list) {
   for (const Item& item : std::views::reverse(run.forward)) {
     const std::vector<Operand> operands = operands_of(item);
     const auto writes_needed = [&](const Operand& operand) {
-      return operand.access != Access::read && run.needed.contains(operand.ref.slot);
+      return is_produced(operand) && run.needed.contains(operand.ref.slot);
     };
     if (std::ranges::none_of(operands, writes_needed)) continue;
     for (const Operand& operand : operands) {
       const int value = operand.ref.slot;
       run.needed.insert(value);
-      if (operand.access != Access::read && !run.again.contains(value)) {
+      if (is_produced(operand) && !run.again.contains(value)) {
         run.again[value] = list.add_value(list.values[value]).slot;
       }
     }

@@ -46,7 +46,7 @@ class Remaker {
         Facts& value = facts_[operand.ref.slot];
         if (item.pass != Pass::forward) {
           value.needed = std::min(value.needed, index);
-        } else if (operand.access != Access::read) {
+        } else if (is_produced(operand)) {
           ++value.writes;
           value.stage = sharded_.stage_of[item.section];
         }
@@ -60,7 +60,7 @@ class Remaker {
     int result = -1;
     for (const Operand& operand : operands_of(item)) {
       const int value = operand.ref.slot;
-      if (operand.access != Access::read && (result < 0 || list_.values[value].bytes > list_.values[result].bytes))
+      if (is_produced(operand) && (result < 0 || list_.values[value].bytes > list_.values[result].bytes))
         result = value;
     }
     return result;
@@ -90,7 +90,7 @@ class Remaker {
     int kernels = 0;
     for (const Operand& operand : operands_of(item)) {
       const Facts& value = facts_[operand.ref.slot];
-      if (operand.access != Access::read) {
+      if (is_produced(operand)) {
         if (value.writes > 1) return;
       } else if (value.remade) {
         kernels = std::max(kernels, value.kernels);
@@ -133,7 +133,7 @@ class Remaker {
     places_[index] = place_for(item, facts_[result].needed);
     for (const Operand& operand : operands_of(item)) {
       int& needed = facts_[operand.ref.slot].needed;
-      if (operand.access == Access::read) needed = std::min(needed, places_[index]);
+      if (!is_produced(operand)) needed = std::min(needed, places_[index]);
     }
   }
 
@@ -154,7 +154,7 @@ class Remaker {
         const int result = result_of(original);
         all.push_back({original.operation, item.section, item.pass, item.node});
         rewrite_operands(all.back(), [&](const Operand& operand) {
-          if (operand.access == Access::read) return renamed(operand.ref);
+          if (!is_produced(operand)) return renamed(operand.ref);
           const int fresh = list_.add_value(list_.values[operand.ref.slot]).slot;
           if (operand.ref.slot == result) facts_[result].again = fresh;
           return Ref{fresh, operand.ref.offset};

@@ -55,6 +55,11 @@ StatePrices::StatePrices(const PricedModel& model, const Mesh& mesh, const MeshL
     const size_t kind = kind_of(shard.kind, mesh, optimizer);
     const double elements = real(shard.elements), weights = elements * real(size_of(shard.kind.compute));
     const StateAmount amount = {elements, std::min(weights / real(chunk_bytes), 1.0), elements};
+    kinds_[kind].matrix_elements += elements;
+    for (const Shape& piece : optimizer != nullptr ? shard.pieces : std::vector<Shape>()) {
+      const Routine routine = optimizer->matrix_rule(shard.kind.group)->transform(piece, shard.kind.compute, {});
+      for (const Kernel& kernel : routine.kernels) kinds_[kind].matrix_seconds += kernel_seconds(kernel, links.rates().device);
+    }
     const SectionSeconds seconds = seconds_of(kind, amount);
     const int section = model.short_section(readers[parameter].front());
     if (section != model.short_section(readers[parameter].back())) {
@@ -101,9 +106,10 @@ size_t StatePrices::kind_of(ChunkKind kind, const Mesh& mesh, const Optimizer* o
   };
   const Cluster& rates = links_.rates();
   const Ref any = {.slot = 0};
-  const std::vector<Kernel> update = optimizer->kernels({kind.group, unit_elements, any, any, any, any,
-                                                         std::vector(optimizer->slots(kind.group).size(), any),
-                                                         own.unit.weights_are_master ? Ref{} : any});
+  const Update unit{kind.group, unit_elements, any, any, any, any, std::vector(optimizer->slots(kind.group).size(), any),
+                    own.unit.weights_are_master ? Ref{} : any, any, kind.compute};
+  std::vector<Kernel> update = optimizer->kernels(unit);
+  if (const MatrixRule* rule = optimizer->matrix_rule(kind.group)) update.push_back(rule->direction(unit));
   own.zero = work({kernels::Zero{.bytes = own.unit.gradient / kind.ranks, .out = any}}, rates.device, unit_elements);
   own.squares = work({kernels::Sum{.count = unit_elements, .squares = true, .in = any}}, rates.device, elements);
   own.device_update = work(update, rates.device, elements);
@@ -214,6 +220,10 @@ void StatePrices::add(StateCost& cost, const Kind& kind, const StateAmount& amou
   if (ranks > 1) again.add(kind.zero.of(amount));
   moves(again, unit.gradient, placement.keep_gradient, 1);
   cost.gradients += units * real(placement.keep_gradient == KeepFor::step ? kind.unit.gradient : unit.gradient_sum);
+  // Each rank takes whole chunks, and those of one section differ in their layouts.
+  const double matrices = kind.matrix_seconds / kind.matrix_elements *
+                          std::max(amount.elements / ranks, std::min(amount.largest, amount.elements));
+  (offloaded ? cost.host_update : cost.device_update) += matrices;
   if (offloaded) {
     cost.host_update += kind.host_update.of(amount).kernels;
     cost.delivery += on_host ? 0 : weight_shard / host_rate;

@@ -88,6 +88,7 @@ class StatePrices {
     ChunkKind kind;
     ChunkBytes unit;  // Of unit_elements for each rank.
     Linear gather, reduce, zero, squares, device_update, host_update;
+    double matrix_seconds = 0, matrix_elements = 0;  // The whole model's under a MatrixRule, on one device.
   };
 
   size_t kind_of(ChunkKind kind, const Mesh& mesh, const Optimizer* optimizer);

@@ -248,11 +248,13 @@ Json inputs_of(const PlanRequest& request) {
   const Settings& settings = request.settings;
   Json inputs = {{"ranks", request.resources.ranks()},
                  {"device", name_of(request.resources.target.kind)},
-                 {"precision", name_of(base_plan(request).compute)},
+                 {"precision", name_of(settings.run.fp8 ? DType::e4m3 : base_plan(request).compute)},
                  {"batch_size", settings.train.batch_size},
                  {"sequence_length", settings.data.sequence_length}};
   // The stored plan was sized for so much optimizer state.
-  if (settings.optimizer.kind != OptimizerKind::adamw) inputs["momentum"] = settings.optimizer.momentum != 0;
+  if (settings.optimizer.kind == OptimizerKind::sgd) inputs["momentum"] = settings.optimizer.momentum != 0;
+  if (settings.optimizer.kind == OptimizerKind::muon) inputs["optimizer.type"] = "muon";
+  if (settings.run.fp8 == Fp8Scaling::tensor) inputs["run.fp8_scaling"] = "tensor";
   for (const auto& [key, value] : request.model.keys) {
     const bool matters = key.starts_with("parallel.") || key.starts_with("memory.") || key == "model.freeze" ||
                          (key.starts_with("lora.") && settings.lora.rank > 0) || key == "train.objective";

@@ -57,7 +57,7 @@ const MeshLinks& Catalogue::links(const Mesh& mesh) {
 }
 
 Budget Catalogue::budget(const Plan& config, Sharder sharder, Fill fill) const {
-  const int64_t library = library_bytes_.value_or(library_allowance(config, sharder >= Sharder::solver));
+  const int64_t library = library_bytes_.value_or(library_allowance(request, config, sharder >= Sharder::solver));
   return budgets_.try_emplace({library, fill}, request, library, fill).first->second;
 }
 

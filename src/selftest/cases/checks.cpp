@@ -10,12 +10,16 @@ Tolerance usual_tolerance(DType output, double growth) {
     case DType::f32:
     case DType::f64: return {1e-5 + growth, 16 * (1e-5 + growth)};
     case DType::i32: return {};
+    // The few values whose bf16 rounding differs may then round to the next 8-bit one.
+    case DType::e4m3: return {1e-2, 0.13};
   }
   unsupported(output);
 }
 
 Tolerance sum_tolerance(DType output, int64_t terms, DType factors) {
   const auto count = static_cast<double>(terms);
+  // Hopper adds 8-bit products in about 14 bits, and only every few of those sums in fp32.
+  if (factors == DType::e4m3) return usual_tolerance(output, 0x1p-11 + f32_rounding * count / 8);
   // Tensor cores truncate their sums, so those errors add up and do not average out.
   return usual_tolerance(output, f32_rounding * (is_bf16(factors) ? count / 8 : std::sqrt(count)));
 }

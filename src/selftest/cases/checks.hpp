@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <span>
 
 #include "../check_operands.hpp"
@@ -28,6 +29,12 @@ Tolerance sum_tolerance(DType output, int64_t terms, DType factors);
 template <class K>
 Tolerance exact(const K&, const KernelCase&, DType) {
   return {};
+}
+
+// An update that is skipped changes no bit.
+template <class K>
+Tolerance update_tolerance(const K&, const KernelCase& test, DType output) {
+  return std::isfinite(test.totals.loss + test.totals.gradient_squares) ? usual_tolerance(output) : Tolerance{};
 }
 
 // How the self-test tries one kernel. Only the first member is required.

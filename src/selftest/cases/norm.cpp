@@ -4,6 +4,14 @@ namespace tessera::check {
 
 using namespace kernels;
 
+namespace {
+
+Fp8Rows narrow_rows(const NormOptions& options) {
+  return {present_if(options.narrow.has_value()), present_if(options.narrow == Fp8Scales::tensor)};
+}
+
+}  // namespace
+
 // Epsilon is large enough for its misuse to show.
 Norm norm(int64_t rows, int64_t width, DType type, NormOptions options) {
   return with_operands(Norm{.rows = rows,
@@ -13,7 +21,7 @@ Norm norm(int64_t rows, int64_t width, DType type, NormOptions options) {
                             .type = type,
                             .branch = present_if(options.branch),
                             .sum = present_if(options.branch),
-                            .bias = present_if(options.bias)});
+                            .bias = present_if(options.bias), .y = present_if(!options.narrow || !options.branch), .narrow = narrow_rows(options)});
 }
 
 NormBackward norm_backward(int64_t rows, int64_t width, DType type, NormOptions options) {
@@ -22,9 +30,9 @@ NormBackward norm_backward(int64_t rows, int64_t width, DType type, NormOptions 
                                     .centred = options.centred,
                                     .type = type,
                                     .dresidual = present_if(options.residual),
-                                    .dbranch = present_if(options.branch),
+                                    .dbranch = present_if(options.branch && !options.narrow),
                                     .dbias = present_if(options.bias),
-                                    .dx_sums = present_if(options.sums)});
+                                    .dx_sums = present_if(options.sums), .narrow = narrow_rows(options)});
 }
 
 namespace {
@@ -51,6 +59,11 @@ void add_norms(Cases& cases, DType type) {
     if ((bits & 2) == 0) frozen.dgain = {};
     if ((bits & 4) == 0) frozen.dx = {};
     add(cases, frozen);
+  }
+  for (const Fp8Scales scales : {Fp8Scales::strips, Fp8Scales::tensor}) {
+    if (!is_bf16(type)) continue;
+    both(128, 128, {.centred = true, .bias = true, .sums = true, .narrow = scales});
+    both(128, scales == Fp8Scales::strips ? 4224 : 384, {.branch = true, .residual = true, .narrow = scales});
   }
   add_unaligned(cases, norm(3, 48, type, everything));
   add_unaligned(cases, norm_backward(3, 48, type, everything));

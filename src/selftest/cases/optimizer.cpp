@@ -44,15 +44,10 @@ void set_optimizer_state(const OptimizerStep& k, Inputs& inputs) {
   inputs.transform(k.second_moment, [](double moment) { return std::abs(moment); });
 }
 
-// A skipped update changes no bit.
-Tolerance update_tolerance(const OptimizerStep&, const KernelCase& test, DType output) {
-  return std::isfinite(test.totals.loss + test.totals.gradient_squares) ? usual_tolerance(output) : Tolerance{};
-}
-
 }  // namespace
 
 Checks<OptimizerStep> checks(const OptimizerStep&) {
-  return {.add_cases = add_optimizers, .adjust_inputs = set_optimizer_state, .tolerance = update_tolerance};
+  return {.add_cases = add_optimizers, .adjust_inputs = set_optimizer_state, .tolerance = update_tolerance<OptimizerStep>};
 }
 
 }  // namespace tessera::check

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "../column_sums.hpp"
+#include "../fp8_strips.hpp"
 #include "run.hpp"
 
 namespace tessera::cpu {
@@ -24,12 +25,12 @@ void normalise_row(const kernels::Norm& k, int64_t row) {
   k.statistics.as<float>()[2 * row + 1] = rstd;
 
   const auto scaled = [=, gain = k.gain.as<float>()](int64_t c) { return (x[c] - mean) * rstd * gain[c]; };
-  T* y = k.y.as<T>() + start;
-  if (const float* bias = k.bias.as<float>()) {
-    for_lanes(k.width, [=](int64_t c) { y[c] = T(scaled(c) + bias[c]); });
-  } else {
-    for_lanes(k.width, [=](int64_t c) { y[c] = T(scaled(c)); });
-  }
+  const auto write = [&](auto result) {
+    if (k.y) for_lanes(k.width, [=, y = k.y.as<T>() + start](int64_t c) { y[c] = T(result(c)); });
+    write_narrow_row(k.narrow, k.rows, k.width, row, result);
+  };
+  if (const float* bias = k.bias.as<float>()) return write([=](int64_t c) { return scaled(c) + bias[c]; });
+  write(scaled);
 }
 
 template <class T>
@@ -58,6 +59,7 @@ void differentiate_row(const kernels::NormBackward& k, int64_t row, float* dgain
     for_lanes(k.width, [=](int64_t c) { dx[c] = gradient(c); });
   }
   if (k.dbranch) convert(k.width, dx, k.dbranch.as<T>() + start);
+  write_narrow_row(k.narrow, k.rows, k.width, row, [=](int64_t c) { return dx[c]; });
   if (k.dx_sums) add_to(k.width, dx, dx_sums);
 }
 

@@ -41,6 +41,11 @@ void check(cublasStatus_t status, const char* doing) {
   fail("cuBLASLt failed while {}: {}", doing, api().cublasLtGetStatusString(status));
 }
 
+bool is_refusal(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE ||
+         status == CUBLAS_STATUS_ARCH_MISMATCH;
+}
+
 // The library takes each attribute by address, and insists on its exact size.
 template <class Setter, class Descriptor, class Attribute, class Value>
 void set(Setter setter, Descriptor& descriptor, Attribute attribute, Value value) {
@@ -48,7 +53,7 @@ void set(Setter setter, Descriptor& descriptor, Attribute attribute, Value value
 }
 
 void describe(cublasLtMatrixLayoutOpaque_t& descriptor, const MatrixLayout& matrix, int64_t batch) {
-  const cudaDataType type = is_bf16(matrix.type) ? CUDA_R_16BF : CUDA_R_32F;
+  const cudaDataType type = matrix.type == DType::e4m3 ? CUDA_R_8F_E4M3 : is_bf16(matrix.type) ? CUDA_R_16BF : CUDA_R_32F;
   check(api().cublasLtMatrixLayoutInit_internal(&descriptor, sizeof descriptor, type, matrix.rows, matrix.columns,
                                                 matrix.leading),
         "describing a matrix");
@@ -58,12 +63,33 @@ void describe(cublasLtMatrixLayoutOpaque_t& descriptor, const MatrixLayout& matr
   set(setter, descriptor, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.batch_stride);
 }
 
+// Block scales came with cuBLAS 12.9. Returns whether both the headers and the library have them.
+bool ask_for_block_scales([[maybe_unused]] cublasLtMatmulDescOpaque_t& operation,
+                          [[maybe_unused]] const GemmLayout& layout) {
+#if CUBLAS_VERSION >= 120900
+  if (blas_version() < 120900) return false;
+  const auto mode = [](const MatrixLayout& matrix) {
+    return int32_t{matrix.scaling == Fp8Scales::tiles ? CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F
+                                                      : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F};
+  };
+  set(api().cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode(layout.a));
+  set(api().cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode(layout.b));
+  return true;
+#else
+  return false;
+#endif
+}
+
+// All of them go together, since a misunderstanding about their scales would spoil every algorithm.
+constexpr const char* fp8_path = "cuBLASLt's fp8 products";
+
 // Those of all GEMMs with one layout.
 struct Descriptors {
   cublasLtMatmulDescOpaque_t operation{};
   cublasLtMatrixLayoutOpaque_t a{}, b{}, c{};
   std::vector<cublasLtMatmulAlgo_t> algorithms;
   int chosen = 0;
+  bool describable = true;
 
   Descriptors(const GemmLayout& layout, int32_t multiprocessors) {
     check(api().cublasLtMatmulDescInit_internal(&operation, sizeof operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
@@ -75,13 +101,19 @@ struct Descriptors {
     if (multiprocessors > 0) set(setter, operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, multiprocessors);
     if (layout.bias_alignment != 0)
       set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+    if (layout.is_fp8() && layout.a.scaling != Fp8Scales::tensor) describable = ask_for_block_scales(operation, layout);
     describe(a, layout.a, layout.batch);
     describe(b, layout.b, layout.batch);
     describe(c, layout.c, layout.batch);
   }
 
-  void point_at(const void* bias) {
-    if (bias != nullptr) set(api().cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  void point_at(const Gemm& gemm) {
+    const auto point = [&](cublasLtMatmulDescAttributes_t attribute, const void* address) {
+      if (address != nullptr) set(api().cublasLtMatmulDescSetAttribute, operation, attribute, address);
+    };
+    point(CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
+    point(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.a.scales);
+    point(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.b.scales);
   }
 };
 
@@ -130,8 +162,8 @@ struct Blas::State {
     const GemmLayout layout = layout_of(gemm);
     const auto [entry, fresh] = known.try_emplace(layout, layout, multiprocessors);
     Descriptors& descriptors = entry->second;
-    descriptors.point_at(gemm.bias);
-    if (fresh) descriptors.algorithms = candidates(descriptors, layout);
+    descriptors.point_at(gemm);
+    if (fresh && descriptors.describable && !(layout.is_fp8() && avoided.contains(fp8_path))) descriptors.algorithms = candidates(descriptors, layout);
     return descriptors;
   }
 
@@ -155,7 +187,7 @@ struct Blas::State {
     int count = 0;
     const cublasStatus_t status = api().cublasLtMatmulAlgoGetHeuristic(handle, &d.operation, &d.a, &d.b, &d.c, &d.c,
                                                                        &limits, most, results.data(), &count);
-    if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
+    if (is_refusal(status)) return {};
     check(status, "choosing an algorithm");
     std::vector<cublasLtMatmulAlgo_t> algorithms;
     for (int i = 0; i < count; ++i) {
@@ -187,10 +219,8 @@ bool Blas::multiply(const Gemm& p, cudaStream_t stream) {
 
 bool Blas::try_algorithm(const Gemm& gemm, int algorithm, cudaStream_t stream) {
   const cublasStatus_t status = state_->multiply(state_->descriptors_of(gemm), algorithm, gemm, stream);
-  const bool refused = status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE ||
-                       status == CUBLAS_STATUS_ARCH_MISMATCH;
-  if (!refused) check(status, "trying an algorithm");
-  return !refused;
+  if (!is_refusal(status)) check(status, "trying an algorithm");
+  return !is_refusal(status);
 }
 
 int Blas::algorithms(const Gemm& gemm) { return static_cast<int>(state_->descriptors_of(gemm).algorithms.size()); }
@@ -199,7 +229,8 @@ void Blas::choose(const Gemm& gemm, int algorithm) { state_->descriptors_of(gemm
 
 std::string Blas::path_of(const Gemm& gemm) {
   const Descriptors& d = state_->descriptors_of(gemm);
-  return d.algorithms.empty() ? "" : path_name(d.algorithms[d.chosen]);
+  if (d.algorithms.empty()) return "";
+  return layout_of(gemm).is_fp8() ? fp8_path : path_name(d.algorithms[d.chosen]);
 }
 
 void Blas::avoid(const std::set<std::string>& paths) {

@@ -1,7 +1,10 @@
 #include "gemm.hpp"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
+
+#include "tessera/machine/target.hpp"
 
 namespace tessera::cuda {
 namespace {
@@ -14,7 +17,11 @@ uint32_t alignment_of(const void* address) {
 MatrixLayout layout_of(const Matrix& matrix, int64_t rows, int64_t columns) {
   if (matrix.transposed) std::swap(rows, columns);
   return {
-      matrix.type, rows, columns, matrix.leading, matrix.batch_stride, matrix.transposed, alignment_of(matrix.data)};
+      matrix.type, rows, columns, matrix.leading, matrix.batch_stride, matrix.transposed, alignment_of(matrix.data), matrix.scaling};
+}
+
+Matrix fp8_factor(const Fp8Matrix& matrix, const Ref& data, bool transposed) {
+  return {data.address, DType::e4m3, matrix.columns, 0, transposed, matrix.scales, matrix.scale(data.address, 0, 0)};
 }
 
 }  // namespace
@@ -41,6 +48,37 @@ Gemm gemm_of(const kernels::Matmul& kernel) {
                          .accumulate = kernel.accumulate,
                          .workspace = kernel.workspace.memory.address,
                          .workspace_bytes = kernel.workspace.bytes});
+}
+
+Gemm gemm_of(const kernels::Fp8Matmul& kernel) {
+  return from_row_major({.m = kernel.m,
+                         .n = kernel.n,
+                         .k = kernel.k,
+                         .a = fp8_factor(kernel.matrix_a(), kernel.a, false),
+                         .b = fp8_factor(kernel.matrix_b(), kernel.b, true),
+                         .c = {kernel.c.address, kernel.out_type(), kernel.n},
+                         .bias = kernel.bias.address,
+                         .accumulate = kernel.accumulate,
+                         .workspace = kernel.workspace.memory.address,
+                         .workspace_bytes = kernel.workspace.bytes});
+}
+
+WidenedBands::WidenedBands(const kernels::Fp8Matmul& kernel)
+    : k_(kernel), library_bytes_(cuda_workspace_grant(kernel.widened(), {})) {
+  rows = (kernel.workspace.bytes - library_bytes_) / (2 * kernel.k * size_of(DType::bf16)) / fp8_block * fp8_block;
+  a = kernel.workspace.memory.as<BFloat16>() + library_bytes_ / size_of(DType::bf16);
+  b = a + rows * kernel.k;
+}
+
+Gemm WidenedBands::product(int64_t row, int64_t column) const {
+  kernels::Matmul part = k_.widened(Ref::at(a), Ref::at(b));
+  part.m = std::min(rows, k_.m - row);
+  part.n = std::min(rows, k_.n - column);
+  part.c = Ref::at(k_.c.as<std::byte>() + (row * k_.n + column) * size_of(k_.out_type()));
+  part.c_pitch = k_.n;
+  if (k_.bias) part.bias = Ref::at(k_.bias.as<BFloat16>() + column);
+  part.workspace = {k_.workspace.memory, library_bytes_};
+  return gemm_of(part);
 }
 
 GemmLayout layout_of(const Gemm& gemm) {

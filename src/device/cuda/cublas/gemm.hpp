@@ -2,7 +2,7 @@
 
 #include <compare>
 
-#include "tessera/kernels/matmul.hpp"
+#include "tessera/kernels/fp8.hpp"
 
 // GEMMs in cuBLASLt's terms. Nothing here calls it.
 namespace tessera::cuda {
@@ -14,6 +14,8 @@ struct Matrix {
   int64_t leading = 0;
   int64_t batch_stride = 0;
   bool transposed = false;
+  Fp8Scales scaling{};  // These two are for 8-bit factors.
+  float* scales = nullptr;
 };
 
 Matrix transpose(Matrix matrix);
@@ -33,6 +35,22 @@ struct Gemm {
 Gemm from_row_major(Gemm gemm);
 
 Gemm gemm_of(const kernels::Matmul& kernel);
+Gemm gemm_of(const kernels::Fp8Matmul& kernel);
+
+// An 8-bit product as bf16 ones, on a band of each factor's rows in the workspace.
+class WidenedBands {
+ public:
+  explicit WidenedBands(const kernels::Fp8Matmul& kernel);
+  // For the bands that start at this row and this column of the result.
+  Gemm product(int64_t row, int64_t column) const;
+
+  int64_t rows = 0;
+  BFloat16 *a = nullptr, *b = nullptr;
+
+ private:
+  kernels::Fp8Matmul k_;
+  int64_t library_bytes_ = 0;
+};
 
 // What cuBLASLt is told of a matrix.
 struct MatrixLayout {
@@ -41,6 +59,7 @@ struct MatrixLayout {
   int64_t leading = 0, batch_stride = 0;
   bool transposed = false;
   uint32_t alignment = 0;
+  Fp8Scales scaling{};
 
   auto operator<=>(const MatrixLayout&) const = default;
 };
@@ -53,6 +72,7 @@ struct GemmLayout {
   bool accumulate = false;
   int64_t workspace_bytes = 0;
 
+  bool is_fp8() const { return a.type == DType::e4m3; }
   auto operator<=>(const GemmLayout&) const = default;
 };
 

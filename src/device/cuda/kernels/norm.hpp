@@ -1,13 +1,28 @@
 #pragma once
 
+#include "../launch/fp8_pack.hpp"
 #include "../launch/row.hpp"
 #include "../launch/sums.hpp"
 #include "tessera/kernels/norm.hpp"
 
 namespace tessera::cuda {
 
+template <class K>
+TESSERA_DEVICE StripWriter narrow_writer(const K& k) {
+  return {k.narrow.matrix(k.rows, k.width), k.narrow.by_rows.address, k.narrow.range.template as<Fp8Range>()};
+}
+
+// Calls `body` with the kernel for these operands. One that writes 8-bit values is apart, since it needs more registers.
+template <template <class, int, bool> class RowKernel, class K, class Body>
+void with_norm_kernel(const K& k, bool packs, Body body) {
+  if (k.narrow.by_rows) return body(RowKernel<BFloat16, pack_size<float>, true>{k});
+  with_real_type(k.type, [&]<class T>(T) {
+    with_pack_size<pack_size<float>>(packs, [&](auto n) { body(RowKernel<T, n(), false>{k}); });
+  });
+}
+
 // A block for each row.
-template <class T, int N>
+template <class T, int N, bool narrow>
 struct NormKernel {
   static constexpr int most_threads = 1024;
   kernels::Norm k;
@@ -34,11 +49,15 @@ struct NormKernel {
     const float mean = k.centred ? average([](float x) { return x; }) : 0.0F;
     const float rstd = 1 / sqrtf(average([&](float x) { return (x - mean) * (x - mean); }) + k.epsilon);
 
+    StripWriter writer = narrow_writer(k);
     share.axis(values, read, [&](const Floats<N>& x, int64_t column) {
       const Floats<N> gain = load<N>(k.gain.as<float>() + column);
       const Floats<N> bias = k.bias ? load<N>(k.bias.as<float>() + column) : Floats<N>{};
-      store(k.y.as<T>() + start + column, generate<N>([&](int i) { return (x[i] - mean) * rstd * gain[i] + bias[i]; }));
+      const auto y = narrowed<T>(generate<N>([&](int i) { return (x[i] - mean) * rstd * gain[i] + bias[i]; }));
+      if (!narrow || k.y) write_aligned(k.y.as<T>() + start + column, y);
+      if constexpr (narrow) writer.write(block_index(), column, widen(y));
     });
+    if constexpr (narrow) writer.finish();
     if (thread_index() == 0) {
       k.statistics.as<float>()[2 * block_index()] = mean;
       k.statistics.as<float>()[2 * block_index() + 1] = rstd;
@@ -51,25 +70,19 @@ struct NormKernel {
   }
 };
 
-template <int N, class RowKernel>
-Grid norm_grid(const RowKernel& kernel) {
-  return {kernel.k.rows, threads_for_row(kernel.k.width / N, RowShare<N>::slots, RowKernel::most_threads),
-          reduction_bytes};
+template <template <class, int, bool> class RowKernel, class T, int N, bool narrow>
+Grid norm_grid(const RowKernel<T, N, narrow>& kernel) {
+  return {kernel.k.rows, threads_for_row(kernel.k.width / N, RowShare<N>::slots, kernel.most_threads), reduction_bytes};
 }
 
 template <class Launcher>
 void run(const kernels::Norm& k, Launcher& launcher) {
   const bool packs = k.width % pack_size<float> == 0 && aligned(k.x, k.branch, k.sum, k.gain, k.bias, k.y);
-  with_real_type(k.type, [&]<class T>(T) {
-    with_pack_size<pack_size<float>>(packs, [&](auto n) {
-      const NormKernel<T, n()> kernel{k};
-      launcher.launch(kernel, norm_grid<n()>(kernel));
-    });
-  });
+  with_norm_kernel<NormKernel>(k, packs, [&](const auto& kernel) { launcher.launch(kernel, norm_grid(kernel)); });
 }
 
 // Blocks take rows in turn. Each leaves a row in the workspace, with its partial sums for dgain, dbias and dx_sums.
-template <class T, int N>
+template <class T, int N, bool narrow>
 struct NormBackwardKernel {
   static constexpr int most_threads = 512;
   static constexpr int slots = RowShare<N>::slots;
@@ -87,11 +100,13 @@ struct NormBackwardKernel {
     const RowShare<N> share{k.width};
     Sums sums[slots] = {};
     share.others([&](int64_t column) { store_sums(column, {}); });
-    for (int64_t row = block_index(); row < k.rows; row += block_count()) do_row(row, share, sums);
+    StripWriter writer = narrow_writer(k);
+    for (int64_t row = block_index(); row < k.rows; row += block_count()) do_row(row, share, sums, writer);
+    if constexpr (narrow) writer.finish();
     share.held([&](int slot, int64_t column) { store_sums(column, sums[slot]); });
   }
 
-  TESSERA_DEVICE void do_row(int64_t row, const RowShare<N>& share, Sums (&sums)[slots]) const {
+  TESSERA_DEVICE void do_row(int64_t row, const RowShare<N>& share, Sums (&sums)[slots], StripWriter& writer) const {
     const int64_t start = row * k.width;
     const auto read = [&](int64_t column) { return inputs_at(start + column); };
     Inputs inputs[slots];
@@ -127,6 +142,7 @@ struct NormBackwardKernel {
       });
       if (k.dx) store(k.dx.as<float>() + start + column, dx);
       if (k.dbranch) store(k.dbranch.as<T>() + start + column, dx);
+      if constexpr (narrow) writer.write(row, column, widen(narrowed<T>(dx)));
       sum.dx = sum.dx + dx;
       return sum;
     };
@@ -163,13 +179,10 @@ void run(const kernels::NormBackward& k, Launcher& launcher) {
   const bool packs = k.width % pack_size<float> == 0 && aligned(k.x, k.gain, k.dy, k.dresidual, k.dx, k.dbranch);
   const int64_t columns = k.column_sums() * k.width;
   int64_t blocks = columns == 0 ? k.rows : std::min(k.rows, k.workspace.bytes / (columns * size_of(DType::f32)));
-  with_real_type(k.type, [&]<class T>(T) {
-    with_pack_size<pack_size<float>>(packs, [&](auto n) {
-      const NormBackwardKernel<T, n()> kernel{k};
-      Grid grid = norm_grid<n()>(kernel);
-      grid.blocks = blocks = std::min(blocks, launcher.resident_blocks(kernel, grid));
-      launcher.launch(kernel, grid);
-    });
+  with_norm_kernel<NormBackwardKernel>(k, packs, [&](const auto& kernel) {
+    Grid grid = norm_grid(kernel);
+    grid.blocks = blocks = std::min(blocks, launcher.resident_blocks(kernel, grid));
+    launcher.launch(kernel, grid);
   });
   if (columns == 0) return;
   add_partial_rows(launcher, k.workspace.memory.as<float>(), blocks, columns,

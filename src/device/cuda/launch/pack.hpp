@@ -65,8 +65,8 @@ TESSERA_DEVICE Floats<N> load(const T* from) {
   return widen(fetch<N>(from));
 }
 
-template <int N, class T>
-TESSERA_DEVICE void store(T* to, const Floats<N>& values) {
+template <class T, int N>
+TESSERA_DEVICE Pack<T, N> narrowed(const Floats<N>& values) {
   Pack<T, N> pack;
   if constexpr (Pack<T, N>::paired) {
     TESSERA_UNROLL
@@ -75,7 +75,12 @@ TESSERA_DEVICE void store(T* to, const Floats<N>& values) {
     TESSERA_UNROLL
     for (int i = 0; i < N; ++i) pack.word[i] = T(values[i]);
   }
-  write_aligned(to, pack);
+  return pack;
+}
+
+template <int N, class T>
+TESSERA_DEVICE void store(T* to, const Floats<N>& values) {
+  write_aligned(to, narrowed<T>(values));
 }
 
 // Whether all of these start where a full access may. An absent operand does.

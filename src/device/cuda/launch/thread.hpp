@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "tessera/core/dtype.hpp"
+#include "tessera/kernels/fp8_scalar.hpp"
 
 // All that a kernel asks of the hardware. Under any compiler but nvcc, the tests' emulator supplies it.
 //
@@ -72,6 +73,16 @@ TESSERA_DEVICE uint32_t round_pair(float low, float high) {
   return pair;
 }
 
+// Byte i of the result is the one of the eight that the selector's hexadecimal digit i names.
+TESSERA_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
+// For numbers that are not negative. A maximum is the same in any order.
+TESSERA_DEVICE void raise_to(float* address, float value) {
+  if (value > __ldcg(address)) atomicMax(reinterpret_cast<int*>(address), same_bits<int>(value));
+}
+
 #else
 
 #define TESSERA_DEVICE inline
@@ -108,6 +119,37 @@ inline void prefetch(const void* /*address*/) {}
 
 inline uint32_t round_pair(float low, float high) { return uint32_t{BFloat16(high).bits} << 16 | BFloat16(low).bits; }
 
+inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+inline void raise_to(float* address, float value) { *address = std::max(*address, value); }
+
 #endif
+
+// Cards before sm_89 have no instructions for these two.
+TESSERA_DEVICE uint32_t round_fp8_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return uint32_t{scalar::to_e4m3(high)} << 8 | scalar::to_e4m3(low);
+#endif
+}
+
+TESSERA_DEVICE void widen_fp8_pair(uint16_t pair, float& low, float& high) {
+#if __CUDA_ARCH__ >= 890
+  asm("{.reg .b32 both; .reg .b16 low, high; cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {low, high}, both;"
+      "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+      : "=f"(low), "=f"(high)
+      : "h"(pair));
+#else
+  low = scalar::from_e4m3(static_cast<uint8_t>(pair));
+  high = scalar::from_e4m3(static_cast<uint8_t>(pair >> 8));
+#endif
+}
 
 }  // namespace tessera::cuda
