@@ -28,7 +28,8 @@ from benchmarks.workloads import CEILING_SIDE, LEARNING_RATE, WEIGHT_DECAY, WORK
 SCRIPTS = Path(__file__).resolve().parent
 MODES = ["eager", "compile", "ddp", "ddp-compile"]
 CHAT_MODES = ["packed", "grouped", "packed-compile", "grouped-compile"]
-EXTRAS = ["ceiling", "ranks", "launch", "documents"]
+PRECISIONS = ["fp32", "bf16", "fp8", "fp8-tensor"]
+EXTRAS = ["ceiling", "ranks", "launch", "documents", "offload"]
 MOST_CHAT_ROUNDS = 3  # Their steps are long.
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 # Otherwise glibc returns each large tensor to the kernel, and PyTorch pays for its pages again in every step.
@@ -123,6 +124,8 @@ class Event:
 
     @property
     def peers(self) -> list[str]:
+        if self.precision.startswith("fp8"):  # Only compiled do PyTorch's conversions to 8 bits cost little.
+            return ["grouped-compile"] if self.is_chat else ["compile"]
         return CHAT_MODES if self.is_chat else [*MODES, "ceiling"]
 
     def tessera_command(self, folder: Path, ranks: int, threads: int) -> list[str]:
@@ -130,7 +133,8 @@ class Event:
         settings = {
             "run.directory": folder / "run",
             "run.device": self.options.device,
-            "run.precision": self.precision,
+            "run.precision": self.precision.removesuffix("-tensor"),
+            "run.fp8_scaling": "tensor" if self.precision == "fp8-tensor" else "block",
             "run.threads": threads,
             "run.stall_timeout": 0,
             "train.batch_size": shape.batch_size,
@@ -151,13 +155,16 @@ class Event:
             contestant = Contestant(name, [], Path(folder), self.options.device == "cuda", name.endswith("compile"))
             contestant.seconds_of = timing_of(self.shape, name)
             if name in self.peers:
-                arguments = [self.options.device, self.model, self.precision, name, threads, contestant.metrics]
+                # transformers has no 8-bit training, so its bf16 stands in.
+                precision = self.precision.removesuffix("-tensor").replace("fp8", "bf16" if self.is_chat else "fp8")
+                arguments = [self.options.device, self.model, precision, name, threads, contestant.metrics]
                 module = "benchmarks.huggingface" if name in CHAT_MODES else "benchmarks.pytorch"
                 contestant.command = [sys.executable, "-m", module, *map(str, arguments)]
                 contestant.environment = TORCH_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)}
             else:
                 contestant.command = self.tessera_command(Path(folder), ranks, threads)
                 contestant.command += ["data.packing=documents"] * (name == "documents")
+                contestant.command += ["memory.offload_optim_frac=1"] * (name == "offload")
             try:
                 yield contestant
             finally:
@@ -218,6 +225,9 @@ class Event:
         if "documents" in self.options.against and self.is_chat:
             with self.entered("tessera") as packed, self.entered("documents") as documents:
                 parts.append(f"{speed_ratio(self.heat(packed, documents)):.2f}x data.packing = documents")
+        if "offload" in self.options.against and self.options.device == "cuda":
+            with self.entered("offload") as offloaded, self.entered("tessera") as resident:
+                parts.append(f"optimizer offloaded {speed_ratio(self.heat(offloaded, resident)):.2f}x resident")
         if "ranks" in self.options.against and not self.is_chat:
             with self.entered("two ranks", 2, threads=1) as two, self.entered("one rank", 1, threads=1) as one:
                 parts.append(f"two one-thread ranks {speed_ratio(self.heat(two, one)):.2f}x one")
@@ -251,7 +261,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", choices=WORKLOADS, default="cpu")
     parser.add_argument("--models", nargs="+", help="; ".join(f"{d}: {', '.join(m)}" for d, m in WORKLOADS.items()))
     parser.add_argument(
-        "--precisions", nargs="+", choices=["fp32", "bf16"], help="default: fp32 on cpu, and bf16 where it is native"
+        "--precisions", nargs="+", choices=PRECISIONS, help="default: fp32 on cpu, and bf16 where it is native; on cuda all but fp32"
     )
     parser.add_argument(
         "--against",
@@ -269,9 +279,9 @@ def parse_options() -> argparse.Namespace:
     on_gpu = options.device == "cuda"
     native_bf16 = any("bf16" in feature for feature in processor_features())
     options.models = options.models or list(WORKLOADS[options.device])
-    options.precisions = options.precisions or (["bf16"] if on_gpu else ["fp32"] + ["bf16"] * native_bf16)
+    options.precisions = options.precisions or (PRECISIONS[1:] if on_gpu else ["fp32"] + ["bf16"] * native_bf16)
     options.against = options.against or CHAT_MODES + (
-        ["eager", "compile", "ceiling", "documents"] if on_gpu else MODES + EXTRAS
+        ["eager", "compile", "ceiling", "documents", "offload"] if on_gpu else MODES + EXTRAS
     )
     if unknown := set(options.models) - set(WORKLOADS[options.device]):
         parser.error(

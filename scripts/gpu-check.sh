@@ -14,6 +14,7 @@ ten minutes. The default is the first.
     check      `tessera check` at the sizes of real models
     train      training against the CPU's; a restarted run against a straight one, bit for bit
     models     a network and each model family, with validation, against the CPU's; tracing and the watchdog
+    recipes    fp8, Muon, chunked collectives and attention over long sequences
     gpus       collectives, layouts and link rates with a card for each rank; needs two cards
     ranks      two and four ranks against one rank, sharing cards if they must
     layouts    tensor and pipeline parallelism, recomputation and placements against one rank
@@ -21,6 +22,9 @@ ten minutes. The default is the first.
   speed
     speed      tokens/s beside PyTorch
     lora       tokens/s of a packed LoRA tune of Llama 3 8B beside transformers; needs an 80 GB card
+  fp8
+    products   the three 8-bit products under each kind of scale, in under a minute
+    fp8-speed  tokens/s in fp8 beside PyTorch with torchao
   large
     offload    large models with their state on the host; needs an 80 GB card and 128 GiB of host memory
 
@@ -31,10 +35,10 @@ END
 }
 
 # The likeliest to find a fault come first, since a part that gets no time is skipped.
-declare -A calls=([correctness]="selftest check train models gpus ranks layouts sanitizer" [speed]="speed lora"
-  [large]=offload)
+declare -A calls=([correctness]="selftest check train models recipes gpus ranks layouts sanitizer" [speed]="speed lora"
+  [fp8]="products fp8-speed" [large]=offload)
 declare -A part_seconds=([selftest]=180 [check]=90 [train]=120 [models]=90 [gpus]=120 [ranks]=120 [layouts]=150
-  [sanitizer]=90 [speed]=270 [offload]=550 [lora]=460)
+  [sanitizer]=90 [speed]=270 [offload]=550 [lora]=460 [recipes]=90 [products]=60 [fp8-speed]=490)
 total_seconds=560
 
 device=cuda out=gpu-check patience=1 parts=()
@@ -116,7 +120,7 @@ for part in "${parts[@]}"; do
   part_deadline=$((SECONDS + part_seconds[$part] * patience)) deadline=$part_deadline
   ((deadline < total_seconds * patience)) || deadline=$((total_seconds * patience))
   echo "$part, for at most $((deadline > SECONDS ? deadline - SECONDS : 0)) s"
-  "part_$part"
+  "part_${part//-/_}"
   wait
   for folder in "$work/$part"/*; do cat "$folder/row" "$folder/log"; done >"$out/$part.log"
   for folder in "$work/$part"/*; do

@@ -103,7 +103,7 @@ class FashionNetwork(nn.Module):
         return functional.cross_entropy(self.layers(pictures), labels)
 
 
-def build(shape: Workload, compiled: bool, samples: int) -> tuple[nn.Module, list[Tensor]]:
+def build(shape: Workload, compiled: bool, samples: int, fp8: bool) -> tuple[nn.Module, list[Tensor]]:
     """The model, and a batch for it."""
     if not isinstance(shape, Transformer):
         network = FashionNetwork()
@@ -111,6 +111,12 @@ def build(shape: Workload, compiled: bool, samples: int) -> tuple[nn.Module, lis
             network.compile(dynamic=False, fullgraph=True)
         return network, [torch.randn(samples, 1, 28, 28), torch.randint(10, (samples,))]
     model = Model(shape)
+    if fp8:
+        # A node that times only the other precisions need not have it.
+        from torchao.float8 import convert_to_float8_training
+
+        # Its default recipe has one scale for each tensor, and is its fastest.
+        convert_to_float8_training(model.blocks)
     if compiled:
         # The blocks share one compilation, which keeps it to seconds at any depth.
         for module in (*model.blocks, model.head):
@@ -118,9 +124,9 @@ def build(shape: Workload, compiled: bool, samples: int) -> tuple[nn.Module, lis
     return model, [torch.randint(shape.vocab_size, (samples, shape.sequence_length + 1))]
 
 
-def training_step(shape: Workload, device: str, bf16: bool, compiled: bool, ranks: int) -> Callable[[], float]:
+def training_step(shape: Workload, device: str, precision: str, compiled: bool, ranks: int) -> Callable[[], float]:
     with torch.device(device):
-        model, batch = build(shape, compiled, shape.batch_size // ranks)
+        model, batch = build(shape, compiled, shape.batch_size // ranks, precision == "fp8")
     if ranks > 1:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     groups = [
@@ -135,7 +141,7 @@ def training_step(shape: Workload, device: str, bf16: bool, compiled: bool, rank
         batch[-1].random_(shape.vocab_size if isinstance(shape, Transformer) else 10)
         total = torch.zeros((), device=device)
         for microbatch in microbatches:
-            with torch.autocast(device, torch.bfloat16, enabled=bf16):
+            with torch.autocast(device, torch.bfloat16, enabled=precision != "fp32"):
                 loss = model(*microbatch) / len(microbatches)
             loss.backward()
             total += loss.detach()
@@ -178,7 +184,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=WORKLOADS)
     parser.add_argument("model")
-    parser.add_argument("precision", choices=["fp32", "bf16"])
+    parser.add_argument("precision", choices=["fp32", "bf16", "fp8"])
     parser.add_argument("mode", choices=["eager", "compile", "ddp", "ddp-compile", "ceiling"])
     parser.add_argument("threads", type=int)
     parser.add_argument("metrics", type=Path)
@@ -190,11 +196,11 @@ def main() -> None:
     if ranks > 1:
         store = options.metrics.with_name("store").as_uri()
         torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
-    shape, bf16 = WORKLOADS[options.device][options.model], options.precision == "bf16"
+    shape = WORKLOADS[options.device][options.model]
     if options.mode == "ceiling":
-        step = product_step(options.device, bf16)
+        step = product_step(options.device, options.precision == "bf16")
     else:
-        step = training_step(shape, options.device, bf16, options.mode.endswith("compile"), ranks)
+        step = training_step(shape, options.device, options.precision, options.mode.endswith("compile"), ranks)
     record(step, options.metrics if rank == 0 else Path(os.devnull))
 
 

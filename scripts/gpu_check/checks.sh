@@ -27,6 +27,14 @@ same_bits() {
   [[ $straight == "$restarted" ]]
 }
 
+long_attention() {
+  local keys=(model.layers=1 model.heads=4 model.kv_heads=1 train.steps=2 train.batch_size=1 parallel.microbatch_size=1
+    run.precision=bf16 data.sequence_length=32768 model.dropout=0)
+  [[ $device == cuda ]] || { skip "needs a GPU"; return; }
+  train 1 tiled llama "${keys[@]}" && grep -q "fused by cuDNN, in tiles" "$folder/log" &&
+    train 1 whole llama "${keys[@]}" run.deterministic=false && agree 2e-3 tiled whole
+}
+
 # sanitized TOOL COMMAND...: NVIDIA's own kernels are left out. They are slow to instrument, and racecheck reports
 # cuDNN's barriers.
 sanitized() {
@@ -60,7 +68,7 @@ measures_rates() {
 
 against_one_rank() {
   train "$1" many "$2" run.precision=fp32 run.share_gpu=true "${@:3}" &&
-    train 1 one "$2" run.precision=fp32 "${@:3}" &&
+    train 1 one "$2" run.precision=fp32 "${@:3}" parallel.tensor=1 &&
     agree 1e-4 many one
 }
 
@@ -211,14 +219,31 @@ plausible_links() {
       END { print rate, unit; exit !(unit == "GB/s" && rate >= 2 && rate <= 2000) }' "$folder/cluster.ini" >"$folder/remark"
 }
 
-# beside_pytorch MODEL PACKAGE...
+# in_fp8 FAMILY SCALING KEY=VALUE...
+in_fp8() {
+  local keys=(model.ffn_width=384 data.sequence_length=128 "run.fp8_scaling=$2" "${@:3}")
+  against_cpu "$1" fp8 3e-2 "${keys[@]}" && native_fp8
+}
+
+# native_fp8: on Hopper, products that were widened would agree too.
+native_fp8() {
+  [[ $(<"$folder/log") != *sm_90*"fp8 products are widened"* ]] || { remark "fp8 products are widened" && false; }
+}
+
+times_fp8_products() {
+  [[ $device == cuda ]] || { skip "needs a GPU"; return; }
+  on 1 selftest --device cuda --time --only fp8_matmul &&
+    remark "TFLOP/s: $(awk '/^fp8_matmul/ { printf "%s%.0f", $5 == "tensor" && !seen++ ? " by blocks, " : " ", $NF }' "$folder/log") by tensor"
+}
+
+# beside_pytorch MODEL PRECISION PACKAGE...
 beside_pytorch() {
   local package
   [[ $device == cuda ]] || { skip "needs a GPU; make bench times the CPU"; return; }
-  for package in torch "${@:2}"; do
+  for package in torch "${@:3}"; do
     python3 -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$package" ||
       { skip "python3 has no $package"; return; }
   done
-  limited python3 "$root/scripts/bench.py" --tessera "$tessera" --device cuda --models "$1" --precisions bf16 \
+  limited python3 "$root/scripts/bench.py" --tessera "$tessera" --device cuda --models "$1" --precisions "$2" \
     --against compile ceiling grouped-compile --rounds 1 --summary "$folder/remark"
 }

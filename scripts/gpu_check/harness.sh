@@ -84,7 +84,7 @@ takes_fast_paths() {
 
 # fused PRECISION: a bf16 check that fell back to the blocked attention would pass without testing cuDNN.
 fused() {
-  [[ $device != cuda || $1 != bf16 || $(<"$folder/log") == *"attention_backward is fused by cuDNN"* ]] ||
+  [[ $device != cuda || $1 == fp32 || $(<"$folder/log") == *"attention_backward is fused by cuDNN"* ]] ||
     { remark "attention_backward is not fused" && false; }
 }
 

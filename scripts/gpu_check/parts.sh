@@ -12,6 +12,7 @@ part_check() {
   check "gpt2-124m on every card" checked "${#cards[@]}" gpt2-124m
   check "packed gpt2-124m" checked 1 gpt2-124m data.packing=packed
   [[ $device != cuda ]] || check "two layers of llama3-8b" checked 1 llama3-8b model.layers=2 train.batch_size=2
+  [[ $device != cuda ]] || check "gpt2-124m in fp8" checked 1 gpt2-124m run.precision=fp8
   check "surrogate" checked 1 surrogate data.input_shape=3,256,256 data.target_shape=1,256,256 run.precision=bf16
   check "only in a first job" checks_once
 }
@@ -112,8 +113,27 @@ part_layouts() {
 }
 
 part_speed() {
-  check "gpt2-124m" beside_pytorch gpt2-124m
-  check "qwen2.5-1.5b" beside_pytorch qwen2.5-1.5b
+  check "gpt2-124m" beside_pytorch gpt2-124m bf16
+  check "qwen2.5-1.5b" beside_pytorch qwen2.5-1.5b bf16
+}
+
+part_products() { check "fp8 products" times_fp8_products; }
+
+part_fp8_speed() {
+  check "qwen2.5-1.5b by blocks" beside_pytorch qwen2.5-1.5b fp8 torchao
+  check "qwen2.5-1.5b by tensor" beside_pytorch qwen2.5-1.5b fp8-tensor torchao
+}
+
+part_recipes() {
+  queued "llama fp8 by blocks" in_fp8 llama block model.dropout=0
+  queued "gpt2 fp8 by tensor" in_fp8 gpt2 tensor
+  queued "lora fp8 by tensor" in_fp8 llama tensor lora.rank=16
+  queued "fp8 restart" same_bits llama fp8 run.fp8_scaling=tensor model.ffn_width=384 data.sequence_length=128
+  queued "muon fp32" against_cpu llama fp32 1e-4 optimizer.type=muon
+  queued "muon bf16 offloaded" against_cpu gpt2 bf16 1e-2 optimizer.type=muon memory.offload_optim_frac=1
+  queued "muon on 2 x 2" against_one_rank 4 llama parallel.tensor=2 optimizer.type=muon
+  queued "tensor chunks" against_one_rank 2 llama parallel.tensor=2 parallel.tensor_chunks=2 parallel.microbatch_size=1
+  queued "attention in tiles" long_attention
 }
 
 part_offload() {
@@ -122,4 +142,4 @@ part_offload() {
   check "llama-3-8b" larger_than_the_card
 }
 
-part_lora() { check "llama3-8b-lora" beside_pytorch llama3-8b-lora transformers peft h5py; }
+part_lora() { check "llama3-8b-lora" beside_pytorch llama3-8b-lora bf16 transformers peft h5py; }

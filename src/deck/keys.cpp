@@ -244,6 +244,8 @@ std::vector<Key> make_keys() {
        "auto, chooses each op's strategy freely"},
       {"parallel.sequence_parallel", boolean, "auto", free,
        "Split norms and residuals along the sequence on the tensor axis. Setting it implies megatron, unless sharding is solver"},
+      {"parallel.tensor_chunks", count(1, 16), "1", free,
+       "The chunks of tokens in which a forward product and its tensor-parallel collective overlap"},
       {"parallel.random_strategies", seed, "none", free,
        "A test mode: give each op a random legal strategy from this seed, in place of parallel.sharding"},
       {"parallel.schedule", one_of({"auto", "fill_drain", "1f1b", "interleaved", "chimera", "zb_h1", "zb_v"}), "auto",

@@ -120,6 +120,7 @@ ParallelSettings parallel_settings(const Values& values) {
   read_optional(values, "parallel.cluster", &Values::path, parallel.cluster);
   read_optional(values, "parallel.plan", &Values::path, parallel.plan);
   parallel.sharding = values.choice<ShardingChoice>("parallel.sharding");
+  parallel.tensor_chunks = static_cast<int>(values.count("parallel.tensor_chunks"));
   parallel.stage_layers = values.counts("parallel.stage_layers");
   // Keys that are overruled must pin nothing. Deck::warnings names them.
   if (parallel.random_strategies) parallel.sharding = ShardingChoice::automatic;

@@ -1,8 +1,10 @@
 #include "cuda_attention.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "tessera/core/units.hpp"
+#include "tessera/machine/attention_tiling.hpp"
 
 namespace tessera {
 namespace {
@@ -11,7 +13,7 @@ using namespace kernels;
 
 // cuDNN works on whole groups, each a key head of one sample with its query heads. For a query head it holds fp32
 // gradients and row sums, and, to be deterministic, a bf16 gradient for every score.
-int64_t fused_backward_grant(const AttentionGeometry& geometry, bool deterministic) {
+int64_t fused_group_bytes(const AttentionGeometry& geometry, bool deterministic) {
   constexpr int64_t tile = 128;
   const AttentionShape& shape = geometry.shape;
   const int64_t positions = round_up(shape.sequence, tile);
@@ -19,8 +21,18 @@ int64_t fused_backward_grant(const AttentionGeometry& geometry, bool determinist
   const int64_t short_scores = geometry.form.positions ? (most_documents(shape.sequence) + 1) * tile * tile : 0;
   const int64_t scores = deterministic ? std::max(positions * positions, short_scores) : 0;
   const int64_t head_bytes = positions * (2 * shape.head_width + 8) * size_of(DType::f32) + 2 * scores;
-  const int64_t group_bytes = checked_multiply(shape.heads / shape.kv_heads, head_bytes);
-  if (group_bytes > 4 * GiB) return 0;
+  return checked_multiply(shape.heads / shape.kv_heads, head_bytes);
+}
+
+constexpr int64_t cudnn_bookkeeping_bytes = 16 * KiB;
+
+int64_t fused_backward_grant(const AttentionGeometry& geometry, bool deterministic) {
+  const AttentionShape& shape = geometry.shape;
+  const int64_t group_bytes = fused_group_bytes(geometry, deterministic);
+  if (group_bytes > 4 * GiB) {
+    const AttentionTiling tiling = tiling_of(geometry, 2 * GiB);
+    return tiling.tile >= 1024 ? tiling.bytes : 0;
+  }
   const int64_t groups = std::clamp<int64_t>(GiB / group_bytes, 1, shape.samples * shape.kv_heads);
   if (!geometry.form.positions) return groups * group_bytes;
   // The ragged form gives its fp32 gradients the operands' pitch, however few heads a slice has. With grouped heads,
@@ -48,13 +60,33 @@ AttentionBlocking blocking_of(const AttentionGeometry& geometry, bool backward) 
   return {queries, samples, samples * sample_bytes};
 }
 
+AttentionTiling tiling_of(const AttentionGeometry& geometry, int64_t most_bytes) {
+  const AttentionShape& shape = geometry.shape;
+  if (!is_fusible(geometry) || geometry.form.positions || geometry.form.window > 0) return {};
+  for (int64_t count = 2; shape.sequence / count >= 64; ++count) {
+    if (shape.sequence % count != 0) continue;
+    const AttentionShape one{1, shape.sequence / count, shape.heads / shape.kv_heads, 1, shape.head_width, shape.type};
+    AttentionTiling tiling{.tile = one.sequence};
+    const auto append = [&](int64_t bytes) { return std::exchange(tiling.bytes, tiling.bytes + round_up(bytes, buffer_alignment)); };
+    tiling.sums = append(shape.sequence * one.qkv_width() * size_of(DType::f32));
+    tiling.qkv = append(one.qkv().bytes());
+    tiling.dqkv = append(one.qkv().bytes());
+    tiling.out = append(one.out().bytes());
+    tiling.dout = append(one.out().bytes());
+    tiling.statistics = append(one.statistics().bytes());
+    tiling.library = append(cudnn_bookkeeping_bytes + fused_group_bytes({one, {}}, true));
+    if (tiling.bytes <= most_bytes) return tiling;
+  }
+  return {};
+}
+
 int64_t attention_grant(const AttentionGeometry& geometry, bool backward, bool deterministic) {
   const AttentionShape& shape = geometry.shape;
   const int64_t blocked = blocking_of(geometry, backward).workspace_bytes;
   if (!is_bf16(shape.type)) return blocked;
   const int64_t document_tables =
       geometry.form.positions ? shape.samples * 64 * (most_documents(shape.sequence) + 64) : 0;
-  const int64_t bookkeeping = 16 * KiB + document_tables;
+  const int64_t bookkeeping = cudnn_bookkeeping_bytes + document_tables;
   if (!backward) return std::max(blocked, bookkeeping);
   const int64_t fused = fused_backward_grant(geometry, deterministic);
   if (fused == 0) return blocked;

@@ -86,13 +86,16 @@ double convolution_seconds(WindowShape shape, const Processor& processor) {
   return dense_seconds(shape.operations(), real(bytes), shape.type, processor);
 }
 
-// cuDNN cannot add bf16 products to an fp32 gradient, so a GPU widens both images and multiplies in fp32. oneDNN can.
+// cuDNN cannot add bf16 products to an fp32 gradient, so a GPU widens both images and multiplies them as TF32, at half
+// of the rate. oneDNN can.
 double weight_gradient_seconds(WindowShape shape, const Processor& processor) {
   if (processor.kind == DeviceKind::cpu || !is_bf16(shape.type)) return convolution_seconds(shape, processor);
   const int64_t narrow_bytes = shape.x().bytes() + shape.y().bytes();
   shape.type = DType::f32;
   const double widening = real(narrow_bytes + shape.x().bytes() + shape.y().bytes()) / processor.memory_bandwidth;
-  return 2 * processor.launch_seconds + widening + convolution_seconds(shape, processor);
+  Processor in_tf32 = processor;
+  in_tf32.fp32_rate = processor.bf16_rate / 2;
+  return 2 * processor.launch_seconds + widening + convolution_seconds(shape, in_tf32);
 }
 
 double fp8_seconds(const Fp8Matmul& k, const Processor& processor) {

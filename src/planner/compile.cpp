@@ -38,6 +38,7 @@ Plan base_plan(const PlanRequest& request) {
   const bool suits_bf16 = resources.target.kind == DeviceKind::cuda && request.model.suits_bf16;
   const bool bf16 = precision == Precision::automatic ? suits_bf16 : precision != Precision::fp32;
   Plan plan{.target = resources.target, .compute = bf16 ? DType::bf16 : DType::f32};
+  plan.tensor_chunks = request.settings.parallel.tensor_chunks;
   plan.cluster = resources.cluster.value_or(plan.cluster);
   plan.cluster.node_devices = static_cast<int>(std::ranges::count(resources.nodes, resources.nodes.front()));
   return plan;

@@ -35,6 +35,7 @@ void add_block_matmuls(Cases& cases, const Model& model, int64_t tokens, DType t
   add_linear(cases, tokens, model.width, model.width, type, bias);
   add_linear(cases, tokens, model.width, (model.llama ? 2 : 1) * model.hidden, type, bias);
   add_linear(cases, tokens, model.hidden, model.width, type, bias);
+  if (!model.llama && is_bf16(type)) add(cases, gelu_matmuls(tokens, model.width, model.hidden));
 }
 
 void add_head(Cases& cases, const Model& model, int64_t rows, DType type) {

@@ -31,7 +31,19 @@ OutputList outputs_of(const Matmul& k, const Reals& reals) {
     }
     return sum;
   };
-  return {{k.c, k.k, tolerance_of_sum(k.out_type, k.k, k.in_type), at}};
+  const double tolerance = tolerance_of_sum(k.out_type, k.k, k.in_type);
+  if (!k.before_gelu) return {{k.c, k.k, tolerance, at}};
+  const auto finished = [k, at, &reals](int64_t index) {
+    TermSum sum = at(index);
+    const bool forward = k.epilogue == Matmul::Epilogue::gelu;
+    auto before = static_cast<float>(forward ? sum.value : reals[k.before_gelu.slot][index]), result = static_cast<float>(sum.value);
+    const Matmul one{.m = 1, .n = 1, .out_type = DType::f32, .c = Ref::at(&result), .epilogue = k.epilogue, .before_gelu = Ref::at(&before)};
+    one.run_epilogue(run_reference);
+    return TermSum{result, sum.squares};
+  };
+  OutputList list = {{k.c, k.k, tolerance, finished}};
+  if (k.epilogue == Matmul::Epilogue::gelu) list.push_back({k.before_gelu, k.k, tolerance, at});
+  return list;
 }
 
 OutputList outputs_of(const Fp8Matmul& k, const Reals& reals) {

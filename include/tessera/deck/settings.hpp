@@ -156,6 +156,7 @@ struct ParallelSettings {
   std::optional<int> pipeline, data, tensor;
   ShardingChoice sharding{};
   std::optional<bool> sequence_parallel;
+  int tensor_chunks = 1;
   std::optional<uint64_t> random_strategies;  // A test mode: seeds a legal strategy for each op.
   std::optional<std::string> schedule;
   std::optional<int> virtual_stages;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tessera/kernels/description.hpp"
+#include "tessera/kernels/activation.hpp"
 
 namespace tessera::kernels {
 
@@ -22,6 +22,11 @@ struct Matmul {
   // Optional i32, one for each stored row of a. The rows after the last that is not `unscored` are promised to be zero,
   // so a back end may leave them out.
   Ref targets;
+  // For a dense result that does not accumulate, with the tanh form of GELU. `gelu` leaves the sum in `before_gelu`,
+  // and its GELU in c. `gelu_gradient` multiplies the sum by GELU's slope at `before_gelu`.
+  enum class Epilogue : uint8_t { none, gelu, gelu_gradient };
+  Epilogue epilogue{};
+  Ref before_gelu;
 
   // As it is stored.
   struct Factor {
@@ -37,12 +42,28 @@ struct Matmul {
   Factor stored_c() const { return stored(m, n, false, c_pitch); }
   bool dense() const { return a_pitch == 0 && b_pitch == 0 && c_pitch == 0; }
 
+  // Those two as separate kernels: the product, and then one of the others.
+  Matmul without_epilogue() const {
+    Matmul plain = *this;
+    if (epilogue == Epilogue::gelu) plain.c = before_gelu;
+    plain.epilogue = Epilogue::none;
+    plain.before_gelu = {};
+    return plain;
+  }
+  template <class Run>
+  void run_epilogue(Run run) const {
+    constexpr auto gelu = ActivationFunction::gelu_tanh;
+    if (epilogue == Epilogue::gelu) run(Activate{gelu, m * n, out_type, before_gelu, c});
+    if (epilogue == Epilogue::gelu_gradient) run(ActivateBackward{gelu, m * n, out_type, before_gelu, c, c});
+  }
+
   static void operands(auto& k, auto&& visit) {
     visit("a", k.a, Access::read, reals(k.in_type, k.stored_a().extent()));
     visit("b", k.b, Access::read, reals(k.in_type, k.stored_b().extent()));
     visit("targets", k.targets, Access::read, indices(k.stored_a().rows, 1));
     visit("bias", k.bias, Access::read, reals(k.out_type, k.n));
     visit("c", k.c, k.accumulate ? Access::update : Access::write, reals(k.out_type, k.stored_c().extent()));
+    visit("before_gelu", k.before_gelu, k.epilogue == Epilogue::gelu ? Access::write : Access::read, reals(k.out_type, k.m * k.n));
   }
   KernelWork work() const {
     KernelWork own{.matmul_operations = 2 * static_cast<double>(m * n) * static_cast<double>(k),
@@ -57,6 +78,7 @@ struct Matmul {
     return format_text("{}{} m={} n={} k={} {} to {}",
                        {a_transposed ? "T" : "N", b_transposed ? "T" : "N", m, n, k, in_type, out_type}) +
            text_if(bias, " bias") + text_if(accumulate, " accumulate") + text_if(targets, " scored") +
+ text_if(epilogue == Epilogue::gelu, " gelu") + text_if(epilogue == Epilogue::gelu_gradient, " gelu_backward") +
            (dense() ? "" : format_text(" pitches={},{},{}", {a_pitch, b_pitch, c_pitch}));
   }
   bool operator==(const Matmul&) const = default;

@@ -55,7 +55,7 @@ struct OutlinedCode {
 
 enum class Backward : uint8_t { none, whole, split };
 
-// Of the plan it reads only the target, mesh, cluster, strategies, stages and recomputation.
+// Of the plan it reads only the target, mesh, cluster, strategies, tensor chunks, stages and recomputation.
 OutlinedCode lower_microbatch(Graph graph, const Plan& plan, Backward backward);
 // By parameter. Their kinds name the stages of the plan.
 std::vector<ParameterShard> parameter_shards(Graph graph, const Plan& plan);

@@ -31,6 +31,7 @@ struct Plan {
   int64_t chunk_bytes = 0;
   bool search_chunk_bytes = false;   // Then chunk_bytes is an upper bound.
   std::vector<Strategy> strategies;  // One for each node.
+  int tensor_chunks = 1;             // Of tokens, in which a forward product overlaps its collective.
   std::string schedule = "1f1b";
   std::optional<int> virtual_stages;
   std::vector<int> stage_starts = {0};  // Each stage's first section.

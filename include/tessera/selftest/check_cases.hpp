@@ -32,7 +32,9 @@ kernels::Matmul forward_matmul(int64_t tokens, int64_t inputs, int64_t outputs, 
 kernels::Matmul input_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type);
 kernels::Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type);
 
-// The same three in 8 bits, with one scale for each factor or with block scales.
+// The product before a GELU, and the one that gives its gradient, each with that as its epilogue.
+Kernels gelu_matmuls(int64_t tokens, int64_t inputs, int64_t outputs);
+// A layer's three in 8 bits, with one scale for each factor or with block scales.
 Kernels fp8_matmuls(int64_t tokens, int64_t inputs, int64_t outputs, bool one_scale, Ref bias = omitted);
 kernels::Quantize quantize(const Fp8Matrix& matrix, kernels::Quantize::Source source, bool by_rows, bool by_columns);
 

@@ -16,6 +16,7 @@
 #include "launcher.hpp"
 #include "nccl_communicator.hpp"
 #include "pinned_pieces.hpp"
+#include "tessera/core/overloaded.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/program/print.hpp"
@@ -196,10 +197,12 @@ class CudaDevice final : public Device {
     // Products that start a block on every multiprocessor would need two waves beside a receive that waits.
     const int held = queues_->pipeline_links * multiprocessors_of_link;
     if (blas_.target_multiprocessors(held > 0 ? limits_.multiprocessors - held : 0)) tuner_.forget();
-    const auto* gemm = std::get_if<kernels::Matmul>(&kernel);
     cudaStream_t queue = queues_->stream(compute_stream);
     const auto plain = [&](const Kernel& own) { launch_on_gpu(own, queue, limits_, blas_, cudnn_); };
-    auto choice = gemm != nullptr ? prepare_matmul(*gemm) : attention_.prepare(kernel, queue, plain);
+    auto choice = std::visit(Overloaded{[&](const kernels::Matmul& k) { return prepare_matmul(k, queue, plain); },
+                                        [&](const kernels::Fp8Matmul& k) { return prepare_fp8(k, queue); },
+                                        [&](const auto&) { return attention_.prepare(kernel, queue, plain); }},
+                             kernel);
     const int64_t refusals = cudnn_.refusals();
     launch(kernel, compute_stream);
     synchronize();
@@ -209,10 +212,16 @@ class CudaDevice final : public Device {
   }
 
   std::string fast_path(const Kernel& kernel) override {
-    if (const auto* gemm = std::get_if<kernels::Matmul>(&kernel)) return blas_.path_of(gemm_of(*gemm));
+    if (const auto* gemm = std::get_if<kernels::Matmul>(&kernel)) return blas_.path_of(gemm_of(as_it_runs(*gemm)));
+    if (const auto* narrow = std::get_if<kernels::Fp8Matmul>(&kernel)) {
+      const Gemm native = gemm_of(*narrow);
+      return blas_.path_of(blas_.algorithms(native) > 0 ? native : WidenedBands(*narrow).product(0, 0));
+    }
     const bool windowed = std::visit([]<class K>(const K&) { return kernels::Windowed<K>; }, kernel);
     return windowed ? cudnn_.last_path() : attention_.path_of(kernel);
   }
+
+  std::set<std::string> slow_paths() const override { return tuner_.slow_paths(); }
 
   void avoid(const std::set<std::string>& paths) override {
     blas_.avoid(paths);
@@ -269,9 +278,22 @@ class CudaDevice final : public Device {
     ++host_launches_;
   }
 
-  std::optional<std::string> prepare_matmul(const kernels::Matmul& kernel) {
+  kernels::Matmul as_it_runs(const kernels::Matmul& kernel) {
+    return blas_.algorithms(gemm_of(kernel)) > 0 ? kernel : kernel.without_epilogue();
+  }
+
+  std::optional<std::string> prepare_fp8(const kernels::Fp8Matmul& kernel, cudaStream_t queue) {
+    tuner_.tune(kernel, gemm_of(kernel), queue);
+    if (blas_.algorithms(gemm_of(kernel)) > 0) return "fp8 products run on the tensor cores in 8 bits";
+    return "some fp8 products are widened, and are slower than bf16's: this card and its cuBLASLt do not take them";
+  }
+
+  std::optional<std::string> prepare_matmul(const kernels::Matmul& whole, cudaStream_t queue,
+                                            const GemmTuner::Launch& plain) {
+    const kernels::Matmul kernel = as_it_runs(whole);
     const Gemm gemm = gemm_of(kernel);
-    tuner_.tune(kernel, queues_->stream(compute_stream));
+    tuner_.tune(kernel, gemm, queue);
+    if (kernel.before_gelu) tuner_.time_epilogue(kernel, queue, plain);
     if (blas_.algorithms(gemm) > 0) return std::nullopt;
     return fmt::format("cuBLASLt has no algorithm for a {} product with m, n, k = {}, {}, {}, so a slow kernel runs it",
                        name_of(kernel.in_type), kernel.m, kernel.n, kernel.k);

@@ -1,4 +1,5 @@
 #include "kernels/all.hpp"
+#include "kernels/attention_tiles.hpp"
 #include "kernels/documents.hpp"
 #include "kernels/trial.hpp"
 #include "launcher.hpp"
@@ -21,7 +22,7 @@ void queue(const Functor& functor, const Grid& grid, cudaStream_t stream) {
   check(cudaGetLastError(), "launching a kernel");
 }
 
-// Enough for `map`.
+// Enough for `map`, and for zeroing.
 struct PlainLauncher {
   cudaStream_t stream;
 
@@ -29,10 +30,10 @@ struct PlainLauncher {
   void launch(const Functor& functor, const Grid& grid) {
     queue(functor, grid, stream);
   }
+  void zero(void* address, int64_t bytes) { check(cudaMemsetAsync(address, 0, bytes, stream), "zeroing memory"); }
 };
 
-struct GpuLauncher {
-  cudaStream_t stream;
+struct GpuLauncher : PlainLauncher {
   const GpuLimits& limits;
   Blas& blas;
   CudnnWindows& cudnn;
@@ -56,7 +57,6 @@ struct GpuLauncher {
   }
 
   int64_t shared_bytes_limit() const { return limits.shared_bytes; }
-  void zero(void* address, int64_t bytes) { check(cudaMemsetAsync(address, 0, bytes, stream), "zeroing memory"); }
   bool multiply(const Gemm& gemm) { return blas.multiply(gemm, stream); }
   bool windows(const WindowCall& call) { return cudnn.run(call, stream); }
 };
@@ -65,7 +65,7 @@ struct GpuLauncher {
 
 void launch_on_gpu(const Kernel& kernel, cudaStream_t stream, const GpuLimits& limits, Blas& blas,
                    CudnnWindows& cudnn) {
-  GpuLauncher launcher{stream, limits, blas, cudnn};
+  GpuLauncher launcher{{stream}, limits, blas, cudnn};
   run_kernel(kernel, launcher);
 }
 
@@ -75,9 +75,16 @@ void fill_document_tables(const kernels::AttentionGeometry& geometry, std::span<
   fill_document_tables(launcher, geometry.shape, geometry.form.positions.as<int32_t>(), tables);
 }
 
-void fill_with_noise(void* data, DType type, int64_t count, uint64_t key, cudaStream_t stream) {
+void fill_with_noise(void* data, const Elements& elements, uint64_t key, cudaStream_t stream) {
   PlainLauncher launcher{stream};
-  fill_with_noise(launcher, data, type, count, key);
+  if (elements.content == Content::real) fill_with_noise(launcher, data, elements.type, elements.count, key);
+  if (elements.content == Content::fp8)
+    map_range<1>(launcher, Fp8NoiseBody{elements.matrix, data, key}, {0, elements.matrix.rows * elements.matrix.columns});
+}
+
+void run_in_tiles(const AttentionTiles& tiles, cudaStream_t stream, const AttentionTiles::Run& run_tile) {
+  PlainLauncher launcher{stream};
+  run_in_tiles(launcher, tiles, run_tile);
 }
 
 void queue_digest(const void* data, int64_t bytes, std::span<uint32_t> digest, cudaStream_t stream) {

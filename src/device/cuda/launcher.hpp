@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "attention/attention_tiles.hpp"
 #include "attention/documents.hpp"
 #include "cublas/blas.hpp"
 #include "cudnn/cudnn_windows.hpp"
@@ -21,7 +22,10 @@ void launch_on_gpu(const Kernel& kernel, cudaStream_t stream, const GpuLimits& l
 void fill_document_tables(const kernels::AttentionGeometry& geometry, std::span<const DocumentTable> tables,
                           cudaStream_t stream);
 
-void fill_with_noise(void* data, DType type, int64_t count, uint64_t key, cudaStream_t stream);
+void run_in_tiles(const AttentionTiles& tiles, cudaStream_t stream, const AttentionTiles::Run& run_tile);
+
+// It leaves indices as they are.
+void fill_with_noise(void* data, const Elements& elements, uint64_t key, cudaStream_t stream);
 // Fills `digest`, in device memory, with hashes that together cover the bytes.
 void queue_digest(const void* data, int64_t bytes, std::span<uint32_t> digest, cudaStream_t stream);
 

@@ -35,6 +35,10 @@ std::vector<PanelRow> panel_of_b(const kernels::Matmul& k, int64_t first, int64_
 }  // namespace
 
 void run(const kernels::Matmul& k) {
+  if (k.before_gelu) {
+    run_reference(k.without_epilogue());
+    return k.run_epilogue(run_reference);
+  }
   const HostArray bias(k.bias, k.out_type), c(k.c, k.out_type);
   const std::vector<double> a = rows_of_a(k);
 #pragma omp parallel for

@@ -93,6 +93,19 @@ struct KernelRound {
   }
 };
 
+// All ranks go by the first that has found one, so that they compute alike.
+bool avoid_slow_path(Context& context) {
+  const Job& job = context.job;
+  std::string path;
+  for (const std::string& slow : context.device.slow_paths()) path = context.report.avoided_paths.contains(slow) ? path : slow;
+  const auto first = static_cast<int>(job.minimum(path.empty() ? job.size() : job.rank()));
+  if (first == job.size()) return false;
+  job.broadcast(path, first);
+  note(fmt::format("check   the job does without {}, which is slower here than separate kernels", path));
+  context.report.avoided_paths.insert(path);
+  return true;
+}
+
 }  // namespace
 
 std::vector<KernelCase> distinct_kernels(const CompiledModel& model, int pipeline_rank) {
@@ -125,6 +138,7 @@ void check_kernels(Context& context, const PlannedModel& model, const CompiledMo
       }
     });
     const std::string finding = context.first_finding(round.finding);
+    if (finding.empty() && avoid_slow_path(context)) continue;
     if (finding.empty()) return;
     const auto first = static_cast<int>(job.minimum(round.finding.empty() ? job.size() : job.rank()));
     job.broadcast(round.path, first);
@@ -133,7 +147,7 @@ void check_kernels(Context& context, const PlannedModel& model, const CompiledMo
     const bool right_elsewhere = job.minimum(round.finding.empty() && round.passed.contains(round.failed) ? 0 : 1) == 0;
     if (right_elsewhere)
       return context.record_failure(finding + ". It is right on other ranks, so suspect that device");
-    if (round.path.empty() || rounds == most_rounds) return context.record_failure(finding);
+    if (round.path.empty() || rounds >= most_rounds) return context.record_failure(finding);
     warn(fmt::format("{}. The job does without {}, and may be slower", finding, round.path));
     report.avoided_paths.insert(round.path);
   }

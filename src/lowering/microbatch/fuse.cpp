@@ -6,7 +6,7 @@ namespace {
 // Each rule absorbs `next` into `kept`, the kernel just before it, and says whether it did.
 class Fuser {
  public:
-  explicit Fuser(const KernelList& list) : uses_(uses_of(list)) {
+  Fuser(const KernelList& list, const Target& target) : uses_(uses_of(list)), target_(target) {
     for (const Item& item : list.items) {
       const auto* weights = std::get_if<kernels::ConvolutionWeightGradient>(item.kernel());
       if (weights != nullptr) convolution_gradients_.insert(weights->dy.slot);
@@ -15,7 +15,7 @@ class Fuser {
 
   bool absorb(Item& kept, const Item& next) const {
     return kept.kernel() != nullptr && next.kernel() != nullptr && kept.pass == next.pass &&
-           (bias<kernels::Matmul>(kept, next) || bias<kernels::Fp8Matmul>(kept, next) || residual_and_norm(kept, next) || residual_gradient(kept, next) ||
+           (bias<kernels::Matmul>(kept, next) || bias<kernels::Fp8Matmul>(kept, next) || gelu_epilogue(kept, next) || residual_and_norm(kept, next) || residual_gradient(kept, next) ||
             branch_gradient(kept, next) || bias_gradient(kept, next) || convolution_epilogue(kept, next) ||
             channel_bias_gradient(kept, next) || rectified_pooling(kept, next));
   }
@@ -31,10 +31,33 @@ class Fuser {
     auto* matmul = std::get_if<Product>(kept.kernel());
     const auto* add = std::get_if<kernels::AddChannels>(next.kernel());
     if (matmul == nullptr || add == nullptr || matmul->bias || matmul->accumulate) return false;
+    if constexpr (requires { matmul->before_gelu; }) {
+      if (matmul->before_gelu) return false;
+    }
     if (!only_passed_on(matmul->c, add->in) || add->shape.inner != 1 || add->shape.length != matmul->n) return false;
     matmul->bias = add->bias;
     matmul->c = add->out;
     return true;
+  }
+
+  // cuBLASLt does this while the result is in registers. A CPU would gain nothing.
+  bool gelu_epilogue(Item& kept, const Item& next) const {
+    using enum kernels::Matmul::Epilogue;
+    auto* matmul = std::get_if<kernels::Matmul>(kept.kernel());
+    if (target_.kind != DeviceKind::cuda || matmul == nullptr || matmul->out_type != DType::bf16 || matmul->accumulate ||
+        matmul->before_gelu)
+      return false;
+    const auto take = [&](auto* kernel, kernels::Matmul::Epilogue epilogue, Ref before, Ref result) {
+      if (kernel->function != kernels::ActivationFunction::gelu_tanh) return false;
+      matmul->epilogue = epilogue;
+      matmul->before_gelu = before;
+      matmul->c = result;
+      return true;
+    };
+    if (const auto* forward = std::get_if<kernels::Activate>(next.kernel()))
+      return forward->x == matmul->c && take(forward, gelu, forward->x, forward->y);
+    const auto* back = std::get_if<kernels::ActivateBackward>(next.kernel());
+    return back != nullptr && only_passed_on(matmul->c, back->dy) && take(back, gelu_gradient, back->saved, back->dx);
   }
 
   // Also across blocks: a block's last addition then moves into the next block's first norm.
@@ -133,13 +156,14 @@ class Fuser {
   }
 
   std::vector<Uses> uses_;
+  Target target_;
   std::set<int> convolution_gradients_;  // The values that are a convolution's dy.
 };
 
 }  // namespace
 
-void fuse_kernels(KernelList& list, const std::vector<int>& stage_of) {
-  const Fuser fuser(list);
+void fuse_kernels(KernelList& list, const std::vector<int>& stage_of, const Target& target) {
+  const Fuser fuser(list, target);
   std::vector<Item> fused;
   fused.reserve(list.items.size());
   for (const Item& next : list.items) {

@@ -87,9 +87,12 @@ void recompute_sections(KernelList& list, const ShardedGraph& sharded);
 // Makes single values again just before the backward pass reads them: what was gathered along the sequence, and what
 // selective sections can do without.
 void remake_values(KernelList& list, const ShardedGraph& sharded);
-void fuse_kernels(KernelList& list, const std::vector<int>& stage_of);
+void fuse_kernels(KernelList& list, const std::vector<int>& stage_of, const Target& target);
 // Makes both 8-bit copies of a value in one pass, and in the kernel that computes the value where that can.
 void fuse_quantizers(KernelList& list, const std::vector<int>& stage_of);
+// Cuts a forward product and the collective beside it into chunks of tokens, so that each runs during the other. In the
+// backward pass, the weight gradient overlaps the collective already.
+void overlap_in_chunks(KernelList& list, const Plan& plan);
 // Ends each stage's pass with transfers of the values that other stages read.
 void cut_stages(KernelList& list, const std::vector<int>& stage_of);
 // Lets an item overwrite an input that nothing needs afterwards.

@@ -8,8 +8,9 @@ OutlinedCode outline_of(const ShardedGraph& sharded, Backward backward) {
     recompute_sections(list, sharded);
     remake_values(list, sharded);
   }
-  fuse_kernels(list, sharded.stage_of);
+  fuse_kernels(list, sharded.stage_of, sharded.plan.target);
   fuse_quantizers(list, sharded.stage_of);
+  overlap_in_chunks(list, sharded.plan);
   cut_stages(list, sharded.stage_of);
   work_in_place(list);
   grant_workspaces(list, sharded.plan.target);

@@ -71,6 +71,11 @@ void add_attention_gradients(Cases& cases) {
   // Each grant holds what cuDNN needs for one key head, and less than the fp32 gradients of one sample's queries.
   cases.push_back({.kernel = attentions({2, 66, 16, 8, 64, DType::bf16}).back(), .gpu_workspace_bytes = 224 * KiB});
   cases.push_back({.kernel = attentions({1, 128, 6, 6, 64, DType::bf16}).back(), .gpu_workspace_bytes = 128 * KiB});
+  // These hold less than the scores of one key head, so they go to cuDNN in tiles.
+  for (const bool causal : {true, false}) {
+    cases.push_back({.kernel = attentions({2, 768, 4, 2, 16, DType::bf16}, {.causal = causal}).back(),
+                     .gpu_workspace_bytes = 1200 * KiB});
+  }
 }
 
 void attend(const AttentionBackward& k) { run_reference(k.forward()); }

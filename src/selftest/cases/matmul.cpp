@@ -14,12 +14,12 @@ Matmul forward_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType typ
                               .in_type = type,
                               .out_type = type,
                               .bias = bias,
-                              .targets = omitted});
+                              .targets = omitted, .before_gelu = omitted});
 }
 
 Matmul input_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type) {
   return with_operands(Matmul{
-      .m = tokens, .n = inputs, .k = outputs, .in_type = type, .out_type = type, .bias = omitted, .targets = omitted});
+      .m = tokens, .n = inputs, .k = outputs, .in_type = type, .out_type = type, .bias = omitted, .targets = omitted, .before_gelu = omitted});
 }
 
 Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type) {
@@ -31,7 +31,16 @@ Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, D
                               .in_type = type,
                               .out_type = DType::f32,
                               .bias = omitted,
-                              .targets = omitted});
+                              .targets = omitted, .before_gelu = omitted});
+}
+
+Kernels gelu_matmuls(int64_t tokens, int64_t inputs, int64_t outputs) {
+  Matmul forward = forward_matmul(tokens, inputs, outputs, DType::bf16, present);
+  Matmul backward = input_gradient_matmul(tokens, outputs, inputs, DType::bf16);
+  forward.epilogue = Matmul::Epilogue::gelu;
+  backward.epilogue = Matmul::Epilogue::gelu_gradient;
+  forward.before_gelu = backward.before_gelu = present;
+  return {forward, backward};
 }
 
 namespace {
@@ -49,7 +58,7 @@ void add_matmuls_of(Cases& cases, DType in, DType out) {
                                                 .in_type = in,
                                                 .out_type = out,
                                                 .bias = omitted,
-                                                .targets = omitted});
+                                                .targets = omitted, .before_gelu = omitted});
       Matmul biased = plain, accumulating = plain;
       biased.bias = present;
       accumulating.accumulate = true;
@@ -74,6 +83,9 @@ void add_matmuls(Cases& cases) {
   add_matmuls_of(cases, DType::f32, DType::f32);
   add_matmuls_of(cases, DType::bf16, DType::bf16);
   add_matmuls_of(cases, DType::bf16, DType::f32);
+  add(cases, gelu_matmuls(7, 5, 13));
+  add(cases, gelu_matmuls(136, 64, 264), 0.4);
+  add_unaligned(cases, gelu_matmuls(32, 8, 48));
 }
 
 // A third of a's rows have targets, or none of a few.
@@ -88,7 +100,9 @@ void leave_rows_unscored(const Matmul& k) {
 }
 
 Tolerance matmul_tolerance(const Matmul& k, const KernelCase&, DType output) {
-  return sum_tolerance(output, k.k, k.in_type);
+  const Tolerance sum = sum_tolerance(output, k.k, k.in_type);
+  // An epilogue may skip the rounding between the sum and GELU.
+  return k.before_gelu ? Tolerance{2 * sum.norm, 2 * sum.element} : sum;
 }
 
 }  // namespace

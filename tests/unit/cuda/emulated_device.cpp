@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "device/cuda/kernels/all.hpp"
+#include "device/cuda/kernels/attention_tiles.hpp"
 #include "emulator.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/device/reference.hpp"
@@ -70,6 +71,39 @@ void multiply_column_major(const cuda::Gemm& gemm, int64_t batch) {
   }
 }
 
+// An 8-bit factor as bf16, with its scales where cuBLASLt's manual puts them. Its stored columns run along the sum.
+std::vector<BFloat16> widened(const cuda::Matrix& factor, int64_t lines, int64_t depth) {
+  std::vector<BFloat16> values;
+  const int64_t blocks = round_up(depth / 128, 4);
+  for (int64_t line = 0; line < lines; ++line) {
+    for (int64_t p = 0; p < depth; ++p) {
+      const int64_t scale = factor.scaling == Fp8Scales::tensor   ? 0
+                            : factor.scaling == Fp8Scales::strips ? p / 128 * lines + line
+                                                                  : line / 128 * blocks + p / 128;
+      values.emplace_back(scalar::from_e4m3(static_cast<uint8_t*>(factor.data)[line * factor.leading + p]) * factor.scales[scale]);
+    }
+  }
+  return values;
+}
+
+// With 8-bit factors, or with an epilogue.
+bool multiply_specially(cuda::Gemm gemm) {
+  if (gemm.before_gelu != nullptr) {
+    if (gemm.m % 8 != 0) return false;
+    const kernels::Matmul rest{.m = gemm.n, .n = gemm.m, .out_type = gemm.c.type, .c = Ref::at(gemm.c.data), .epilogue = gemm.epilogue, .before_gelu = Ref::at(gemm.before_gelu)};
+    gemm.c.data = rest.without_epilogue().c.address;
+    multiply_column_major(gemm, 0);
+    rest.run_epilogue(run_reference);
+    return true;
+  }
+  if (!gemm.a.transposed || gemm.b.transposed) fail("8-bit factors must run along the sum");
+  std::vector<BFloat16> a = widened(gemm.a, gemm.m, gemm.k), b = widened(gemm.b, gemm.n, gemm.k);
+  gemm.a = {a.data(), DType::bf16, gemm.k, 0, true};
+  gemm.b = {b.data(), DType::bf16, gemm.k};
+  multiply_column_major(gemm, 0);
+  return true;
+}
+
 // y = the convolution + beta * y, rounded once.
 void convolve(const kernels::WindowShape& shape, float beta, const cuda::WindowCall& at) {
   kernels::WindowShape wide = shape;
@@ -99,7 +133,12 @@ void run_described(const cuda::WindowDescriptors& d, const cuda::WindowCall& at)
     sizes_agree = sizes_agree && d.y[2 + i] == axis.out();
   }
   if (!sizes_agree) fail("the descriptors do not match");
-  if (d.tensor_cores && d.type == DType::f32) fail("fp32 would become TF32");
+  const auto fits_tf32 = [](const Ref& values, int64_t count) {
+    return std::all_of(values.as<uint32_t>(), values.as<uint32_t>() + count, [](uint32_t bits) { return bits % 8192 == 0; });
+  };
+  if (d.tensor_cores && d.type == DType::f32 &&
+      !(d.work == WindowWork::weight_gradient && fits_tf32(at.x, s.x().elements()) && fits_tf32(at.dy, s.y().elements())))
+    fail("fp32 would be rounded to TF32");
   if (d.work != WindowWork::convolution && d.beta != (d.work == WindowWork::weight_gradient ? 1 : 0))
     fail("beta is wrong");
   if (d.work == WindowWork::weight_gradient && d.type != DType::f32) fail("a weight's gradient would be rounded");
@@ -130,6 +169,7 @@ struct EmulatingLauncher {
   static void zero(void* address, int64_t bytes) { std::memset(address, 0, bytes); }
 
   bool multiply(const cuda::Gemm& gemm) const {
+    if (gemm.before_gelu != nullptr || layout_of(gemm).is_fp8()) return gpu.has_algorithms && multiply_specially(gemm);
     for (int64_t batch = 0; gpu.has_algorithms && batch < gemm.batch; ++batch) multiply_column_major(gemm, batch);
     return gpu.has_algorithms;
   }
@@ -162,6 +202,10 @@ class EmulatedDevice final : public Device {
     Kernel kernel = bound;
     if (name_of(kernel).starts_with("attention")) workspace_of(kernel)->bytes /= launcher_.gpu.workspace_divisor;
     launcher_.backwards = !launcher_.backwards;
+    // Where a card would give cuDNN tiles. The blocked path stands in for it.
+    const auto* backward = std::get_if<kernels::AttentionBackward>(&bound);
+    if (backward != nullptr && backward->shape.sequence > 600 && cuda::AttentionTiles{*backward}.tiling.tile > 0)
+      return cuda::run_in_tiles(launcher_, {*backward}, [&](const auto& tile) { cuda::run(tile, launcher_); });
     cuda::run_kernel(kernel, launcher_);
   }
   void copy(void* to, const void* from, int64_t bytes, Stream) override { std::memcpy(to, from, bytes); }

@@ -220,7 +220,7 @@ TEST_CASE("A product with few results is tuned only where bits need not repeat",
   const auto tuned = [](int64_t m, int64_t n, int64_t k, bool deterministic) {
     kernels::Matmul gemm{m, n, k};
     gemm.workspace.bytes = cuda_workspace_grant(gemm, {DeviceKind::cuda, 1, deterministic});
-    return may_tune(gemm, deterministic);
+    return may_tune(gemm_of(gemm), deterministic);
   };
   CHECK(tuned(1024, 512, 4096, true));
   CHECK_FALSE(tuned(1023, 512, 4096, true));

@@ -237,6 +237,10 @@ bool takes_pairs(const kernels::Matmul& k) {
 }
 
 void run(const kernels::Matmul& whole) {
+  if (whole.before_gelu) {
+    run_kernel(whole.without_epilogue());
+    return whole.run_epilogue([](const auto& rest) { run_kernel(rest); });
+  }
   const MatmulLayout layout(whole, team_size());
   const kernels::Matmul k = without_zero_rows(whole);
   if (k.m < whole.m && !k.accumulate) {

@@ -69,11 +69,17 @@ FusedAttention::Choice& FusedAttention::choice_for(const AttentionOperands& oper
     if (!built.graph) break;
     choice.calls.push_back({request.slice, std::move(built.graph)});
   }
+  if (const AttentionTiles tiles{operands}; !choice.obstacle.empty() && operands.dqkv && tiles.tiling.tile > 0) {
+    choice.tiled = std::ranges::all_of(std::array{true, false}, [&](bool diagonal) { return choice_for(tiles.kernel(diagonal)).admitted; });
+    if (choice.tiled) choice.obstacle.clear();
+  }
   choice.admitted = choice.obstacle.empty() && !packed;
   return choices_.emplace_back(std::move(choice));
 }
 
 void FusedAttention::run(const Choice& choice, const AttentionOperands& operands, cudaStream_t stream) {
+  if (choice.tiled)
+    return run_in_tiles({operands}, stream, [&](const AttentionOperands& tile) { run(choice_for(tile), tile, stream); });
   std::vector<DocumentTable> tables;
   auto* next = operands.workspace.memory.as<int32_t>();
   for (const auto& [slice, graph] : choice.calls) {
@@ -114,6 +120,8 @@ std::optional<std::string> FusedAttention::prepare(const Kernel& kernel, cudaStr
     if (!choice.admitted) choice.obstacle = "cuDNN's ragged form gave another result in a trial";
   }
   if (!choice.admitted) return blocked(choice.obstacle);
+  if (choice.tiled)
+    return fmt::format("{} is fused by cuDNN, in tiles of {} positions", name_of(kernel), AttentionTiles{*operands}.tiling.tile);
   int64_t slices = 0;
   for (const Call& call : choice.calls) slices += call.slice.count();
   return fmt::format("{} is fused by cuDNN{}", name_of(kernel),

@@ -33,10 +33,11 @@ class FusedAttention {
     AttentionOperands form;   // Without addresses.
     std::vector<Call> calls;  // One for each class of lengths.
     std::string obstacle;
+    bool tiled = false;  // Then its tiles have choices of their own, and it has no calls.
     bool admitted = false;
   };
   Choice& choice_for(const AttentionOperands& operands);
-  static void run(const Choice& choice, const AttentionOperands& operands, cudaStream_t stream);
+  void run(const Choice& choice, const AttentionOperands& operands, cudaStream_t stream);
 
   int capability_;
   bool deterministic_;

@@ -58,16 +58,16 @@ bool agrees_on(TrialRow row, const AttentionOperands& operands, cudaStream_t str
   check(cudaMemcpyAsync(operands.form.positions.address, positions.data(), std::span(positions).size_bytes(),
                         cudaMemcpyHostToDevice, stream),
         trying);
-  fill_with_noise(operands.qkv.address, shape.type, shape.qkv().count, 1, stream);
+  fill_with_noise(operands.qkv.address, shape.qkv(), 1, stream);
   launch_blocked(operands.forward());
   if (operands.dqkv) {
-    fill_with_noise(operands.dout.address, shape.type, shape.out().count, 2, stream);
+    fill_with_noise(operands.dout.address, shape.out(), 2, stream);
     launch_blocked(operands);
   }
   const std::vector<std::vector<float>> blocked = read_results(operands, stream);
   // So that an element which cuDNN leaves alone shows.
   for (const TrialOutput& output : outputs_of(operands))
-    fill_with_noise(output.tensor.address, output.type, shape.tokens() * output.pitch, 3, stream);
+    fill_with_noise(output.tensor.address, kernels::reals(output.type, shape.tokens() * output.pitch), 3, stream);
   launch_fused();
   return std::ranges::equal(read_results(operands, stream), blocked, results_agree);
 }

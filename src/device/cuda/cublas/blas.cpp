@@ -80,8 +80,27 @@ bool ask_for_block_scales([[maybe_unused]] cublasLtMatmulDescOpaque_t& operation
 #endif
 }
 
-// All of them go together, since a misunderstanding about their scales would spoil every algorithm.
-constexpr const char* fp8_path = "cuBLASLt's fp8 products";
+// Whether it can be described to the library, which then may still have no algorithm.
+bool ask_for_epilogue(cublasLtMatmulDescOpaque_t& operation, const GemmLayout& layout) {
+  using enum kernels::Matmul::Epilogue;
+  const auto setter = api().cublasLtMatmulDescSetAttribute;
+  uint32_t epilogue = layout.bias_alignment != 0 ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+  if (layout.epilogue == gelu)
+    epilogue = layout.bias_alignment != 0 ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
+  if (layout.epilogue == gelu_gradient) epilogue = CUBLASLT_EPILOGUE_DGELU;
+  set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
+  if (layout.epilogue == none) return true;
+  if (layout.c.leading % 8 != 0 || layout.gelu_alignment < 16) return false;
+  set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, layout.c.leading);
+  return true;
+}
+
+// The algorithms of such a feature stand or fall together, since Tessera's own kernels can do without it.
+std::string feature_of(const GemmLayout& layout) {
+  using enum kernels::Matmul::Epilogue;
+  if (layout.is_fp8()) return "cuBLASLt's fp8 products";
+  return layout.epilogue == none ? "" : layout.epilogue == gelu ? "cuBLASLt's GELU" : "cuBLASLt's GELU gradient";
+}
 
 // Those of all GEMMs with one layout.
 struct Descriptors {
@@ -99,8 +118,7 @@ struct Descriptors {
     set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSA, use(layout.a));
     set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSB, use(layout.b));
     if (multiprocessors > 0) set(setter, operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, multiprocessors);
-    if (layout.bias_alignment != 0)
-      set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+    describable = ask_for_epilogue(operation, layout);
     if (layout.is_fp8() && layout.a.scaling != Fp8Scales::tensor) describable = ask_for_block_scales(operation, layout);
     describe(a, layout.a, layout.batch);
     describe(b, layout.b, layout.batch);
@@ -114,6 +132,7 @@ struct Descriptors {
     point(CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
     point(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.a.scales);
     point(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.b.scales);
+    point(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, gemm.before_gelu);
   }
 };
 
@@ -163,7 +182,7 @@ struct Blas::State {
     const auto [entry, fresh] = known.try_emplace(layout, layout, multiprocessors);
     Descriptors& descriptors = entry->second;
     descriptors.point_at(gemm);
-    if (fresh && descriptors.describable && !(layout.is_fp8() && avoided.contains(fp8_path))) descriptors.algorithms = candidates(descriptors, layout);
+    if (fresh && descriptors.describable && !avoided.contains(feature_of(layout))) descriptors.algorithms = candidates(descriptors, layout);
     return descriptors;
   }
 
@@ -230,7 +249,8 @@ void Blas::choose(const Gemm& gemm, int algorithm) { state_->descriptors_of(gemm
 std::string Blas::path_of(const Gemm& gemm) {
   const Descriptors& d = state_->descriptors_of(gemm);
   if (d.algorithms.empty()) return "";
-  return layout_of(gemm).is_fp8() ? fp8_path : path_name(d.algorithms[d.chosen]);
+  const std::string feature = feature_of(layout_of(gemm));
+  return feature.empty() ? path_name(d.algorithms[d.chosen]) : feature;
 }
 
 void Blas::avoid(const std::set<std::string>& paths) {

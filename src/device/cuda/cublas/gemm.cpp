@@ -47,7 +47,9 @@ Gemm gemm_of(const kernels::Matmul& kernel) {
                          .bias = kernel.bias.address,
                          .accumulate = kernel.accumulate,
                          .workspace = kernel.workspace.memory.address,
-                         .workspace_bytes = kernel.workspace.bytes});
+                         .workspace_bytes = kernel.workspace.bytes,
+                         .epilogue = kernel.epilogue,
+                         .before_gelu = kernel.before_gelu.address});
 }
 
 Gemm gemm_of(const kernels::Fp8Matmul& kernel) {
@@ -88,7 +90,9 @@ GemmLayout layout_of(const Gemm& gemm) {
           .batch = gemm.batch,
           .bias_alignment = gemm.bias == nullptr ? 0 : alignment_of(gemm.bias),
           .accumulate = gemm.accumulate,
-          .workspace_bytes = gemm.workspace_bytes};
+          .workspace_bytes = gemm.workspace_bytes,
+.epilogue = gemm.epilogue,
+.gelu_alignment = alignment_of(gemm.before_gelu)};
 }
 
 }  // namespace tessera::cuda

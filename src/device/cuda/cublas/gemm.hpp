@@ -29,6 +29,8 @@ struct Gemm {
   bool accumulate = false;
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
+  kernels::Matmul::Epilogue epilogue{};
+  void* before_gelu = nullptr;  // Laid out as c is.
 };
 
 // From a GEMM of row-major matrices, whose bias has length n. Read by columns, these are their own transposes.
@@ -71,6 +73,8 @@ struct GemmLayout {
   uint32_t bias_alignment = 0;  // 0 without a bias.
   bool accumulate = false;
   int64_t workspace_bytes = 0;
+  kernels::Matmul::Epilogue epilogue{};
+  uint32_t gelu_alignment = 0;
 
   bool is_fp8() const { return a.type == DType::e4m3; }
   auto operator<=>(const GemmLayout&) const = default;

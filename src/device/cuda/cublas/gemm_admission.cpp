@@ -25,12 +25,12 @@ std::vector<int> sound_algorithms(const GemmLayout& layout,
   return sound;
 }
 
-bool may_tune(const kernels::Matmul& kernel, bool deterministic) {
+bool may_tune(const Gemm& gemm, bool deterministic) {
   // Only GEMMs too small to be worth timing are granted less.
-  if (kernel.workspace.bytes < digest_lanes * size_of(DType::i32)) return false;
+  if (gemm.workspace_bytes < digest_lanes * size_of(DType::i32)) return false;
   // With this many results, another order of summation changes at least one, even after rounding to bf16.
   constexpr int64_t fewest_results = int64_t{1} << 19;
-  return !deterministic || kernel.m * kernel.n >= fewest_results;
+  return !deterministic || gemm.m * gemm.n >= fewest_results;
 }
 
 std::vector<int> admitted_algorithms(std::span<const std::optional<Digest>> results, bool deterministic) {

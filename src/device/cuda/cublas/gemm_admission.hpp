@@ -25,7 +25,7 @@ struct Suggestion {
 std::vector<int> sound_algorithms(const GemmLayout& layout,
                                   const std::function<std::vector<Suggestion>(bool may_split)>& suggest);
 
-bool may_tune(const kernels::Matmul& kernel, bool deterministic);
+bool may_tune(const Gemm& gemm, bool deterministic);
 
 // From each algorithm's result on the same operands, which is missing where cuBLASLt refused to run it.
 // A deterministic job admits only those with the bits of the first that ran.

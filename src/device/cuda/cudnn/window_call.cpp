@@ -44,6 +44,7 @@ Widening::Widening(const WindowCall& narrow) {
 
 WindowCall Widening::widened(WindowCall slice) const {
   slice.shape.type = DType::f32;
+  slice.widened = true;
   slice.x = slice.workspace.memory;
   slice.dy = moved(slice.x, dy_offset);
   slice.workspace = {moved(slice.x, end), slice.workspace.bytes - end};
@@ -65,7 +66,7 @@ WindowDescriptors descriptors_of(const WindowCall& call) {
           .padding = narrowed(s.per_axis(&kernels::WindowAxis::padding)),
           .type = s.type,
           .maximum = call.maximum,
-          .tensor_cores = is_bf16(s.type),
+          .tensor_cores = is_bf16(s.type) || call.widened,
           .beta = call.adds ? 1.0F : 0.0F,
           .workspace_bytes = call.workspace.bytes};
 }

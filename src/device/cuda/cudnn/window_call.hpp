@@ -18,6 +18,7 @@ struct WindowCall {
   Ref weight;  // Or its gradient.
   Workspace workspace;
   bool adds = false;  // To what the result holds.
+  bool widened = false;  // Its fp32 factors were bf16, so TF32 holds them exactly.
 };
 
 // Its samples in runs that cuDNN can count in 32 bits, if one sample allows that, and of at most `most_samples`.

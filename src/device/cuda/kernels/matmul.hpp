@@ -2,6 +2,7 @@
 
 #include "../cublas/gemm.hpp"
 #include "../launch/map.hpp"
+#include "activation.hpp"
 
 namespace tessera::cuda {
 
@@ -44,7 +45,9 @@ void multiply(Launcher& launcher, const Gemm& gemm) {
 
 template <class Launcher>
 void run(const kernels::Matmul& k, Launcher& launcher) {
-  multiply(launcher, gemm_of(k));
+  if (k.before_gelu && launcher.multiply(gemm_of(k))) return;
+  multiply(launcher, gemm_of(k.without_epilogue()));
+  k.run_epilogue([&](const auto& rest) { run(rest, launcher); });
 }
 
 }  // namespace tessera::cuda

@@ -6,18 +6,34 @@
 // For trying a GEMM's algorithms against each other.
 namespace tessera::cuda {
 
+// Bell-shaped, between -1 and 1.
+TESSERA_DEVICE float noise_at(uint64_t key, int64_t index) {
+  const RandomWords bits = random_words(key, index, 0);
+  float sum = 0;
+  for (const uint32_t word : bits.word) sum += static_cast<float>(static_cast<int32_t>(word));
+  return sum * 0x1p-33F;
+}
+
 template <class T>
 struct NoiseBody {
   T* out;
   uint64_t key;
 
-  // Bell-shaped, between -1 and 1.
   template <int N>
   TESSERA_DEVICE void at(int64_t index) const {
-    const RandomWords bits = random_words(key, index, 0);
-    float sum = 0;
-    for (const uint32_t word : bits.word) sum += static_cast<float>(static_cast<int32_t>(word));
-    out[index] = T(sum * 0x1p-33F);
+    out[index] = T(noise_at(key, index));
+  }
+};
+
+struct Fp8NoiseBody {
+  Fp8Matrix matrix;
+  void* data;
+  uint64_t key;
+
+  template <int N>
+  TESSERA_DEVICE void at(int64_t index) const {
+    static_cast<uint8_t*>(data)[index] = scalar::to_e4m3(256 * noise_at(key, index));
+    if (index % fp8_block == 0) matrix.scale(data, 0, 0)[index / fp8_block] = 0x1p-8F;
   }
 };
 
