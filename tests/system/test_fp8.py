@@ -122,7 +122,7 @@ def test_a_step_that_exceeds_its_scales_is_taken_again(baseline, tmp_path):
 
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_divergence_is_reported(baseline, tmp_path, scaling):
-    words = [f"run.directory={tmp_path}", "optimizer.learning_rate=1e30", "train.steps=9", "data.validation="]
+    words = [f"run.directory={tmp_path}", "optimizer.learning_rate=1e30", "train.steps=9", "data.validation=none"]
     assert "diverged" in tessera("train", baseline("llama", scaling), *words, status=4).stderr
 
 

@@ -27,6 +27,7 @@ class DamagedDevice : public Device {
   std::string fast_path(const Kernel& kernel) override {
     return has_library_ && std::holds_alternative<kernels::Matmul>(kernel) ? "the library" : "";
   }
+  std::set<std::string> slow_paths() const override { return slow; }
   void avoid(const std::set<std::string>& paths) override { has_library_ &= !paths.contains("the library"); }
   std::unique_ptr<Communicator> connect(const Job& group, CommunicatorUse use) override {
     return cpu_->connect(group, use);
@@ -41,6 +42,8 @@ class DamagedDevice : public Device {
   void wait(int event, Stream stream) override { cpu_->wait(event, stream); }
   void synchronize() override { cpu_->synchronize(); }
 
+  std::set<std::string> slow;
+
  private:
   std::unique_ptr<Device> cpu_ = open_device({.kind = DeviceKind::cpu, .threads = 1}, Job::world());
   Damage damage_;
@@ -49,7 +52,7 @@ class DamagedDevice : public Device {
 
 constexpr int64_t real_width = 256;
 
-CheckReport check_with(DamagedDevice::Damage damage, bool has_library = false) {
+CheckReport check_with(DamagedDevice::Damage damage, bool has_library = false, std::set<std::string> slow = {}) {
   const Job& job = Job::world();
   test::Asked asked(job.size(), fmt::format("model.layers=4 model.width={} model.heads=4 model.kv_heads=2 "
                                             "model.ffn_width=512 model.vocab_size=300 data.sequence_length=64 "
@@ -57,6 +60,7 @@ CheckReport check_with(DamagedDevice::Damage damage, bool has_library = false) {
                                             real_width, job.size()));
   asked.request.resources.target = {DeviceKind::cpu};
   DamagedDevice device(std::move(damage), has_library);
+  device.slow = std::move(slow);
   Executor executor(device, job, {}, 0, 0);
   return check_plan(asked.request, plan_model(asked.request), device, executor, job);
 }
@@ -110,6 +114,19 @@ TEST_CASE("A check finds an algorithm that is wrong only at the real sizes, and 
   const CheckReport lost = check_with(anywhere, true);
   CHECK(lost.failure.starts_with("the kernel matmul "));
   CHECK(failure_has(lost, fmt::format("k={}", real_width)));
+}
+
+TEST_CASE("All ranks do without a fast path that one of them has found slow", "[check]") {
+  std::set<std::string> slow;
+  if (Job::world().rank() == Job::world().size() - 1) slow.insert("the library");
+  bool last_by_library = true;
+  const auto watch = [&](const Kernel& kernel, bool by_library) {
+    if (is_real_product(kernel)) last_by_library = by_library;
+  };
+  const CheckReport report = check_with(watch, true, slow);
+  CHECK(report.failure.empty());
+  CHECK(report.avoided_paths == std::set<std::string>{"the library"});
+  CHECK(!last_by_library);
 }
 
 TEST_CASE("A check finds what goes wrong only within a step", "[check]") {

@@ -125,12 +125,12 @@ TEST_CASE("A convolution takes the time of its product, with channels padded to 
   CHECK(seconds(17) == seconds(32));
 }
 
-TEST_CASE("A GPU forms a bf16 convolution's weight gradient in fp32, and a CPU in bf16", "[simulator]") {
+TEST_CASE("A GPU forms a bf16 convolution's weight gradient in TF32, and a CPU in bf16", "[simulator]") {
   const WindowShape shape = {2, 16, 32, {{8, 3, 1, 1}, {8, 3, 1, 1}}, bf16};
   const Kernel gradient = ConvolutionWeightGradient{shape, some, some, some};
   constexpr double operations = 2 * 2 * 64 * 16 * 32 * 9, elements = 2 * 64 * (16 + 32);
   Processor processor = {.fp32_rate = 2, .bf16_rate = 8, .memory_bandwidth = 4, .launch_seconds = 1};
-  CHECK(kernel_seconds(gradient, processor) == 3 + elements * (2 + 4) / 4 + operations / 2);
+  CHECK(kernel_seconds(gradient, processor) == 3 + elements * (2 + 4) / 4 + operations / 4);
   CHECK(kernel_seconds(Convolution{shape, some, some, some}, processor) == 1 + operations / 8);
   processor.kind = DeviceKind::cpu;
   CHECK(kernel_seconds(gradient, processor) == 1 + operations / 8);
