@@ -2,6 +2,7 @@
 BUILD ?= build
 TESSERA_CACHE ?= $(HOME)/.cache/tessera
 CUDNN_FRONTEND ?= $(TESSERA_CACHE)/cudnn-frontend-1.23.0/include
+CUTLASS ?= $(TESSERA_CACHE)/cutlass-4.2.0.0/include
 PYTHON := $(TESSERA_CACHE)/python/bin/python
 
 # A -j on the command line wins, and a nested make shares its parent's jobs.
@@ -67,7 +68,8 @@ ALL_OBJECTS := $(call objects,$(LIBRARY_SOURCES) $(CLI_SOURCES) $(UNIT_SOURCES))
 COMMIT ?= $(or $(shell git --git-dir=.git describe --always --dirty --abbrev=12 --exclude='*' 2>/dev/null),unknown)
 DESCRIPTION := -DTESSERA_COMMIT='"$(COMMIT)"' \
   $(if $(cuda_obstacle),,$(cuda_includes) -DTESSERA_CUDA_ARCHITECTURES='"$(CUDA_ARCHITECTURES:%=sm_%)"') \
-  $(if $(filter %/attention_graph.cpp,$(LIBRARY_SOURCES)),-isystem $(CUDNN_FRONTEND) -DTESSERA_CUDNN_FRONTEND)
+  $(if $(filter %/attention_graph.cpp,$(LIBRARY_SOURCES)),-isystem $(CUDNN_FRONTEND) -DTESSERA_CUDNN_FRONTEND) \
+  $(if $(cutlass_object),-isystem $(CUTLASS) -DTESSERA_CUTLASS)
 $(call objects,src/cli/build_description.cpp): OWN_FLAGS += $(DESCRIPTION)
 $(call objects,src/cli/build_description.cpp): $(BUILD)/records/description
 

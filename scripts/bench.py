@@ -137,6 +137,7 @@ class Event:
             "run.fp8_scaling": "tensor" if self.precision == "fp8-tensor" else "block",
             "run.threads": threads,
             "run.stall_timeout": 0,
+            "checkpoint.background": "false",  # Neither side saves, so neither holds a snapshot.
             "train.batch_size": shape.batch_size,
             "optimizer.learning_rate": LEARNING_RATE,
             "optimizer.weight_decay": WEIGHT_DECAY,
@@ -261,7 +262,10 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", choices=WORKLOADS, default="cpu")
     parser.add_argument("--models", nargs="+", help="; ".join(f"{d}: {', '.join(m)}" for d, m in WORKLOADS.items()))
     parser.add_argument(
-        "--precisions", nargs="+", choices=PRECISIONS, help="default: fp32 on cpu, and bf16 where it is native; on cuda all but fp32"
+        "--precisions",
+        nargs="+",
+        choices=PRECISIONS,
+        help="default: fp32 on cpu, and bf16 where it is native; on cuda all but fp32",
     )
     parser.add_argument(
         "--against",

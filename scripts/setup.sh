@@ -14,9 +14,10 @@ conda-forge into the checkout's deps/ folder.
   --conda  take the compiler and the libraries from conda-forge, whatever the system has
 
   build    the compiler and libraries
-  cuda     cudnn-frontend's headers, if nvcc is installed and CUDA is not no
+  cuda     the headers of cudnn-frontend and CUTLASS, if nvcc is installed and CUDA is not no
   test     Catch2, GNU time, pytest, NumPy and h5py
   interop  PyTorch, transformers, PEFT, TRL, PyArrow and TensorBoard
+  bench    torchao, for PyTorch's fp8 training
   lint     clang-format, clang-tidy, shellcheck, ruff and mypy
   fuzz     clang and its libFuzzer
   bundle   patchelf, and the reference BLAS and LAPACK
@@ -26,8 +27,8 @@ END
 
 cache=${TESSERA_CACHE:-$HOME/.cache/tessera}
 venv=$cache/python
-frontend_version=1.23.0
-frontend=$cache/cudnn-frontend-$frontend_version
+# Each is the wheel nvidia-NAME, as NAME==VERSION and the folder of its headers.
+declare -A header_folders=([cudnn-frontend==1.23.0]=include [cutlass==4.2.0.0]=cutlass_library/source/include)
 deps=$(realpath "$(dirname "$0")/..")/deps
 if [[ -d $deps ]]; then
   export PATH=$deps/bin:$PATH PKG_CONFIG_PATH=$deps/lib/pkgconfig:$deps/share/pkgconfig:${PKG_CONFIG_PATH:-}
@@ -38,7 +39,7 @@ read -ra compiler <<<"${CXX:-g++}"
 conda_build=(gxx=14 binutils make pkg-config openmpi=5 'hdf5=2.*=nompi*' 'onednn=3.*=omp*' coin-or-cbc
   libboost-devel fmt=12 nlohmann_json xxhash zlib)
 
-packages=() apt_only=() conda_packages=() wheels=() fetch_frontend=
+packages=() apt_only=() conda_packages=() wheels=() headers=()
 
 # need PACKAGE CONDA_PACKAGES PROBE...: apt's PACKAGE may list alternatives as a|b; CONDA_PACKAGES may be empty.
 need() {
@@ -98,7 +99,9 @@ group_build() {
 
 group_cuda() {
   [[ ${CUDA:-} != no ]] || return 0
-  if program "${NVCC:-nvcc}" >/dev/null && [[ ! -d $frontend/include ]]; then fetch_frontend=yes; fi
+  program "${NVCC:-nvcc}" >/dev/null || return 0
+  local wheel
+  for wheel in "${!header_folders[@]}"; do [[ -d $cache/${wheel/==/-}/include ]] || headers+=("$wheel"); done
 }
 
 group_test() {
@@ -113,6 +116,8 @@ group_interop() {
   # torch.compile builds Python extensions.
   need python3-dev python=3.12 python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
 }
+
+group_bench() { need_wheels torchao==0.17.0; }
 
 group_lint() {
   need 'clang-format-16|clang-format-17' '' program clang-format-{16..21}
@@ -197,13 +202,14 @@ install_with_apt() {
 
 pip() { "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"; }
 
-install_frontend() {
-  echo "Fetching cudnn-frontend $frontend_version into $frontend"
-  rm -rf "$frontend.partial"
-  pip --no-deps --only-binary=:all: --target "$frontend.partial" "nvidia-cudnn-frontend==$frontend_version"
-  mkdir -p "$frontend"
-  mv "$frontend.partial/include" "$frontend/include"
-  rm -rf "$frontend.partial"
+install_headers() {
+  local folder=$cache/${1/==/-}
+  echo "Fetching ${1/==/ } into $folder"
+  rm -rf "$folder.partial"
+  pip --no-deps --only-binary=:all: --target "$folder.partial" "nvidia-$1"
+  mkdir -p "$folder"
+  mv "$folder.partial/${header_folders[$1]}" "$folder/include"
+  rm -rf "$folder.partial"
 }
 
 check_only='' use_conda=''
@@ -216,7 +222,7 @@ for group in "$@"; do
   "group_$group"
 done
 
-python_work=("${wheels[@]}" ${fetch_frontend:+nvidia-cudnn-frontend})
+python_work=("${wheels[@]}" "${headers[@]/#/nvidia-}")
 if ((${#python_work[@]})); then need python3-venv python=3.12 recent_python; fi
 if [[ $use_conda && ! -x $deps/bin/mpirun ]]; then
   conda_packages+=("${conda_build[@]}")
@@ -238,4 +244,4 @@ if ((${#wheels[@]})); then
   echo "Missing Python packages; installing into $venv: ${wheels[*]}"
   pip "${wheels[@]}"
 fi
-[[ -z $fetch_frontend ]] || install_frontend
+for wheel in "${headers[@]}"; do install_headers "$wheel"; done

@@ -4,7 +4,8 @@ BATCH ?= yes
 
 # These have flags or macros of their own, or inner loops whose inlining must not depend on their neighbours.
 ALONE += src/cli/build_description.cpp src/device/cpu/kernels/% src/device/cpu/onednn/% src/device/cpu/tiles/% \
-  tests/unit/main.cpp $(addprefix tests/unit/cuda/,attention_graph_test.cpp emulated_device.cpp emulator.cpp)
+  tests/unit/main.cpp $(addprefix tests/unit/cuda/,attention_graph_test.cpp emulated_device.cpp emulator.cpp \
+  fp8_conversion_test.cpp)
 # These use a private name that a neighbour uses too.
 ALONE += src/device/cuda/% src/device/reference/grouped_norms.cpp src/report/pipeline_chart.cpp \
   tests/unit/data/token_% tests/unit/ops/ops_test.cpp

@@ -59,7 +59,7 @@ test-release: bundle ## Run the long tests, and the bundle's checks in a bare ro
 	@$(BUILD)/bin/unit-tests '[at-length]'
 
 bench: ## Time training beside PyTorch
-	@$(SETUP) build cuda interop
+	@$(SETUP) build cuda interop bench
 	@$(MAKE) all
 	@$(PYTHON) scripts/bench.py $(ARGS) --tessera $(BUILD)/bin/tessera
 

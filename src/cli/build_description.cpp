@@ -22,6 +22,9 @@
 #ifdef TESSERA_CUDNN_FRONTEND
 #include <cudnn_frontend_version.h>
 #endif
+#ifdef TESSERA_CUTLASS
+#include <cutlass/version.h>
+#endif
 
 #include "tessera/core/version.hpp"
 
@@ -82,6 +85,11 @@ std::vector<Row> rows() {
       {"cudnn-frontend", dotted(CUDNN_FRONTEND_VERSION)},
 #else
       {"cudnn-frontend", "none, so no fused attention"},
+#endif
+#ifdef TESSERA_CUTLASS
+      {"CUTLASS", dotted(CUTLASS_MAJOR, CUTLASS_MINOR, CUTLASS_PATCH)},
+#else
+      {"CUTLASS", "none, so SwiGLU is a separate kernel"},
 #endif
 #endif
   };

@@ -237,7 +237,8 @@ void Job::sum(std::span<int64_t> values) const {
 }
 
 void Job::maximum(std::span<float> values) const {
-  MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_FLOAT, MPI_MAX, handle_->communicator);
+  MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_FLOAT, MPI_MAX,
+                handle_->communicator);
 }
 
 int64_t Job::minimum(int64_t value) const {

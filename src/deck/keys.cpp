@@ -47,8 +47,8 @@ std::vector<Key> make_keys() {
   const ValueType features = count(1, most_features);
   const auto devices = one_of<DeviceChoice>(
       {{"auto", DeviceChoice::automatic}, {"cpu", DeviceChoice::cpu}, {"cuda", DeviceChoice::cuda}});
-  const auto precisions =
-      one_of<Precision>({{"auto", Precision::automatic}, {"fp32", Precision::fp32}, {"bf16", Precision::bf16}, {"fp8", Precision::fp8}});
+  const auto precisions = one_of<Precision>(
+      {{"auto", Precision::automatic}, {"fp32", Precision::fp32}, {"bf16", Precision::bf16}, {"fp8", Precision::fp8}});
   const auto fp8_scalings = one_of<Fp8Scaling>({{"block", Fp8Scaling::block}, {"tensor", Fp8Scaling::tensor}});
   const auto families =
       one_of<Family>({{"gpt2", Family::gpt2}, {"llama", Family::llama}, {"network", Family::network}});
@@ -74,7 +74,8 @@ std::vector<Key> make_keys() {
                                              {"inputs", Normalize::inputs},
                                              {"targets", Normalize::targets},
                                              {"both", Normalize::both}});
-  const auto optimizers = one_of<OptimizerKind>({{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}, {"muon", OptimizerKind::muon}});
+  const auto optimizers = one_of<OptimizerKind>(
+      {{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}, {"muon", OptimizerKind::muon}});
   const auto rate_schedules = one_of<RateSchedule>(
       {{"cosine", RateSchedule::cosine}, {"linear", RateSchedule::linear}, {"constant", RateSchedule::constant}});
   const auto shardings = one_of<ShardingChoice>({{"auto", ShardingChoice::automatic},

@@ -38,7 +38,9 @@ void StateWriter::update_round(const std::vector<int>& chunks, const std::vector
   const CompiledModel& model = context_.model;
   const Chunk& own = chunk_at(chunks.front());
   const int64_t shard_bytes = own.shard_elements() * size_of(own.compute), used = std::ssize(chunks) * shard_bytes;
-  const auto staging = [&](int chunk) { return add_gradient(chunk, ".direction", shard_bytes, Holding::other, Pool::host); };
+  const auto staging = [&](int chunk) {
+    return add_gradient(chunk, ".direction", shard_bytes, Holding::other, Pool::host);
+  };
   Ref directions = unplaced.add_buffer("directions", own.ranks * shard_bytes, BufferUse::scratch);
   for (int64_t seat = 0; seat < std::ssize(chunks); ++seat) {
     const Ref place = directions.advanced(seat * shard_bytes);
@@ -68,7 +70,8 @@ void StateWriter::update_round(const std::vector<int>& chunks, const std::vector
   }
 
   for (int64_t seat = 0; seat < std::ssize(chunks); ++seat) {
-    const Ref place = directions.advanced(seat * shard_bytes), direction = on_host(chunks[seat]) ? staging(chunks[seat]) : place;
+    const Ref place = directions.advanced(seat * shard_bytes),
+              direction = on_host(chunks[seat]) ? staging(chunks[seat]) : place;
     if (direction != place) copy(place, direction, shard_bytes);
     update(chunks[seat], direction);
   }
@@ -117,9 +120,11 @@ Ref StateWriter::convert(TensorId tensor, Ref value, const Sharding& from, const
   const Ref result = emit_conversion(writer, context_.sharded, tensor, start, from, to);
   std::map<int, Ref> buffers = {{coordinates, port_of(coordinates)}, {start.slot, value}};
   for (int slot = start.slot + 1; slot < std::ssize(writer.list.values); ++slot)
-    buffers[slot] = unplaced.add_buffer(writer.list.values[slot].name, writer.list.values[slot].bytes, BufferUse::scratch);
+    buffers[slot] =
+        unplaced.add_buffer(writer.list.values[slot].name, writer.list.values[slot].bytes, BufferUse::scratch);
   for (Item& item : writer.list.items) {
-    rewrite_operands(item, [&](const Operand& operand) { return buffers.at(operand.ref.slot).advanced(operand.ref.offset); });
+    rewrite_operands(item,
+                     [&](const Operand& operand) { return buffers.at(operand.ref.slot).advanced(operand.ref.offset); });
     if (auto* both = std::get_if<Communication>(&item.operation)) {
       both->collective.communicator = context_.communicators.along(both->axes);
       communicate(both->collective);

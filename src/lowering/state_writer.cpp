@@ -262,10 +262,10 @@ void StateWriter::sync_weights(int chunk) {
   const Ref rounded = rounded_weights(chunk);
   if (rounded) {
     launch(stream_of(chunk), kernels::Convert{.count = own.shard_elements(),
-                                                                           .in_type = DType::f32,
-                                                                           .out_type = own.compute,
-                                                                           .in = state_.chunks[chunk].master,
-                                                                           .out = rounded});
+                                              .in_type = DType::f32,
+                                              .out_type = own.compute,
+                                              .in = state_.chunks[chunk].master,
+                                              .out = rounded});
   }
   deliver_weights(chunk, rounded);
 }

@@ -26,7 +26,7 @@ const std::vector<FigureKey>& cluster_keys() {
                                               {"device.attention_backward_efficiency", share},
                                               {"device.launch_latency", time},
                                               {"device.fp8_rate", rate},
-{"device.operand_bandwidth", bandwidth},
+                                              {"device.operand_bandwidth", bandwidth},
                                               {"device.vector_rate", rate},
                                               {"device.cache", size},
                                               {"device.cache_bandwidth", bandwidth},
@@ -86,7 +86,7 @@ std::vector<Field> fields_of(Cluster& cluster) {
 std::vector<Field> refinements_of(Cluster& cluster) {
   Processor& device = cluster.device;
   return {{"device.fp8_rate", device.fp8_rate},
-{"device.operand_bandwidth", device.operand_bandwidth},
+          {"device.operand_bandwidth", device.operand_bandwidth},
           {"device.vector_rate", device.vector_rate},
           {"device.cache", device.cache_bytes},
           {"device.cache_bandwidth", device.cache_bandwidth},

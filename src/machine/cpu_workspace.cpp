@@ -192,6 +192,7 @@ struct Grants {
   int threads;
 
   int64_t of(const Matmul& k) const { return each_thread(MatmulLayout(k, threads).thread_floats); }
+  int64_t of(const FusedMatmul& k) const { return k.passing_bytes() / size_of(DType::f32) + of(k.product()); }
   int64_t of(const Fp8Matmul& k) const { return (k.m + k.n) * k.k / 2 + of(k.widened()); }
   int64_t of(const Attention& k) const { return each_thread(AttentionLayout(k.geometry(), false).thread_floats); }
   int64_t of(const AttentionBackward& k) const {

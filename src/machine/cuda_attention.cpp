@@ -67,7 +67,9 @@ AttentionTiling tiling_of(const AttentionGeometry& geometry, int64_t most_bytes)
     if (shape.sequence % count != 0) continue;
     const AttentionShape one{1, shape.sequence / count, shape.heads / shape.kv_heads, 1, shape.head_width, shape.type};
     AttentionTiling tiling{.tile = one.sequence};
-    const auto append = [&](int64_t bytes) { return std::exchange(tiling.bytes, tiling.bytes + round_up(bytes, buffer_alignment)); };
+    const auto append = [&](int64_t bytes) {
+      return std::exchange(tiling.bytes, tiling.bytes + round_up(bytes, buffer_alignment));
+    };
     tiling.sums = append(shape.sequence * one.qkv_width() * size_of(DType::f32));
     tiling.qkv = append(one.qkv().bytes());
     tiling.dqkv = append(one.qkv().bytes());

@@ -15,7 +15,7 @@ using namespace kernels;
 // The share of the device's rates that blocked attention's small kernels reach. It fits fp32 timed on an H100.
 constexpr double blocked_efficiency = 0.75;
 
-// The share of their rate that 8-bit products keep with block scales, as timed on an H100.
+// The share of their rate that 8-bit products keep with block scales. It is an estimate.
 constexpr double block_scale_efficiency = 0.85;
 
 double real(int64_t count) { return static_cast<double>(count); }

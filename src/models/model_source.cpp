@@ -91,7 +91,8 @@ GraphSource model_source(const Deck& deck, const Settings& settings, const Archi
   if (architecture.family == Family::network && model.fp8)
     refuse("{}: run.precision = fp8 is for language models; a network can use bf16", deck.origin("run.precision"));
   if (architecture.family == Family::network && model.hidden_group)
-    refuse("{}: optimizer.type = muon is for language models; a network can use adamw or sgd", deck.origin("optimizer.type"));
+    refuse("{}: optimizer.type = muon is for language models; a network can use adamw or sgd",
+           deck.origin("optimizer.type"));
   const auto miniatures = [model](int64_t parts) {
     std::vector<GraphSource::Build> builders;
     std::ranges::transform(miniatures_of(model, parts), std::back_inserter(builders), builder_of);

@@ -55,7 +55,9 @@ Ref Projection::rounded(Emitter& at, Factor factor, bool transposed, Ref copy) c
   if (kernel.matrix.scales == Fp8Scales::tensor)
     kernel.range = at.input(ranges_input).ref.advanced(index * kernels::fp8_range.bytes());
   constexpr std::array names = {"x", "w", "dy"};
-  if (!copy) copy = at.temporary(fmt::format("{}.fp8{}", names.at(index), transposed ? ".transposed" : ""), kernel.matrix.bytes());
+  if (!copy)
+    copy =
+        at.temporary(fmt::format("{}.fp8{}", names.at(index), transposed ? ".transposed" : ""), kernel.matrix.bytes());
   (transposed ? kernel.by_columns : kernel.by_rows) = copy;
   at.emit(kernel);
   return copy;

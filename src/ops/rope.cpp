@@ -30,11 +30,10 @@ class Rope : public Op {
   void turn(Emitter& at, bool inverse, const View& in, Ref out) const {
     at.emit(kernels::Rope{.shape = attention_shape(in.type, heads_),
                           .inverse = inverse,
-                          .table = at.input(table).ref,
+                          .rotation = {at.input(table).ref, packed_ ? at.input(positions).ref : Ref{},
+                                       packed_ ? at.input(table).type.rows() : 0},
                           .in = in.ref,
-                          .out = out,
-                          .positions = packed_ ? at.input(positions).ref : Ref{},
-                          .position_limit = packed_ ? at.input(table).type.rows() : 0});
+                          .out = out});
   }
 
   Heads heads_;

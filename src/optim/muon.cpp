@@ -45,7 +45,14 @@ class NewtonSchulzWriter {
   }
 
   kernels::Matmul product(int64_t m, int64_t n, int64_t k, Ref a, Ref b, Ref c) const {
-    return {.m = m, .n = n, .k = k, .in_type = type_, .out_type = c == square_ ? DType::f32 : type_, .a = a, .b = b, .c = c};
+    return {.m = m,
+            .n = n,
+            .k = k,
+            .in_type = type_,
+            .out_type = c == square_ ? DType::f32 : type_,
+            .a = a,
+            .b = b,
+            .c = c};
   }
 
   void iterate(Ref x, Ref next, bool normalises, float scale) {

@@ -28,7 +28,8 @@ int64_t library_allowance(const PlanRequest& request, const Plan& plan, bool any
              among(2) + (mesh.wide_axes() != 0 ? among(mesh.ranks()) : 0);
   }
   const bool moves_matrices = request.training && request.settings.optimizer.kind == OptimizerKind::muon;
-  if (any_sharding || moves_matrices) bytes += (std::min(mesh.size(all_axes), plan.cluster.node_devices) - 1) * all_to_all_peer_bytes(kind);
+  if (any_sharding || moves_matrices)
+    bytes += (std::min(mesh.size(all_axes), plan.cluster.node_devices) - 1) * all_to_all_peer_bytes(kind);
   return device_defaults(kind).library_bytes + bytes;
 }
 

@@ -67,7 +67,8 @@ Bytes random_operand(const KernelCase& test, const Operand& operand, int64_t byt
 
 std::vector<float> random_fp8_scales(uint64_t key, int64_t count) {
   std::vector<float> scales(count);
-  for (int64_t i = 0; i < count; ++i) scales[i] = 0x1p-7F * static_cast<float>(1 << random_words(key, i, 1).word[0] % 4);
+  for (int64_t i = 0; i < count; ++i)
+    scales[i] = 0x1p-7F * static_cast<float>(1 << random_words(key, i, 1).word[0] % 4);
   return scales;
 }
 

@@ -40,7 +40,8 @@ StagedKernel::StagedKernel(Device& device, const KernelCase& test)
       const int64_t shift = test.shifted == operand.name ? size_of(operand.elements.type) : offsets[operand.name];
       Allocation allocation = device.allocate(Pool::device, shift + operand.bytes + 2 * guard_bytes);
       std::byte* data = allocation.get() + shift + guard_bytes;
-      places_.emplace(operand.ref.slot, Place{operand.name, std::move(allocation), data, operand.bytes, operand.elements.matrix});
+      places_.emplace(operand.ref.slot,
+                      Place{operand.name, std::move(allocation), data, operand.bytes, operand.elements.matrix});
     }
     return Ref::at(places_.at(operand.ref.slot).data);
   });
@@ -51,7 +52,8 @@ void StagedKernel::upload(const std::vector<Bytes>& blocks) {
     const Bytes guard = poison(slot, guard_bytes);
     fill(place.data - guard_bytes, guard_bytes, guard);
     fill(place.data, place.bytes, slot < std::ssize(blocks) ? blocks[slot] : guard);
-    if (const int64_t codes = place.matrix.rows * place.matrix.columns; codes > 0 && std::ssize(blocks[slot]) <= codes) {
+    if (const int64_t codes = place.matrix.rows * place.matrix.columns;
+        codes > 0 && std::ssize(blocks[slot]) <= codes) {
       const std::vector<float> scales = repeated_fp8_scales(slot);
       const auto bytes = std::as_bytes(std::span(scales));
       fill(place.data + codes, place.bytes - codes, {bytes.begin(), bytes.end()});

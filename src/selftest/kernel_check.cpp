@@ -129,7 +129,8 @@ class Trial {
     for (int64_t i = 0; summed_blocks > 1 && i < count; ++i) {
       expected.set(i, before[i] + static_cast<double>(summed_blocks) * (expected[i] - before[i]));
     }
-    return compare(operand.name, {found.data(), type}, expected, count, tolerance_of(test_, operand.elements.content == Content::range ? DType::e4m3 : type, summed_blocks));
+    return compare(operand.name, {found.data(), type}, expected, count,
+                   tolerance_of(test_, operand.elements.content == Content::range ? DType::e4m3 : type, summed_blocks));
   }
 
   const KernelCase& test_;

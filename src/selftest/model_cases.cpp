@@ -35,7 +35,7 @@ void add_block_matmuls(Cases& cases, const Model& model, int64_t tokens, DType t
   add_linear(cases, tokens, model.width, model.width, type, bias);
   add_linear(cases, tokens, model.width, (model.llama ? 2 : 1) * model.hidden, type, bias);
   add_linear(cases, tokens, model.hidden, model.width, type, bias);
-  if (!model.llama && is_bf16(type)) add(cases, gelu_matmuls(tokens, model.width, model.hidden));
+  if (is_bf16(type)) add(cases, fused_matmuls(tokens, model.width, model.hidden, model.llama));
 }
 
 void add_head(Cases& cases, const Model& model, int64_t rows, DType type) {
@@ -82,14 +82,16 @@ void add_fp8_kernels(Cases& cases, const Model& model, int64_t tokens, bool one_
   using Source = Quantize::Source;
   const Fp8Scales scales = one_scale ? Fp8Scales::tensor : Fp8Scales::strips;
   const NormOptions options{.branch = true, .residual = true, .narrow = scales};
-  add_once(cases, {fp8_matmuls(tokens, model.width, 2 * model.hidden, one_scale),
-                   fp8_matmuls(tokens, model.hidden, model.width, one_scale),
-                   {norm(tokens, model.width, DType::bf16, options), norm_backward(tokens, model.width, DType::bf16, options),
-                    quantize({tokens, model.width, scales}, Source::rounded, true, true),
-                    quantize({tokens, model.width, scales}, Source::plain, true, true),
-                    quantize({tokens, model.hidden, scales}, Source::swiglu, true, true),
-                    quantize({tokens, 2 * model.hidden, scales}, Source::swiglu_gradient, true, true),
-                    quantize({model.width, model.hidden, one_scale ? scales : Fp8Scales::tiles}, Source::plain, false, true)}});
+  add_once(
+      cases,
+      {fp8_matmuls(tokens, model.width, 2 * model.hidden, one_scale),
+       fp8_matmuls(tokens, model.hidden, model.width, one_scale),
+       {norm(tokens, model.width, DType::bf16, options), norm_backward(tokens, model.width, DType::bf16, options),
+        quantize({tokens, model.width, scales}, Source::rounded, true, true),
+        quantize({tokens, model.width, scales}, Source::plain, true, true),
+        quantize({tokens, model.hidden, scales}, Source::swiglu, true, true),
+        quantize({tokens, 2 * model.hidden, scales}, Source::swiglu_gradient, true, true),
+        quantize({model.width, model.hidden, one_scale ? scales : Fp8Scales::tiles}, Source::plain, false, true)}});
 }
 
 // What the last of four tensor-parallel ranks runs beside the kernels of an unsplit model.
@@ -152,7 +154,7 @@ Cases cases_of_blocks(int64_t blocks) {
              optimizer_step(count, Optimizer::adamw)},
             each_with_operands(
                 Zero{.bytes = 2 * count}, Embed{.tokens = rows, .width = columns, .rows = 1000, .table_type = type},
-                Rope{.shape = shape, .positions = omitted}, ChannelSum{.shape = {rows, columns, 1, type}},
+                Rope{.shape = shape, .rotation = {.positions = omitted}}, ChannelSum{.shape = {rows, columns, 1, type}},
                 Sum{.count = count, .squares = true}, Slice{.shape = {rows, 2, {columns / 2, columns / 2}}})});
   return cases;
 }

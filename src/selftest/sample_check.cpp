@@ -52,7 +52,7 @@ CheckResult check_samples(Device& device, const KernelCase& test, int64_t terms)
     StagedKernel staged(device, test);
     std::vector<Bytes> blocks = random_operands(test, periods.front() * size_of(DType::f32));
     std::vector<Repeated> reals(blocks.size());
-    Kernel kernel = with_slots(test.kernel, false);
+    Kernel kernel = with_slots(test.kernel, test.in_place);
     const std::vector<Operand> operands = operands_of(kernel);
     rewrite_operands(kernel, [&](const Operand& operand) {
       const int slot = operand.ref.slot;
@@ -64,7 +64,8 @@ CheckResult check_samples(Device& device, const KernelCase& test, int64_t terms)
       }
       if (operand.elements.content == Content::fp8) {
         blocks[slot].resize(periods.at(slot));
-        for (const std::byte code : blocks[slot]) reals[slot].block.push_back(scalar::from_e4m3(static_cast<uint8_t>(code)));
+        for (const std::byte code : blocks[slot])
+          reals[slot].block.push_back(scalar::from_e4m3(static_cast<uint8_t>(code)));
       }
       return Ref{.slot = slot, .address = blocks[slot].data()};
     });

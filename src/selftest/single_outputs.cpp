@@ -4,6 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "tessera/kernels/scalar.hpp"
+
 namespace tessera::check {
 namespace {
 
@@ -31,18 +33,45 @@ OutputList outputs_of(const Matmul& k, const Reals& reals) {
     }
     return sum;
   };
-  const double tolerance = tolerance_of_sum(k.out_type, k.k, k.in_type);
-  if (!k.before_gelu) return {{k.c, k.k, tolerance, at}};
-  const auto finished = [k, at, &reals](int64_t index) {
-    TermSum sum = at(index);
-    const bool forward = k.epilogue == Matmul::Epilogue::gelu;
-    auto before = static_cast<float>(forward ? sum.value : reals[k.before_gelu.slot][index]), result = static_cast<float>(sum.value);
-    const Matmul one{.m = 1, .n = 1, .out_type = DType::f32, .c = Ref::at(&result), .epilogue = k.epilogue, .before_gelu = Ref::at(&before)};
-    one.run_epilogue(run_reference);
-    return TermSum{result, sum.squares};
+  return {{k.c, k.k, tolerance_of_sum(k.out_type, k.k, k.in_type), at}};
+}
+
+// Its errors are the product's, times the epilogue's slope.
+TermSum epilogue_at(const FusedMatmul& k, const SingleOutputs& product, const Repeated& beside, int64_t index) {
+  const auto scaled = [](TermSum sum, double factor) {
+    return TermSum{sum.value * factor, sum.squares * factor * factor};
   };
-  OutputList list = {{k.c, k.k, tolerance, finished}};
-  if (k.epilogue == Matmul::Epilogue::gelu) list.push_back({k.before_gelu, k.k, tolerance, at});
+  const auto narrow = [](double value) { return static_cast<float>(value); };
+  switch (k.epilogue) {
+    case FusedMatmul::Epilogue::gelu: {
+      const TermSum sum = product.at(index);
+      return {scalar::gelu(narrow(sum.value)), sum.squares};
+    }
+    case FusedMatmul::Epilogue::swiglu: {
+      const int64_t first = index + index / (k.n / 2) * (k.n / 2);
+      const TermSum gate = product.at(first), up = product.at(first + k.n / 2);
+      return {scalar::swiglu(narrow(gate.value), narrow(up.value)),
+              scaled(gate, up.value).squares + scaled(up, gate.value).squares};
+    }
+    case FusedMatmul::Epilogue::gelu_gradient:
+      return scaled(product.at(index), scalar::gelu_derivative(narrow(beside[index])));
+    case FusedMatmul::Epilogue::swiglu_gradient: {
+      const int64_t row = index / (2 * k.n), column = index % k.n, first = 2 * row * k.n + column;
+      const auto slopes = scalar::swiglu_gradient(narrow(beside[first]), narrow(beside[first + k.n]), 1);
+      return scaled(product.at(row * k.n + column), index == first ? slopes.gate : slopes.up);
+    }
+    case FusedMatmul::Epilogue::residual: break;
+  }
+  TermSum sum = product.at(index);
+  sum.add(beside[index]);
+  return sum;
+}
+
+OutputList outputs_of(const FusedMatmul& k, const Reals& reals) {
+  const SingleOutputs product = outputs_of(k.product(), reals).front();
+  OutputList list = {{k.c, k.k, product.tolerance,
+                      [=, &reals](int64_t index) { return epilogue_at(k, product, reals[k.beside.slot], index); }}};
+  if (k.keeps_product()) list.push_back(product);
   return list;
 }
 

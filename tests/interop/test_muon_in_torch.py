@@ -86,7 +86,10 @@ def test_bf16_updates_are_as_close_to_that_as_those_of_torch(tmp_path, capsys, n
 
     ours, theirs = np.transpose(
         [
-            [relative_error(found, update(key, WideMuon)) for found in (last[key] - first[key], update(key, torch_muon))]
+            [
+                relative_error(found, update(key, WideMuon))
+                for found in (last[key] - first[key], update(key, torch_muon))
+            ]
             for key in momenta[0]
         ]
     )

@@ -1,6 +1,7 @@
 """run.precision = fp8: its accuracy, its independence of the layout, its scales and its refusals."""
 
 import functools
+import re
 
 import h5py
 import numpy as np
@@ -58,7 +59,8 @@ def gradient_errors(run, expected):
 def test_gradients_differ_from_bf16_by_the_rounding(baseline, tmp_path, name, scaling):
     deck = baseline(name, scaling)
     tessera("train", deck, f"run.directory={tmp_path}", "run.precision=bf16")
-    assert 0.02 < max(gradient_errors(deck.parent / "run", tmp_path)) < 0.2
+    # The interop tests compare each tensor's error with that of the recipe in PyTorch.
+    assert 0.02 < np.median(gradient_errors(deck.parent / "run", tmp_path)) < 0.2
     for column in ("loss", "validation_loss"):
         assert relative_error(read_metrics(deck.parent / "run")[column], read_metrics(tmp_path)[column]) < 1e-2
 
@@ -158,3 +160,13 @@ def test_sizes_that_are_no_whole_blocks_are_refused(baseline, tmp_path, keys, na
 def test_a_network_is_refused(tmp_path):
     refusal = tessera("train", NETWORKS["mlp"].deck(tmp_path), "run.precision=fp8", status=2)
     assert "fp8 is for language models" in refusal.stderr
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_ranks_hold_whole_blocks_under_any_strategy(baseline, seed):
+    sizes = ["model.width=384", "model.heads=6", "model.ffn_width=768", "data.sequence_length=384"]
+    layout = pinned(f"parallel.tensor={2 + seed % 2} parallel.random_strategies={seed}").split()
+    listing = tessera("plan", baseline("llama", "block"), "--ranks", 2 + seed % 2, "--program", *sizes, *layout).stdout
+    products = np.array(re.findall(r"fp8_matmul m=(\d+) n=(\d+) k=(\d+)", listing), dtype=int)
+    assert len(products) >= 12
+    assert not np.any(products % 128)

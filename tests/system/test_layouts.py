@@ -86,6 +86,27 @@ def test_megatron_layout(baseline, tmp_path, model, ranks, overrides):
 
 @taking_turns(
     [
+        (
+            ranks,
+            f"parallel.tensor={tensor} parallel.sequence_parallel={sequence} parallel.tensor_chunks={chunks} {rest}",
+        )
+        for ranks, tensor, sequence, chunks, rest in [
+            (2, 2, "true", 3, "parallel.microbatch_size=1"),
+            (3, 3, "true", 2, "parallel.microbatch_size=1 memory.recompute=full"),
+            (4, 2, "false", 4, "parallel.microbatch_size=2"),
+        ]
+    ]
+)
+def test_collectives_in_chunks(baseline, tmp_path, model, ranks, overrides):
+    check_layout(baseline(model), tmp_path, ranks, overrides)
+    assert (
+        " in chunks"
+        in tessera("plan", baseline(model), "--ranks", ranks, "--program", *pinned(overrides).split()).stdout
+    )
+
+
+@taking_turns(
+    [
         (data * tensor, f"parallel.data={data} parallel.tensor={tensor} parallel.random_strategies={seed}")
         for seed, (data, tensor) in enumerate([(2, 2)] * 6 + [(1, 2), (2, 1), (1, 3), (3, 1), (2, 3)] * 2)
     ]

@@ -41,9 +41,11 @@ def test_every_shipped_deck_is_planned_without_its_files(tmp_path, deck):
 def test_a_step_on_a_gpu_launches_little_but_products_and_attention():
     kernels = tessera_json("plan", GPT2, H100, "parallel.microbatch_size=64", "--ranks", 1)["kernels"]
     blocks, tokens = 8 * 12, 64 * 1024
-    assert kernels["activate"] == {"launches": blocks, "bytes": blocks * tokens * 3072 * 2 * 2}
-    assert kernels["matmul"]["launches"] == 12 * blocks + 3 * kernels["cross_entropy"]["launches"]
-    assert not {"add", "convert"} & kernels.keys()
+    assert kernels["fused_matmul"]["launches"] == 4 * blocks
+    assert kernels["matmul"]["launches"] == 8 * blocks + 3 * kernels["cross_entropy"]["launches"]
+    # A norm reads the stream in fp32, and writes bf16 and two statistics.
+    assert kernels["norm"]["bytes"] == 8 * 25 * (tokens * (768 * 6 + 8) + 768 * 8)
+    assert not {"add", "convert", "activate", "activate_backward"} & kernels.keys()
 
 
 def test_the_report_gives_totals_runners_up_and_ops(tmp_path):

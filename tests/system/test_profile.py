@@ -67,9 +67,11 @@ def test_threads_that_share_a_core_do_not_pass_for_slow_kernels():
     assert json.loads(result.stdout)["step_seconds"] < 6
 
 
-def test_a_long_sequence_is_slower_when_determinism_blocks_its_attention():
+def test_a_long_packed_row_is_slower_when_determinism_blocks_its_attention():
     keys = ["model.layers=2", "data.sequence_length=131072", "train.batch_size=1", "memory.recompute=full"]
     line = ["plan", ROOT / "inputs/llama3-8b.ini", "--ranks", 1, f"parallel.cluster={SHIPPED[-1]}", *keys]
+    assert "run.deterministic" not in tessera(*line).stderr
+    line.append("data.packing=packed")
     blocked, fused = (tessera_json(*line, f"run.deterministic={on}")["step_seconds"] for on in ("true", "false"))
     assert 2 < blocked / fused < 4
     assert "run.deterministic = false avoids it" in tessera(*line).stderr

@@ -71,7 +71,8 @@ class Device {
   virtual std::optional<std::string> prepare(const Kernel& kernel) = 0;
   // The library's code on which this kernel has just run, by a name that holds from job to job. Empty for plain code.
   virtual std::string fast_path(const Kernel& /*kernel*/) { return {}; }
-  // Those that `prepare` has timed as slower than plain code. They change bits, so the device leaves the choice to a plan.
+  // Those that `prepare` has timed as slower than plain code. They change bits, so the device leaves the choice to a
+  // plan.
   virtual std::set<std::string> slow_paths() const { return {}; }
   // From now on kernels take any path but these. They must be prepared again.
   virtual void avoid(const std::set<std::string>& /*paths*/) {}

@@ -7,32 +7,44 @@
 
 namespace tessera::kernels {
 
-// Turns elements j and j + head_width / 2 of each query and key head by the angle of their position, and passes
-// values through. The inverse turns them back, which is the gradient.
+// Turns elements j and j + head_width / 2 of a head by the angle of its position.
+struct Rotation {
+  Ref table;                   // f32 [positions, head_width]: a position's cosines, then its sines
+  Ref positions;               // Optional i32 [samples, sequence]. Otherwise a token's position is its index.
+  int64_t position_limit = 0;  // They are below it.
+
+  // `index` is the token's within its sample.
+  TESSERA_SHARED const float* angles(const AttentionShape& shape, int64_t token, int64_t index) const {
+    return table.as<float>() + (positions ? positions.as<int32_t>()[token] : index) * shape.head_width;
+  }
+  static void operands(auto& own, const AttentionShape& shape, auto&& visit) {
+    const int64_t rows = own.position_limit > 0 ? own.position_limit : shape.sequence;
+    visit("table", own.table, Access::read, floats(rows * shape.head_width));
+    visit("positions", own.positions, Access::read, indices(shape.tokens(), own.position_limit));
+  }
+  const char* details() const { return positions ? " rope packed" : text_if(table, " rope"); }
+  bool operator==(const Rotation&) const = default;
+};
+
+// Turns each query and key head, and passes values through. The inverse turns them back, which is the gradient.
 struct Rope {
   static constexpr const char* name = "rope";
   static constexpr Category category = Category::attention;
   AttentionShape shape;
   bool inverse = false;
-  Ref table;  // f32 [table_rows(), head_width]: a position's cosines, then its sines
+  Rotation rotation;
   Ref in, out;
-  Ref positions;               // Optional i32 [samples, sequence]. Otherwise a token's position is its index.
-  int64_t position_limit = 0;  // They are below it.
-
-  int64_t table_rows() const { return positions ? position_limit : shape.sequence; }
-  TESSERA_SHARED int64_t position_of(int64_t token, int64_t index) const {
-    return positions ? positions.as<int32_t>()[token] : index;
-  }
 
   static void operands(auto& k, auto&& visit) {
-    visit("table", k.table, Access::read, floats(k.table_rows() * k.shape.head_width));
-    visit("positions", k.positions, Access::read, indices(k.shape.tokens(), k.position_limit));
+    Rotation::operands(k.rotation, k.shape, visit);
     visit("in", k.in, Access::read, k.shape.qkv());
     visit("out", k.out, Access::write, k.shape.qkv());
   }
   std::pair<Ref, Ref> in_place() const { return {in, out}; }
   KernelWork work() const { return {}; }
-  std::string details() const { return shape.details() + text_if(inverse, " inverse") + text_if(positions, " packed"); }
+  std::string details() const {
+    return shape.details() + text_if(inverse, " inverse") + text_if(rotation.positions, " packed");
+  }
   bool operator==(const Rope&) const = default;
 };
 

@@ -45,7 +45,8 @@ struct Quantize {
   }
   std::string details() const {
     return format_text("{}x{} {}", {matrix.rows, matrix.columns, scales_name(matrix.scales)}) +
-           text_if(source == Source::swiglu, " swiglu") + text_if(source == Source::swiglu_gradient, " swiglu_backward") +
+           text_if(source == Source::swiglu, " swiglu") +
+           text_if(source == Source::swiglu_gradient, " swiglu_backward") +
            text_if(by_rows, source == Source::rounded ? " from rows" : " rows") + text_if(by_columns, " columns") +
            text_if(wide, " wide");
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tessera/kernels/shapes.hpp"
+#include "tessera/kernels/attention.hpp"
 
 // Norms of groups of channels. Gains, biases and statistics are f32.
 namespace tessera::kernels {
@@ -61,7 +61,11 @@ struct HeadNorm {
   AttentionShape shape;
   float epsilon = 0;
   Ref x, query_gain, key_gain, y;
-  Ref statistics;  // [tokens, heads + kv_heads]: rstd
+  Ref statistics;     // [tokens, heads + kv_heads]: rstd
+  Rotation rotation;  // Optional.
+
+  // What the rotation does, in place.
+  Rope rope() const { return {shape, false, rotation, y, y}; }
 
   static void operands(auto& k, auto&& visit) {
     visit("x", k.x, Access::read, k.shape.qkv());
@@ -69,9 +73,10 @@ struct HeadNorm {
     visit("key_gain", k.key_gain, Access::read, floats(k.shape.head_width));
     visit("y", k.y, Access::write, k.shape.qkv());
     visit("statistics", k.statistics, Access::write, floats(k.shape.tokens() * (k.shape.heads + k.shape.kv_heads)));
+    Rotation::operands(k.rotation, k.shape, visit);
   }
   KernelWork work() const { return {}; }
-  std::string details() const { return shape.details(); }
+  std::string details() const { return shape.details() + rotation.details(); }
   bool operator==(const HeadNorm&) const = default;
 };
 
@@ -82,6 +87,13 @@ struct HeadNormBackward {
   Ref x, query_gain, key_gain, statistics, dy;
   Ref dx, dquery_gain, dkey_gain;  // Each is optional.
   Workspace workspace;
+  Rotation rotation;  // Optional, with dx.
+
+  // With a rotation, it is these two.
+  Rope rope() const { return {shape, true, rotation, dy, dx}; }
+  HeadNormBackward after_rope() const {
+    return {shape, x, query_gain, key_gain, statistics, dx, dx, dquery_gain, dkey_gain, workspace};
+  }
 
   static void operands(auto& k, auto&& visit) {
     visit("x", k.x, Access::read, k.shape.qkv());
@@ -92,11 +104,13 @@ struct HeadNormBackward {
     visit("dx", k.dx, Access::write, k.shape.qkv());
     visit("dquery_gain", k.dquery_gain, Access::update, floats(k.shape.head_width));
     visit("dkey_gain", k.dkey_gain, Access::update, floats(k.shape.head_width));
+    Rotation::operands(k.rotation, k.shape, visit);
   }
-  std::pair<Ref, Ref> in_place() const { return {dy, dx}; }
+  std::pair<Ref, Ref> in_place() const { return {rotation.table ? Ref{} : dy, dx}; }
   KernelWork work() const { return {}; }
   std::string details() const {
-    return shape.details() + text_if(dx, " input") + text_if(dquery_gain, " queries") + text_if(dkey_gain, " keys");
+    return shape.details() + text_if(dx, " input") + text_if(dquery_gain, " queries") + text_if(dkey_gain, " keys") +
+           rotation.details();
   }
   bool operator==(const HeadNormBackward&) const = default;
 };

@@ -40,7 +40,7 @@ using Any = OneOf<
     Quantize, Fp8Matmul,
     GroupNorm, GroupNormBackward, HeadNorm, HeadNormBackward,
     LogSumExp, CrossEntropy, ScoredFirst, PreferenceLoss, MeanSquaredError,
-    Matmul,
+    Matmul, FusedMatmul,
     MuonDirection, NewtonSchulzFactor, MuonStep,
     Norm, NormBackward,
     OptimizerStep,

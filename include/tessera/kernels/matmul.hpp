@@ -1,6 +1,11 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
+
+#include "tessera/core/arithmetic.hpp"
 #include "tessera/kernels/activation.hpp"
+#include "tessera/kernels/elementwise.hpp"
 
 namespace tessera::kernels {
 
@@ -22,11 +27,6 @@ struct Matmul {
   // Optional i32, one for each stored row of a. The rows after the last that is not `unscored` are promised to be zero,
   // so a back end may leave them out.
   Ref targets;
-  // For a dense result that does not accumulate, with the tanh form of GELU. `gelu` leaves the sum in `before_gelu`,
-  // and its GELU in c. `gelu_gradient` multiplies the sum by GELU's slope at `before_gelu`.
-  enum class Epilogue : uint8_t { none, gelu, gelu_gradient };
-  Epilogue epilogue{};
-  Ref before_gelu;
 
   // As it is stored.
   struct Factor {
@@ -42,28 +42,12 @@ struct Matmul {
   Factor stored_c() const { return stored(m, n, false, c_pitch); }
   bool dense() const { return a_pitch == 0 && b_pitch == 0 && c_pitch == 0; }
 
-  // Those two as separate kernels: the product, and then one of the others.
-  Matmul without_epilogue() const {
-    Matmul plain = *this;
-    if (epilogue == Epilogue::gelu) plain.c = before_gelu;
-    plain.epilogue = Epilogue::none;
-    plain.before_gelu = {};
-    return plain;
-  }
-  template <class Run>
-  void run_epilogue(Run run) const {
-    constexpr auto gelu = ActivationFunction::gelu_tanh;
-    if (epilogue == Epilogue::gelu) run(Activate{gelu, m * n, out_type, before_gelu, c});
-    if (epilogue == Epilogue::gelu_gradient) run(ActivateBackward{gelu, m * n, out_type, before_gelu, c, c});
-  }
-
   static void operands(auto& k, auto&& visit) {
     visit("a", k.a, Access::read, reals(k.in_type, k.stored_a().extent()));
     visit("b", k.b, Access::read, reals(k.in_type, k.stored_b().extent()));
     visit("targets", k.targets, Access::read, indices(k.stored_a().rows, 1));
     visit("bias", k.bias, Access::read, reals(k.out_type, k.n));
     visit("c", k.c, k.accumulate ? Access::update : Access::write, reals(k.out_type, k.stored_c().extent()));
-    visit("before_gelu", k.before_gelu, k.epilogue == Epilogue::gelu ? Access::write : Access::read, reals(k.out_type, k.m * k.n));
   }
   KernelWork work() const {
     KernelWork own{.matmul_operations = 2 * static_cast<double>(m * n) * static_cast<double>(k),
@@ -78,10 +62,108 @@ struct Matmul {
     return format_text("{}{} m={} n={} k={} {} to {}",
                        {a_transposed ? "T" : "N", b_transposed ? "T" : "N", m, n, k, in_type, out_type}) +
            text_if(bias, " bias") + text_if(accumulate, " accumulate") + text_if(targets, " scored") +
- text_if(epilogue == Epilogue::gelu, " gelu") + text_if(epilogue == Epilogue::gelu_gradient, " gelu_backward") +
            (dense() ? "" : format_text(" pitches={},{},{}", {a_pitch, b_pitch, c_pitch}));
   }
   bool operator==(const Matmul&) const = default;
+};
+
+// A dense bf16 product, and the kernel that follows it as its epilogue.
+struct FusedMatmul {
+  static constexpr const char* name = "fused_matmul";
+  static constexpr Category category = Category::matmul;
+
+  // GELU has the tanh form.
+  enum class Epilogue : uint8_t {
+    gelu,             // beside = the product, and c = its GELU.
+    swiglu,           // The same, so c has half of the columns.
+    gelu_gradient,    // The product is the gradient of GELU at `beside`, and c is that of `beside`.
+    swiglu_gradient,  // The same, so those two have twice the columns.
+    residual,         // c = beside + the product, both f32.
+  };
+
+  int64_t m = 0, n = 0, k = 0;
+  bool b_transposed = false;
+  Epilogue epilogue{};
+  Ref a, b;
+  Ref bias;  // Optional.
+  Ref beside, c;
+  Workspace workspace;
+
+  bool is_gated() const { return epilogue == Epilogue::swiglu || epilogue == Epilogue::swiglu_gradient; }
+  bool keeps_product() const { return epilogue == Epilogue::gelu || epilogue == Epilogue::swiglu; }
+  Elements beside_elements() const {
+    return reals(epilogue == Epilogue::residual ? DType::f32 : DType::bf16,
+                 m * n * (epilogue == Epilogue::swiglu_gradient ? 2 : 1));
+  }
+  Elements c_elements() const {
+    return epilogue == Epilogue::swiglu ? reals(DType::bf16, m * n / 2) : beside_elements();
+  }
+
+  // The start of the workspace holds a product that has no other place, or a row of f32.
+  int64_t passing_bytes() const {
+    if (keeps_product() || epilogue == Epilogue::gelu_gradient) return 0;
+    return round_up(std::max<int64_t>(m, 2) * n * size_of(DType::bf16), buffer_alignment);
+  }
+  Matmul product() const {
+    Workspace rest{workspace.memory, workspace.bytes - passing_bytes()};
+    if (rest.memory.address != nullptr) rest.memory = Ref::at(rest.memory.as<std::byte>() + passing_bytes());
+    return {.m = m,
+            .n = n,
+            .k = k,
+            .b_transposed = b_transposed,
+            .in_type = DType::bf16,
+            .out_type = DType::bf16,
+            .a = a,
+            .b = b,
+            .bias = bias,
+            .c = keeps_product()       ? beside
+                 : passing_bytes() > 0 ? workspace.memory
+                                       : c,
+            .workspace = rest.bytes > 0 ? rest : Workspace{}};
+  }
+  // Gives `run` the kernel that follows the product.
+  template <class Run>
+  void finish(Run run) const {
+    constexpr auto gelu = ActivationFunction::gelu_tanh;
+    constexpr DType type = DType::bf16;
+    const Ref sums = product().c;
+    switch (epilogue) {
+      case Epilogue::gelu: return run(Activate{gelu, m * n, type, sums, c});
+      case Epilogue::swiglu: return run(SwiGlu{m, n / 2, type, sums, c});
+      case Epilogue::gelu_gradient: return run(ActivateBackward{gelu, m * n, type, beside, sums, c});
+      case Epilogue::swiglu_gradient: return run(SwiGluBackward{m, n, type, beside, sums, c});
+      case Epilogue::residual: return run(Add{m * n, DType::f32, type, beside, sums, c});
+    }
+  }
+  template <class Run>
+  void run_apart(Run run) const {
+    run(product());
+    finish(run);
+  }
+
+  static void operands(auto& k, auto&& visit) {
+    visit("a", k.a, Access::read, reals(DType::bf16, k.m * k.k));
+    visit("b", k.b, Access::read, reals(DType::bf16, k.k * k.n));
+    visit("bias", k.bias, Access::read, reals(DType::bf16, k.n));
+    visit("beside", k.beside, k.keeps_product() ? Access::write : Access::read, k.beside_elements());
+    visit("c", k.c, Access::write, k.c_elements());
+  }
+  std::pair<Ref, Ref> in_place() const { return {passing_bytes() > 0 ? beside : Ref{}, c}; }
+  KernelWork work() const {
+    KernelWork own = product().work();
+    if (epilogue != Epilogue::swiglu) return own;
+    // The gates and the values are two products, and the second reads a again, and the gates.
+    own.traffic = operand_traffic(*this);
+    own.traffic->read += static_cast<double>((m * k + m * n / 2) * size_of(DType::bf16));
+    return own;
+  }
+  std::string details() const {
+    constexpr std::array names = {"gelu", "swiglu", "gelu_backward", "swiglu_backward", "residual"};
+    return format_text("N{} m={} n={} k={} {}",
+                       {b_transposed ? "T" : "N", m, n, k, names.at(static_cast<int>(epilogue))}) +
+           text_if(bias, " bias");
+  }
+  bool operator==(const FusedMatmul&) const = default;
 };
 
 }  // namespace tessera::kernels

@@ -25,7 +25,7 @@ struct ModelRequest {
   double dpo_beta = 0, z_loss = 0;
   std::optional<Fp8Scaling> fp8;  // For the blocks' products.
   bool hidden_group = false;      // The blocks' matrices are in ParameterGroup::hidden.
-  bool any_targets = false;  // A network's targets have whatever shape suits its output.
+  bool any_targets = false;       // A network's targets have whatever shape suits its output.
 };
 
 inline constexpr const char* outputs_result = "outputs";  // The rows that a network predicts.

@@ -32,8 +32,8 @@ kernels::Matmul forward_matmul(int64_t tokens, int64_t inputs, int64_t outputs, 
 kernels::Matmul input_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type);
 kernels::Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type);
 
-// The product before a GELU, and the one that gives its gradient, each with that as its epilogue.
-Kernels gelu_matmuls(int64_t tokens, int64_t inputs, int64_t outputs);
+// Those of a feed-forward block that have an epilogue, with SwiGLU or else with GELU and biases.
+Kernels fused_matmuls(int64_t tokens, int64_t width, int64_t hidden, bool gated);
 // A layer's three in 8 bits, with one scale for each factor or with block scales.
 Kernels fp8_matmuls(int64_t tokens, int64_t inputs, int64_t outputs, bool one_scale, Ref bias = omitted);
 kernels::Quantize quantize(const Fp8Matrix& matrix, kernels::Quantize::Source source, bool by_rows, bool by_columns);
@@ -50,7 +50,7 @@ Kernels activations(kernels::ActivationFunction function, int64_t count, DType t
 Kernels biased_gelus(int64_t rows, int64_t columns, DType type);
 Kernels swiglus(int64_t rows, int64_t width, DType type);
 Kernels attentions(const kernels::AttentionShape& shape, const kernels::AttentionForm& form = {});
-Kernels head_norms(const kernels::AttentionShape& shape);
+Kernels head_norms(const kernels::AttentionShape& shape, const kernels::Rotation& rotation = {.positions = omitted});
 Kernels group_norms(const kernels::LineShape& shape, int64_t groups);
 Kernels softmaxes(const kernels::LineShape& shape);
 Kernels upsamplings(int64_t rows, int64_t columns, int64_t scale, DType type);

@@ -50,7 +50,8 @@ struct CheckResult {
 // It is skipped if the device has too little memory.
 CheckResult check_kernel(Device& device, const KernelCase& test);
 
-// Whether it is a product, a convolution, a pooling or attention, for which a library chooses an algorithm by the sizes.
+// Whether it is a product, a convolution, a pooling or attention, for which a library chooses an algorithm by the
+// sizes.
 bool can_check_samples(const Kernel& kernel);
 // Runs such a case on the device, and compares some elements of each output with plain sums of about `terms` terms in
 // all. Its cost on the host does not follow the kernel's size.

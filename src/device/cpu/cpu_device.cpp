@@ -24,7 +24,7 @@ constexpr const char *library_products = "oneDNN's products", *library_convoluti
 
 const kernels::Matmul* as_bf16_matmul(const Kernel& kernel) {
   const auto* matmul = std::get_if<kernels::Matmul>(&kernel);
-  return matmul != nullptr && matmul->in_type == DType::bf16 && !matmul->before_gelu ? matmul : nullptr;
+  return matmul != nullptr && matmul->in_type == DType::bf16 ? matmul : nullptr;
 }
 
 // One thread's FLOP/s on factors that stay in its first-level cache. The best of many short bursts is that of a core

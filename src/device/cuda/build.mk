@@ -26,20 +26,22 @@ endif
 LIBRARY_SOURCES += $(addprefix $(cuda_folder)/,gpu_choice.cpp shared_library.cpp attention/attention_blocks.cpp \
   attention/attention_slices.cpp attention/documents.cpp cublas/gemm.cpp cublas/gemm_admission.cpp cudnn/window_call.cpp)
 cuda_graph_test := tests/unit/cuda/attention_graph_test.cpp
+cuda_tests := $(cuda_graph_test) tests/unit/cuda/fp8_conversion_test.cpp
 # Unoptimised, the emulated kernels would take minutes.
 $(addprefix $(BUILD)/obj/tests/unit/cuda/,emulator.cpp.o emulated_device.cpp.o): OWN_FLAGS += -O1
 
 ifneq ($(cuda_obstacle),)
 cuda_notice := Building for the CPU only ($(cuda_obstacle))
 LIBRARY_SOURCES += $(cuda_folder)/without_cuda.cpp
-UNIT_SOURCES := $(filter-out $(cuda_graph_test),$(UNIT_SOURCES))
+UNIT_SOURCES := $(filter-out $(cuda_tests),$(UNIT_SOURCES))
 else
 LIBRARY_SOURCES += $(addprefix $(cuda_folder)/,cuda_device.cpp nccl_communicator.cpp open_cuda_device.cpp runtime.cpp \
+  trial.cpp cutlass/gated_products.cpp \
   attention/fused_attention.cpp attention/ragged_trial.cpp cublas/blas.cpp cublas/gemm_tuner.cpp cudnn/cudnn_library.cpp cudnn/cudnn_windows.cpp)
 EXTRA_OBJECTS += $(BUILD)/obj/$(cuda_folder)/launcher.cu.o
 # The runtime is static and the other libraries are loaded on first use, so the executable starts without any of them.
 LIBRARIES += $(addprefix -L,$(dir $(firstword $(wildcard $(addsuffix /libcudart_static.a,$(addprefix $(cuda_root)/,lib64 lib targets/*/lib)))))) -lcudart_static -lrt
-$(BUILD)/obj/$(cuda_folder)/% $(BUILD)/obj/$(cuda_graph_test).o: INCLUDES += $(cuda_includes)
+$(BUILD)/obj/$(cuda_folder)/% $(cuda_tests:%=$(BUILD)/obj/%.o): INCLUDES += $(cuda_includes)
 
 ifneq ($(wildcard $(CUDNN_FRONTEND)/cudnn_frontend.h),)
 LIBRARY_SOURCES += $(cuda_folder)/attention/attention_graph.cpp
@@ -51,13 +53,23 @@ LIBRARY_SOURCES += $(cuda_folder)/attention/without_cudnn_frontend.cpp
 UNIT_SOURCES := $(filter-out $(cuda_graph_test),$(UNIT_SOURCES))
 endif
 
+# Its kernels use instructions that only Hopper has.
+cutlass_object := $(if $(and $(filter 90,$(CUDA_ARCHITECTURES)),$(wildcard $(CUTLASS)/cutlass/cutlass.h)),$\
+  $(BUILD)/obj/$(cuda_folder)/cutlass/gated_gemm.cu.o)
+ifneq ($(cutlass_object),)
+EXTRA_OBJECTS += $(cutlass_object)
+$(cutlass_object): NVCC_CODE := -gencode arch=compute_90a,code=sm_90a -DNDEBUG -isystem $(CUTLASS)
+else
+LIBRARY_SOURCES += $(cuda_folder)/cutlass/without_cutlass.cpp
+endif
+
 # Later cards compile the newest architecture's PTX when the program starts.
 newest_architecture := $(lastword $(CUDA_ARCHITECTURES))
-NVCC_FLAGS := -ccbin $(CXX) -std=c++20 -O2 -lineinfo --expt-relaxed-constexpr -Iinclude $(CPPFLAGS) \
-  $(foreach sm,$(CUDA_ARCHITECTURES),-gencode arch=compute_$(sm),code=sm_$(sm)) \
-  -gencode arch=compute_$(newest_architecture),code=compute_$(newest_architecture) \
+NVCC_CODE := $(foreach sm,$(CUDA_ARCHITECTURES),-gencode arch=compute_$(sm),code=sm_$(sm)) \
+  -gencode arch=compute_$(newest_architecture),code=compute_$(newest_architecture)
+NVCC_FLAGS = -ccbin $(CXX) -std=c++20 -O2 -lineinfo --expt-relaxed-constexpr -Iinclude $(CPPFLAGS) $(NVCC_CODE) \
   -Xptxas -warn-spills,-warn-lmem-usage $(if $(WERROR),-Werror all-warnings)
-$(patsubst %,$(BUILD)/obj/%.o,$(filter $(cuda_folder)/%,$(LIBRARY_SOURCES)) $(cuda_graph_test)) $(EXTRA_OBJECTS): $(BUILD)/records/nvcc
+$(patsubst %,$(BUILD)/obj/%.o,$(filter $(cuda_folder)/%,$(LIBRARY_SOURCES)) $(cuda_tests)) $(EXTRA_OBJECTS): $(BUILD)/records/nvcc
 
 $(BUILD)/obj/%.cu.o: %.cu
 	@mkdir -p $(@D)

@@ -13,6 +13,7 @@
 #include "attention/fused_attention.hpp"
 #include "cublas/gemm_tuner.hpp"
 #include "cudnn/cudnn_library.hpp"
+#include "cutlass/gated_products.hpp"
 #include "launcher.hpp"
 #include "nccl_communicator.hpp"
 #include "pinned_pieces.hpp"
@@ -135,7 +136,9 @@ class CudaDevice final : public Device {
         host_memory_(std::move(host_memory)),
         properties_(current_properties()),
         limits_{properties_.multiProcessorCount, static_cast<int>(properties_.sharedMemPerBlockOptin)},
-        attention_(capability(), target.deterministic) {}
+        attention_(capability(), target.deterministic) {
+    forget_choices();
+  }
 
   Target target() const override { return target_; }
 
@@ -194,12 +197,11 @@ class CudaDevice final : public Device {
 
   // A kernel's code is loaded at its first launch, which can deadlock while a collective is pending.
   std::optional<std::string> prepare(const Kernel& kernel) override {
-    // Products that start a block on every multiprocessor would need two waves beside a receive that waits.
-    const int held = queues_->pipeline_links * multiprocessors_of_link;
-    if (blas_.target_multiprocessors(held > 0 ? limits_.multiprocessors - held : 0)) tuner_.forget();
+    if (blas_.target_multiprocessors(queues_->pipeline_links > 0 ? free_multiprocessors() : 0)) forget_choices();
     cudaStream_t queue = queues_->stream(compute_stream);
     const auto plain = [&](const Kernel& own) { launch_on_gpu(own, queue, limits_, blas_, cudnn_); };
-    auto choice = std::visit(Overloaded{[&](const kernels::Matmul& k) { return prepare_matmul(k, queue, plain); },
+    auto choice = std::visit(Overloaded{[&](const kernels::Matmul& k) { return prepare_matmul(k, queue); },
+                                        [&](const kernels::FusedMatmul& k) { return prepare_fused(k, queue, plain); },
                                         [&](const kernels::Fp8Matmul& k) { return prepare_fp8(k, queue); },
                                         [&](const auto&) { return attention_.prepare(kernel, queue, plain); }},
                              kernel);
@@ -212,7 +214,9 @@ class CudaDevice final : public Device {
   }
 
   std::string fast_path(const Kernel& kernel) override {
-    if (const auto* gemm = std::get_if<kernels::Matmul>(&kernel)) return blas_.path_of(gemm_of(as_it_runs(*gemm)));
+    if (const auto* gemm = std::get_if<kernels::Matmul>(&kernel)) return blas_.path_of(gemm_of(*gemm));
+    if (const auto* fused = std::get_if<kernels::FusedMatmul>(&kernel))
+      return blas_.path_of(library_fuses(*fused) ? gemm_of(*fused) : gemm_of(fused->product()));
     if (const auto* narrow = std::get_if<kernels::Fp8Matmul>(&kernel)) {
       const Gemm native = gemm_of(*narrow);
       return blas_.path_of(blas_.algorithms(native) > 0 ? native : WidenedBands(*narrow).product(0, 0));
@@ -225,7 +229,7 @@ class CudaDevice final : public Device {
 
   void avoid(const std::set<std::string>& paths) override {
     blas_.avoid(paths);
-    tuner_.forget();
+    forget_choices();
     cudnn_.avoid(paths);
     attention_.avoid(paths);
   }
@@ -241,7 +245,8 @@ class CudaDevice final : public Device {
   void launch(const Kernel& kernel, Stream stream) override {
     cudaStream_t queue = queues_->stream(stream);
     if (stream == host_stream) return launch_on_host(kernel, queue);
-    if (!attention_.launch(kernel, queue)) launch_on_gpu(kernel, queue, limits_, blas_, cudnn_);
+    if (!attention_.launch(kernel, queue) && !gated_.launch(kernel, queue))
+      launch_on_gpu(kernel, queue, limits_, blas_, cudnn_);
   }
 
   void copy(void* to, const void* from, int64_t bytes, Stream stream) override {
@@ -278,8 +283,33 @@ class CudaDevice final : public Device {
     ++host_launches_;
   }
 
-  kernels::Matmul as_it_runs(const kernels::Matmul& kernel) {
-    return blas_.algorithms(gemm_of(kernel)) > 0 ? kernel : kernel.without_epilogue();
+  // Products that start a block on every multiprocessor would need two waves beside a receive that waits.
+  int free_multiprocessors() const {
+    return limits_.multiprocessors - queues_->pipeline_links * multiprocessors_of_link;
+  }
+
+  void forget_choices() {
+    tuner_.forget();
+    gated_.reset(free_multiprocessors());
+  }
+
+  bool library_fuses(const kernels::FusedMatmul& kernel) {
+    return !kernel.is_gated() && blas_.algorithms(gemm_of(kernel)) > 0;
+  }
+
+  std::optional<std::string> prepare_fused(const kernels::FusedMatmul& kernel, cudaStream_t queue,
+                                           const Launch& plain) {
+    if (library_fuses(kernel)) {
+      // A first launch widens a residual's bias.
+      tuner_.tune(kernel, gemm_of(kernel), queue, [&] { plain(kernel); });
+      tuner_.time_epilogue(kernel, queue, plain);
+      return std::nullopt;
+    }
+    auto remark = prepare_matmul(kernel.product(), queue);
+    gated_.prepare(kernel, queue, plain);
+    if (!gated_.is_admitted(kernel)) return remark;
+    return fmt::format("{} is fused into its product by CUTLASS",
+                       kernel.keeps_product() ? "swiglu" : "swiglu_backward");
   }
 
   std::optional<std::string> prepare_fp8(const kernels::Fp8Matmul& kernel, cudaStream_t queue) {
@@ -288,12 +318,9 @@ class CudaDevice final : public Device {
     return "some fp8 products are widened, and are slower than bf16's: this card and its cuBLASLt do not take them";
   }
 
-  std::optional<std::string> prepare_matmul(const kernels::Matmul& whole, cudaStream_t queue,
-                                            const GemmTuner::Launch& plain) {
-    const kernels::Matmul kernel = as_it_runs(whole);
+  std::optional<std::string> prepare_matmul(const kernels::Matmul& kernel, cudaStream_t queue) {
     const Gemm gemm = gemm_of(kernel);
     tuner_.tune(kernel, gemm, queue);
-    if (kernel.before_gelu) tuner_.time_epilogue(kernel, queue, plain);
     if (blas_.algorithms(gemm) > 0) return std::nullopt;
     return fmt::format("cuBLASLt has no algorithm for a {} product with m, n, k = {}, {}, {}, so a slow kernel runs it",
                        name_of(kernel.in_type), kernel.m, kernel.n, kernel.k);
@@ -310,6 +337,7 @@ class CudaDevice final : public Device {
   std::shared_ptr<std::atomic<int64_t>> host_launches_finished_ = std::make_shared<std::atomic<int64_t>>(0);
   Blas blas_;
   GemmTuner tuner_{blas_, target_.deterministic};
+  GatedProducts gated_{blas_, tuner_, capability()};
   CudnnWindows cudnn_{target_.deterministic};
   FusedAttention attention_;
 };

@@ -79,7 +79,8 @@ void fill_with_noise(void* data, const Elements& elements, uint64_t key, cudaStr
   PlainLauncher launcher{stream};
   if (elements.content == Content::real) fill_with_noise(launcher, data, elements.type, elements.count, key);
   if (elements.content == Content::fp8)
-    map_range<1>(launcher, Fp8NoiseBody{elements.matrix, data, key}, {0, elements.matrix.rows * elements.matrix.columns});
+    map_range<1>(launcher, Fp8NoiseBody{elements.matrix, data, key},
+                 {0, elements.matrix.rows * elements.matrix.columns});
 }
 
 void run_in_tiles(const AttentionTiles& tiles, cudaStream_t stream, const AttentionTiles::Run& run_tile) {

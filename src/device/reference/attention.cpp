@@ -72,16 +72,16 @@ void add_scaled(Vector& sum, double factor, const Vector& values) {
 
 void run(const kernels::Rope& k) {
   const AttentionShape& s = k.shape;
-  const HostArray table(k.table, DType::f32), in(k.in, s.type), out(k.out, s.type);
+  const HostArray in(k.in, s.type), out(k.out, s.type);
   const int64_t half = s.head_width / 2;
 #pragma omp parallel for
   for (int64_t t = 0; t < s.tokens(); ++t) {
-    const int64_t angles = k.position_of(t, t % s.sequence) * s.head_width;
+    const float* angles = k.rotation.angles(s, t, t % s.sequence);
     for (int64_t head = 0; head < s.heads + 2 * s.kv_heads; ++head) {
       const bool turned = head < s.heads + s.kv_heads;
       for (int64_t j = 0; j < half; ++j) {
-        const double cosine = turned ? table[angles + j] : 1;
-        const double sine = turned ? (k.inverse ? -1 : 1) * table[angles + half + j] : 0;
+        const double cosine = turned ? angles[j] : 1;
+        const double sine = turned ? (k.inverse ? -1.0 : 1.0) * angles[half + j] : 0;
         const int64_t at = t * s.qkv_width() + head * s.head_width + j;
         const double first = in[at], second = in[at + half];
         out.set(at, first * cosine - second * sine);

@@ -87,9 +87,14 @@ void run(const kernels::HeadNorm& k) {
     for (int64_t d = 0; d < width; ++d) y.set(head.start + d, x[head.start + d] * (head.is_value ? 1 : rstd * gain[d]));
     if (!head.is_value) statistics.set(head.statistic, rstd);
   }
+  if (k.rotation.table) run_reference(k.rope());
 }
 
 void run(const kernels::HeadNormBackward& k) {
+  if (k.rotation.table) {
+    run_reference(k.rope());
+    return run_reference(k.after_rope());
+  }
   const HostArray x(k.x, k.shape.type), dy(k.dy, k.shape.type), dx(k.dx, k.shape.type);
   const int64_t width = k.shape.head_width;
   std::vector<double> dquery_gain(width), dkey_gain(width);

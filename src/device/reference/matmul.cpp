@@ -35,10 +35,6 @@ std::vector<PanelRow> panel_of_b(const kernels::Matmul& k, int64_t first, int64_
 }  // namespace
 
 void run(const kernels::Matmul& k) {
-  if (k.before_gelu) {
-    run_reference(k.without_epilogue());
-    return k.run_epilogue(run_reference);
-  }
   const HostArray bias(k.bias, k.out_type), c(k.c, k.out_type);
   const std::vector<double> a = rows_of_a(k);
 #pragma omp parallel for
@@ -57,6 +53,13 @@ void run(const kernels::Matmul& k) {
       }
     }
   }
+}
+
+void run(const kernels::FusedMatmul& k) {
+  std::vector<std::byte> passing(k.passing_bytes());
+  kernels::FusedMatmul own = k;
+  own.workspace = {Ref::at(passing.data()), k.passing_bytes()};
+  own.run_apart(run_reference);
 }
 
 }  // namespace tessera::reference

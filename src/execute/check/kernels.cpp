@@ -97,7 +97,8 @@ struct KernelRound {
 bool avoid_slow_path(Context& context) {
   const Job& job = context.job;
   std::string path;
-  for (const std::string& slow : context.device.slow_paths()) path = context.report.avoided_paths.contains(slow) ? path : slow;
+  for (const std::string& slow : context.device.slow_paths())
+    path = context.report.avoided_paths.contains(slow) ? path : slow;
   const auto first = static_cast<int>(job.minimum(path.empty() ? job.size() : job.rank()));
   if (first == job.size()) return false;
   job.broadcast(path, first);

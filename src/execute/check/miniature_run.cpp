@@ -120,7 +120,8 @@ Trial MiniatureRun::train(uint64_t seed, double noise) {
   for (size_t tensor = 0; tensor < state_.tensors().size(); ++tensor) {
     // Each optimizer's first slot is now a multiple of the gradient.
     const std::vector<std::string> slots = state_.slots();
-    const auto first = std::find_if(slots.begin() + 1, slots.end() - 1, [&](const auto& slot) { return state_.has(tensor, slot); });
+    const auto first =
+        std::find_if(slots.begin() + 1, slots.end() - 1, [&](const auto& slot) { return state_.has(tensor, slot); });
     for (float& value : trial.gradients.emplace_back(read(tensor, *first))) value *= unclipped;
   }
   // These show that the update has reached the weights that kernels read.

@@ -1,4 +1,5 @@
 #include "kernel_list.hpp"
+#include "tessera/core/overloaded.hpp"
 
 namespace tessera::lowering {
 namespace {
@@ -15,9 +16,10 @@ class Fuser {
 
   bool absorb(Item& kept, const Item& next) const {
     return kept.kernel() != nullptr && next.kernel() != nullptr && kept.pass == next.pass &&
-           (bias<kernels::Matmul>(kept, next) || bias<kernels::Fp8Matmul>(kept, next) || gelu_epilogue(kept, next) || residual_and_norm(kept, next) || residual_gradient(kept, next) ||
-            branch_gradient(kept, next) || bias_gradient(kept, next) || convolution_epilogue(kept, next) ||
-            channel_bias_gradient(kept, next) || rectified_pooling(kept, next));
+           (bias<kernels::Matmul>(kept, next) || bias<kernels::Fp8Matmul>(kept, next) || epilogue(kept, next) ||
+            rotation(kept, next) || rotation_gradient(kept, next) || residual_and_norm(kept, next) ||
+            residual_gradient(kept, next) || branch_gradient(kept, next) || bias_gradient(kept, next) ||
+            convolution_epilogue(kept, next) || channel_bias_gradient(kept, next) || rectified_pooling(kept, next));
   }
 
  private:
@@ -31,33 +33,62 @@ class Fuser {
     auto* matmul = std::get_if<Product>(kept.kernel());
     const auto* add = std::get_if<kernels::AddChannels>(next.kernel());
     if (matmul == nullptr || add == nullptr || matmul->bias || matmul->accumulate) return false;
-    if constexpr (requires { matmul->before_gelu; }) {
-      if (matmul->before_gelu) return false;
-    }
     if (!only_passed_on(matmul->c, add->in) || add->shape.inner != 1 || add->shape.length != matmul->n) return false;
     matmul->bias = add->bias;
     matmul->c = add->out;
     return true;
   }
 
-  // cuBLASLt does this while the result is in registers. A CPU would gain nothing.
-  bool gelu_epilogue(Item& kept, const Item& next) const {
-    using enum kernels::Matmul::Epilogue;
-    auto* matmul = std::get_if<kernels::Matmul>(kept.kernel());
-    if (target_.kind != DeviceKind::cuda || matmul == nullptr || matmul->out_type != DType::bf16 || matmul->accumulate ||
-        matmul->before_gelu)
+  // A GPU does this while the product is in registers. A CPU would gain nothing.
+  bool epilogue(Item& kept, const Item& next) const {
+    using enum kernels::FusedMatmul::Epilogue;
+    const auto* p = std::get_if<kernels::Matmul>(kept.kernel());
+    if (target_.kind != DeviceKind::cuda || p == nullptr || p->out_type != DType::bf16 || p->accumulate ||
+        p->a_transposed || p->targets || !p->dense())
       return false;
-    const auto take = [&](auto* kernel, kernels::Matmul::Epilogue epilogue, Ref before, Ref result) {
-      if (kernel->function != kernels::ActivationFunction::gelu_tanh) return false;
-      matmul->epilogue = epilogue;
-      matmul->before_gelu = before;
-      matmul->c = result;
+    const auto take = [&](kernels::FusedMatmul::Epilogue which, Ref beside, Ref result) {
+      kept.operation =
+          kernels::FusedMatmul{p->m, p->n, p->k, p->b_transposed, which, p->a, p->b, p->bias, beside, result};
       return true;
     };
-    if (const auto* forward = std::get_if<kernels::Activate>(next.kernel()))
-      return forward->x == matmul->c && take(forward, gelu, forward->x, forward->y);
-    const auto* back = std::get_if<kernels::ActivateBackward>(next.kernel());
-    return back != nullptr && only_passed_on(matmul->c, back->dy) && take(back, gelu_gradient, back->saved, back->dx);
+    constexpr auto tanh_form = kernels::ActivationFunction::gelu_tanh;
+    const Overloaded absorb{
+        [&](const kernels::Activate& k) { return k.function == tanh_form && k.x == p->c && take(gelu, k.x, k.y); },
+        [&](const kernels::SwiGlu& k) { return k.x == p->c && k.rows == p->m && take(swiglu, k.x, k.y); },
+        [&](const kernels::ActivateBackward& k) {
+          return k.function == tanh_form && only_passed_on(p->c, k.dy) && take(gelu_gradient, k.saved, k.dx);
+        },
+        [&](const kernels::SwiGluBackward& k) {
+          return only_passed_on(p->c, k.dy) && k.rows == p->m && take(swiglu_gradient, k.x, k.dx);
+        },
+        [&](const kernels::Add& k) {
+          return k.type == DType::f32 && only_passed_on(p->c, k.b) && take(residual, k.a, k.out);
+        },
+        [](const auto&) { return false; }};
+    return kept.section == next.section && std::visit(absorb, *next.kernel());
+  }
+
+  bool rotation(Item& kept, const Item& next) const {
+    auto* norm = std::get_if<kernels::HeadNorm>(kept.kernel());
+    const auto* rope = std::get_if<kernels::Rope>(next.kernel());
+    if (norm == nullptr || rope == nullptr || norm->shape != rope->shape || !only_passed_on(norm->y, rope->in))
+      return false;
+    norm->rotation = rope->rotation;
+    norm->y = rope->out;
+    return true;
+  }
+
+  bool rotation_gradient(Item& kept, const Item& next) const {
+    const auto* rope = std::get_if<kernels::Rope>(kept.kernel());
+    const auto* norm = std::get_if<kernels::HeadNormBackward>(next.kernel());
+    if (norm == nullptr || rope == nullptr || norm->shape != rope->shape || !norm->dx ||
+        !only_passed_on(rope->out, norm->dy))
+      return false;
+    kernels::HeadNormBackward fused = *norm;
+    fused.rotation = rope->rotation;
+    fused.dy = rope->in;
+    kept.operation = fused;
+    return true;
   }
 
   // Also across blocks: a block's last addition then moves into the next block's first norm.

@@ -36,7 +36,8 @@ bool absorb_into_swiglu(Kernel& producer, Quantize next, bool read_elsewhere) {
   if (const auto* forward = std::get_if<kernels::SwiGlu>(&producer); forward != nullptr && forward->y == next.x) {
     next.source = Quantize::Source::swiglu;
     next.x = forward->x;
-  } else if (const auto* back = std::get_if<kernels::SwiGluBackward>(&producer); back != nullptr && back->dx == next.x) {
+  } else if (const auto* back = std::get_if<kernels::SwiGluBackward>(&producer);
+             back != nullptr && back->dx == next.x) {
     next.source = Quantize::Source::swiglu_gradient;
     next.x = back->x;
     next.dy = back->dy;
@@ -66,7 +67,8 @@ bool absorb_into_norm(Kernel& producer, Quantize& next, bool read_elsewhere) {
 }  // namespace
 
 void fuse_quantizers(KernelList& list, const std::vector<int>& stage_of) {
-  if (std::ranges::none_of(list.items, [](const Item& item) { return std::get_if<Quantize>(item.kernel()) != nullptr; }))
+  if (std::ranges::none_of(list.items,
+                           [](const Item& item) { return std::get_if<Quantize>(item.kernel()) != nullptr; }))
     return;
   join_quantizers(list);
   const std::vector<Uses> uses = uses_of(list);

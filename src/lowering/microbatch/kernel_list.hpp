@@ -48,7 +48,8 @@ struct KernelList {
   }
 };
 
-// Whether the item gives the operand its value. Recording a maximum does not count, since doing that again does no harm.
+// Whether the item gives the operand its value. Recording a maximum does not count, since doing that again does no
+// harm.
 inline bool is_produced(const Operand& operand) {
   return operand.access != Access::read && operand.elements.content != Content::range;
 }

@@ -24,17 +24,16 @@ class ChunkWriter {
   }
 
   void gather_then_multiply() {
-    const Matmul plain = product_.without_epilogue();
     std::vector<Ref> gathered;
     for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-      gathered.push_back(value(plain.a, both_.out_bytes / chunks_));
+      gathered.push_back(value(product_.a, both_.out_bytes / chunks_));
       communicate(both_.collective.in.advanced(chunk * both_.in_bytes / chunks_), gathered.back());
     }
-    const int64_t bytes = plain.m * plain.n * size_of(plain.out_type);
-    const Ref results = value(plain.c, bytes);
-    for (int64_t chunk = 0; chunk < chunks_; ++chunk) multiply(gathered[chunk], results.advanced(chunk * bytes / chunks_));
-    regroup(results, plain.c, bytes, false);
-    product_.run_epilogue([&](const Kernel& rest) { append(rest); });
+    const int64_t bytes = product_.m * product_.n * size_of(product_.out_type);
+    const Ref results = value(product_.c, bytes);
+    for (int64_t chunk = 0; chunk < chunks_; ++chunk)
+      multiply(gathered[chunk], results.advanced(chunk * bytes / chunks_));
+    regroup(results, product_.c, bytes, false);
   }
 
   void multiply_then_reduce() {
@@ -57,7 +56,7 @@ class ChunkWriter {
   }
 
   void multiply(Ref a, Ref c) {
-    Matmul part = product_.without_epilogue();
+    Matmul part = product_;
     part.m /= chunks_;
     part.a = a;
     part.c = c;
@@ -66,8 +65,10 @@ class ChunkWriter {
 
   void communicate(Ref in, Ref out) {
     const Collective& whole = both_.collective;
-    append(Communication{{whole.kind, 0, whole.type, whole.count / chunks_, in, out}, both_.axes,
-                         both_.in_bytes / chunks_, both_.out_bytes / chunks_});
+    append(Communication{{whole.kind, 0, whole.type, whole.count / chunks_, in, out},
+                         both_.axes,
+                         both_.in_bytes / chunks_,
+                         both_.out_bytes / chunks_});
   }
 
   // A chunk has some of every rank's tokens.
@@ -88,15 +89,21 @@ bool write_in_chunks(KernelList& list, const Item& first, const Item& second, co
                      const Plan& plan) {
   const bool gathers = first.kernel() == nullptr;
   const auto* both = std::get_if<Communication>(&(gathers ? first : second).operation);
-  const auto* product = std::get_if<Matmul>((gathers ? second : first).kernel());
-  if (both == nullptr || product == nullptr || second.pass != Pass::forward || first.section != second.section)
-    return false;
+  const Kernel* kernel = (gathers ? second : first).kernel();
+  std::optional<Matmul> product;
+  if (const auto* plain = std::get_if<Matmul>(kernel)) product = *plain;
+  // Chunks are put in order before the epilogue, which therefore runs apart.
+  const auto* fused = std::get_if<kernels::FusedMatmul>(kernel);
+  if (gathers && fused != nullptr && fused->keeps_product()) product = fused->product();
+  if (both == nullptr || !product || second.pass != Pass::forward || first.section != second.section) return false;
   const Collective& collective = both->collective;
   const bool fits = gathers ? collective.kind == CollectiveKind::all_gather && collective.out == product->a
-                            : is_reduction(collective.kind) && collective.in == product->c && !product->before_gelu;
+                            : is_reduction(collective.kind) && collective.in == product->c;
   ChunkWriter writer(list, second, *product, *both, plan);
   if (!fits || uses[(gathers ? product->a : product->c).slot].count != 2 || !writer.divides()) return false;
   gathers ? writer.gather_then_multiply() : writer.multiply_then_reduce();
+  if (fused != nullptr)
+    fused->finish([&](const Kernel& rest) { list.items.push_back({rest, second.section, second.pass, second.node}); });
   return true;
 }
 

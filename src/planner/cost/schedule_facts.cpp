@@ -147,12 +147,14 @@ double ScheduleFacts::critical_path(std::span<const StageTimes> stages, int busi
   for (int index = 0; index < std::ssize(actions_); ++index) {
     const TimedAction& action = actions_[index];
     const StageTimes& stage = stages[action.stage];
-    const double seconds =
-        stage.seconds.at(action.pass) + (action.first && action.pass == 1 ? stage.first_backward : 0);
+    // Gradients are zeroed while a stage waits for its input.
+    const double zeroing = action.first && action.pass == 1 ? stage.first_backward : 0;
+    const double seconds = stage.seconds.at(action.pass) + zeroing;
     for (size_t origin = 0; origin < (first < 0 ? 1 : 2); ++origin) {
       double start = origin == 0 || index == first ? 0 : -INFINITY;
       if (action.previous >= 0) start = std::max(start, finishes[action.previous].at(origin));
-      if (action.needs >= 0) start = std::max(start, finishes[action.needs].at(origin) + stage.arrival.at(action.pass));
+      if (action.needs >= 0)
+        start = std::max(start, finishes[action.needs].at(origin) + stage.arrival.at(action.pass) - zeroing);
       if (origin == 0 && index == first) before_loop = start;
       if (origin == 1 && index == after) turn = start;
       double& finish = finishes[index].at(origin) = start + seconds;

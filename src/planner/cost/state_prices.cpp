@@ -58,7 +58,8 @@ StatePrices::StatePrices(const PricedModel& model, const Mesh& mesh, const MeshL
     kinds_[kind].matrix_elements += elements;
     for (const Shape& piece : optimizer != nullptr ? shard.pieces : std::vector<Shape>()) {
       const Routine routine = optimizer->matrix_rule(shard.kind.group)->transform(piece, shard.kind.compute, {});
-      for (const Kernel& kernel : routine.kernels) kinds_[kind].matrix_seconds += kernel_seconds(kernel, links.rates().device);
+      for (const Kernel& kernel : routine.kernels)
+        kinds_[kind].matrix_seconds += kernel_seconds(kernel, links.rates().device);
     }
     const SectionSeconds seconds = seconds_of(kind, amount);
     const int section = model.short_section(readers[parameter].front());
@@ -106,8 +107,16 @@ size_t StatePrices::kind_of(ChunkKind kind, const Mesh& mesh, const Optimizer* o
   };
   const Cluster& rates = links_.rates();
   const Ref any = {.slot = 0};
-  const Update unit{kind.group, unit_elements, any, any, any, any, std::vector(optimizer->slots(kind.group).size(), any),
-                    own.unit.weights_are_master ? Ref{} : any, any, kind.compute};
+  const Update unit{kind.group,
+                    unit_elements,
+                    any,
+                    any,
+                    any,
+                    any,
+                    std::vector(optimizer->slots(kind.group).size(), any),
+                    own.unit.weights_are_master ? Ref{} : any,
+                    any,
+                    kind.compute};
   std::vector<Kernel> update = optimizer->kernels(unit);
   if (const MatrixRule* rule = optimizer->matrix_rule(kind.group)) update.push_back(rule->direction(unit));
   own.zero = work({kernels::Zero{.bytes = own.unit.gradient / kind.ranks, .out = any}}, rates.device, unit_elements);

@@ -20,7 +20,7 @@ Kernels attentions(const AttentionShape& shape, const AttentionForm& form) {
 }
 
 Rope rope(const AttentionShape& shape, bool inverse) {
-  return with_operands(Rope{.shape = shape, .inverse = inverse, .positions = omitted});
+  return with_operands(Rope{.shape = shape, .inverse = inverse, .rotation = {.positions = omitted}});
 }
 
 namespace {
@@ -28,7 +28,7 @@ namespace {
 void add_attention_forms(Cases& cases, DType type) {
   const AttentionShape tiny{3, 5, 2, 1, 6, type}, odd{3, 150, 4, 2, 8, type}, long_row{1, 1100, 1, 1, 16, type};
   for (const AttentionShape& shape : {tiny, odd, {2, 256, 4, 1, 64, type}}) {
-    add(cases, with_operands(Rope{.shape = shape, .inverse = shape == odd, .position_limit = 300}));
+    add(cases, with_operands(Rope{.shape = shape, .inverse = shape == odd, .rotation = {.position_limit = 300}}));
     add(cases, attentions(shape, {.positions = present}));
     add(cases, attentions(shape, {.causal = false, .scale = 0.2F}));
   }

@@ -9,8 +9,9 @@ Kernels group_norms(const LineShape& shape, int64_t groups) {
                             GroupNormBackward{.shape = shape, .groups = groups});
 }
 
-Kernels head_norms(const AttentionShape& shape) {
-  return each_with_operands(HeadNorm{.shape = shape, .epsilon = 1e-2F}, HeadNormBackward{.shape = shape});
+Kernels head_norms(const AttentionShape& shape, const Rotation& rotation) {
+  return each_with_operands(HeadNorm{.shape = shape, .epsilon = 1e-2F, .rotation = rotation},
+                            HeadNormBackward{.shape = shape, .rotation = rotation});
 }
 
 namespace {
@@ -35,17 +36,21 @@ void add_group_norms(Cases& cases, DType type) {
 }
 
 void add_head_norms(Cases& cases, DType type) {
+  constexpr Rotation none = {omitted, omitted};
   const AttentionShape aligned{2, 3, 4, 2, 64, type};
   for (const AttentionShape& shape :
        {AttentionShape{1, 1, 1, 1, 2, type}, {3, 17, 3, 1, 6, type}, {2, 21, 2, 1, 130, type}, aligned}) {
+    add(cases, head_norms(shape, none));
     add(cases, head_norms(shape));
   }
   for (int bits = 1; bits < 7; ++bits) {
     add(cases, with_operands(HeadNormBackward{.shape = aligned,
                                               .dx = present_if((bits & 1) != 0),
                                               .dquery_gain = present_if((bits & 2) != 0),
-                                              .dkey_gain = present_if((bits & 4) != 0)}));
+                                              .dkey_gain = present_if((bits & 4) != 0),
+                                              .rotation = none}));
   }
+  add(cases, head_norms(aligned, {.position_limit = 9}));
   add_unaligned(cases, head_norms(aligned));
 }
 
@@ -72,6 +77,11 @@ void normalise_heads(const HeadNormBackward& k) {
                          .statistics = k.statistics});
 }
 
+// The turned gradient is rounded before the gains' sums, and a rounding may fall the other way.
+Tolerance head_gradient_tolerance(const HeadNormBackward& k, const KernelCase&, DType output) {
+  return usual_tolerance(k.rotation.table ? k.shape.type : output);
+}
+
 }  // namespace
 
 Checks<GroupNorm> checks(const GroupNorm&) {
@@ -88,7 +98,10 @@ Checks<HeadNorm> checks(const HeadNorm&) {
 }
 
 Checks<HeadNormBackward> checks(const HeadNormBackward&) {
-  return {.add_cases = in_each_type<add_head_norms>, .adjust_inputs = move_x_off_centre, .fill_saved = normalise_heads};
+  return {.add_cases = in_each_type<add_head_norms>,
+          .adjust_inputs = move_x_off_centre,
+          .fill_saved = normalise_heads,
+          .tolerance = head_gradient_tolerance};
 }
 
 }  // namespace tessera::check

@@ -14,12 +14,12 @@ Matmul forward_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType typ
                               .in_type = type,
                               .out_type = type,
                               .bias = bias,
-                              .targets = omitted, .before_gelu = omitted});
+                              .targets = omitted});
 }
 
 Matmul input_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type) {
   return with_operands(Matmul{
-      .m = tokens, .n = inputs, .k = outputs, .in_type = type, .out_type = type, .bias = omitted, .targets = omitted, .before_gelu = omitted});
+      .m = tokens, .n = inputs, .k = outputs, .in_type = type, .out_type = type, .bias = omitted, .targets = omitted});
 }
 
 Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, DType type) {
@@ -31,19 +31,43 @@ Matmul weight_gradient_matmul(int64_t tokens, int64_t inputs, int64_t outputs, D
                               .in_type = type,
                               .out_type = DType::f32,
                               .bias = omitted,
-                              .targets = omitted, .before_gelu = omitted});
+                              .targets = omitted});
 }
 
-Kernels gelu_matmuls(int64_t tokens, int64_t inputs, int64_t outputs) {
-  Matmul forward = forward_matmul(tokens, inputs, outputs, DType::bf16, present);
-  Matmul backward = input_gradient_matmul(tokens, outputs, inputs, DType::bf16);
-  forward.epilogue = Matmul::Epilogue::gelu;
-  backward.epilogue = Matmul::Epilogue::gelu_gradient;
-  forward.before_gelu = backward.before_gelu = present;
-  return {forward, backward};
+Kernels fused_matmuls(int64_t tokens, int64_t width, int64_t hidden, bool gated) {
+  using enum FusedMatmul::Epilogue;
+  const Ref bias = present_if(!gated);
+  return each_with_operands(
+      FusedMatmul{.m = tokens,
+                  .n = (gated ? 2 : 1) * hidden,
+                  .k = width,
+                  .b_transposed = gated,
+                  .epilogue = gated ? swiglu : gelu,
+                  .bias = bias},
+      FusedMatmul{.m = tokens, .n = width, .k = hidden, .b_transposed = gated, .epilogue = residual, .bias = bias},
+      FusedMatmul{.m = tokens,
+                  .n = hidden,
+                  .k = width,
+                  .b_transposed = !gated,
+                  .epilogue = gated ? swiglu_gradient : gelu_gradient,
+                  .bias = omitted});
 }
 
 namespace {
+
+void add_fused_matmuls(Cases& cases) {
+  for (const bool gated : {false, true}) {
+    add(cases, fused_matmuls(1, 5, 13, gated));
+    add(cases, fused_matmuls(136, 64, 264, gated), 0.4);
+    add_unaligned(cases, fused_matmuls(32, 8, 48, gated));
+  }
+}
+
+// An epilogue may skip the product's rounding, or find it one step apart, and a gate multiplies two of those.
+Tolerance fused_matmul_tolerance(const FusedMatmul& k, const KernelCase&, DType) {
+  const Tolerance sum = sum_tolerance(DType::bf16, k.k, DType::bf16);
+  return {2 * sum.norm, 2 * sum.element};
+}
 
 void add_matmuls_of(Cases& cases, DType in, DType out) {
   using Dimensions = std::array<int64_t, 3>;
@@ -58,7 +82,7 @@ void add_matmuls_of(Cases& cases, DType in, DType out) {
                                                 .in_type = in,
                                                 .out_type = out,
                                                 .bias = omitted,
-                                                .targets = omitted, .before_gelu = omitted});
+                                                .targets = omitted});
       Matmul biased = plain, accumulating = plain;
       biased.bias = present;
       accumulating.accumulate = true;
@@ -83,9 +107,6 @@ void add_matmuls(Cases& cases) {
   add_matmuls_of(cases, DType::f32, DType::f32);
   add_matmuls_of(cases, DType::bf16, DType::bf16);
   add_matmuls_of(cases, DType::bf16, DType::f32);
-  add(cases, gelu_matmuls(7, 5, 13));
-  add(cases, gelu_matmuls(136, 64, 264), 0.4);
-  add_unaligned(cases, gelu_matmuls(32, 8, 48));
 }
 
 // A third of a's rows have targets, or none of a few.
@@ -100,15 +121,17 @@ void leave_rows_unscored(const Matmul& k) {
 }
 
 Tolerance matmul_tolerance(const Matmul& k, const KernelCase&, DType output) {
-  const Tolerance sum = sum_tolerance(output, k.k, k.in_type);
-  // An epilogue may skip the rounding between the sum and GELU.
-  return k.before_gelu ? Tolerance{2 * sum.norm, 2 * sum.element} : sum;
+  return sum_tolerance(output, k.k, k.in_type);
 }
 
 }  // namespace
 
 Checks<Matmul> checks(const Matmul&) {
   return {.add_cases = add_matmuls, .fill_saved = leave_rows_unscored, .tolerance = matmul_tolerance};
+}
+
+Checks<FusedMatmul> checks(const FusedMatmul&) {
+  return {.add_cases = add_fused_matmuls, .tolerance = fused_matmul_tolerance};
 }
 
 }  // namespace tessera::check

@@ -21,7 +21,9 @@ Norm norm(int64_t rows, int64_t width, DType type, NormOptions options) {
                             .type = type,
                             .branch = present_if(options.branch),
                             .sum = present_if(options.branch),
-                            .bias = present_if(options.bias), .y = present_if(!options.narrow || !options.branch), .narrow = narrow_rows(options)});
+                            .bias = present_if(options.bias),
+                            .y = present_if(!options.narrow || !options.branch),
+                            .narrow = narrow_rows(options)});
 }
 
 NormBackward norm_backward(int64_t rows, int64_t width, DType type, NormOptions options) {
@@ -32,7 +34,8 @@ NormBackward norm_backward(int64_t rows, int64_t width, DType type, NormOptions 
                                     .dresidual = present_if(options.residual),
                                     .dbranch = present_if(options.branch && !options.narrow),
                                     .dbias = present_if(options.bias),
-                                    .dx_sums = present_if(options.sums), .narrow = narrow_rows(options)});
+                                    .dx_sums = present_if(options.sums),
+                                    .narrow = narrow_rows(options)});
 }
 
 namespace {

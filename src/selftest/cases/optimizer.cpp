@@ -47,7 +47,8 @@ void set_optimizer_state(const OptimizerStep& k, Inputs& inputs) {
 }  // namespace
 
 Checks<OptimizerStep> checks(const OptimizerStep&) {
-  return {.add_cases = add_optimizers, .adjust_inputs = set_optimizer_state, .tolerance = update_tolerance<OptimizerStep>};
+  return {
+      .add_cases = add_optimizers, .adjust_inputs = set_optimizer_state, .tolerance = update_tolerance<OptimizerStep>};
 }
 
 }  // namespace tessera::check

@@ -80,22 +80,32 @@ std::vector<BFloat16> widened(const cuda::Matrix& factor, int64_t lines, int64_t
       const int64_t scale = factor.scaling == Fp8Scales::tensor   ? 0
                             : factor.scaling == Fp8Scales::strips ? p / 128 * lines + line
                                                                   : line / 128 * blocks + p / 128;
-      values.emplace_back(scalar::from_e4m3(static_cast<uint8_t*>(factor.data)[line * factor.leading + p]) * factor.scales[scale]);
+      values.emplace_back(scalar::from_e4m3(static_cast<uint8_t*>(factor.data)[line * factor.leading + p]) *
+                          factor.scales[scale]);
     }
   }
   return values;
 }
 
-// With 8-bit factors, or with an epilogue.
-bool multiply_specially(cuda::Gemm gemm) {
-  if (gemm.before_gelu != nullptr) {
-    if (gemm.m % 8 != 0) return false;
-    const kernels::Matmul rest{.m = gemm.n, .n = gemm.m, .out_type = gemm.c.type, .c = Ref::at(gemm.c.data), .epilogue = gemm.epilogue, .before_gelu = Ref::at(gemm.before_gelu)};
-    gemm.c.data = rest.without_epilogue().c.address;
-    multiply_column_major(gemm, 0);
-    rest.run_epilogue(run_reference);
-    return true;
+bool multiply_with_epilogue(cuda::Gemm gemm) {
+  constexpr auto gelu = kernels::ActivationFunction::gelu_tanh;
+  const int64_t count = gemm.m * gemm.n;
+  const Ref beside = Ref::at(gemm.beside), c = Ref::at(gemm.c.data);
+  if (gemm.epilogue == cuda::GemmEpilogue::residual) {
+    std::memmove(c.address, beside.address, count * size_of(gemm.c.type));
+    gemm.accumulate = true;
+  } else if (gemm.m % 8 != 0) {
+    return false;
   }
+  if (gemm.epilogue == cuda::GemmEpilogue::gelu) gemm.c.data = beside.address;
+  multiply_column_major(gemm, 0);
+  if (gemm.epilogue == cuda::GemmEpilogue::gelu) run_reference(kernels::Activate{gelu, count, gemm.c.type, beside, c});
+  if (gemm.epilogue == cuda::GemmEpilogue::gelu_gradient)
+    run_reference(kernels::ActivateBackward{gelu, count, gemm.c.type, beside, c, c});
+  return true;
+}
+
+bool multiply_in_fp8(cuda::Gemm gemm) {
   if (!gemm.a.transposed || gemm.b.transposed) fail("8-bit factors must run along the sum");
   std::vector<BFloat16> a = widened(gemm.a, gemm.m, gemm.k), b = widened(gemm.b, gemm.n, gemm.k);
   gemm.a = {a.data(), DType::bf16, gemm.k, 0, true};
@@ -134,10 +144,12 @@ void run_described(const cuda::WindowDescriptors& d, const cuda::WindowCall& at)
   }
   if (!sizes_agree) fail("the descriptors do not match");
   const auto fits_tf32 = [](const Ref& values, int64_t count) {
-    return std::all_of(values.as<uint32_t>(), values.as<uint32_t>() + count, [](uint32_t bits) { return bits % 8192 == 0; });
+    return std::all_of(values.as<uint32_t>(), values.as<uint32_t>() + count,
+                       [](uint32_t bits) { return bits % 8192 == 0; });
   };
   if (d.tensor_cores && d.type == DType::f32 &&
-      !(d.work == WindowWork::weight_gradient && fits_tf32(at.x, s.x().elements()) && fits_tf32(at.dy, s.y().elements())))
+      !(d.work == WindowWork::weight_gradient && fits_tf32(at.x, s.x().elements()) &&
+        fits_tf32(at.dy, s.y().elements())))
     fail("fp32 would be rounded to TF32");
   if (d.work != WindowWork::convolution && d.beta != (d.work == WindowWork::weight_gradient ? 1 : 0))
     fail("beta is wrong");
@@ -169,7 +181,8 @@ struct EmulatingLauncher {
   static void zero(void* address, int64_t bytes) { std::memset(address, 0, bytes); }
 
   bool multiply(const cuda::Gemm& gemm) const {
-    if (gemm.before_gelu != nullptr || layout_of(gemm).is_fp8()) return gpu.has_algorithms && multiply_specially(gemm);
+    if (gemm.beside != nullptr) return gpu.has_algorithms && multiply_with_epilogue(gemm);
+    if (layout_of(gemm).is_fp8()) return gpu.has_algorithms && multiply_in_fp8(gemm);
     for (int64_t batch = 0; gpu.has_algorithms && batch < gemm.batch; ++batch) multiply_column_major(gemm, batch);
     return gpu.has_algorithms;
   }

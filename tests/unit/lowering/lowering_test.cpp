@@ -74,6 +74,7 @@ TEST_CASE("Random small configurations lower to programs that verify", "[lowerin
                       up_to(4) - 1,
                       int64_t{1} << (15 + up_to(10))};
     setup.strategy_seed = random();
+    plan.tensor_chunks = 1 + trial % 3;
     const bool llama = sizes.family == Family::llama;
     for (const char* pattern : {"*.0.*", "*mlp*", llama ? "*embed*" : "*wte*", llama ? "*norm*" : "*ln_*.weight"}) {
       if (up_to(3) == 1) setup.freeze.emplace_back(pattern);
@@ -93,8 +94,8 @@ TEST_CASE("A step of Llama-3 8B on 1,024 GPUs is built and verified in one proce
 TEST_CASE("Blocks share their routines, with biases, residuals and conversions fused away", "[lowering]") {
   // The first block has no residual to add on entry. Otherwise: embedding, block and head, forward and backward.
   CHECK(Setup{.dropout = 0.1}.compile().step().programs[0].routines.size() == 8);
-  // Without dropout, the first block also sums no bias gradient for a block before it.
-  CHECK(Setup{}.compile().step().programs[0].routines.size() == 8);
+  // Without dropout, each block adds its own residual, but the first sums no bias gradient for one before it.
+  CHECK(Setup{}.compile().step().programs[0].routines.size() == 7);
 
   const CompiledModel model = Setup{}.compile();
   std::map<std::string_view, int> launches;
@@ -106,12 +107,31 @@ TEST_CASE("Blocks share their routines, with biases, residuals and conversions f
   }
   CHECK(launches == std::map<std::string_view, int>{{"attention", 1},
                                                     {"attention_backward", 1},
-                                                    {"channel_sum", 1},
-                                                    {"activate", 1},
-                                                    {"activate_backward", 1},
-                                                    {"matmul", 12},
+                                                    {"channel_sum", 2},
+                                                    {"fused_matmul", 4},
+                                                    {"matmul", 8},
                                                     {"norm", 2},
                                                     {"norm_backward", 2}});
+}
+
+TEST_CASE("A GPU's products take SwiGLU as their epilogue, and the norm of heads takes RoPE", "[lowering]") {
+  Setup setup{llama3_8b};
+  setup.architecture.layers = 2;
+  setup.architecture.qk_norm = true;
+  const auto names = [&] {
+    std::set<std::string_view> all;
+    const CompiledModel model = setup.compile();
+    for (const Routine& routine : model.step().programs[0].routines) {
+      for (const Kernel& kernel : routine.kernels) all.insert(name_of(kernel));
+    }
+    return all;
+  };
+  const std::set<std::string_view> on_gpu = names();
+  for (const char* gone : {"swiglu", "swiglu_backward", "rope", "add"}) CHECK(!on_gpu.contains(gone));
+  CHECK(on_gpu.contains("fused_matmul"));
+  setup.plan.target.kind = DeviceKind::cpu;
+  CHECK(!names().contains("fused_matmul"));
+  CHECK(!names().contains("rope"));
 }
 
 TEST_CASE("Memory grows with neither the microbatch count, the score matrix nor the batch's logits", "[lowering]") {

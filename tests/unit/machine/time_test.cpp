@@ -139,10 +139,11 @@ TEST_CASE("A GPU forms a bf16 convolution's weight gradient in TF32, and a CPU i
 TEST_CASE("Attention is blocked where determinism leaves its fused pass no workspace", "[simulator]") {
   const Processor h100 = typical_cluster(DeviceKind::cuda).device;
   constexpr Target exact = {DeviceKind::cuda, 1, true}, loose = {DeviceKind::cuda, 1, false};
-  const auto backward = [](int64_t sequence, int64_t heads, int64_t kv_heads) -> Kernel {
-    return AttentionBackward{{1, sequence, heads, kv_heads, 128, bf16}, some, some, some, some, some};
+  const auto backward = [](int64_t sequence, int64_t heads, int64_t kv_heads, Ref positions = some) -> Kernel {
+    return AttentionBackward{
+        {1, sequence, heads, kv_heads, 128, bf16}, some, some, some, some, some, {}, {.positions = positions}};
   };
-  // Llama 3 8B and 70B, and one head, whose fused pass needs less workspace than its blocked one.
+  // Packed rows of Llama 3 8B and 70B, and of one head, whose fused pass needs less workspace than its blocked one.
   for (const Kernel& kernel : {backward(32768, 32, 8), backward(16384, 64, 8), backward(65536, 1, 1)}) {
     CHECK(runs_blocked(kernel, exact));
     CHECK(!runs_blocked(kernel, loose));
@@ -150,8 +151,9 @@ TEST_CASE("Attention is blocked where determinism leaves its fused pass no works
     CHECK(kernel_seconds(granted(kernel, loose), h100) == kernel_seconds(kernel, h100));
     CHECK(kernel_seconds(granted(kernel, exact), h100) > 3 * kernel_seconds(kernel, h100));
   }
-  for (const Kernel& kernel : {backward(16384, 32, 8), backward(128, 1, 1),
-                               Kernel{Attention{{1, 131072, 32, 8, 128, bf16}, some, some, some}}}) {
+  for (const Kernel& kernel :
+       {backward(16384, 32, 8), backward(128, 1, 1), backward(131072, 32, 8, {}), backward(16384, 64, 8, {}),
+        Kernel{Attention{{1, 131072, 32, 8, 128, bf16}, some, some, some}}}) {
     CHECK(!runs_blocked(kernel, exact));
     CHECK(kernel_seconds(granted(kernel, exact), h100) == kernel_seconds(kernel, h100));
   }

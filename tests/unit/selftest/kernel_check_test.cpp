@@ -135,8 +135,9 @@ TEST_CASE("an enlarged case is checked in its last rows and its sums", "[selftes
 TEST_CASE("Sampled outputs agree with the reference, and show a result that is slightly off", "[selftest]") {
   ScriptedDevice sound(run_reference), wrong([](const Kernel& kernel) {
     run_reference(kernel);
-    // The factors of an 8-bit product have scales above 1.
-    const double error = std::holds_alternative<Fp8Matmul>(kernel) ? 1 : 0.1;
+    // The first cases of these two have larger terms, and round to bf16.
+    const double error =
+        std::holds_alternative<Fp8Matmul>(kernel) || std::holds_alternative<FusedMatmul>(kernel) ? 1 : 0.1;
     for (const Operand& operand : operands_of(kernel)) {
       if (operand.access == Access::read || operand.elements.content != Content::real) continue;
       const HostArray values(operand.ref, operand.elements.type);
@@ -154,5 +155,5 @@ TEST_CASE("Sampled outputs agree with the reference, and show a result that is s
     CHECK(result.verdict == Verdict::passed);
     if (kinds.insert(test.kernel.index()).second) CHECK(check_samples(wrong, test, 1).verdict == Verdict::failed);
   }
-  CHECK(kinds.size() == 9);
+  CHECK(kinds.size() == 10);
 }

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "../matrix.hpp"
+#include "../rotation.hpp"
 #include "../tiles/register_tiles.hpp"
 #include "../tiles/staging.hpp"
 #include "run.hpp"
@@ -333,27 +334,8 @@ void run(const kernels::AttentionBackward& k) {
 }
 
 void run(const kernels::Rope& k) {
-  const kernels::AttentionShape& shape = k.shape;
-  const int64_t half = shape.head_width / 2;
-  const int64_t turned = (shape.heads + shape.kv_heads) * shape.head_width;
-  const float direction = k.inverse ? -1.0F : 1.0F;
-  with_real_type(shape.type, [&]<class T>(T) {
-    for_rows(shape.tokens(), shape.qkv_width(), [&](int64_t token) {
-      const float* cosines = k.table.as<float>() + k.position_of(token, token % shape.sequence) * shape.head_width;
-      const T* in = k.in.as<T>() + token * shape.qkv_width();
-      T* out = k.out.as<T>() + token * shape.qkv_width();
-      for (int64_t head = 0; head < turned; head += shape.head_width) {
-        for_lanes(half, [=](int64_t j) {
-          const float sine = direction * cosines[half + j];
-          const auto low = float(in[head + j]);
-          const auto high = float(in[head + half + j]);
-          const float cosine = cosines[j];
-          out[head + j] = T(low * cosine - high * sine);
-          out[head + half + j] = T(high * cosine + low * sine);
-        });
-      }
-      if (in != out) std::copy(in + turned, in + shape.qkv_width(), out + turned);
-    });
+  with_real_type(k.shape.type, [&]<class T>(T) {
+    for_rows(k.shape.tokens(), k.shape.qkv_width(), [&](int64_t token) { turn_heads<T>(k, token); });
   });
 }
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "../column_sums.hpp"
+#include "../rotation.hpp"
 #include "run.hpp"
 
 namespace tessera::cpu {
@@ -63,11 +64,16 @@ void normalise_heads(const kernels::HeadNorm& k, int64_t token) {
     k.statistics.as<float>()[token * heads + head] = rstd;
   }
   std::copy_n(x, k.shape.kv_heads * width, y);
+  if (k.rotation.table) turn_heads<T>(k.rope(), token);
 }
 
 // `dgains` are the queries', then the keys'.
 template <class T>
 void differentiate_heads(const kernels::HeadNormBackward& k, int64_t token, float* dgains) {
+  if (k.rotation.table) {
+    turn_heads<T>(k.rope(), token);
+    return differentiate_heads<T>(k.after_rope(), token, dgains);
+  }
   const int64_t width = k.shape.head_width, heads = k.shape.heads + k.shape.kv_heads;
   int64_t start = token * k.shape.qkv_width();
   for (int64_t head = 0; head < heads; ++head, start += width) {

@@ -237,10 +237,6 @@ bool takes_pairs(const kernels::Matmul& k) {
 }
 
 void run(const kernels::Matmul& whole) {
-  if (whole.before_gelu) {
-    run_kernel(whole.without_epilogue());
-    return whole.run_epilogue([](const auto& rest) { run_kernel(rest); });
-  }
   const MatmulLayout layout(whole, team_size());
   const kernels::Matmul k = without_zero_rows(whole);
   if (k.m < whole.m && !k.accumulate) {
@@ -259,6 +255,10 @@ void run(const kernels::Matmul& whole) {
     }
     with_real_type(k.in_type, [&]<class T>(T) { Rectangle<T>(k, layout, space, rows, columns).compute(); });
   });
+}
+
+void run(const kernels::FusedMatmul& k) {
+  k.run_apart([](const auto& part) { run_kernel(part); });
 }
 
 }  // namespace tessera::cpu

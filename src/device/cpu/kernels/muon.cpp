@@ -41,7 +41,8 @@ void run(const kernels::MuonStep& k) {
     for_rows(ceil_divide(k.count, block), block, [&](int64_t index) {
       const Range range{index * block, std::min(k.count, (index + 1) * block)};
       if (finite)
-        for_lanes(range, [=, x = k.direction.as<T>()](int64_t i) { weights[i] = weights[i] * shrink - rate * float(x[i]); });
+        for_lanes(range,
+                  [=, x = k.direction.as<T>()](int64_t i) { weights[i] = weights[i] * shrink - rate * float(x[i]); });
       if (k.rounded) convert(range.size(), weights + range.begin, k.rounded.as<BFloat16>() + range.begin);
     });
   });

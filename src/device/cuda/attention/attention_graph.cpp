@@ -3,6 +3,8 @@
 
 #include <dlfcn.h>
 
+#include <set>
+
 #include "../cudnn/cudnn_library.hpp"
 #include "tessera/core/error.hpp"
 
@@ -131,8 +133,22 @@ class CudnnGraph final : public AttentionGraph {
   }
 
   std::string validate() { return obstacle_in(graph_.validate()); }
-  std::string build() { return obstacle_in(graph_.build(cudnn_handle(), {fe::HeurMode_t::A})); }
+  std::string build() { return obstacle_in(graph_.build(cudnn_handle(), {fe::HeurMode_t::A, fe::HeurMode_t::B})); }
   int64_t workspace_bytes() const override { return graph_.get_workspace_size(); }
+
+  int build_more_plans(int64_t workspace_bytes) override {
+    std::string name;
+    if (graph_.get_plan_name(name).is_bad()) return 1;
+    std::set<std::string> seen = {name};
+    for (int64_t index = 0; index < graph_.get_execution_plan_count() && seen.size() < most_plans; ++index) {
+      if (graph_.get_plan_name_at_index(index, name).is_good() && seen.insert(name).second &&
+          graph_.build_plan_at_index(index).is_good() &&
+          graph_.get_workspace_size_plan_at_index(index) <= workspace_bytes)
+        others_.push_back(index);
+    }
+    return 1 + static_cast<int>(others_.size());
+  }
+  void choose(int plan) override { chosen_ = plan; }
 
   void run(const PortAddresses& addresses, const DocumentTable& documents, void* workspace,
            cudaStream_t stream) const override {
@@ -142,14 +158,21 @@ class CudnnGraph final : public AttentionGraph {
       const auto array = static_cast<DocumentTable::Array>(index);
       bound[uid_of(array)] = documents.array(0, array);
     }
-    const std::string obstacle = obstacle_in(graph_.execute(cudnn_on(stream), bound, workspace));
+    const std::string obstacle = obstacle_in(
+        chosen_ == 0 ? graph_.execute(cudnn_on(stream), bound, workspace)
+                     : graph_.execute_plan_at_index(cudnn_on(stream), bound, workspace, others_[chosen_ - 1]));
     if (!obstacle.empty()) fail("attention failed. {}", obstacle);
   }
 
  private:
+  // Each takes a compilation.
+  static constexpr size_t most_plans = 4;
+
   int ports_;
   bool ragged_;
   fe::graph::Graph graph_;
+  std::vector<int64_t> others_;
+  int chosen_ = 0;
 };
 
 }  // namespace

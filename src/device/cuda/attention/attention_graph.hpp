@@ -21,6 +21,10 @@ class AttentionGraph {
  public:
   virtual ~AttentionGraph() = default;
   virtual int64_t workspace_bytes() const = 0;
+  // It starts with plan 0, cuDNN's first choice. This builds those of the next few that fit, and returns how many there
+  // are.
+  virtual int build_more_plans(int64_t workspace_bytes) = 0;
+  virtual void choose(int plan) = 0;
   // `documents` is this slice's table, as its first. A graph that is not ragged ignores it.
   virtual void run(const PortAddresses& addresses, const DocumentTable& documents, void* workspace,
                    cudaStream_t stream) const = 0;

@@ -9,6 +9,9 @@
 namespace tessera::cuda {
 namespace {
 
+// Less is not worth the compilation of other plans.
+constexpr double least_tuned_operations = 1e10;
+
 std::optional<AttentionOperands> attention_in(const Kernel& kernel) {
   if (const auto* forward = std::get_if<kernels::Attention>(&kernel)) return operands_of(*forward);
   if (const auto* backward = std::get_if<kernels::AttentionBackward>(&kernel)) return *backward;
@@ -70,7 +73,8 @@ FusedAttention::Choice& FusedAttention::choice_for(const AttentionOperands& oper
     choice.calls.push_back({request.slice, std::move(built.graph)});
   }
   if (const AttentionTiles tiles{operands}; !choice.obstacle.empty() && operands.dqkv && tiles.tiling.tile > 0) {
-    choice.tiled = std::ranges::all_of(std::array{true, false}, [&](bool diagonal) { return choice_for(tiles.kernel(diagonal)).admitted; });
+    choice.tiled = std::ranges::all_of(std::array{true, false},
+                                       [&](bool diagonal) { return choice_for(tiles.kernel(diagonal)).admitted; });
     if (choice.tiled) choice.obstacle.clear();
   }
   choice.admitted = choice.obstacle.empty() && !packed;
@@ -79,7 +83,8 @@ FusedAttention::Choice& FusedAttention::choice_for(const AttentionOperands& oper
 
 void FusedAttention::run(const Choice& choice, const AttentionOperands& operands, cudaStream_t stream) {
   if (choice.tiled)
-    return run_in_tiles({operands}, stream, [&](const AttentionOperands& tile) { run(choice_for(tile), tile, stream); });
+    return run_in_tiles({operands}, stream,
+                        [&](const AttentionOperands& tile) { run(choice_for(tile), tile, stream); });
   std::vector<DocumentTable> tables;
   auto* next = operands.workspace.memory.as<int32_t>();
   for (const auto& [slice, graph] : choice.calls) {
@@ -96,6 +101,28 @@ void FusedAttention::run(const Choice& choice, const AttentionOperands& operands
       graph->run(addresses_of(slice, index, operands), table, workspace, stream);
     }
   }
+}
+
+// As a GEMM's algorithm is chosen.
+void FusedAttention::tune(Choice& choice, const Kernel& kernel, cudaStream_t stream, const Launch& launch_blocked) {
+  const AttentionOperands operands = *attention_in(kernel);
+  if (std::exchange(choice.tuned, true) || operands.form.positions ||
+      work_of(kernel).matmul_operations < least_tuned_operations)
+    return;
+  if (operands.workspace.bytes < digest_lanes * size_of(DType::i32)) return;
+  AttentionGraph& graph = *choice.calls.front().graph;
+  std::vector<Trial::Way> ways(graph.build_more_plans(operands.workspace.bytes));
+  if (ways.size() == 1) return;
+  for (int plan = 0; plan < std::ssize(ways); ++plan) {
+    ways[plan] = Trial::never_refused([&, plan] {
+      graph.choose(plan);
+      run(choice, operands, stream);
+    });
+  }
+  const Trial trial(kernel, stream, [&] {
+    if (operands.dqkv) launch_blocked(operands.forward());
+  });
+  graph.choose(trial.fastest(ways, deterministic_).value_or(0));
 }
 
 bool FusedAttention::launch(const Kernel& kernel, cudaStream_t stream) {
@@ -121,7 +148,9 @@ std::optional<std::string> FusedAttention::prepare(const Kernel& kernel, cudaStr
   }
   if (!choice.admitted) return blocked(choice.obstacle);
   if (choice.tiled)
-    return fmt::format("{} is fused by cuDNN, in tiles of {} positions", name_of(kernel), AttentionTiles{*operands}.tiling.tile);
+    return fmt::format("{} is fused by cuDNN, in tiles of {} positions", name_of(kernel),
+                       AttentionTiles{*operands}.tiling.tile);
+  tune(choice, kernel, stream, launch_blocked);
   int64_t slices = 0;
   for (const Call& call : choice.calls) slices += call.slice.count();
   return fmt::format("{} is fused by cuDNN{}", name_of(kernel),

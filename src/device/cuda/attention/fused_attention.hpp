@@ -4,8 +4,8 @@
 #include <list>
 #include <set>
 
+#include "../trial.hpp"
 #include "attention_graph.hpp"
-#include "tessera/kernels/kernel.hpp"
 
 namespace tessera::cuda {
 
@@ -16,9 +16,8 @@ class FusedAttention {
 
   // False, with nothing queued, for a kernel that is not attention or that must take the blocked path.
   bool launch(const Kernel& kernel, cudaStream_t stream);
-  // Returns a line for the log, or nothing for a kernel that is not attention. It overwrites the operands of packed
-  // attention, which is fused only if that gives the result of `launch_blocked`.
-  using Launch = std::function<void(const Kernel&)>;
+  // Returns a line for the log, or nothing for a kernel that is not attention. It overwrites the operands. Packed
+  // attention is fused only if that gives the result of `launch_blocked`.
   std::optional<std::string> prepare(const Kernel& kernel, cudaStream_t stream, const Launch& launch_blocked);
   // As Device's.
   std::string path_of(const Kernel& kernel);
@@ -34,10 +33,11 @@ class FusedAttention {
     std::vector<Call> calls;  // One for each class of lengths.
     std::string obstacle;
     bool tiled = false;  // Then its tiles have choices of their own, and it has no calls.
-    bool admitted = false;
+    bool admitted = false, tuned = false;
   };
   Choice& choice_for(const AttentionOperands& operands);
   void run(const Choice& choice, const AttentionOperands& operands, cudaStream_t stream);
+  void tune(Choice& choice, const Kernel& kernel, cudaStream_t stream, const Launch& launch_blocked);
 
   int capability_;
   bool deterministic_;

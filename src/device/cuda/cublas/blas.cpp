@@ -53,7 +53,9 @@ void set(Setter setter, Descriptor& descriptor, Attribute attribute, Value value
 }
 
 void describe(cublasLtMatrixLayoutOpaque_t& descriptor, const MatrixLayout& matrix, int64_t batch) {
-  const cudaDataType type = matrix.type == DType::e4m3 ? CUDA_R_8F_E4M3 : is_bf16(matrix.type) ? CUDA_R_16BF : CUDA_R_32F;
+  const cudaDataType type = matrix.type == DType::e4m3 ? CUDA_R_8F_E4M3
+                            : is_bf16(matrix.type)     ? CUDA_R_16BF
+                                                       : CUDA_R_32F;
   check(api().cublasLtMatrixLayoutInit_internal(&descriptor, sizeof descriptor, type, matrix.rows, matrix.columns,
                                                 matrix.leading),
         "describing a matrix");
@@ -82,23 +84,24 @@ bool ask_for_block_scales([[maybe_unused]] cublasLtMatmulDescOpaque_t& operation
 
 // Whether it can be described to the library, which then may still have no algorithm.
 bool ask_for_epilogue(cublasLtMatmulDescOpaque_t& operation, const GemmLayout& layout) {
-  using enum kernels::Matmul::Epilogue;
+  using enum GemmEpilogue;
   const auto setter = api().cublasLtMatmulDescSetAttribute;
   uint32_t epilogue = layout.bias_alignment != 0 ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
   if (layout.epilogue == gelu)
     epilogue = layout.bias_alignment != 0 ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
   if (layout.epilogue == gelu_gradient) epilogue = CUBLASLT_EPILOGUE_DGELU;
   set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
-  if (layout.epilogue == none) return true;
-  if (layout.c.leading % 8 != 0 || layout.gelu_alignment < 16) return false;
+  if (layout.epilogue == none || layout.epilogue == residual) return true;
+  if (layout.c.leading % 8 != 0 || layout.beside_alignment < 16) return false;
   set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, layout.c.leading);
   return true;
 }
 
 // The algorithms of such a feature stand or fall together, since Tessera's own kernels can do without it.
 std::string feature_of(const GemmLayout& layout) {
-  using enum kernels::Matmul::Epilogue;
+  using enum GemmEpilogue;
   if (layout.is_fp8()) return "cuBLASLt's fp8 products";
+  if (layout.epilogue == residual) return "cuBLASLt's residual addition";
   return layout.epilogue == none ? "" : layout.epilogue == gelu ? "cuBLASLt's GELU" : "cuBLASLt's GELU gradient";
 }
 
@@ -132,7 +135,7 @@ struct Descriptors {
     point(CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
     point(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.a.scales);
     point(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.b.scales);
-    point(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, gemm.before_gelu);
+    if (gemm.epilogue != GemmEpilogue::residual) point(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, gemm.beside);
   }
 };
 
@@ -145,7 +148,8 @@ void describe(cublasLtMatmulPreferenceOpaque_t& limits, const GemmLayout& layout
   set(setter, limits, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, schemes);
   set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, layout.a.alignment);
   set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, layout.b.alignment);
-  set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, layout.c.alignment);
+  set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+      std::min(layout.c.alignment, layout.beside_alignment));
   set(setter, limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, layout.c.alignment);
 }
 
@@ -182,7 +186,8 @@ struct Blas::State {
     const auto [entry, fresh] = known.try_emplace(layout, layout, multiprocessors);
     Descriptors& descriptors = entry->second;
     descriptors.point_at(gemm);
-    if (fresh && descriptors.describable && !avoided.contains(feature_of(layout))) descriptors.algorithms = candidates(descriptors, layout);
+    if (fresh && descriptors.describable && !avoided.contains(feature_of(layout)))
+      descriptors.algorithms = candidates(descriptors, layout);
     return descriptors;
   }
 
@@ -217,8 +222,9 @@ struct Blas::State {
   }
 
   cublasStatus_t multiply(Descriptors& d, int algorithm, const Gemm& p, cudaStream_t stream) const {
-    const float beta = p.accumulate ? 1 : 0;
-    return api().cublasLtMatmul(handle, &d.operation, &p.scale, p.a.data, &d.a, p.b.data, &d.b, &beta, p.c.data, &d.c,
+    const void* added = p.epilogue == GemmEpilogue::residual ? p.beside : p.c.data;
+    const float beta = p.accumulate || p.epilogue == GemmEpilogue::residual ? 1 : 0;
+    return api().cublasLtMatmul(handle, &d.operation, &p.scale, p.a.data, &d.a, p.b.data, &d.b, &beta, added, &d.c,
                                 p.c.data, &d.c, &d.algorithms[algorithm], p.workspace, p.workspace_bytes, stream);
   }
 };

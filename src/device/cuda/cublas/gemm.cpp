@@ -17,7 +17,8 @@ uint32_t alignment_of(const void* address) {
 MatrixLayout layout_of(const Matrix& matrix, int64_t rows, int64_t columns) {
   if (matrix.transposed) std::swap(rows, columns);
   return {
-      matrix.type, rows, columns, matrix.leading, matrix.batch_stride, matrix.transposed, alignment_of(matrix.data), matrix.scaling};
+      matrix.type,   rows, columns, matrix.leading, matrix.batch_stride, matrix.transposed, alignment_of(matrix.data),
+      matrix.scaling};
 }
 
 Matrix fp8_factor(const Fp8Matrix& matrix, const Ref& data, bool transposed) {
@@ -47,9 +48,19 @@ Gemm gemm_of(const kernels::Matmul& kernel) {
                          .bias = kernel.bias.address,
                          .accumulate = kernel.accumulate,
                          .workspace = kernel.workspace.memory.address,
-                         .workspace_bytes = kernel.workspace.bytes,
-                         .epilogue = kernel.epilogue,
-                         .before_gelu = kernel.before_gelu.address});
+                         .workspace_bytes = kernel.workspace.bytes});
+}
+
+Gemm gemm_of(const kernels::FusedMatmul& kernel) {
+  using Epilogue = kernels::FusedMatmul::Epilogue;
+  Gemm gemm = gemm_of(kernel.product());
+  gemm.c = {kernel.c.address, kernel.c_elements().type, kernel.n};
+  gemm.beside = kernel.beside.address;
+  gemm.epilogue = kernel.epilogue == Epilogue::gelu       ? GemmEpilogue::gelu
+                  : kernel.epilogue == Epilogue::residual ? GemmEpilogue::residual
+                                                          : GemmEpilogue::gelu_gradient;
+  if (kernel.bias && kernel.epilogue == Epilogue::residual) gemm.bias = kernel.workspace.memory.address;
+  return gemm;
 }
 
 Gemm gemm_of(const kernels::Fp8Matmul& kernel) {
@@ -91,8 +102,8 @@ GemmLayout layout_of(const Gemm& gemm) {
           .bias_alignment = gemm.bias == nullptr ? 0 : alignment_of(gemm.bias),
           .accumulate = gemm.accumulate,
           .workspace_bytes = gemm.workspace_bytes,
-.epilogue = gemm.epilogue,
-.gelu_alignment = alignment_of(gemm.before_gelu)};
+          .epilogue = gemm.epilogue,
+          .beside_alignment = alignment_of(gemm.beside)};
 }
 
 }  // namespace tessera::cuda

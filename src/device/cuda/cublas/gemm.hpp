@@ -20,6 +20,8 @@ struct Matrix {
 
 Matrix transpose(Matrix matrix);
 
+enum class GemmEpilogue : uint8_t { none, gelu, gelu_gradient, residual };
+
 // Column-major, for each of a batch: c[m,n] = scale a[m,k] b[k,n] + bias[m], or c += the same.
 struct Gemm {
   int64_t m = 0, n = 0, k = 0, batch = 1;
@@ -29,14 +31,16 @@ struct Gemm {
   bool accumulate = false;
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
-  kernels::Matmul::Epilogue epilogue{};
-  void* before_gelu = nullptr;  // Laid out as c is.
+  GemmEpilogue epilogue{};
+  void* beside = nullptr;  // As FusedMatmul's, and laid out as c is.
 };
 
 // From a GEMM of row-major matrices, whose bias has length n. Read by columns, these are their own transposes.
 Gemm from_row_major(Gemm gemm);
 
 Gemm gemm_of(const kernels::Matmul& kernel);
+// Not with SwiGLU. A residual's bias is f32, at the start of the workspace.
+Gemm gemm_of(const kernels::FusedMatmul& kernel);
 Gemm gemm_of(const kernels::Fp8Matmul& kernel);
 
 // An 8-bit product as bf16 ones, on a band of each factor's rows in the workspace.
@@ -73,8 +77,8 @@ struct GemmLayout {
   uint32_t bias_alignment = 0;  // 0 without a bias.
   bool accumulate = false;
   int64_t workspace_bytes = 0;
-  kernels::Matmul::Epilogue epilogue{};
-  uint32_t gelu_alignment = 0;
+  GemmEpilogue epilogue{};
+  uint32_t beside_alignment = 0;
 
   bool is_fp8() const { return a.type == DType::e4m3; }
   auto operator<=>(const GemmLayout&) const = default;

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <functional>
 #include <set>
 
+#include "../trial.hpp"
 #include "blas.hpp"
-#include "tessera/kernels/kernel.hpp"
 
 namespace tessera::cuda {
 
@@ -15,11 +14,10 @@ class GemmTuner {
  public:
   GemmTuner(Blas& blas, bool deterministic) : blas_(blas), deterministic_(deterministic) {}
 
-  // Overwrites all of the kernel's operands.
-  void tune(const Kernel& kernel, const Gemm& gemm, cudaStream_t stream);
+  // As a Trial does, it overwrites all of the kernel's operands.
+  void tune(const Kernel& kernel, const Gemm& gemm, cudaStream_t stream, const std::function<void()>& fill_saved = {});
   // Against the separate kernels. The two differ in their bits, so this only adds to `slow_paths`.
-  using Launch = std::function<void(const Kernel&)>;
-  void time_epilogue(const kernels::Matmul& kernel, cudaStream_t stream, const Launch& launch);
+  void time_epilogue(const kernels::FusedMatmul& kernel, cudaStream_t stream, const Launch& launch);
   const std::set<std::string>& slow_paths() const { return slow_paths_; }
   // For when the library has forgotten its choices.
   void forget() { tuned_.clear(); }
@@ -27,7 +25,7 @@ class GemmTuner {
  private:
   Blas& blas_;
   bool deterministic_;
-  std::set<GemmLayout> tuned_;
+  std::set<GemmLayout> tuned_, timed_;
   std::set<std::string> slow_paths_;
 };
 

@@ -17,7 +17,7 @@ struct WindowCall {
   Ref x, y, dx, dy;
   Ref weight;  // Or its gradient.
   Workspace workspace;
-  bool adds = false;  // To what the result holds.
+  bool adds = false;     // To what the result holds.
   bool widened = false;  // Its fp32 factors were bf16, so TF32 holds them exactly.
 };
 

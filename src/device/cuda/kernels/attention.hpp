@@ -162,10 +162,8 @@ struct RopeBody {
     const int64_t first = index + pair.row * half;
     Floats<N> low = load<N>(k.in.as<T>() + first);
     Floats<N> high = load<N>(k.in.as<T>() + first + half);
-    if (turns) {
-      const int64_t position = k.position_of(head.row, place_of(head.row, k.shape.sequence).column);
-      turn(low, high, k.table.as<float>() + position * k.shape.head_width + pair.column);
-    }
+    if (turns)
+      turn(low, high, k.rotation.angles(k.shape, head.row, place_of(head.row, k.shape.sequence).column) + pair.column);
     store(k.out.as<T>() + first, low);
     store(k.out.as<T>() + first + half, high);
   }
@@ -190,7 +188,7 @@ struct RopeBody {
 template <class Launcher>
 void run(const kernels::Rope& k, Launcher& launcher) {
   const int64_t heads = k.shape.tokens() * (k.shape.heads + 2 * k.shape.kv_heads);
-  map_rows<RopeBody>(launcher, k, k.shape.type, heads, k.shape.head_width / 2, aligned(k.table, k.in, k.out));
+  map_rows<RopeBody>(launcher, k, k.shape.type, heads, k.shape.head_width / 2, aligned(k.rotation.table, k.in, k.out));
 }
 
 }  // namespace tessera::cuda

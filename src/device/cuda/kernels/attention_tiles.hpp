@@ -34,7 +34,12 @@ template <class Launcher>
 class TiledBackward {
  public:
   TiledBackward(Launcher& launcher, const AttentionTiles& tiles, int64_t sample, int64_t kv_head)
-      : launcher_(launcher), tiles_(tiles), k_(tiles.whole), one_(tiles.kernel(true)), sample_(sample), kv_head_(kv_head) {}
+      : launcher_(launcher),
+        tiles_(tiles),
+        k_(tiles.whole),
+        one_(tiles.kernel(true)),
+        sample_(sample),
+        kv_head_(kv_head) {}
 
   void run(const AttentionTiles::Run& run_tile) const {
     const int64_t sequence = k_.shape.sequence, width = k_.shape.head_width;
@@ -45,7 +50,8 @@ class TiledBackward {
       move(part(k_.qkv, 0).from(query, 0), qkv, tile_, queries_);
       stage_outputs(query);
       for (int64_t key = 0; key < (k_.form.causal ? query + 1 : sequence); key += tile_) {
-        for (const int which : {1, 2}) move(part(k_.qkv, which).from(key, 0), qkv.from(0, column_of(which)), tile_, width);
+        for (const int which : {1, 2})
+          move(part(k_.qkv, which).from(key, 0), qkv.from(0, column_of(which)), tile_, width);
         run_tile(tiles_.kernel(key == query));
         move(dqkv, sums.from(query, 0), tile_, queries_, true);
         move(dqkv.from(0, queries_), sums.from(key, queries_), tile_, 2 * width, true);

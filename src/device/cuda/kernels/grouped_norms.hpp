@@ -80,6 +80,7 @@ void run(const kernels::GroupNormBackward& k, Launcher& launcher) {
 struct PackedHead {
   int64_t start, statistic;
   const float* gain;  // Null for a value.
+  const float* angles = nullptr;
 
   template <class K>
   TESSERA_DEVICE PackedHead(const K& k, int64_t number) : start(number * k.shape.head_width) {
@@ -88,6 +89,17 @@ struct PackedHead {
     statistic = head.row * normalised + head.column;
     gain = head.column < k.shape.heads ? k.query_gain.template as<float>() : k.key_gain.template as<float>();
     if (head.column >= normalised) gain = nullptr;
+    if (k.rotation.table) angles = k.rotation.angles(k.shape, head.row, place_of(head.row, k.shape.sequence).column);
+  }
+
+  // Element d of the head that `before` gives, after the rotation if there is one. Both are rounded, as RoPE's are.
+  template <class T, class Before>
+  TESSERA_DEVICE float turned(int64_t d, int64_t width, float direction, Before before) const {
+    const auto rounded = [](float value) { return static_cast<float>(T(value)); };
+    if (angles == nullptr) return before(d);
+    const int64_t half = width / 2, j = d < half ? d : d - half;
+    const float sine = (d < half ? -direction : direction) * angles[half + j];
+    return rounded(rounded(before(d)) * angles[j] + rounded(before(d < half ? d + half : j)) * sine);
   }
 };
 
@@ -110,7 +122,8 @@ struct HeadNormBody {
     if (head.gain == nullptr) return team.each(width, [&](int64_t d) { y[d] = T(x(d)); });
     const float rstd =
         1 / sqrtf(team.sum(width, [&](int64_t d) { return x(d) * x(d); }) / static_cast<float>(width) + k.epsilon);
-    team.each(width, [&](int64_t d) { y[d] = T(x(d) * rstd * head.gain[d]); });
+    const auto normalised = [&](int64_t d) { return x(d) * rstd * head.gain[d]; };
+    team.each(width, [&](int64_t d) { y[d] = T(head.turned<T>(d, width, 1, normalised)); });
     team.write(k.statistics.as<float>() + head.statistic, rstd);
   }
 };
@@ -128,9 +141,10 @@ struct HeadNormBackwardBody {
   TESSERA_DEVICE void line(Team team, int64_t number) const {
     const PackedHead head(k, number);
     const int64_t width = k.shape.head_width;
-    const auto dy = [&](int64_t d) { return element<T>(k.dy, head.start + d); };
+    const auto given = [&](int64_t d) { return element<T>(k.dy, head.start + d); };
+    const auto dy = [&](int64_t d) { return head.turned<T>(d, width, -1, given); };
     T* dx = k.dx.as<T>() + head.start;
-    if (head.gain == nullptr) return team.each(width, [&](int64_t d) { dx[d] = T(dy(d)); });
+    if (head.gain == nullptr) return team.each(width, [&](int64_t d) { dx[d] = T(given(d)); });
     const float rstd = k.statistics.as<float>()[head.statistic];
     const auto unit = [&](int64_t d) { return element<T>(k.x, head.start + d) * rstd; };
     const float along =
@@ -147,8 +161,9 @@ struct HeadGainTerms {
 
   template <int N>
   struct Inputs {
-    Pack<T, N> x, dy;
-    float rstd;
+    Pack<T, N> x, dy, partner;
+    float rstd, direction;
+    const float* cosines;
   };
 
   template <int N>
@@ -156,12 +171,27 @@ struct HeadGainTerms {
     const Place place = place_of(index, k.shape.head_width), row = place_of(place.row, count);
     const int64_t head = first + row.column;
     const int64_t at = row.row * k.shape.qkv_width() + head * k.shape.head_width + place.column;
-    return {fetch<N>(k.x.as<T>() + at), fetch<N>(k.dy.as<T>() + at),
-            k.statistics.as<float>()[row.row * (k.shape.heads + k.shape.kv_heads) + head]};
+    Inputs<N> in{.x = fetch<N>(k.x.as<T>() + at),
+                 .dy = fetch<N>(k.dy.as<T>() + at),
+                 .rstd = k.statistics.as<float>()[row.row * (k.shape.heads + k.shape.kv_heads) + head]};
+    if (!k.rotation.table) return in;
+    const int64_t half = k.shape.head_width / 2;
+    const bool low = place.column < half;
+    in.partner = fetch<N>(k.dy.as<T>() + at + (low ? half : -half));
+    in.direction = low ? 1 : -1;
+    in.cosines = k.rotation.angles(k.shape, row.row, place_of(row.row, k.shape.sequence).column) + place.column -
+                 (low ? 0 : half);
+    return in;
   }
   template <int N>
   TESSERA_DEVICE Floats<N> terms(const Inputs<N>& in, int64_t /*index*/) const {
-    const Floats<N> x = widen(in.x), dy = widen(in.dy);
+    const Floats<N> x = widen(in.x), partner = widen(in.partner);
+    Floats<N> dy = widen(in.dy);
+    if (k.rotation.table) {
+      const float* sines = in.cosines + k.shape.head_width / 2;
+      dy = widen(narrowed<T>(
+          generate<N>([&](int i) { return dy[i] * in.cosines[i] + partner[i] * in.direction * sines[i]; })));
+    }
     return generate<N>([&](int i) { return dy[i] * x[i] * in.rstd; });
   }
 };
@@ -171,8 +201,9 @@ template <class Launcher>
 void run(const kernels::HeadNormBackward& k, Launcher& launcher) {
   const auto add_gradient = [&](const Ref& dgain, int64_t first, int64_t count) {
     with_real_type(k.shape.type, [&]<class T>(T) {
-      sum_columns<T>(launcher, HeadGainTerms<T>{k, first, count}, aligned(k.x, k.dy), k.shape.tokens() * count,
-                     k.shape.head_width, dgain, k.workspace);
+      const bool packs = aligned(k.x, k.dy) && (!k.rotation.table || k.shape.head_width % (2 * pack_size<T>) == 0);
+      sum_columns<T>(launcher, HeadGainTerms<T>{k, first, count}, packs, k.shape.tokens() * count, k.shape.head_width,
+                     dgain, k.workspace);
     });
   };
   if (k.dquery_gain) add_gradient(k.dquery_gain, 0, k.shape.heads);

@@ -3,6 +3,7 @@
 #include "../cublas/gemm.hpp"
 #include "../launch/map.hpp"
 #include "activation.hpp"
+#include "elementwise.hpp"
 
 namespace tessera::cuda {
 
@@ -45,9 +46,18 @@ void multiply(Launcher& launcher, const Gemm& gemm) {
 
 template <class Launcher>
 void run(const kernels::Matmul& k, Launcher& launcher) {
-  if (k.before_gelu && launcher.multiply(gemm_of(k))) return;
-  multiply(launcher, gemm_of(k.without_epilogue()));
-  k.run_epilogue([&](const auto& rest) { run(rest, launcher); });
+  multiply(launcher, gemm_of(k));
+}
+
+template <class Launcher>
+void run(const kernels::FusedMatmul& k, Launcher& launcher) {
+  if (!k.is_gated()) {
+    const Gemm gemm = gemm_of(k);
+    if (gemm.bias != k.bias.address)
+      run(kernels::Convert{k.n, DType::bf16, DType::f32, k.bias, k.workspace.memory}, launcher);
+    if (launcher.multiply(gemm)) return;
+  }
+  k.run_apart([&](const auto& part) { run(part, launcher); });
 }
 
 }  // namespace tessera::cuda

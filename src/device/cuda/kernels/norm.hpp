@@ -12,7 +12,8 @@ TESSERA_DEVICE StripWriter narrow_writer(const K& k) {
   return {k.narrow.matrix(k.rows, k.width), k.narrow.by_rows.address, k.narrow.range.template as<Fp8Range>()};
 }
 
-// Calls `body` with the kernel for these operands. One that writes 8-bit values is apart, since it needs more registers.
+// Calls `body` with the kernel for these operands. One that writes 8-bit values is apart, since it needs more
+// registers.
 template <template <class, int, bool> class RowKernel, class K, class Body>
 void with_norm_kernel(const K& k, bool packs, Body body) {
   if (k.narrow.by_rows) return body(RowKernel<BFloat16, pack_size<float>, true>{k});
