@@ -22,6 +22,18 @@ SampleOrder order_of_step(const SampleOrder& usual, int64_t step) {
           .mixture = usual.mixture};
 }
 
+void repeat_in_padding(const DataSource& data, const BatchLayout& layout, int64_t sample, Range rows, Batch& batch) {
+  Batch one = data.padding(1);
+  const BatchSlot slot{sample, &one, 0};
+  data.fill({&slot, 1}, {});
+  for (const std::string& name : layout.repeated_in_padding) {
+    if (!one.feeds.contains(name)) continue;
+    const std::vector<int32_t>& values = one.feed<int32_t>(name);
+    for (int64_t row = rows.begin; row < rows.end; ++row)
+      std::ranges::copy(values, batch.feed<int32_t>(name).begin() + row * std::ssize(values));
+  }
+}
+
 std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, const SampleOrder& usual, Range indices,
                              const std::stop_token& stop) {
   const int64_t rows = layout.microbatches * layout.microbatch_size;
@@ -44,6 +56,9 @@ std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, 
         indices_in_batch[row] = static_cast<int32_t>(mine.begin + row);
       }
     }
+    const auto leader = sample_at(first - mine.begin, data.samples(), order);
+    if (!layout.repeated_in_padding.empty() && mine.size() < rows && leader)
+      repeat_in_padding(data, layout, *leader, {mine.size(), rows}, batch);
     batch.feeds[sample_index_feed] = std::move(indices_in_batch);
     for (const auto& [name, values] : data.computed_feeds) batch.feeds[name] = std::vector<float>(rows);
   }

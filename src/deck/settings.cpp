@@ -211,6 +211,8 @@ void check_recipe(const Deck& source, const Settings& settings) {
   exclude(settings.lora.rank > 0 && !settings.model.freeze.empty(), "model.freeze",
           "cannot be used with lora.rank, which freezes all but the adapters; choose those with lora.targets");
   exclude(dpo && settings.train.z_loss > 0, "train.z_loss", "cannot be used with train.objective = dpo");
+  exclude(dpo && settings.run.fp8 == Fp8Scaling::tensor, "run.fp8_scaling",
+          "must be block with train.objective = dpo, so that the policy and its reference round alike");
   exclude(dpo && settings.data.packing != Packing::automatic, "data.packing",
           "cannot be set with train.objective = dpo, where each sample is one pair");
 }

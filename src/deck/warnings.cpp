@@ -19,6 +19,7 @@ class Warnings {
     unused(is("run.device", "cuda"), {"run.scramble"}, "on a GPU");
     unused(values_.has("parallel.random_strategies"), {"parallel.sharding", "parallel.sequence_parallel"},
            "with parallel.random_strategies");
+    unused(!is("run.precision", "fp8"), {"run.fp8_scaling"}, "unless run.precision is fp8");
     unused(is("parallel.sharding", "solver"), {"parallel.sequence_parallel"}, "when parallel.sharding is solver");
     for (const std::string& name : values_.list("run.allow_change")) {
       unused(name.starts_with(deck::layer_prefix) || find_key(name)->role == KeyRole::architecture,
@@ -66,7 +67,8 @@ class Warnings {
     const bool sgd = is("optimizer.type", "sgd");
     const bool constant = is("optimizer.schedule", "constant");
     unused(sgd, {"optimizer.beta1", "optimizer.beta2", "optimizer.epsilon"}, "with SGD");
-    unused(!sgd, {"optimizer.momentum"}, "with AdamW, which uses optimizer.beta1");
+    unused(is("optimizer.type", "adamw"), {"optimizer.momentum"}, "with AdamW, which uses optimizer.beta1");
+    unused(is("optimizer.type", "muon"), {"optimizer.momentum"}, "with Muon, whose momentum is always 0.95");
     unused(constant, {"optimizer.min_learning_rate", "optimizer.decay_start", "optimizer.decay_end"},
            "with the constant schedule");
     if (!constant && values_.real("optimizer.min_learning_rate") > values_.real("optimizer.learning_rate")) {

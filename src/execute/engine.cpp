@@ -86,7 +86,10 @@ BatchLayout Engine::batch_layout() const {
           .rank = plan.mesh.position(only(data_axis), job_.rank()),
           .microbatches = plan.microbatches,
           .microbatch_size = plan.microbatch_size,
-          .derive = ports_.derivation()};
+          .derive = ports_.derivation(),
+          .repeated_in_padding = model_.compiled.graph.ranges.empty()
+                                     ? std::vector<std::string>()
+                                     : std::vector<std::string>{"tokens", "positions"}};
 }
 
 Shape Engine::output_shape(const char* result) const {

@@ -99,7 +99,8 @@ class JobPlanner {
         job_.on_first_rank([&] { record_check(request_, model); });
       }
     }
-    for (const std::string& path : model.avoided_paths) note("kernels do without " + path + ", which failed a check");
+    for (const std::string& path : model.avoided_paths)
+      note("kernels do without " + path + ", which a check found wrong or slow");
   }
 
   bool first_says(const std::function<bool()>& question) const {
@@ -187,9 +188,10 @@ class JobPlanner {
   }
 
   void log(const PlannedModel& model) const {
-    note(fmt::format("model   {} parameters, {} compute",
+    note(fmt::format("model   {} parameters, {} compute{}",
                      format_count(static_cast<double>(model.compiled.graph.parameter_count())),
-                     name_of(request_.settings.run.fp8 ? DType::e4m3 : model.plan.compute)));
+                     name_of(request_.settings.run.fp8 ? DType::e4m3 : model.plan.compute),
+                     request_.settings.run.fp8 == Fp8Scaling::tensor ? " with tensor scales" : ""));
     std::vector<std::string> lines = describe_plan(model);
     if (const auto& file = request_.settings.parallel.plan; file && model.given) {
       lines.front() += fmt::format(" (from {})", file->string());

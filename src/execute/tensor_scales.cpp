@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "tessera/core/log.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/kernels/fp8_scalar.hpp"
 
@@ -38,6 +39,7 @@ void TensorScales::run(const std::function<void()>& run_step) {
     stage(run >= trials);
     run_step();
     if (!learn(run < trials ? 0 : kept_each_step)) return;
+    if (run == trials) note("fp8     the next step exceeded a tensor's scale, and is computed again");
   }
 }
 

@@ -66,8 +66,7 @@ void TransformerBuilder::require_whole_blocks(const std::vector<Module>& modules
     if (size % fp8_block != 0)
       refuse("run.precision = fp8 needs multiples of {}, but {} is {}. Use bf16 for this model", fp8_block, what, size);
   };
-  if (request.sequence % fp8_block != 0)
-    refuse("run.precision = fp8 needs a data.sequence_length that is a multiple of {}", fp8_block);
+  require(request.sequence, "data.sequence_length");
   require(sizes.width, "model.width");
   require(sizes.ffn_width, "model.ffn_width");
   require(sizes.heads * sizes.head_width, "model.heads times model.head_width");

@@ -33,6 +33,26 @@ bool blocks_attention(const PlannedModel& model) {
   return false;
 }
 
+bool has_chunks(const PlannedModel& model) {
+  return std::ranges::any_of(model.step().programs, [](const Program& program) {
+    return std::ranges::any_of(program.buffers,
+                               [](const auto& buffer) { return buffer.name.find(" in chunks") != std::string::npos; });
+  });
+}
+
+// The name of an 8-bit product that each tensor-parallel rank computes whole, if there is one.
+std::string repeated_fp8_product(const PlannedModel& model) {
+  const Graph& graph = model.compiled.graph;
+  for (size_t index = 0; model.plan.mesh.tensor() > 1 && index < graph.nodes.size(); ++index) {
+    const std::vector<TensorId>& outputs = graph.nodes[index].outputs;
+    const auto is_narrow = [&](TensorId tensor) { return graph.type(tensor).dtype == DType::e4m3; };
+    if (std::ranges::any_of(outputs, is_narrow) &&
+        model.plan.strategies[index].factors[model.plan.mesh.tensor_axis()] == FactorRule::whole)
+      return graph.full_name(outputs.front());
+  }
+  return {};
+}
+
 }  // namespace
 
 std::vector<std::string> plan_warnings(const PlanRequest& request, const PlannedModel& model) {
@@ -71,6 +91,21 @@ std::vector<std::string> plan_warnings(const PlanRequest& request, const Planned
           request.deck.origin("checkpoint.background"), format_bytes(snapshot), format_bytes(room)));
     }
   }
+  if (plan.tensor_chunks > 1 && !has_chunks(model)) {
+    warnings.push_back(
+        fmt::format("{}: parallel.tensor_chunks has no effect on this plan. It needs a product in fp32 or bf16 beside "
+                    "a collective, with tokens that divide into the chunks",
+                    request.deck.origin("parallel.tensor_chunks")));
+  }
+  if (const std::string product = repeated_fp8_product(model); !product.empty() && !parallel.random_strategies) {
+    warnings.push_back(
+        fmt::format("each tensor-parallel rank repeats {}, since fp8 splits a product only into multiples of 128; bf16 "
+                    "may be faster",
+                    product));
+  }
+  if (request.settings.run.fp8 && plan.target.kind == DeviceKind::cuda && model.rates.device.fp8_rate == 0)
+    warnings.emplace_back(
+        "the cluster file has no fp8_rate, so fp8 is priced for a card that widens it, and is slower than bf16");
   if (blocks_attention(model)) {
     warnings.emplace_back(
         "at this sequence length, a deterministic backward pass of attention is several times slower than the fused "

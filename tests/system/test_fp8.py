@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 from equivalence import pinned
-from harness import checkpoint_path, read_metrics, read_tensors, relative_error, tessera, tessera_json, write_tokens
+from harness import (
+    ROOT,
+    checkpoint_path,
+    read_metrics,
+    read_tensors,
+    relative_error,
+    tessera,
+    tessera_json,
+    write_tokens,
+)
 from tiny_networks import NETWORKS
 from tiny_runs import VOCABULARY, assert_same_bits, read_state, tiny_deck
 
@@ -109,6 +118,26 @@ def stored_maxima(run, step):
         return np.array(file["run/fp8_maxima"][...].tobytes().split()[1::2], dtype=float)
 
 
+def test_padding_raises_no_maximum(baseline, tmp_path):
+    words = [baseline("llama", "tensor"), "train.batch_size=3", "model.dropout=0.1"]
+    for ranks in (1, 2):
+        tessera(
+            "train",
+            *words,
+            f"run.directory={tmp_path}/{ranks}",
+            *pinned("parallel.microbatch_size=1").split(),
+            ranks=ranks,
+        )
+    assert np.array_equal(stored_maxima(tmp_path / "1", 1), stored_maxima(tmp_path / "2", 1))
+
+
+def test_a_bf16_miniature_leaves_no_quantizer_unchecked(baseline):
+    words = ["check", baseline("llama", "block"), *pinned("parallel.tensor=2").split()]
+    narrow, wide = (tessera_json(*words, f"run.precision={precision}", ranks=2) for precision in ("fp8", "bf16"))
+    assert narrow["passed"]
+    assert narrow["kernels"] >= wide["kernels"] + 5
+
+
 def test_a_step_that_exceeds_its_scales_is_taken_again(baseline, tmp_path):
     # With one scored target in place of 512, the gradients of step 2 are hundreds of times those of step 1.
     mask = np.arange(256 * 4 + 1) <= 513
@@ -116,7 +145,10 @@ def test_a_step_that_exceeds_its_scales_is_taken_again(baseline, tmp_path):
     words = [f"data.train={tokens}", "data.shuffle=false", "train.steps=2"]
     for scaling in SCALINGS:
         run = f"run.directory={tmp_path}/{scaling}"
-        tessera("train", baseline("llama", scaling), run, *words, *pinned("parallel.pipeline=2").split(), ranks=2)
+        log = tessera(
+            "train", baseline("llama", scaling), run, *words, *pinned("parallel.pipeline=2").split(), ranks=2
+        ).stdout
+        assert ("is computed again" in log) == (scaling == "tensor")
     assert max(stored_maxima(tmp_path / "tensor", 2) / stored_maxima(tmp_path / "tensor", 1)) > 50
     found, wanted = (read_metrics(tmp_path / scaling)["grad_norm"][1] for scaling in SCALINGS)
     assert found == pytest.approx(wanted, rel=0.05)
@@ -145,7 +177,7 @@ def test_norms_and_swiglu_write_their_own_8_bit_copies(baseline):
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        ("data.sequence_length=200", "data.sequence_length"),
+        ("data.sequence_length=200", "data.sequence_length is 200"),
         ("model.width=192", "model.width is 192"),
         ("model.ffn_width=300", "model.ffn_width is 300"),
         ("model.heads=8 model.kv_heads=1", "model.kv_heads"),
@@ -170,3 +202,18 @@ def test_ranks_hold_whole_blocks_under_any_strategy(baseline, seed):
     products = np.array(re.findall(r"fp8_matmul m=(\d+) n=(\d+) k=(\d+)", listing), dtype=int)
     assert len(products) >= 12
     assert not np.any(products % 128)
+
+
+def test_dpo_refuses_tensor_scales(baseline):
+    refusal = tessera("plan", baseline("llama", "tensor"), "--ranks", 1, "train.objective=dpo", status=2)
+    assert "run.fp8_scaling must be block" in refusal.stderr
+
+
+def test_a_plan_warns_where_fp8_is_slow():
+    def warnings(cluster, *keys):
+        words = [ROOT / "inputs/gpt2-124m.ini", f"parallel.cluster={ROOT}/inputs/clusters/dgx-{cluster}.ini", *keys]
+        return tessera("plan", *words, "run.precision=fp8", "model.layers=1", "--ranks", 4).stderr
+
+    assert "fp8" not in warnings("h100", *pinned("parallel.tensor=2").split())
+    assert "each tensor-parallel rank repeats" in warnings("h100", *pinned("parallel.tensor=4").split())
+    assert "no fp8_rate" in warnings("a100", *pinned("").split())

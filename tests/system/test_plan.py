@@ -277,3 +277,13 @@ def test_megatron_s_layouts_fit_an_a100(layers, width, heads, batch, size, pipel
     in_flight = layers * (1 + (pipeline - 1) / (pipeline * virtual))
     assert plan["memory"]["device"]["activations"] == pytest.approx(in_flight * 34 * 2048 * size * width / 8, rel=0.1)
     assert plan["device_bytes"] < 64 << 30
+
+
+def test_chunks_shorten_the_step_and_stay_in_a_saved_plan(tmp_path):
+    line = ["plan", ROOT / "inputs/llama3-8b.ini", H100, "model.layers=2", "train.batch_size=2", "--ranks", 8]
+    line += ["parallel.tensor=8", "parallel.sharding=megatron"]
+    chunked = tessera_json(*line, "parallel.tensor_chunks=4", "--save", tmp_path / "plan.json")
+    assert chunked["step_seconds"] < tessera_json(*line)["step_seconds"]
+    assert tessera_json(*line, f"parallel.plan={tmp_path}/plan.json")["step_seconds"] == chunked["step_seconds"]
+    assert "tensor_chunks" not in tessera(*line, "parallel.tensor_chunks=4").stderr
+    assert "tensor_chunks has no effect" in tessera(*line, "parallel.tensor_chunks=3").stderr

@@ -21,6 +21,8 @@ struct BatchLayout {
   int64_t microbatches = 0, microbatch_size = 0;
   // Adds the feeds that follow from others. It runs in the background, with the reading.
   std::function<void(Batch&)> derive;
+  // The i32 feeds in which padding repeats the global batch's first sample, so that it raises no maximum.
+  std::vector<std::string> repeated_in_padding;
 };
 
 struct SampleOrder {

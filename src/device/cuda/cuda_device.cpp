@@ -315,7 +315,7 @@ class CudaDevice final : public Device {
   std::optional<std::string> prepare_fp8(const kernels::Fp8Matmul& kernel, cudaStream_t queue) {
     tuner_.tune(kernel, gemm_of(kernel), queue);
     if (blas_.algorithms(gemm_of(kernel)) > 0) return "fp8 products run on the tensor cores in 8 bits";
-    return "some fp8 products are widened, and are slower than bf16's: this card and its cuBLASLt do not take them";
+    return "some fp8 products are widened, and are slower than bf16's: cuBLASLt has no sound algorithm for them here";
   }
 
   std::optional<std::string> prepare_matmul(const kernels::Matmul& kernel, cudaStream_t queue) {

@@ -48,6 +48,8 @@ CheckReport check_plan(const PlanRequest& request, const PlannedModel& model, De
                        const Job& job) {
   const Stopwatch watch;
   checking::Context context{device, executor, job, {.avoided_paths = model.avoided_paths}};
+  // That changes the rounding, so a timing has a say only before a run's first step, and never against a given plan.
+  context.drops_slow_paths = request.earlier_plan.empty() && !request.settings.parallel.plan;
   executor.resize(0, 0);
   executor.connect(model.step().communicators);
   heartbeat("checking the job");

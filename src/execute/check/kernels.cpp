@@ -77,6 +77,26 @@ std::vector<KernelCase> real_sizes(const PlannedModel& model, int pipeline_rank,
   return cases;
 }
 
+// An fp8 job's miniature may be in bf16. Its kernels that round to 8 bits are then tried on one row of blocks.
+void add_small_quantizers(std::vector<KernelCase>& small, const CompiledModel& model, int pipeline_rank) {
+  const auto quantizes = [](const KernelCase& test) { return std::holds_alternative<kernels::Quantize>(test.kernel); };
+  if (std::ranges::any_of(small, quantizes)) return;
+  const auto shrink = []<class K>(K& k) {
+    if constexpr (std::is_same_v<K, kernels::Quantize>) {
+      k.matrix = {fp8_block, 4 * fp8_block, k.matrix.scales};
+      return true;
+    } else if constexpr (requires { k.narrow; }) {
+      k.rows = fp8_block;
+      return static_cast<bool>(k.narrow.by_rows);
+    }
+    return false;
+  };
+  std::set<std::string> known;
+  for (KernelCase& test : distinct_kernels(model, pipeline_rank)) {
+    if (std::visit(shrink, test.kernel) && known.insert(describe(test.kernel)).second) small.push_back(test);
+  }
+}
+
 // One pass over a rank's kernels.
 struct KernelRound {
   std::set<std::string> passed;  // Each kernel, and its path.
@@ -120,8 +140,9 @@ void check_kernels(Context& context, const PlannedModel& model, const CompiledMo
   CheckReport& report = context.report;
   const int pipeline_rank = model.step().program_of_rank[job.rank()];
   const std::vector<KernelCase> large = real_sizes(model, pipeline_rank, report);
-  const std::vector<KernelCase> small =
+  std::vector<KernelCase> small =
       miniature != nullptr ? distinct_kernels(*miniature, pipeline_rank) : std::vector<KernelCase>();
+  add_small_quantizers(small, model.compiled, pipeline_rank);
   report.kernels = std::ssize(small);
   report.sampled_kernels = std::ssize(large);
   const int64_t terms = std::min(terms_in_all / std::max<int64_t>(std::ssize(large), 1), most_terms_of_kernel);
@@ -139,7 +160,7 @@ void check_kernels(Context& context, const PlannedModel& model, const CompiledMo
       }
     });
     const std::string finding = context.first_finding(round.finding);
-    if (finding.empty() && avoid_slow_path(context)) continue;
+    if (finding.empty() && context.drops_slow_paths && avoid_slow_path(context)) continue;
     if (finding.empty()) return;
     const auto first = static_cast<int>(job.minimum(round.finding.empty() ? job.size() : job.rank()));
     job.broadcast(round.path, first);

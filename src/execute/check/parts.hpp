@@ -14,6 +14,7 @@ struct Context {
   Executor& executor;
   const Job& job;
   CheckReport report;
+  bool drops_slow_paths = false;
 
   // `own` is this rank's finding, or empty. Returns the lowest rank's, with its place, or nothing if no rank has one.
   std::string first_finding(const std::string& own) const;

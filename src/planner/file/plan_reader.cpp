@@ -100,6 +100,8 @@ class PlanReader {
     if (document_.contains("virtual_stages") && document_.at("virtual_stages") != stages / mesh.pipeline)
       refuse("its virtual_stages disagrees with its {} stages", stages);
     if (!document_.value("may_loop", false)) plan_.least_looped_microbatches = INT32_MAX;
+    if (plan_.tensor_chunks == 1 && document_.contains("tensor_chunks"))
+      plan_.tensor_chunks = static_cast<int>(whole(document_, "tensor_chunks", 1, 16));
     plan_.microbatch_size = whole(document_, "microbatch_size", 1, 1 << 24);
     const int64_t samples = ceil_divide(request_.settings.train.batch_size, mesh.data());
     plan_.microbatch_size = std::min(plan_.microbatch_size, std::max(samples, stored_samples()));

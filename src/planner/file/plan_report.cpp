@@ -64,6 +64,7 @@ std::string parallelism(const Json& plan) {
       {"sharding", text(plan["sharding"]) + (plan["sequence_parallel"] == true ? ", with sequence parallelism" : "")},
       {"microbatches",
        fmt::format("{} of {} sample(s) on each data rank", text(plan["microbatches"]), text(plan["microbatch_size"]))}};
+  if (plan["tensor_chunks"] != 1) rows.push_back({"tensor chunks", text(plan["tensor_chunks"])});
   if (plan["stages"].size() > 1) {
     std::vector<size_t> blocks;
     for (const Json& stage : plan["stages"]) blocks.push_back(stage["sections"].size());

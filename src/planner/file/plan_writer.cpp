@@ -292,6 +292,7 @@ std::string write_plan(const PlanRequest& request, const PlannedModel& model) {
                    {"mesh", json_of(plan.mesh)},
                    {"sharding", model.sharding},
                    {"sequence_parallel", splits_sequence(plan)},
+                   {"tensor_chunks", plan.tensor_chunks},
                    {"schedule", plan.schedule},
                    {"virtual_stages", std::ssize(plan.stage_starts) / plan.mesh.pipeline},
                    {"microbatch_size", plan.microbatch_size},

@@ -4,6 +4,7 @@
 
 #include "../launcher.hpp"
 #include "ragged_trial.hpp"
+#include "tessera/core/error.hpp"
 #include "tessera/core/units.hpp"
 
 namespace tessera::cuda {
@@ -114,10 +115,15 @@ void FusedAttention::tune(Choice& choice, const Kernel& kernel, cudaStream_t str
   std::vector<Trial::Way> ways(graph.build_more_plans(operands.workspace.bytes));
   if (ways.size() == 1) return;
   for (int plan = 0; plan < std::ssize(ways); ++plan) {
-    ways[plan] = Trial::never_refused([&, plan] {
+    ways[plan] = [&, plan] {
       graph.choose(plan);
-      run(choice, operands, stream);
-    });
+      try {
+        run(choice, operands, stream);
+      } catch (const Error&) {
+        return false;  // If that is the first plan too, its launch reports the reason.
+      }
+      return true;
+    };
   }
   const Trial trial(kernel, stream, [&] {
     if (operands.dqkv) launch_blocked(operands.forward());

@@ -100,7 +100,8 @@ bool ask_for_epilogue(cublasLtMatmulDescOpaque_t& operation, const GemmLayout& l
 // The algorithms of such a feature stand or fall together, since Tessera's own kernels can do without it.
 std::string feature_of(const GemmLayout& layout) {
   using enum GemmEpilogue;
-  if (layout.is_fp8()) return "cuBLASLt's fp8 products";
+  if (layout.is_fp8())
+    return fmt::format("cuBLASLt's fp8 products with scales by {}", kernels::scales_name(layout.a.scaling));
   if (layout.epilogue == residual) return "cuBLASLt's residual addition";
   return layout.epilogue == none ? "" : layout.epilogue == gelu ? "cuBLASLt's GELU" : "cuBLASLt's GELU gradient";
 }
