@@ -21,6 +21,7 @@ constexpr const char* branch_path = "/run/branched_from";
 constexpr const char* milestones_path = "/run/milestones";
 constexpr const char* normalization_path = "/run/normalization";
 constexpr const char* position_path = "/run/data_position";
+constexpr const char* shuffle_path = "/run/shuffle_runs";
 constexpr const char* file_hashes_path = "/run/data_hashes";
 constexpr const char* held_out_path = "/run/held_out";
 constexpr const char* packing_path = "/run/packing";
@@ -126,6 +127,9 @@ CheckpointHeader CheckpointReader::header() const {
   if (has(branch_path)) header.branched_from = text(branch_path);
   DataRecord& data = header.data;
   if (has(position_path)) std::istringstream(text(position_path)) >> data.position.emplace() >> data.samples;
+  if (has(shuffle_path)) std::istringstream(text(shuffle_path)) >> data.run_length >> data.runs_in_window;
+  data.run_length = std::clamp<int64_t>(data.run_length, 1, INT32_MAX);
+  data.runs_in_window = std::clamp<int64_t>(data.runs_in_window, 1, INT32_MAX);
   if (has(file_hashes_path)) data.files = hashes_from_text(text(file_hashes_path));
   if (has(held_out_path)) data.held_out = names_from_text(text(held_out_path));
   if (has(entries_path)) data.entry_starts = numbers_in_text<std::vector<int64_t>>(text(entries_path));
@@ -236,6 +240,7 @@ std::map<std::string, std::string> header_texts(const CheckpointHeader& header) 
   if (!header.branched_from.empty()) texts[branch_path] = header.branched_from;
   if (const DataRecord& data = header.data; data.position) {
     texts[position_path] = fmt::format("{} {}", *data.position, data.samples);
+    if (data.run_length > 1) texts[shuffle_path] = fmt::format("{} {}", data.run_length, data.runs_in_window);
     if (!data.files.empty()) texts[file_hashes_path] = hashes_to_text(data.files);
     if (!data.held_out.empty()) texts[held_out_path] = names_to_text(data.held_out);
     if (!data.entry_starts.empty()) texts[entries_path] = fmt::format("{}", fmt::join(data.entry_starts, " "));

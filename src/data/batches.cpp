@@ -19,7 +19,8 @@ SampleOrder order_of_step(const SampleOrder& usual, int64_t step) {
   return {.repeat = usual.repeat,
           .shuffle = true,
           .seed = random_key(usual.seed, "skipped steps"),
-          .mixture = usual.mixture};
+          .mixture = usual.mixture,
+          .runs = usual.runs};
 }
 
 void repeat_in_padding(const DataSource& data, const BatchLayout& layout, int64_t sample, Range rows, Batch& batch) {
@@ -80,8 +81,8 @@ BatchReader::BatchReader(const DataSource& data, const BatchLayout& layout, Samp
     : data_(data),
       layout_(layout),
       order_(std::move(order)),
-      largest_group_(
-          std::max<int64_t>(data.samples_read_together() / (layout.microbatches * layout.microbatch_size), 1)) {}
+      largest_group_(std::max(data.samples_read_together() / (layout.microbatches * layout.microbatch_size),
+                              ceil_divide(order_.runs.length * order_.runs.in_window, layout.batch_size))) {}
 
 Batch BatchReader::read(int64_t index) {
   if (index != next_index_ || ready_.empty()) {

@@ -10,13 +10,34 @@
 namespace tessera {
 namespace {
 
+// Whole trajectories. Where there are too few for that, validation gets the entry's end, and training stops before the
+// first frame of that.
+std::vector<Range> ranges_in_time(Range samples, const Trajectories& all, DataSplit split) {
+  const auto first = std::ranges::lower_bound(all.starts, samples.begin);
+  std::vector<int64_t> starts(first, std::ranges::lower_bound(all.starts, samples.end));
+  const int64_t count = std::ssize(starts), held = std::llround(split.fraction * static_cast<double>(count));
+  starts.push_back(samples.end);
+  if (held > 0 && held < count) {
+    std::vector<Range> ranges = split.ranges_of({0, count});
+    for (Range& range : ranges) range = {starts[range.begin], starts[range.end]};
+    return ranges;
+  }
+  const int64_t cut = samples.end - std::llround(split.fraction * static_cast<double>(samples.size()));
+  const int64_t end =
+      cut == samples.end ? cut : std::max(cut - all.overlap, *std::prev(std::ranges::upper_bound(starts, cut)));
+  const Range own = split.validation ? Range{cut, samples.end} : Range{samples.begin, end};
+  return own.empty() ? std::vector<Range>() : std::vector{own};
+}
+
 class SplitSamples : public DataSource {
  public:
   SplitSamples(std::shared_ptr<const DataSource> whole, std::span<const DataEntry> entries, DataSplit split)
       : whole_(std::move(whole)), split_(split) {
+    const Trajectories trajectories = whole_->trajectories();
     for (const DataEntry& entry : entries) {
       entry_starts_.push_back(entry.samples.begin);
-      for (const Range range : split.ranges_of(entry.samples)) {
+      for (const Range range : trajectories.starts.empty() ? split.ranges_of(entry.samples)
+                                                           : ranges_in_time(entry.samples, trajectories, split)) {
         ranges_.push_back(range);
         starts_.push_back(starts_.back() + range.size());
       }
@@ -47,6 +68,7 @@ class SplitSamples : public DataSource {
     whole_->fill(moved, stop);
   }
   int64_t samples_read_together() const override { return whole_->samples_read_together(); }
+  ShuffleRuns shuffle_runs() const override { return whole_->shuffle_runs(); }
 
  private:
   std::shared_ptr<const DataSource> whole_;

@@ -36,6 +36,18 @@ int64_t shuffled(int64_t position, int64_t samples, uint64_t key) {
   return static_cast<int64_t>(sample);
 }
 
+// The samples that make no whole run lie in the last window.
+int64_t shuffled(int64_t position, int64_t samples, uint64_t key, ShuffleRuns runs) {
+  if (runs.length == 1) return shuffled(position, samples, key);
+  const int64_t epoch = position / samples, window = runs.length * runs.in_window;
+  const int64_t first = position % samples / window * window, whole_runs = samples / runs.length;
+  const RandomWords bits = random_words(key, first, epoch);
+  const uint64_t window_key = uint64_t{bits.word[0]} << 32 | bits.word[1];
+  const int64_t place = first + shuffled(position % samples - first, std::min(window, samples - first), window_key);
+  if (place / runs.length >= whole_runs) return place;
+  return shuffled(epoch * whole_runs + place / runs.length, whole_runs, key) * runs.length + place % runs.length;
+}
+
 // Each part takes its share of the positions that the earlier parts leave, as evenly spread as whole numbers allow.
 // Returns the part, and how many positions it has had before this one.
 std::pair<size_t, int64_t> place_in_mixture(int64_t position, std::span<const SampleOrder::Part> parts) {
@@ -58,11 +70,13 @@ std::pair<size_t, int64_t> place_in_mixture(int64_t position, std::span<const Sa
 std::optional<int64_t> sample_at(int64_t position, int64_t samples, const SampleOrder& order) {
   if (position >= std::min(samples, order.end) && !order.repeat) return std::nullopt;
   if (order.mixture.empty())
-    return order.shuffle ? shuffled(position, samples, random_key(order.seed, "sample order")) : position % samples;
+    return order.shuffle ? shuffled(position, samples, random_key(order.seed, "sample order"), order.runs)
+                         : position % samples;
   const auto [part, count] = place_in_mixture(position, order.mixture);
   const Range own = order.mixture[part].samples;
   if (!order.shuffle) return own.begin + count % own.size();
-  return own.begin + shuffled(count, own.size(), random_key(order.seed, "sample order " + std::to_string(part)));
+  return own.begin +
+         shuffled(count, own.size(), random_key(order.seed, "sample order " + std::to_string(part)), order.runs);
 }
 
 }  // namespace tessera

@@ -128,7 +128,7 @@ Architecture complete_network(const DeckValues& given, LayerKinds kinds, const O
   deck::require_values(values, {"model.loss"}, origin(""), "a network needs cross_entropy or mse");
   network.loss = values.choice<LossKind>("model.loss");
   std::vector<std::string> shapes{"data.input_shape"};
-  if (network.loss == LossKind::mse) shapes.emplace_back("data.target_shape");
+  if (is_regression(network.loss)) shapes.emplace_back("data.target_shape");
   deck::require_values(values, shapes, origin(""),
                        "without a data file to read, give one sample's shape, as in 1,28,28");
   network.input_shape = values.counts("data.input_shape");

@@ -55,7 +55,10 @@ std::vector<Key> make_keys() {
   const auto rope_scalings = one_of<RopeScaling::Kind>({{"none", RopeScaling::Kind::none},
                                                         {"linear", RopeScaling::Kind::linear},
                                                         {"llama3", RopeScaling::Kind::llama3}});
-  const auto losses = one_of<LossKind>({{"cross_entropy", LossKind::cross_entropy}, {"mse", LossKind::mse}});
+  const auto losses = one_of<LossKind>({{"cross_entropy", LossKind::cross_entropy},
+                                        {"mse", LossKind::mse},
+                                        {"l1", LossKind::l1},
+                                        {"relative_l2", LossKind::relative_l2}});
   const auto formats = one_of<DataFormat>({{"auto", DataFormat::automatic},
                                            {"text", DataFormat::text},
                                            {"uint16", DataFormat::uint16},
@@ -160,7 +163,7 @@ std::vector<Key> make_keys() {
       {"model.freeze", names, "none", mathematics,
        "Glob patterns of parameter names, such as model.layers.0.*. These get no gradient and no optimizer state"},
       {"model.loss", losses, "none", architecture,
-       "Required for a network: logits against class numbers, or the mean square error over all elements, after normalisation"},
+       "Required for a network: logits against class numbers, the mean square or absolute error over all elements, or the mean over samples of the error's norm over the target's. Each is after normalisation"},
 
       {"lora.rank", count(0, 1 << 14), "0", mathematics, "Above 0: train LoRA adapters of this rank, and freeze all else"},
       {"lora.alpha", factor, "auto", mathematics, "An adapter's output is multiplied by alpha/rank", "2*rank"},
@@ -179,7 +182,7 @@ std::vector<Key> make_keys() {
       {"data.validation", paths, "none", free,
        "Files on which the validation loss is measured. With several entries, each also gets a loss of its own"},
       {"data.validation_fraction", fraction, "0", mathematics,
-       "Hold out this share of data.train for validation, in whole documents where there are any"},
+       "Hold out this share of data.train for validation, in whole documents or trajectories where there are any"},
       {"data.format", formats, "auto", free,
        "In text each byte is a token; uint16 and uint32 have no header. For megatron, name the .bin, the .idx or "
        "their prefix. auto goes by a file's signature or a text extension"},
@@ -191,11 +194,18 @@ std::vector<Key> make_keys() {
       {"data.skip_steps", {ValueKind::ranges, 1, most_steps}, "none", free,
        "Steps, such as 8100-8200, that draw their batches from a second sample order, to get round a loss spike"},
       {"data.inputs", names, "/inputs", mathematics,
-       "Networks: HDF5 datasets whose axis 0 is the sample. Several are joined as channels, in order, and one scalar a "
-       "sample is broadcast"},
+       "Networks: HDF5 datasets. Several are joined as channels, in order, and one scalar a sample is broadcast. With a "
+       "*, as in /*/data, each matching group is a sample or a trajectory"},
       {"data.targets", names, "/targets", mathematics, "Networks: like inputs"},
       {"data.channel_axis", channel_axes, "first", mathematics,
        "Networks: where the files have a sample's channels. With none, each dataset is one channel"},
+      {"data.axes", names, "none", mathematics,
+       "Networks: entries such as /u:ntssc, with a letter for each axis of a dataset: n counts samples or trajectories, t "
+       "time, s space and c channels. Other datasets have their samples first, and go by channel_axis"},
+      {"data.history", count(1, 4096), "1", mathematics, "With a t axis: the inputs are so many consecutive frames"},
+      {"data.lead", count(0, 1 << 24), "1", mathematics, "With a t axis: the target is so many frames after the last input"},
+      {"data.loss_weights", names, "none", mathematics,
+       "Networks: a dataset that weighs each target element, such as a land mask or latitude weights"},
       {"data.input_shape", shape, "auto", architecture,
        "Networks: one sample's shape with channels first, such as 1,28,28, so that `tessera plan` needs no file",
        "from the files"},

@@ -60,7 +60,28 @@ LoraSettings lora_of(const Values& values) {
           .also_train = values.list("lora.also_train")};
 }
 
-DataSettings data_settings(const Values& values, bool network) {
+SampleAxes sample_axes(const Deck& source, const Values& values) {
+  SampleAxes axes{.history = values.count("data.history"), .lead = values.count("data.lead")};
+  const std::vector<std::string> weights = values.list("data.loss_weights");
+  if (weights.size() > 1) refuse("{}: data.loss_weights must name one dataset", source.origin("data.loss_weights"));
+  if (!weights.empty()) axes.loss_weights = weights.front();
+  for (const std::string& entry : values.list("data.axes")) {
+    const size_t colon = entry.rfind(':');
+    const std::string letters = colon == std::string::npos ? entry : entry.substr(colon + 1);
+    if (colon == std::string::npos || colon == 0 || letters.find_first_not_of("ntsc") != std::string::npos ||
+        std::ranges::count(letters, 'n') > 1 || std::ranges::count(letters, 't') > 1) {
+      refuse(
+          "{}: data.axes has '{}'; each entry is DATASET:LETTERS, such as /u:ntssc, with a letter for each axis: n for "
+          "samples, t for time (each at most once), s for space and c for channels",
+          source.origin("data.axes"), entry);
+    }
+    if (!axes.letters.emplace(full_dataset_name(entry.substr(0, colon)), letters).second)
+      refuse("{}: data.axes names {} twice", source.origin("data.axes"), entry.substr(0, colon));
+  }
+  return axes;
+}
+
+DataSettings data_settings(const Deck& source, const Values& values, bool network) {
   return {.train = values.list("data.train"),
           .validation = values.list("data.validation"),
           .format = values.choice<DataFormat>("data.format"),
@@ -71,6 +92,7 @@ DataSettings data_settings(const Values& values, bool network) {
           .inputs = values.list("data.inputs"),
           .targets = values.list("data.targets"),
           .channel_axis = values.choice<ChannelAxis>("data.channel_axis"),
+          .axes = sample_axes(source, values),
           .normalize = values.choice<Normalize>("data.normalize"),
           .weights = values.reals("data.weights"),
           .validation_fraction = values.real("data.validation_fraction")};
@@ -219,6 +241,10 @@ void check_recipe(const Deck& source, const Settings& settings) {
 
 }  // namespace
 
+std::string full_dataset_name(const std::string& name) {
+  return (std::filesystem::path("/") / name).lexically_normal();
+}
+
 double LoraSettings::scale() const {
   return alpha / (rslora ? std::sqrt(static_cast<double>(rank)) : static_cast<double>(rank));
 }
@@ -239,7 +265,7 @@ Settings Deck::settings(bool training) const {
                        empty ? "the deck sets no key at all" : "there is no default, so the deck must give a value");
   Settings result{run_settings(values),
                   model_of(values, origin("model.extend")),
-                  data_settings(values, network),
+                  data_settings(*this, values, network),
                   train_settings(values),
                   optimizer_settings(values),
                   parallel_settings(values),

@@ -100,6 +100,15 @@ class Warnings {
     unused(!is("data.format", "hdf5"), {"data.format"}, "on a network, whose samples are in HDF5");
     unused(network.loss == LossKind::cross_entropy && is("data.normalize", "targets"), {"data.normalize"},
            "on class numbers; inputs may be what is meant");
+    std::set<std::string> used;
+    for (const char* key : {"data.inputs", "data.targets", "data.loss_weights"}) {
+      for (const std::string& name : values_.list(key)) used.insert(full_dataset_name(name));
+    }
+    for (const std::string& entry : values_.list("data.axes")) {
+      const std::string name = entry.substr(0, entry.rfind(':'));
+      if (!used.contains(full_dataset_name(name)))
+        add("data.axes", fmt::format("describes {}, which is no input, target or weight", name));
+    }
   }
 
   bool is(const char* key, std::string_view value) const { return values_.text(key) == value; }
@@ -138,9 +147,10 @@ std::vector<deck::UnusedKeys> deck::unused_keys(const Architecture& model) {
             {{"model.init_std"}, "on a network, which starts as in torch.nn"},
             {{"model.dropout"}, "on a network; add layers of type dropout"}};
   }
-  std::vector<UnusedKeys> unused{{{"model.loss", "data.inputs", "data.targets", "data.channel_axis", "data.input_shape",
-                                   "data.target_shape", "data.normalize"},
-                                  "on a language model"}};
+  std::vector<UnusedKeys> unused{
+      {{"model.loss", "data.inputs", "data.targets", "data.channel_axis", "data.input_shape", "data.target_shape",
+        "data.normalize", "data.axes", "data.history", "data.lead", "data.loss_weights"},
+       "on a language model"}};
   if (model.family == Family::gpt2) {
     unused.push_back({rotary, "on GPT-2, which learns its positions"});
     unused.push_back({{"model.qkv_bias"}, "on GPT-2, which has every bias"});

@@ -6,6 +6,7 @@
 
 #include "job_plan.hpp"
 #include "step_sampler.hpp"
+#include "tessera/comm/number_bytes.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/random.hpp"
 #include "tessera/execute/trace.hpp"
@@ -32,8 +33,9 @@ const Settings& with_trace_checked(const RunSetup& setup, const Job& job) {
 
 }  // namespace
 
-Scores::Scores(Sums sums, int64_t scored) : means(std::move(sums)), scored_targets(scored) {
-  for (auto& [name, value] : means) value /= static_cast<double>(std::max<int64_t>(scored, 1));
+Scores::Scores(Sums sums, int64_t scored, double total_weight)
+    : means(std::move(sums)), scored_targets(scored), weight(total_weight) {
+  for (auto& [name, value] : means) value /= weight > 0 ? weight : 1;
 }
 
 std::optional<double> Scores::metric(const std::string& name) const {
@@ -49,7 +51,8 @@ Engine::Engine(const RunSetup& setup, const Job& job, std::optional<int64_t> las
       planned_(plan_job(setup, last_step, *device_, executor_, job)),
       state_(model_.compiled, model_.plan.mesh, job.rank(), *device_, executor_),
       ports_(model_.compiled, model_.plan.mesh, job.rank(), executor_),
-      scales_(model_.compiled.graph, ports_, job_, setup.header.fp8_maxima) {
+      scales_(model_.compiled.graph, ports_, job_, setup.header.fp8_maxima),
+      weighs_(setup.architecture.family == Family::network && !settings_.data.axes.loss_weights.empty()) {
   load(setup);
   // A scrambled step runs in an order of its own, whose times mean nothing.
   if (!setup.training || settings_.run.scramble) return;
@@ -97,14 +100,15 @@ Shape Engine::output_shape(const char* result) const {
   return graph.row_type(graph.result(result).tensor).shape;
 }
 
-StepOutcome Engine::train(const Batch& batch, const StepValues& values, int64_t scored, TimeAccount& account) {
+StepOutcome Engine::train(const Batch& batch, const StepValues& values, const BatchCounts& counts,
+                          TimeAccount& account) {
   {
     const TimeAccount::Charge charge(account, Activity::data_wait);
     ports_.stage(batch, values);
   }
   ++steps_;
   scales_.run([&] { run_step(account); });
-  return {{ports_.sums(), scored}, std::sqrt(ports_.gradient_squares())};
+  return {{ports_.sums(), counts.scored, counts.weight}, std::sqrt(ports_.gradient_squares())};
 }
 
 void Engine::run_step(TimeAccount& account) {
@@ -131,7 +135,14 @@ BatchCounts Engine::counts_of(const Batch& batch) const {
   std::array totals = {batch.scored, batch.tokens, batch.attended};
   job_.sum(totals);
   const int64_t copies = job_.size() / model_.plan.mesh.data();
-  return {totals[0] / copies, totals[1] / copies, totals[2] / copies};
+  BatchCounts counts{totals[0] / copies, totals[1] / copies, totals[2] / copies};
+  if (!weighs_) {
+    counts.weight = static_cast<double>(counts.scored);
+    return counts;
+  }
+  for (const std::string& own : job_.gather_all(string_of<double>({&batch.weight, 1})))
+    counts.weight += numbers_from<double>(own).front() / static_cast<double>(copies);
+  return counts;
 }
 
 Scores Engine::evaluate(const DataSource& data, const Evaluation& what) {
@@ -145,13 +156,15 @@ Scores Engine::evaluate(const DataSource& data, const Evaluation& what) {
     Batch batch;
     job_.agree([&] { batch = reader.read(index); });
     seen.scored += batch.scored;
+    seen.weight += batch.weight;
     ports_.stage(batch, {});
     run(entry::evaluate);
     for (const auto& [name, value] : ports_.sums()) sums[name] += value;
     for (int microbatch = 0; what.take_outputs && microbatch < model_.plan.microbatches; ++microbatch)
       what.take_outputs(batch, outputs_of(what.result, {samples.begin + index * batch_size, samples.end}, microbatch));
   }
-  return {sums, counts_of(seen).scored};
+  const BatchCounts counts = counts_of(seen);
+  return {sums, counts.scored, counts.weight};
 }
 
 // `samples` starts with the global batch.

@@ -115,7 +115,7 @@ NetworkSamples samples_of(const Architecture& architecture) {
   const Network& network = architecture.network;
   const Graph graph = build_model({.architecture = architecture, .samples = 1, .sequence = 1});
   const Shape output = graph.type(graph.result(outputs_result).tensor).shape;
-  if (network.loss == LossKind::mse) return {{network.input_shape, Shape(output.begin() + 1, output.end())}};
+  if (is_regression(network.loss)) return {{network.input_shape, Shape(output.begin() + 1, output.end())}};
   return {{network.input_shape, network.target_shape}, output.at(1)};
 }
 

@@ -87,7 +87,8 @@ GraphSource model_source(const Deck& deck, const Settings& settings, const Archi
                            .dpo_beta = settings.train.dpo_beta,
                            .z_loss = settings.train.z_loss,
                            .fp8 = settings.run.fp8,
-                           .hidden_group = settings.optimizer.kind == OptimizerKind::muon};
+                           .hidden_group = settings.optimizer.kind == OptimizerKind::muon,
+                           .weighs_targets = !settings.data.axes.loss_weights.empty()};
   if (architecture.family == Family::network && model.fp8)
     refuse("{}: run.precision = fp8 is for language models; a network can use bf16", deck.origin("run.precision"));
   if (architecture.family == Family::network && model.hidden_group)

@@ -63,8 +63,9 @@ void check_output(const Network& network, const Shape& output) {
   const std::string found = fmt::format(
       "{} is the last layer and gives samples of shape {}, but the targets have shape {} (data.target_shape)",
       layer_title(network.layers.back()), describe(output), describe(target));
-  if (network.loss == LossKind::mse) {
-    if (!suits_mse(output, target)) refuse("{}; mse needs the two to be equal. {}", found, mse_advice(output, target));
+  if (is_regression(network.loss)) {
+    if (!suits_mse(output, target))
+      refuse("{}; the loss needs the two to be equal. {}", found, mse_advice(output, target));
     return;
   }
   const Shape positions(output.begin() + 1, output.end());
@@ -103,9 +104,14 @@ class NetworkBuilder {
     if (!request_.any_targets) check_output(network_, sample_shape(output));
     graph_.add_result(outputs_result, Result::Kind::rows, output);
     graph_.begin_section("loss");
+    const auto regress = [&](ops::ErrorMeasure measure) {
+      ops::regression_loss(graph_, "", output, measure, request_.weighs_targets);
+    };
     switch (network_.loss) {
       case LossKind::cross_entropy: ops::cross_entropy(graph_, "", output); break;
-      case LossKind::mse: ops::squared_error(graph_, "", output); break;
+      case LossKind::mse: regress(ops::ErrorMeasure::squared); break;
+      case LossKind::l1: regress(ops::ErrorMeasure::absolute); break;
+      case LossKind::relative_l2: regress(ops::ErrorMeasure::relative); break;
     }
   }
 

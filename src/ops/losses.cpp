@@ -4,7 +4,7 @@ namespace tessera::ops {
 namespace {
 
 // A loss's own gradient is known beforehand, so both of these form their input's in the forward pass.
-enum Input { x, targets, step, values };
+enum Input { x, targets, step, values, weights };
 
 class CrossEntropy : public RuledOp {
  public:
@@ -31,30 +31,39 @@ class CrossEntropy : public RuledOp {
   }
 };
 
-class SquaredError : public RuledOp {
+class Regression : public RuledOp {
  public:
-  using RuledOp::RuledOp;
+  Regression(const std::string& rule, ErrorMeasure measure, bool weighted)
+      : RuledOp(rule), measure_(measure), weighted_(weighted) {}
 
  private:
-  std::string_view type() const override { return "squared_error"; }
+  std::string_view type() const override {
+    return std::array{"squared_error", "absolute_error", "relative_error"}.at(static_cast<int>(measure_));
+  }
   Cost cost(std::span<const TensorType> inputs) const override { return per_element(inputs[x], 3, 1); }
 
   void forward(Emitter& at) const override {
-    const View predictions = at.input(x);
-    const int64_t count = predictions.type.elements(), samples = predictions.type.shape[0];
-    const Ref errors = at.temporary("errors", count * size_of(DType::f32));
-    const Ref dx = gradient_if_needed(at, x);
-    at.emit(kernels::MeanSquaredError{.samples = samples,
-                                      .width = count / samples,
-                                      .type = predictions.type.dtype,
-                                      .predictions = predictions.ref,
-                                      .values = at.input(values).ref,
-                                      .targets = at.input(targets).ref,
-                                      .errors = errors,
-                                      .step = dx ? at.input(step).ref : Ref{},
-                                      .dpredictions = dx});
-    at.emit(kernels::Sum{.count = count, .squares = true, .in = errors, .total = at.output(0).ref});
+    const TensorType type = at.input(x).type;
+    kernels::RegressionLoss kernel{.samples = type.shape[0],
+                                   .width = type.elements() / type.shape[0],
+                                   .type = type.dtype,
+                                   .measure = measure_,
+                                   .predictions = at.input(x).ref,
+                                   .values = at.input(values).ref,
+                                   .weights = weighted_ ? at.input(weights).ref : Ref{},
+                                   .targets = at.input(targets).ref};
+    kernel.terms = at.temporary("errors", kernel.term_count() * size_of(DType::f32));
+    kernel.dpredictions = gradient_if_needed(at, x);
+    if (kernel.dpredictions) kernel.step = at.input(step).ref;
+    at.emit(kernel);
+    at.emit(kernels::Sum{.count = kernel.term_count(),
+                         .squares = measure_ == ErrorMeasure::squared,
+                         .in = kernel.terms,
+                         .total = at.output(0).ref});
   }
+
+  ErrorMeasure measure_;
+  bool weighted_;
 };
 
 }  // namespace
@@ -73,14 +82,17 @@ TensorId cross_entropy(Graph& graph, const std::string& name, TensorId logits) {
   return loss;
 }
 
-TensorId squared_error(Graph& graph, const std::string& name, TensorId predictions) {
-  const std::string rule =
-      fmt::format("predictions[{0}] targets[b] step[_] values[{0}] -> loss[]", Factors(graph, predictions).text());
-  const TensorId scored = graph.add_feed("targets", {{}, DType::i32});
-  const TensorId wanted =
-      graph.add_feed("target_values", {graph.row_type(predictions).shape, DType::f32}, {.streamed = true});
-  const TensorId loss =
-      graph.add_node(name, std::make_shared<SquaredError>(rule), {predictions, scored, graph.step, wanted}, {sum_type});
+TensorId regression_loss(Graph& graph, const std::string& name, TensorId predictions, ErrorMeasure measure,
+                         bool weighted) {
+  const Factors all(graph, predictions);
+  const std::string factors = (measure == ErrorMeasure::relative ? all.whole_from(1) : all).text();
+  const std::string rule = fmt::format("predictions[{0}] targets[b] step[_] values[{0}]{1} -> loss[]", factors,
+                                       weighted ? " weights[" + factors + "]" : "");
+  const TensorType row{graph.row_type(predictions).shape, DType::f32};
+  std::vector<TensorId> inputs = {predictions, graph.add_feed("targets", {{}, DType::i32}), graph.step,
+                                  graph.add_feed("target_values", row, {.streamed = true})};
+  if (weighted) inputs.push_back(graph.add_feed("target_weights", row, {.streamed = true}));
+  const TensorId loss = graph.add_node(name, std::make_shared<Regression>(rule, measure, weighted), inputs, {sum_type});
   graph.add_result(loss_result, Result::Kind::sum, loss);
   return loss;
 }

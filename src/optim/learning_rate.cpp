@@ -40,11 +40,10 @@ void warn_of_schedule(const OptimizerSettings& optimizer, int64_t last_step, int
 }
 
 StepValues step_values(const OptimizerSettings& optimizer, int64_t step, int64_t moments_start, double rate,
-                       int64_t scored_targets) {
-  StepValues values{
-      .step = step,
-      .learning_rate = static_cast<float>(rate),
-      .target_weight = scored_targets > 0 ? static_cast<float>(1 / static_cast<double>(scored_targets)) : 0};
+                       double total_weight) {
+  StepValues values{.step = step,
+                    .learning_rate = static_cast<float>(rate),
+                    .target_weight = total_weight > 0 ? static_cast<float>(1 / total_weight) : 0};
   make_optimizer(optimizer)->complete(values, step - moments_start);
   return values;
 }

@@ -116,21 +116,21 @@ void add_shard_kernels(Cases& cases, const Model& model, int64_t tokens, int64_t
 void add_network_kernels(Cases& cases, int64_t samples, DType type) {
   const int64_t fields = samples / 8;
   const LineShape field{fields, 32, 64 * 64, type};
-  add_once(cases, {convolutions(square(samples, 1, 32, {28, 3, 1, 1}, type), Fusion::fused),
-                   max_poolings(square(samples, 32, 32, {28, 2, 2, 0}, type), Fusion::fused),
-                   convolutions(square(samples, 32, 64, {14, 3, 1, 1}, type), Fusion::fused),
-                   max_poolings(square(samples, 64, 64, {14, 2, 2, 0}, type), Fusion::fused),
-                   convolutions(square(fields, 32, 32, {64, 3, 1, 1}, type), Fusion::plain),
-                   convolutions(square(fields, 64, 128, {32, 3, 2, 1}, type), Fusion::plain),
-                   convolutions(square(fields, 32, 1, {64, 1, 1, 0}, type), Fusion::plain),
-                   mean_poolings(square(fields, 32, 32, {64, 2, 2, 0}, type)),
-                   max_poolings(square(fields, 32, 32, {64, 3, 2, 1}, type), Fusion::plain),
-                   activations(ActivationFunction::relu, field.elements(), type),
-                   activations(ActivationFunction::gelu, field.elements(), type), group_norms(field, 8),
-                   upsamplings(fields * 32 * 32, 32, 2, type), softmaxes(field),
-                   each_with_operands(
-                       AddChannels{.shape = field}, ChannelSum{.shape = field},
-                       MeanSquaredError{.samples = fields, .width = field.length * field.inner, .type = type})});
+  add_once(cases,
+           {convolutions(square(samples, 1, 32, {28, 3, 1, 1}, type), Fusion::fused),
+            max_poolings(square(samples, 32, 32, {28, 2, 2, 0}, type), Fusion::fused),
+            convolutions(square(samples, 32, 64, {14, 3, 1, 1}, type), Fusion::fused),
+            max_poolings(square(samples, 64, 64, {14, 2, 2, 0}, type), Fusion::fused),
+            convolutions(square(fields, 32, 32, {64, 3, 1, 1}, type), Fusion::plain),
+            convolutions(square(fields, 64, 128, {32, 3, 2, 1}, type), Fusion::plain),
+            convolutions(square(fields, 32, 1, {64, 1, 1, 0}, type), Fusion::plain),
+            mean_poolings(square(fields, 32, 32, {64, 2, 2, 0}, type)),
+            max_poolings(square(fields, 32, 32, {64, 3, 2, 1}, type), Fusion::plain),
+            activations(ActivationFunction::relu, field.elements(), type),
+            activations(ActivationFunction::gelu, field.elements(), type), group_norms(field, 8),
+            upsamplings(fields * 32 * 32, 32, 2, type), softmaxes(field),
+            each_with_operands(AddChannels{.shape = field}, ChannelSum{.shape = field},
+                               RegressionLoss{.samples = fields, .width = field.length * field.inner, .type = type})});
 }
 
 // Every size is a multiple of `blocks`. A block's is no power of two, so an index that wraps finds other values.

@@ -3,20 +3,15 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "tessera/core/ascii.hpp"
 #include "tessera/core/error.hpp"
+#include "tessera/deck/settings.hpp"
 
 namespace tessera {
 namespace {
 
 using Spelling = std::string (*)(const std::string&);
-
-// The datasets /u and u are the same.
-std::string full_dataset_name(const std::string& name) {
-  return (std::filesystem::path("/") / name).lexically_normal();
-}
 
 // /test/U stands for /train/u.
 std::string short_dataset_name(const std::string& name) { return lower_case(name.substr(name.rfind('/') + 1)); }

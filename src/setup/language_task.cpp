@@ -104,7 +104,8 @@ class LanguageTask : public Task {
     return opened;
   }
 
-  RunData open_inputs(const RunSetup& setup, const std::filesystem::path& /*file*/, const Job& /*job*/) const override {
+  RunData open_inputs(const RunSetup& setup, const std::filesystem::path& /*file*/, bool /*marks_missing*/,
+                      const Job& /*job*/) const override {
     throw SharedError(ExitStatus::bad_input,
                       fmt::format("{}: predict is for model.family = network; to use a language model, export it",
                                   setup.deck.origin("model.family")));

@@ -24,7 +24,8 @@ SampleRequest request_for(const DataSettings& data, DataSet which, LossKind loss
           .inputs = data.inputs,
           .targets = data.targets,
           .channel_axis = data.channel_axis,
-          .loss = loss};
+          .loss = loss,
+          .axes = data.axes};
 }
 
 // Rank 0 alone looks for the training files.
@@ -149,13 +150,18 @@ class NetworkData {
   Normalization for_training(const SampleData& train) const {
     const Normalize wanted = setup_.settings.data.normalize;
     const bool inputs = wanted == Normalize::inputs || wanted == Normalize::both;
-    const bool targets = (wanted == Normalize::targets || wanted == Normalize::both) && network_.loss == LossKind::mse;
+    const bool targets = (wanted == Normalize::targets || wanted == Normalize::both) && is_regression(network_.loss);
     const Normalization stored = stored_.value_or(Normalization{});
     const bool lacking = (inputs && stored.inputs.empty()) || (targets && stored.targets.empty());
     heartbeat("measuring the training data");
     Normalization result = train.measure(lacking ? wanted : Normalize::none, job_);
     if (inputs && !stored.inputs.empty()) result.inputs = stored.inputs;
     if (targets && !stored.targets.empty()) result.targets = stored.targets;
+    if (!inputs) result.input_means = stored.input_means;
+    if (!inputs && result.input_means.empty() && train.inputs_can_miss()) {
+      for (const ChannelScale& scale : train.measure(Normalize::inputs, job_).inputs)
+        result.input_means.push_back(scale.mean);
+    }
     result.sources = sources_of(train.fields(), channel_axis_);
     result.decoded = true;
     return result;
@@ -185,14 +191,15 @@ class NetworkData {
 
 }  // namespace
 
-NetworkSets open_network_data(const RunSetup& setup, const std::optional<std::filesystem::path>& inputs,
-                              const Job& job) {
+NetworkSets open_network_data(const RunSetup& setup, const std::optional<std::filesystem::path>& inputs, const Job& job,
+                              bool marks_missing) {
   const NetworkData network(setup, job);
   SampleRequest request = network.request(DataSet::validation);
   if (inputs) {
     request.key = "--input";
     request.patterns = {inputs->string()};
     request.targets.clear();
+    request.marks_missing = marks_missing;
   }
   return network.open(request);
 }

@@ -11,8 +11,8 @@ struct NetworkSets {
 };
 
 // These are collective. `inputs` is a file without targets, which takes the place of the validation data.
-NetworkSets open_network_data(const RunSetup& setup, const std::optional<std::filesystem::path>& inputs,
-                              const Job& job);
+NetworkSets open_network_data(const RunSetup& setup, const std::optional<std::filesystem::path>& inputs, const Job& job,
+                              bool marks_missing = false);
 std::unique_ptr<SampleData> open_network_samples(const RunSetup& setup, const Job& job);
 void complete_network_header(RunSetup& setup, const Job& job);
 

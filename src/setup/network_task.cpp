@@ -14,30 +14,33 @@ namespace {
 // Root mean squares, in the targets' own units and in the order of data.targets.
 class ChannelErrors : public OutputMetric {
  public:
-  // `samples` of `data` will be shown.
-  ChannelErrors(const SampleData& data, int64_t samples, Normalization normalization, std::vector<std::string> datasets)
-      : data_(data), samples_(samples), normalization_(std::move(normalization)), datasets_(std::move(datasets)) {}
+  ChannelErrors(const SampleData& data, Normalization normalization, std::vector<std::string> datasets)
+      : data_(data), normalization_(std::move(normalization)), datasets_(std::move(datasets)) {}
 
   void add(const Batch& batch, const Outputs& outputs) override {
-    const int64_t elements = element_count(outputs.shape);
-    squares_.resize(outputs.shape.at(0));
-    per_channel_ = elements / outputs.shape[0];
-    const float* targets = batch.feed<float>("target_values").data() + outputs.first_row * elements;
-    for (int64_t first = 0; first < std::ssize(outputs.values); first += per_channel_) {
-      double& sum = squares_[first % elements / per_channel_];
-      for (int64_t index = first; index < first + per_channel_; ++index) {
-        const double error = double{outputs.values[index]} - targets[index];
-        sum += error * error;
-      }
+    const int64_t elements = element_count(outputs.shape), channels = outputs.shape.at(0),
+                  start = outputs.first_row * elements;
+    sums_.resize(2 * channels);
+    const float* targets = batch.feed<float>("target_values").data() + start;
+    const float* weights =
+        batch.feeds.contains("target_weights") ? batch.feed<float>("target_weights").data() + start : nullptr;
+    for (int64_t index = 0; index < std::ssize(outputs.values); ++index) {
+      if (std::isnan(targets[index])) continue;
+      const double error = double{outputs.values[index]} - targets[index],
+                   weight = weights != nullptr ? weights[index] : 1;
+      const int64_t channel = index % elements / (elements / channels);
+      sums_[2 * channel] += weight * error * error;
+      sums_[2 * channel + 1] += weight;
     }
   }
 
   std::vector<double> finish(const Job& job) const override {
-    std::vector<double> errors(squares_.size());
-    for (const std::string& text : job.gather_all(string_of<double>(squares_))) {
-      std::ranges::transform(errors, numbers_from<double>(text), errors.begin(), std::plus());
+    std::vector<double> sums(sums_.size()), errors;
+    for (const std::string& text : job.gather_all(string_of<double>(sums_))) {
+      std::ranges::transform(sums, numbers_from<double>(text), sums.begin(), std::plus());
     }
-    for (double& error : errors) error = std::sqrt(error / static_cast<double>(samples_ * per_channel_));
+    for (size_t index = 0; index < sums.size(); index += 2)
+      errors.push_back(sums[index + 1] > 0 ? std::sqrt(sums[index] / sums[index + 1]) : 0);
     to_own_units(errors, job);
     std::vector<double> ordered = errors;
     std::ranges::transform(channels_in_order_of(normalization_.sources.targets, datasets_), ordered.begin(),
@@ -61,11 +64,10 @@ class ChannelErrors : public OutputMetric {
   }
 
   const SampleData& data_;
-  int64_t samples_;
   Normalization normalization_;
   std::vector<std::string> datasets_;
-  std::vector<double> squares_;  // By channel, in the units that the network sees.
-  int64_t per_channel_ = 0;
+  std::vector<double>
+      sums_;  // For each channel: its weighted squares, in the units that the network sees, and its weights.
 };
 
 // Classification or regression, by the network's loss.
@@ -107,15 +109,17 @@ class NetworkTask : public Task {
       data.train = std::move(sets.train);
       data.validation = std::move(sets.validation);
     }
-    if (data.validation && setup.architecture.network.loss == LossKind::mse)
-      data.rmse =
-          std::make_unique<ChannelErrors>(*validated, data.validation->samples(), data.normalization, settings.targets);
+    if (data.validation && is_regression(setup.architecture.network.loss))
+      data.rmse = std::make_unique<ChannelErrors>(*validated, data.normalization, settings.targets);
     find_entries(data, settings, files, job);
     return data;
   }
-  RunData open_inputs(const RunSetup& setup, const std::filesystem::path& file, const Job& job) const override {
-    NetworkSets sets = open_network_data(setup, file, job);
-    return {.validation = std::move(sets.validation), .normalization = sets.normalization};
+  RunData open_inputs(const RunSetup& setup, const std::filesystem::path& file, bool marks_missing,
+                      const Job& job) const override {
+    NetworkSets sets = open_network_data(setup, file, job, marks_missing);
+    RunData data{.normalization = sets.normalization, .input_channels = sets.validation->input_channels()};
+    data.validation = std::move(sets.validation);
+    return data;
   }
   int64_t count_samples(const RunSetup& setup, const HeldOut& files, const Job& job) const override {
     RunData data{.train = open_network_samples(setup, job)};

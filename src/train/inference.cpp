@@ -5,6 +5,7 @@
 #include <map>
 
 #include "references.hpp"
+#include "rollout.hpp"
 #include "tessera/comm/number_bytes.hpp"
 #include "tessera/core/progress.hpp"
 #include "tessera/data/predictions.hpp"
@@ -15,6 +16,13 @@ namespace tessera {
 namespace {
 
 namespace fs = std::filesystem;
+
+void require_finite_outputs(std::span<const float> values, int64_t first_sample, int64_t sample_elements) {
+  const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
+  if (bad == values.end()) return;
+  throw Error(ExitStatus::diverged, fmt::format("the network gives {} for sample {}; nothing was written", *bad,
+                                                first_sample + (bad - values.begin()) / sample_elements));
+}
 
 // Rank 0 collects the ranks' outputs, and writes each run of samples once all before it have been written.
 class PredictionCollector {
@@ -35,12 +43,8 @@ class PredictionCollector {
 
  private:
   void write(const std::vector<float>& values) {
-    const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
-    if (bad != values.end()) {
-      throw Error(ExitStatus::diverged, fmt::format("the network gives {} for sample {}; nothing was written", *bad,
-                                                    written_ + (bad - values.begin()) / sample_elements_));
-    }
-    writer_->append(values);
+    require_finite_outputs(values, written_, sample_elements_);
+    writer_->write(written_, 0, values);
     written_ += std::ssize(values) / sample_elements_;
   }
 
@@ -67,6 +71,34 @@ void require_small_messages(const Engine& engine) {
          samples, format_bytes(bytes));
 }
 
+// A batch at a time. Every rank gets all of its outputs, since any may need them as inputs.
+void roll_out(Engine& engine, Rollout& rollout, int64_t batch_size, int steps, PredictionWriter* writer,
+              const Job& job) {
+  const int64_t size = element_count(engine.output_shape());
+  for (int64_t first = 0; first < rollout.samples(); first += batch_size) {
+    const Range samples{first, std::min(first + batch_size, rollout.samples())};
+    rollout.start(samples);
+    for (int step = 0; step < steps; ++step) {
+      std::vector<float> all(samples.size() * size);
+      const auto share_out = [&](const Batch& /*batch*/, const Outputs& outputs) {
+        const std::vector<std::string> places = job.gather_all(std::to_string(outputs.first_sample));
+        const std::vector<std::string> values = job.gather_all(string_of<float>(outputs.values));
+        for (size_t rank = 0; rank < values.size(); ++rank) {
+          if (!values[rank].empty())
+            std::ranges::copy(numbers_from<float>(values[rank]),
+                              all.begin() + (std::stoll(places[rank]) - first) * size);
+        }
+      };
+      engine.evaluate(rollout, {samples, share_out});
+      job.on_first_rank([&] {
+        require_finite_outputs(all, first, size);
+        writer->write(first, step, all);
+      });
+      rollout.advance(std::move(all));
+    }
+  }
+}
+
 }  // namespace
 
 Validation validate(Engine& engine, const RunData& data, const OutputHandler& take_outputs) {
@@ -74,14 +106,16 @@ Validation validate(Engine& engine, const RunData& data, const OutputHandler& ta
   if (data.validation_entries.size() < 2) return {engine.evaluate(*data.validation, {.take_outputs = take_outputs})};
   Sums sums;
   int64_t scored = 0;
+  double weight = 0;
   std::vector<std::optional<double>> losses;
   for (const DataEntry& entry : data.validation_entries) {
     const Scores own = engine.evaluate(*data.validation, {entry.samples, take_outputs});
-    for (const auto& [name, mean] : own.means) sums[name] += mean * static_cast<double>(own.scored_targets);
+    for (const auto& [name, mean] : own.means) sums[name] += mean * own.weight;
+    weight += own.weight;
     scored += own.scored_targets;
     losses.push_back(own.scored_targets > 0 ? std::optional(own.loss()) : std::nullopt);
   }
-  return {{sums, scored}, losses};
+  return {{sums, scored, weight}, losses};
 }
 
 Assessment assess(const RunSetup& setup, const Job& job) {
@@ -99,22 +133,34 @@ Assessment assess(const RunSetup& setup, const Job& job) {
   return result;
 }
 
-int64_t predict(const RunSetup& setup, const fs::path& input, const fs::path& output, const Job& job) {
+int64_t predict(const RunSetup& setup, const fs::path& input, const fs::path& output, std::optional<int> rollout_steps,
+                const Job& job) {
   job.on_first_rank([&] { require_new_output(setup.settings.data, input, output); });
-  const RunData data = task_of(setup.architecture).open_inputs(setup, input, job);
+  const RunData data = task_of(setup.architecture).open_inputs(setup, input, rollout_steps.has_value(), job);
   const int64_t samples = data.validation->samples();
   Engine engine(setup, job);
+  std::optional<Rollout> rollout;
+  job.agree([&] {
+    if (!rollout_steps) return;
+    if (!is_regression(setup.architecture.network.loss))
+      refuse("--rollout feeds the outputs back, which a classifier's logits do not allow");
+    rollout.emplace(data, setup.settings.data, setup.architecture.network.input_shape, engine.output_shape());
+  });
   std::unique_ptr<PredictionWriter> writer;
   job.on_first_rank([&] {
     require_small_messages(engine);
     writer = std::make_unique<PredictionWriter>(
         output, samples, engine.output_shape(), setup.settings.data.channel_axis, data.normalization,
-        channels_in_order_of(data.normalization.sources.targets, setup.settings.data.targets));
+        channels_in_order_of(data.normalization.sources.targets, setup.settings.data.targets), rollout_steps);
   });
   heartbeat("predicting");
-  PredictionCollector collector(writer.get(), element_count(engine.output_shape()), job);
-  engine.evaluate(*data.validation,
-                  {.take_outputs = [&](const Batch& /*batch*/, const Outputs& outputs) { collector.add(outputs); }});
+  if (rollout && rollout_steps) {
+    roll_out(engine, *rollout, setup.settings.train.batch_size, *rollout_steps, writer.get(), job);
+  } else {
+    PredictionCollector collector(writer.get(), element_count(engine.output_shape()), job);
+    engine.evaluate(*data.validation,
+                    {.take_outputs = [&](const Batch& /*batch*/, const Outputs& outputs) { collector.add(outputs); }});
+  }
   job.on_first_rank([&] { writer->finish(); });
   return samples;
 }

@@ -356,7 +356,7 @@ class Trainer {
     const int64_t scored = counts.scored;
     const double rate = learning_rate(settings_.optimizer, step, header_.decay_end);
     const StepOutcome outcome = engine.train(
-        batch, step_values(settings_.optimizer, step, header_.moments_start, rate, scored), scored, account_);
+        batch, step_values(settings_.optimizer, step, header_.moments_start, rate, counts.weight), counts, account_);
 
     const double seconds = watch.seconds();
     const double samples_per_second = static_cast<double>(settings_.train.batch_size) / seconds;

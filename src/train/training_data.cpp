@@ -181,12 +181,22 @@ void TrainingData::find_position(const RunSetup& setup) {
     }
   }
   record_.position = position;
+  // A run keeps its order, however its files come to be stored.
+  const ShuffleRuns kept{header.data.run_length, header.data.runs_in_window};
+  const ShuffleRuns runs = setup.checkpoint && !change_ ? kept : train().shuffle_runs();
+  record_.run_length = runs.length;
+  record_.runs_in_window = runs.in_window;
   offset_ = position - header.step * setup.settings.train.batch_size;
 }
 
 void TrainingData::describe(const Settings& settings, int64_t last_step) const {
   note("data    " + train().summary());
   if (const std::string padding = train().describe_padding(); !padding.empty()) note("data    " + padding);
+  if (settings.data.shuffle && record_.run_length > 1) {
+    note(fmt::format(
+        "data    its chunks are compressed, so the shuffle mixes {} runs of {} consecutive samples at a time",
+        record_.runs_in_window, record_.run_length));
+  }
   const std::vector<double>& weights = settings.data.weights;
   const auto drawn = static_cast<double>(offset_ + last_step * settings.train.batch_size);
   for (size_t entry = 0; entry < data_.train_entries.size(); ++entry) {
@@ -203,6 +213,7 @@ void TrainingData::start(const Settings& settings, const BatchLayout& layout) {
                     .seed = settings.run.seed,
                     .skip_steps = settings.data.skip_steps,
                     .offset = offset_};
+  if (order.shuffle) order.runs = {record_.run_length, record_.runs_in_window};
   for (size_t entry = 0; entry < data_.train_entries.size(); ++entry)
     order.mixture.push_back({data_.train_entries[entry].samples, settings.data.weights[entry]});
   reader_ = std::make_unique<BatchReader>(train(), layout, order);

@@ -134,9 +134,10 @@ def test_tokens_that_may_be_a_mistake_train_with_a_warning(tmp_path):
     assert "pair.bin: its Megatron index gives 4 bytes a token" in tessera("train", deck, *keys).stderr
 
 
-def test_a_filter_that_only_h5py_has_is_named(tmp_path):
+def test_a_filter_that_hdf5_lacks_is_named(tmp_path):
     with h5py.File(tmp_path / "tokens.h5", "w") as file:
-        file.create_dataset("tokens", data=np.zeros(5000, dtype=np.int32), compression="lzf")
+        tokens = file.create_dataset("tokens", (50,), "i4", chunks=(50,), compression=32123, allow_unknown_filter=True)
+        tokens.id.write_direct_chunk((0,), b"unknown")
     message = tessera("inspect", tmp_path / "tokens.h5", status=2).stderr
-    assert "'lzf'" in message
+    assert "filter 32123" in message
     assert "gzip" in message

@@ -57,12 +57,15 @@ def test_each_file_is_unpacked_by_its_own_attributes(tmp_path):
         ("i2", 7, {"valid_range": np.float32([0.5, 3]), "scale_factor": 0.5}, "valid_range"),
     ],
 )
-def test_a_missing_value_is_placed_and_left_out_of_the_range(tmp_path, kind, marked, attributes, cause):
+def test_a_missing_value_is_counted_and_left_out_of_the_range(tmp_path, kind, marked, attributes, cause):
     file = write_dataset(tmp_path / "a.nc", np.array([[1, 2, 3], [4, marked, 6]], kind), **attributes)
-    errors, scale = refusal(as_netcdf(file)), attributes.get("scale_factor", 1)
-    assert "a.nc: /x[1, 1] is missing" in errors
+    found, scale = tessera_json("inspect", as_netcdf(file))["datasets"]["/x"], attributes.get("scale_factor", 1)
+    assert found["missing_values"] == 1
+    assert extremes(file) == pytest.approx([scale, 6 * scale])
+    # These weights come with no mean to put in its place.
+    errors = predict_inputs(file, 2)
+    assert "x[1, 1] is missing" in errors
     assert cause in errors
-    assert f"1 of its 6 values; the others are from {scale:g} to {6 * scale:g}" in errors
 
 
 @pytest.mark.parametrize(
@@ -122,5 +125,8 @@ def test_training_measures_unpacked_values_and_an_export_says_so(tmp_path):
     assert "a.nc: x is packed" in tessera(*exported, status=2).stderr
 
     holed = write_dataset(tmp_path / "c.nc", COUNTS, _FillValue=np.int16(77))
-    assert "c.nc: x[1, 1] is missing" in tessera("train", deck, f"run.directory={tmp_path}/other", status=2).stderr
+    tessera("train", deck, f"run.directory={tmp_path}/other")
+    scales = tessera_json("inspect", checkpoint_path(tmp_path / "other", 1))["normalization"]["inputs"]
+    kelvin = np.vstack([kelvin, np.where(COUNTS == 77, np.nan, COUNTS)])
+    assert [scale["mean"] for scale in scales] == pytest.approx(np.nanmean(kelvin, 0))
     assert "c.nc: x[1, 1] is missing" in predict_inputs(holed, 2)

@@ -65,9 +65,15 @@ def test_inspect_names_what_is_wrong_with_samples(tmp_path):
     assert "neither real numbers" in tessera("inspect", file, "--datasets", "targets, waves", status=2).stderr
     write_samples(file, inputs=np.ones(4), targets=np.ones(5))
     assert "/inputs has 4 samples but /targets has 5" in tessera("inspect", file, status=2).stderr
-    with h5py.File(file, "w") as opened:
-        opened.create_dataset("inputs", data=np.ones((50, 50)), compression="lzf")
-    assert "a.h5: /inputs is compressed with filter 32000 'lzf'" in tessera("inspect", file, status=2).stderr
+
+
+@pytest.mark.parametrize("damage", [b"\x1f", b"\x00a\x20\x05", b"\x00a\xe0"])
+def test_a_damaged_lzf_chunk_is_refused(tmp_path, damage):
+    with h5py.File(tmp_path / "a.h5", "w") as opened:
+        opened.create_dataset("inputs", (50, 50), "f4", chunks=(50, 50), compression="lzf").id.write_direct_chunk(
+            (0, 0), damage
+        )
+    assert "a.h5: /inputs cannot be read" in tessera("inspect", tmp_path / "a.h5", status=2).stderr
 
 
 def test_a_virtual_dataset_needs_its_sources(tmp_path):

@@ -41,6 +41,7 @@ struct DataRecord {
   std::vector<std::string> held_out;  // Files that a pattern of data.train matched, and data.validation took.
   bool truncates_text = false;        // The run began when data.packing = auto made one sample of every document.
   std::vector<int64_t> entry_starts;  // Empty unless the run weights or splits the entries of data.train.
+  int64_t run_length = 1, runs_in_window = 1;  // Of its shuffle. See ShuffleRuns.
 };
 
 // The course of the training loss, by which a blow-up is told from noise.

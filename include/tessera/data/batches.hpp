@@ -39,6 +39,7 @@ struct SampleOrder {
     double weight = 0;
   };
   std::vector<Part> mixture;  // With `repeat`. Empty for one epoch after another of all samples.
+  ShuffleRuns runs;
 };
 
 // The sample at a position of the epochs laid end to end, in constant time and memory. Empty for padding.

@@ -18,9 +18,10 @@ namespace tessera {
 // One data rank's share of a global batch: an array for each feed, by its name, with a row for each sample.
 struct Batch {
   std::map<std::string, std::variant<std::vector<int32_t>, std::vector<float>>> feeds;
-  int64_t scored = 0;          // This rank's scored tokens, pairs, class numbers or, with mse, elements.
-  int64_t tokens = 0;          // Its input tokens, without padding.
-  int64_t attended = 0;        // The pairs of them in which one sees the other, or itself.
+  int64_t scored = 0;    // This rank's scored tokens, pairs, class numbers, elements or, with relative_l2, samples.
+  double weight = 0;     // The sum of their weights, with data.loss_weights.
+  int64_t tokens = 0;    // Its input tokens, without padding.
+  int64_t attended = 0;  // The pairs of them in which one sees the other, or itself.
   bool lacks_targets = false;  // It is for a prediction, and has none of the feeds that only the loss reads.
 
   template <class Element>
@@ -61,6 +62,17 @@ struct DataEntry {
   Range samples;
 };
 
+struct Trajectories {
+  std::vector<int64_t> starts;  // The first sample of each. Empty for samples that are independent.
+  int64_t overlap = 0;          // How many of the following samples share a frame with one.
+};
+
+// A shuffle that keeps runs of consecutive samples near one another: it shuffles the runs, and then the samples within
+// each window of runs. A run of 1 stands for a full shuffle.
+struct ShuffleRuns {
+  int64_t length = 1, in_window = 1;
+};
+
 // Numbered samples, read in place. Threads may share one.
 class DataSource {
  public:
@@ -79,6 +91,10 @@ class DataSource {
   virtual std::string describe_padding() const { return {}; }
   // The first sample that starts at this item or after it.
   virtual int64_t first_sample_from(int64_t item) const { return item; }
+
+  virtual Trajectories trajectories() const { return {}; }
+  // The shuffle under which reading costs in proportion to the data.
+  virtual ShuffleRuns shuffle_runs() const { return {}; }
 
   // Feeds that the job has computed, with a number for each sample. Samples past the end of one get 0.
   std::map<std::string, std::vector<float>> computed_feeds;

@@ -31,7 +31,8 @@ struct Normalization {
   std::vector<ChannelScale> inputs, targets;  // One a channel; empty where data.normalize leaves values as they are.
   bool scalar_targets = false;                // The files hold one number a sample, with no axis for the channel.
   ChannelSources sources;
-  bool decoded = false;  // Packed datasets are known to have been unpacked for training.
+  bool decoded = false;             // Packed datasets are known to have been unpacked for training.
+  std::vector<double> input_means;  // For missing values, where the inputs are not normalised.
   bool operator==(const Normalization&) const = default;
 };
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -20,20 +21,23 @@ void require_replaceable(const std::filesystem::path& file, std::span<const std:
 class PredictionWriter {
  public:
   // `output_shape` is one sample's, channels first. Refuses a path that cannot be written.
-  // `channel_order` has the network's channel for each one of the file; it is empty where they are the same.
+  // `channel_order` has the network's channel for each one of the file; it is empty where they are the same. With
+  // `frames`, each sample has a time axis.
   PredictionWriter(const std::filesystem::path& file, int64_t samples, Shape output_shape, ChannelAxis channel_axis,
-                   Normalization normalization, std::vector<int64_t> channel_order = {});
+                   Normalization normalization, std::vector<int64_t> channel_order = {},
+                   std::optional<int> frames = {});
   PredictionWriter(const PredictionWriter&) = delete;
   PredictionWriter& operator=(const PredictionWriter&) = delete;
   ~PredictionWriter();
 
-  // The next samples: any whole number of them, without padding.
-  void append(std::span<const float> outputs);
+  // One frame of any whole number of samples, without padding.
+  void write(int64_t first_sample, int frame, std::span<const float> outputs);
   void finish();
 
  private:
   std::filesystem::path path_;
   int64_t samples_, written_ = 0;
+  std::optional<int> frames_;
   Shape output_shape_, stored_shape_;
   bool channels_last_;
   Normalization normalization_;

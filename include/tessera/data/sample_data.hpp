@@ -26,6 +26,8 @@ struct SampleRequest {
   LossKind loss{};
   int64_t memory_bytes = 256 * MiB;  // Data up to this size is kept; larger data is read half as much at a time.
   bool decode = true;                // Without it, the stored numbers are read, whatever their attributes say.
+  SampleAxes axes;
+  bool marks_missing = false;  // Then the feed "missing_inputs" has a 1 for each input that was missing.
 };
 
 // Of one sample, as Network has them.
@@ -60,6 +62,15 @@ class SampleData : public DataSource {
   // The inputs, and then the targets.
   std::vector<FieldSummary> fields() const;
 
+  // Whether the inputs' attributes may mark values as missing.
+  bool inputs_can_miss() const;
+  // For each input channel, its dataset's name and channel, and its frame, or -1 if it is the same at all times.
+  struct InputChannel {
+    std::string dataset;
+    int64_t channel = 0, frame = -1;
+  };
+  std::vector<InputChannel> input_channels() const;
+
   // Collective: reads all samples once, shared out over the ranks, unless `which` is none. The result does not depend
   // on their number. Class numbers are never normalised.
   Normalization measure(Normalize which, const Job& job) const;
@@ -71,11 +82,14 @@ class SampleData : public DataSource {
   std::vector<DataFile> files() const override;
   uint64_t hash(Range items) const override;
   std::string summary() const override;
-  // "inputs" are normalised, with channels first. A classifier's "targets" are class numbers. With mse,
-  // "target_values" are like the inputs, and "targets" has a 0 for each row that holds a sample.
+  Trajectories trajectories() const override;
+  // "inputs" are normalised, with channels first. A classifier's "targets" are class numbers. In a regression,
+  // "target_values" are like the inputs, with NaN for a missing one, "target_weights" are any weights, and "targets"
+  // has a 0 for each row that holds a sample.
   Batch padding(int64_t rows) const override;
   void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override;
   int64_t samples_read_together() const override;
+  ShuffleRuns shuffle_runs() const override;
 
  private:
   struct State;

@@ -62,7 +62,8 @@ struct Layer {
   }
 };
 
-enum class LossKind : uint8_t { cross_entropy, mse };
+enum class LossKind : uint8_t { cross_entropy, mse, l1, relative_l2 };
+constexpr bool is_regression(LossKind loss) { return loss != LossKind::cross_entropy; }
 
 struct Network {
   std::vector<Layer> layers;
@@ -110,6 +111,15 @@ enum class Packing : uint8_t { automatic, stream, documents, packed };
 enum class ChannelAxis : uint8_t { first, last, none };
 enum class Normalize : uint8_t { none, inputs, targets, both };
 
+// How samples are cut from datasets.
+struct SampleAxes {
+  std::map<std::string, std::string> letters;  // By dataset, from the root: one of n, t, s and c for each axis.
+  int64_t history = 1, lead = 1;
+  std::string loss_weights;  // A dataset, or empty.
+};
+// The datasets /u and u are the same.
+std::string full_dataset_name(const std::string& name);
+
 struct DataSettings {
   std::vector<std::string> train, validation;
   DataFormat format{};
@@ -119,6 +129,7 @@ struct DataSettings {
   Packing packing{};
   std::vector<std::string> inputs, targets;  // A network's HDF5 datasets.
   ChannelAxis channel_axis{};
+  SampleAxes axes;
   Normalize normalize{};
   std::vector<double> weights;  // One for each entry of `train`, or none.
   double validation_fraction = 0;

@@ -18,10 +18,10 @@ namespace tessera {
 class StepSampler;
 class TimeAccount;
 
-// A graph's sums, each divided by the number of scored targets.
+// A graph's sums, each divided by the weight of the scored targets.
 struct Scores {
   Scores() = default;
-  Scores(Sums sums, int64_t scored);
+  Scores(Sums sums, int64_t scored, double total_weight);
 
   double loss() const { return means.at(loss_result); }
   // Empty if the graph has no such sum.
@@ -29,6 +29,7 @@ struct Scores {
 
   Sums means;
   int64_t scored_targets = 0;
+  double weight = 0;
 };
 
 struct StepOutcome : Scores {
@@ -48,6 +49,7 @@ struct Evaluation {
 // Of a global batch, as Batch has them.
 struct BatchCounts {
   int64_t scored = 0, tokens = 0, attended = 0;
+  double weight = 0;  // Of the scored targets.
 };
 
 struct PlannedJob {
@@ -63,8 +65,7 @@ class Engine {
   Engine(const RunSetup& setup, const Job& job, std::optional<int64_t> last_step = {});
   ~Engine();
 
-  // `scored` is the global batch's number of scored targets.
-  StepOutcome train(const Batch& batch, const StepValues& values, int64_t scored, TimeAccount& account);
+  StepOutcome train(const Batch& batch, const StepValues& values, const BatchCounts& counts, TimeAccount& account);
   Scores evaluate(const DataSource& data, const Evaluation& what = {});
 
   // The weights with which the run began, and then those that the setup gives again.
@@ -107,6 +108,7 @@ class Engine {
   ModelState state_;
   Ports ports_;
   TensorScales scales_;
+  bool weighs_;                           // The targets have weights.
   std::unique_ptr<StepSampler> sampler_;  // For training.
   Restore restored_ = Restore::weights;
   uint64_t runs_ = 0, steps_ = 0;

@@ -39,7 +39,7 @@ using Any = OneOf<
     Embed, EmbedBackward,
     Quantize, Fp8Matmul,
     GroupNorm, GroupNormBackward, HeadNorm, HeadNormBackward,
-    LogSumExp, CrossEntropy, ScoredFirst, PreferenceLoss, MeanSquaredError,
+    LogSumExp, CrossEntropy, ScoredFirst, PreferenceLoss, RegressionLoss,
     Matmul, FusedMatmul,
     MuonDirection, NewtonSchulzFactor, MuonStep,
     Norm, NormBackward,

@@ -140,29 +140,66 @@ struct PreferenceLoss {
   bool operator==(const PreferenceLoss&) const = default;
 };
 
-// The terms of the loss, which Sum then squares: errors = predictions - values, or 0
-// in a sample whose target is `unscored`.
-struct MeanSquaredError {
-  static constexpr const char* name = "mean_squared_error";
+enum class ErrorMeasure : uint8_t { squared, absolute, relative };
+
+// An element's error is its prediction minus its value. Its weight is 0 if the value is NaN, or if the sample's target
+// is `unscored`.
+struct RegressionLoss {
+  static constexpr const char* name = "regression_loss";
   static constexpr Category category = Category::loss;
   int64_t samples = 0, width = 0;
   DType type{};
+  ErrorMeasure measure{};
   Ref predictions, values;
+  Ref weights;  // Optional. Only their magnitudes count.
   Ref targets;  // i32 [samples]
-  Ref errors;
-  Ref step, dpredictions;  // Both or neither: StepValues, and 2 * errors * target_weight.
+  // Squared: sqrt(weight) * error, which Sum then squares. Absolute: weight * |error|. Relative: for each sample, the
+  // weighted norm of its errors over that of its values, or 0 if either is 0.
+  Ref terms;
+  Ref step, dpredictions;  // Both or neither: StepValues, and the loss's slope times target_weight.
+
+  int64_t term_count() const { return measure == ErrorMeasure::relative ? samples : samples * width; }
+
+  struct Element {
+    float error, value, weight;
+  };
+  TESSERA_SHARED static Element element(float prediction, float value, float weight, bool scored) {
+    const bool counts = scored && !std::isnan(value) && weight != 0;
+    return {counts ? prediction - value : 0, counts ? value : 0, counts ? std::abs(weight) : 0};
+  }
+  // These two are for the measures that go element by element.
+  TESSERA_SHARED float term(Element at) const {
+    return measure == ErrorMeasure::squared ? std::sqrt(at.weight) * at.error : at.weight * std::abs(at.error);
+  }
+  TESSERA_SHARED float slope(Element at) const {
+    if (measure == ErrorMeasure::squared) return 2 * at.weight * at.error;
+    return at.error > 0 ? at.weight : at.error < 0 ? -at.weight : 0;
+  }
+  // From a sample's weighted sums of squares. An element's slope is `factor` times its weight and its error.
+  struct Ratio {
+    float term, factor;
+  };
+  TESSERA_SHARED static Ratio ratio(double errors, double values) {
+    if (errors == 0 || values == 0) return {0, 0};
+    return {static_cast<float>(std::sqrt(errors / values)), static_cast<float>(1 / std::sqrt(errors * values))};
+  }
 
   static void operands(auto& k, auto&& visit) {
     visit("predictions", k.predictions, Access::read, reals(k.type, k.samples * k.width));
     visit("values", k.values, Access::read, floats(k.samples * k.width));
+    visit("weights", k.weights, Access::read, floats(k.samples * k.width));
     visit("targets", k.targets, Access::read, indices(k.samples, 1));
-    visit("errors", k.errors, Access::write, floats(k.samples * k.width));
+    visit("terms", k.terms, Access::write, floats(k.term_count()));
     visit("step", k.step, Access::read, step_values);
     visit("dpredictions", k.dpredictions, Access::write, reals(k.type, k.samples * k.width));
   }
   KernelWork work() const { return {}; }
-  std::string details() const { return format_text("{}x{} {}", {samples, width, type}) + text_if(step, " gradient"); }
-  bool operator==(const MeanSquaredError&) const = default;
+  std::string details() const {
+    return format_text("{}x{} {}", {samples, width, type}) + text_if(measure == ErrorMeasure::absolute, " absolute") +
+           text_if(measure == ErrorMeasure::relative, " relative") + text_if(weights, " weighted") +
+           text_if(step, " gradient");
+  }
+  bool operator==(const RegressionLoss&) const = default;
 };
 
 }  // namespace tessera::kernels

@@ -25,6 +25,7 @@ struct ModelRequest {
   double dpo_beta = 0, z_loss = 0;
   std::optional<Fp8Scaling> fp8;  // For the blocks' products.
   bool hidden_group = false;      // The blocks' matrices are in ParameterGroup::hidden.
+  bool weighs_targets = false;    // A regression has the feed of weights.
   bool any_targets = false;       // A network's targets have whatever shape suits its output.
 };
 

@@ -138,6 +138,8 @@ TensorId cast(Graph& graph, const std::string& name, TensorId x, DType type);
 // Logits are [samples, classes, ...] against the target feed's [samples, ...]. The sum "accuracy" counts the hits.
 TensorId cross_entropy(Graph& graph, const std::string& name, TensorId logits);
 // Against the feed of target values, which has the same shape, for the samples whose target is not `unscored`.
-TensorId squared_error(Graph& graph, const std::string& name, TensorId predictions);
+using kernels::ErrorMeasure;
+TensorId regression_loss(Graph& graph, const std::string& name, TensorId predictions, ErrorMeasure measure,
+                         bool weighted = false);
 
 }  // namespace tessera::ops

@@ -29,6 +29,7 @@ struct RunData {
   ModelFiles model_files;              // A language model's, for its checkpoints.
   bool has_documents = false;          // Whether the packing of the training tokens goes by documents.
   std::unique_ptr<OutputMetric> rmse;  // Of the validation data, where the targets are values.
+  std::vector<SampleData::InputChannel> input_channels;  // Of the data for a prediction.
 };
 
 // Where train.epochs is given, for so many training samples. `offset` is SampleOrder's.

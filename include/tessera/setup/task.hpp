@@ -32,7 +32,8 @@ class Task {
   virtual RunData open_data(const RunSetup& setup, const HeldOut& train, const Job& job,
                             std::optional<Packing> train_packing) const = 0;
   // Inputs without targets, in place of the validation data. Refuses where there is nothing to predict.
-  virtual RunData open_inputs(const RunSetup& setup, const std::filesystem::path& file, const Job& job) const = 0;
+  virtual RunData open_inputs(const RunSetup& setup, const std::filesystem::path& file, bool marks_missing,
+                              const Job& job) const = 0;
   // Of data.train, from the files' headers.
   virtual int64_t count_samples(const RunSetup& setup, const HeldOut& train, const Job& job) const = 0;
 };

@@ -49,6 +49,8 @@ class Array {
   const Handle& type() const { return type_; }
   const Storage& storage() const { return storage_; }
   int64_t count_missing_chunks() const;
+  // Whether its attributes, or its sources', may mark values as missing.
+  bool can_miss() const;
   // The rows, other than the first, at which a virtual dataset's sources begin.
   std::set<int64_t> seams() const;
   // `file` is the one that it was opened from.

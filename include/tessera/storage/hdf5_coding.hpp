@@ -15,11 +15,16 @@ enum class Missing : uint8_t { fill_value = 1, missing_value, default_fill, inva
 
 // A NaN that remembers why there is no value.
 double missing(Missing cause);
+// Whether the file says that there is no value here. A NaN alone does not, since a simulation that fails leaves those.
+bool is_declared_missing(double value);
 // Of a value that is not finite: "NaN", "-infinity" or "missing (it holds the _FillValue)".
 std::string describe_non_finite(double value);
 
 // netCDF keeps a dimension without a variable as a dataset that is never written. The caller holds HDF5's lock.
 bool is_bare_dimension(const Handle& dataset, const std::string& what);
+
+// Empty if there is no such attribute of numbers. The caller holds HDF5's lock.
+std::vector<double> attribute_numbers(const Handle& dataset, const char* name, const std::string& what);
 
 // A value is its stored number times `factor`, plus `offset`.
 struct Scaling {
@@ -39,6 +44,7 @@ class Coding {
 
   const Scaling& scaling() const { return scaling_; }
   bool is_netcdf() const { return netcdf_; }
+  bool can_miss() const { return !markers_.empty() || least_ > -HUGE_VAL || most_ < HUGE_VAL; }
   // Makes this number a value, whatever the attributes say.
   void admit(double number);
 

@@ -26,8 +26,9 @@ struct Assessment : Validation {
 // Over all of data.validation.
 Assessment assess(const RunSetup& setup, const Job& job);
 
-// Writes a network's outputs for the samples of `input`, a batch at a time, and returns their number.
+// Writes a network's outputs for the samples of `input`, a batch at a time, and returns their number. With
+// `rollout_steps`, it feeds them back, and writes so many frames for each sample.
 int64_t predict(const RunSetup& setup, const std::filesystem::path& input, const std::filesystem::path& output,
-                const Job& job);
+                std::optional<int> rollout_steps, const Job& job);
 
 }  // namespace tessera

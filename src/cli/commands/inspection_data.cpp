@@ -50,14 +50,18 @@ Inspection describe_tokens(const fs::path& file, DataFormat format) {
 
 Inspection describe_samples(const fs::path& file, const std::vector<std::string>& names) {
   const SampleFileDescription data = describe_sample_file(file, names);
+  const bool has_gaps =
+      std::ranges::any_of(data.datasets, [](const auto& dataset) { return dataset.missing_values > 0; });
   Inspection report{{{"kind", "samples"},
                      {"format", "hdf5"},
                      {"samples", nullptr},
                      {"datasets", Json::object()},
                      {"not_read", data.not_read}},
-                    fmt::format("{}: sample data in format hdf5; every value is finite\n", file.string())};
+                    fmt::format("{}: sample data in format hdf5; every value is finite{}\n", file.string(),
+                                has_gaps ? " or marked as missing" : "")};
   if (data.samples) report.document["samples"] = *data.samples;
-  report.text += row("samples", data.samples ? std::to_string(*data.samples) : "the datasets differ in length");
+  if (data.suggested_keys.empty())
+    report.text += row("samples", data.samples ? std::to_string(*data.samples) : "the datasets differ in length");
   for (const DatasetDescription& dataset : data.datasets) {
     report.document["datasets"][dataset.name] = {{"shape", dataset.shape},       {"type", dataset.type},
                                                  {"chunk", dataset.chunk},       {"compressed", dataset.compressed},
@@ -70,8 +74,19 @@ Inspection describe_samples(const fs::path& file, const std::vector<std::string>
                                             dataset.packed ? "unpacked " : "", dataset.smallest, dataset.largest,
                                             dataset.chunk.empty() ? "" : chunks));
     add_missing_chunks(report.document["datasets"][dataset.name], report.text, dataset.missing_chunks);
+    for (const auto& [field, count, usual] :
+         {std::tuple("groups", dataset.groups, 1), {"missing_values", dataset.missing_values, 0}}) {
+      if (count == usual) continue;
+      report.document["datasets"][dataset.name][field] = count;
+      report.text += row("  " + boost::replace_all_copy(std::string(field), "_", " "), std::to_string(count));
+    }
   }
   if (!data.not_read.empty()) report.text += row("not read", fmt::format("{}", fmt::join(data.not_read, ", ")));
+  if (!data.suggested_keys.empty()) report.text += "\nA deck for it could have:\n\n[data]\n";
+  for (const auto& [key, value] : data.suggested_keys) {
+    report.document["suggested_keys"][key] = value;
+    report.text += fmt::format("{} = {}\n", key.substr(key.find('.') + 1), value);
+  }
   return report;
 }
 

@@ -12,6 +12,7 @@ std::string to_text(const Normalization& normalization) {
   std::string text = normalization.scalar_targets ? "scalar_targets\n" : "";
   for (const auto& [mean, deviation] : normalization.inputs) text += fmt::format("input {} {}\n", mean, deviation);
   for (const auto& [mean, deviation] : normalization.targets) text += fmt::format("target {} {}\n", mean, deviation);
+  for (const double mean : normalization.input_means) text += fmt::format("input_mean {}\n", mean);
   std::ostringstream record;
   const ChannelSources& sources = normalization.sources;
   for (const auto& [name, count] : sources.inputs)
@@ -33,6 +34,8 @@ Normalization parse_normalization(std::string_view text, const std::string& wher
       result.scalar_targets = true;
     } else if (word == "decoded") {
       result.decoded = true;
+    } else if (word == "input_mean" && words >> scale.mean) {
+      result.input_means.push_back(scale.mean);
     } else if (word == "channel_axis") {
       words >> result.sources.channel_axis;
     } else if ((word == "input_dataset" || word == "target_dataset") &&

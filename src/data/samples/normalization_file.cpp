@@ -73,6 +73,7 @@ std::string normalization_to_json(const Normalization& normalization) {
       document[side]["deviation"].push_back(channel.deviation);
     }
   }
+  if (!normalization.input_means.empty()) document["input_means"] = normalization.input_means;
   if (normalization.scalar_targets) document["scalar_targets"] = true;
   if (const ChannelSources& sources = normalization.sources; sources != ChannelSources{}) {
     document["datasets"]["channel_axis"] = sources.channel_axis;
@@ -91,6 +92,9 @@ Normalization normalization_from_json(const std::string& text, const std::string
   for (const auto& [side, channels] : sides) {
     if (document.contains(side)) normalization.*channels = read_channels(document.at(side), file + ": " + side);
   }
+  const json means = document.value("input_means", json::array());
+  if (!is_numbers(means)) refuse("{}: input_means is {}; it must be a list of numbers", file, show(means));
+  normalization.input_means = means.get<std::vector<double>>();
   normalization.scalar_targets = read_normalization_flag(document, "scalar_targets", file);
   normalization.decoded = read_normalization_flag(document, "decoded", file);
   if (document.contains("datasets")) {

@@ -27,7 +27,8 @@ Shape stored_shape(Shape shape, ChannelAxis axis, bool scalar) {
   return shape;
 }
 
-Shape with_sample_axis(int64_t samples, Shape shape) {
+Shape with_leading_axes(int64_t samples, std::optional<int> frames, Shape shape) {
+  if (frames) shape.insert(shape.begin(), *frames);
   shape.insert(shape.begin(), samples);
   return shape;
 }
@@ -69,9 +70,10 @@ void require_replaceable(const std::filesystem::path& file, std::span<const std:
 
 PredictionWriter::PredictionWriter(const std::filesystem::path& file, int64_t samples, Shape output_shape,
                                    ChannelAxis channel_axis, Normalization normalization,
-                                   std::vector<int64_t> channel_order)
+                                   std::vector<int64_t> channel_order, std::optional<int> frames)
     : path_(output_target(file)),
       samples_(samples),
+      frames_(frames),
       output_shape_(std::move(output_shape)),
       stored_shape_(stored_shape(output_shape_, channel_axis, normalization.scalar_targets)),
       channels_last_(channel_axis == ChannelAxis::last),
@@ -97,7 +99,7 @@ PredictionWriter::PredictionWriter(const std::filesystem::path& file, int64_t sa
   file_ = Handle(H5Fcreate(partial_path(path_).c_str(), H5F_ACC_TRUNC, H5P_DEFAULT, access.id()), what);
   // In their own units, values may need more digits or range than fp32 has.
   const hid_t type = scales.empty() ? H5T_IEEE_F32LE : H5T_IEEE_F64LE;
-  const Handle space = hdf5::space_of(with_sample_axis(samples_, stored_shape_), what);
+  const Handle space = hdf5::space_of(with_leading_axes(samples_, frames_, stored_shape_), what);
   dataset_ =
       Handle(H5Dcreate2(file_.id(), "/predictions", type, space.id(), H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT), what);
 }
@@ -107,11 +109,11 @@ PredictionWriter::~PredictionWriter() {
   remove(partial_path(path_), ignored);
 }
 
-void PredictionWriter::append(std::span<const float> outputs) {
+void PredictionWriter::write(int64_t first_sample, int frame, std::span<const float> outputs) {
   const int64_t size = element_count(output_shape_);
   const int64_t count = std::ssize(outputs) / size;
-  if (std::ssize(outputs) % size != 0 || written_ + count > samples_) {
-    fail("{} outputs do not fit {} more predictions of {} each", outputs.size(), samples_ - written_, size);
+  if (std::ssize(outputs) % size != 0 || first_sample + count > samples_) {
+    fail("{} outputs do not fit {} more predictions of {} each", outputs.size(), samples_ - first_sample, size);
   }
   if (count == 0) return;
   const int64_t channels = output_shape_.front();
@@ -127,9 +129,11 @@ void PredictionWriter::append(std::span<const float> outputs) {
       values[first + pixel * stride] = outputs[(line - channel + own) * pixels + pixel] * scale.deviation + scale.mean;
     }
   }
+  const auto at = [&](int index) { return frames_ ? std::optional(index) : std::nullopt; };
   write_to(path_, [&](const std::string& what) {
-    const auto [memory, stored] = hdf5::select_box(dataset_, with_sample_axis(written_, Shape(stored_shape_.size())),
-                                                   with_sample_axis(count, stored_shape_), what);
+    const auto [memory, stored] =
+        hdf5::select_box(dataset_, with_leading_axes(first_sample, at(frame), Shape(stored_shape_.size())),
+                         with_leading_axes(count, at(1), stored_shape_), what);
     check(H5Dwrite(dataset_.id(), H5T_NATIVE_DOUBLE, memory.id(), stored.id(), H5P_DEFAULT, values.data()), what);
   });
   written_ += count;
@@ -137,7 +141,8 @@ void PredictionWriter::append(std::span<const float> outputs) {
 }
 
 void PredictionWriter::finish() {
-  if (written_ != samples_) fail("{}: only {} of {} predictions were made", path_.string(), written_, samples_);
+  if (written_ != samples_ * frames_.value_or(1))
+    fail("{}: only {} of {} predictions were made", path_.string(), written_, samples_);
   write_to(path_, [&](const std::string& what) { check(H5Fflush(file_.id(), H5F_SCOPE_LOCAL), what); });
   dataset_ = Handle();
   file_ = Handle();

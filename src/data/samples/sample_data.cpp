@@ -4,13 +4,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <limits>
 
-#include "sample_files.hpp"
+#include "sample_batch.hpp"
 #include "sample_statistics.hpp"
 #include "tessera/core/error.hpp"
-#include "tessera/kernels/step_values.hpp"
 #include "tessera/storage/file_patterns.hpp"
 #include "tessera/storage/spread_windows.hpp"
 
@@ -36,55 +33,16 @@ std::unique_ptr<SampleFiles> open_files(const SampleRequest& request, bool only_
   }
 }
 
-void write_class_numbers(const FieldValues& found, int64_t classes, std::span<int32_t> numbers) {
-  for (int64_t index = 0; index < std::ssize(numbers); ++index) {
-    const double value = found.values[index];
-    if (value < 0 || value >= static_cast<double>(classes) || value != std::floor(value)) {
-      refuse("{} is {}, but the network has {} outputs, so a class number is a whole number from 0 to {}",
-             found.place(index), value, classes, classes - 1);
-    }
-    numbers[index] = static_cast<int32_t>(value);
-  }
-}
-
-// `sample` is all the inputs or all the targets, of which the field is some channels.
-void write_normalized(const FieldValues& found, std::span<const ChannelScale> scales, std::span<float> sample) {
-  const Field& field = found.field;
-  for (int64_t channel = 0; channel < field.channels; ++channel) {
-    const ChannelScale scale = scales.empty() ? ChannelScale{} : scales[field.first_channel + channel];
-    if (scale.deviation == 0) continue;
-    const std::span<const double> from = found.channel(channel);
-    const std::span<float> to = sample.subspan((field.first_channel + channel) * field.pixels, field.pixels);
-    for (int64_t pixel = 0; pixel < field.pixels; ++pixel) {
-      const double value = (from[pixel] - scale.mean) / scale.deviation;
-      if (std::abs(value) > std::numeric_limits<float>::max()) {
-        refuse("{} is {}, which overflows fp32{}", found.place(channel * field.pixels + pixel), from[pixel],
-               scales.empty() ? "; set data.normalize, or store it in larger units"
-                              : " even when normalised as the training data is");
-      }
-      to[pixel] = static_cast<float>(value);
-    }
-  }
-}
-
-template <class Value>
-std::span<Value> row_of(std::vector<Value>& rows, int64_t row, int64_t size) {
-  return std::span(rows).subspan(row * size, size);
-}
-
 }  // namespace
 
-struct SampleData::State {
+struct SampleData::State : BatchForm {
   std::unique_ptr<SampleFiles> files;
-  int64_t classes = 0;
-  int64_t input_size = 0, target_size = 0;  // Values in one sample.
-  bool class_targets = false, value_targets = false;
-  Normalization normalization;
 
   // How many samples fit `bytes`, with what it takes to keep track of them.
   int64_t samples_in(int64_t bytes) const {
     constexpr int64_t bookkeeping = 128;
-    return std::max<int64_t>(bytes / ((input_size + target_size) * int64_t{sizeof(float)} + bookkeeping), 1);
+    return std::max<int64_t>(
+        bytes / ((input_size + target_size * (weighted ? 2 : 1)) * int64_t{sizeof(float)} + bookkeeping), 1);
   }
 
   // Large blocks save decompressing chunks and opening files again, which one contiguous file does not need.
@@ -103,7 +61,7 @@ struct SampleData::State {
     uint64_t sum = 0;
     files->read(chosen, [&](const FieldValues& found) {
       for (int64_t channel = 0; channel < found.field.channels; ++channel) {
-        const std::array<int64_t, 3> place = {chosen[found.index], found.field.target ? 1 : 0,
+        const std::array<int64_t, 3> place = {chosen[found.index], static_cast<int64_t>(found.field.side),
                                               found.field.first_channel + channel};
         const std::span<const double> values = found.channel(channel);
         sum += XXH64(values.data(), values.size_bytes(), XXH64(place.data(), sizeof place, 0));
@@ -127,7 +85,7 @@ SampleShapes read_sample_shapes(const SampleRequest& request) {
 
 FileSurveyor SampleData::surveyor(const SampleRequest& request) {
   return {[&request] { return expand_patterns(request.patterns); },
-          [&request](const std::filesystem::path& file) { return SampleFiles::survey(file, request); }};
+          [&request](const std::filesystem::path& file) { return survey_samples(file, request); }};
 }
 
 SampleData::SampleData(const SampleRequest& request, const SampleShapes& shapes, int64_t classes,
@@ -140,11 +98,12 @@ SampleData::SampleData(const SampleRequest& request, const SampleShapes& shapes,
     if (in_file == in_network) return;
     refuse(
         "{0}: {1}: a sample's {2}s have shape {3}, channels first, but the network is built for {4}; check data.{2}s, "
-        "data.channel_axis and data.{2}_shape",
+        "data.channel_axis, data.axes and data.{2}_shape",
         request.key, state.files->first_path(), side, describe(in_file), describe(in_network));
   };
   require("input", found.input, shapes.input);
   state.input_size = element_count(found.input);
+  state.marks_missing = request.marks_missing;
   if (request.targets.empty()) return;
   // One number is one number, whether its shape is written [] or [1].
   if (element_count(found.target) > 1 || element_count(shapes.target) > 1) {
@@ -152,7 +111,9 @@ SampleData::SampleData(const SampleRequest& request, const SampleShapes& shapes,
   }
   state.target_size = element_count(found.target);
   state.classes = classes;
-  state.value_targets = request.loss == LossKind::mse;
+  state.loss = request.loss;
+  state.weighted = !request.axes.loss_weights.empty();
+  state.value_targets = is_regression(request.loss);
   state.class_targets = !state.value_targets;
 }
 
@@ -160,13 +121,26 @@ SampleData::~SampleData() = default;
 
 std::vector<FieldSummary> SampleData::fields() const { return state_->files->summaries(); }
 
+bool SampleData::inputs_can_miss() const { return state_->files->inputs_can_miss(); }
+
+std::vector<SampleData::InputChannel> SampleData::input_channels() const {
+  std::vector<InputChannel> all;
+  for (const Field& field : state_->files->layout().fields) {
+    const bool moves = state_->files->columns()[field.column].has('t');
+    for (int64_t channel = 0; field.side == Side::input && channel < field.channels; ++channel)
+      all.push_back({field.name, channel, moves ? field.frame : -1});
+  }
+  return all;
+}
+
 Normalization SampleData::measure(Normalize which, const Job& job) const {
   const State& state = *state_;
   const bool inputs = which == Normalize::inputs || which == Normalize::both;
   const bool targets = state.value_targets && (which == Normalize::targets || which == Normalize::both);
   Normalization result = measure_channels(*state.files, inputs, targets, state.block(), job);
-  result.scalar_targets =
-      state.value_targets && state.target_size == 1 && state.files->layout().fields.back().stored.empty();
+  const std::vector<ColumnForm>& columns = state.files->columns();
+  result.scalar_targets = state.value_targets && state.target_size == 1 &&
+                          columns[column_named(columns, state.files->request().targets.back())].stored.empty();
   return result;
 }
 
@@ -177,6 +151,7 @@ void SampleData::normalize_with(Normalization normalization) {
     refuse("{}: {}: its {} have {} channels, but the checkpoint normalises {}", files.request().key, files.first_path(),
            side, shape.front(), scales.size());
   };
+  if (std::ssize(normalization.input_means) != files.layout().shapes.input.front()) normalization.input_means.clear();
   require("inputs", normalization.inputs, files.layout().shapes.input);
   if (state_->value_targets) require("targets", normalization.targets, files.layout().shapes.target);
   state_->normalization = std::move(normalization);
@@ -211,37 +186,25 @@ std::string SampleData::summary() const {
                      files.file_count(), files.file_count() > 1 ? "s" : "");
 }
 
-Batch SampleData::padding(int64_t rows) const {
-  const State& state = *state_;
-  Batch batch{.lacks_targets = !state.class_targets && !state.value_targets};
-  batch.feeds["inputs"] = std::vector<float>(rows * state.input_size);
-  if (batch.lacks_targets) return batch;
-  batch.feeds["targets"] = std::vector<int32_t>(state.class_targets ? rows * state.target_size : rows, unscored);
-  if (state.value_targets) batch.feeds["target_values"] = std::vector<float>(rows * state.target_size);
-  return batch;
+Trajectories SampleData::trajectories() const {
+  return {state_->files->trajectory_starts(), state_->files->layout().frames - 1};
 }
 
+Batch SampleData::padding(int64_t rows) const { return state_->padding(rows); }
+
 void SampleData::fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const {
+  state_->fill(*state_->files, slots, stop);
+}
+
+// A reader holds a whole window, so that it decompresses each chunk once or twice an epoch.
+ShuffleRuns SampleData::shuffle_runs() const {
+  constexpr int64_t fewest_runs = 4;
   const State& state = *state_;
-  std::vector<int64_t> samples;
-  for (const auto& [sample, batch, row] : slots) {
-    samples.push_back(sample);
-    batch->scored += state.target_size;
-    if (state.value_targets) batch->feed<int32_t>("targets")[row] = 0;
-  }
-  const auto write = [&](const FieldValues& found) {
-    Batch& batch = *slots[found.index].batch;
-    const int64_t row = slots[found.index].row;
-    if (!found.field.target) {
-      write_normalized(found, state.normalization.inputs, row_of(batch.feed<float>("inputs"), row, state.input_size));
-    } else if (state.value_targets) {
-      write_normalized(found, state.normalization.targets,
-                       row_of(batch.feed<float>("target_values"), row, state.target_size));
-    } else {
-      write_class_numbers(found, state.classes, row_of(batch.feed<int32_t>("targets"), row, state.target_size));
-    }
-  };
-  state.files->read(samples, write, stop);
+  if (state.files->kept_in_memory() || state.files->compressed_run() == 1) return {};
+  const int64_t largest_window = state.samples_in(4 * state.files->request().memory_bytes);
+  const int64_t length = std::clamp<int64_t>(largest_window / fewest_runs, 1, state.files->compressed_run());
+  const int64_t in_window = std::max(state.block() / length, fewest_runs);
+  return length == 1 || length * in_window >= samples() ? ShuffleRuns{} : ShuffleRuns{length, in_window};
 }
 
 int64_t SampleData::samples_read_together() const { return state_->files->kept_in_memory() ? 1 : state_->block(); }

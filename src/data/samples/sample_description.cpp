@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
+#include "known_layouts.hpp"
 #include "sample_column.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/units.hpp"
@@ -12,14 +14,15 @@ namespace tessera {
 namespace {
 
 // The rest of the dataset is read before the refusal, so that it says how much is wrong.
-struct AbsentValues {
+struct BadValues {
   int64_t count = 0;
   std::string first;
 
-  void note(std::span<const double> values, const std::string& path, const std::string& name, const Shape& row_shape,
+  void note(std::span<const double> values, const std::string& path, const std::string& name, const RowAxes& axes,
             int64_t row) {
-    const int64_t here = std::ranges::count_if(values, [](double value) { return !std::isfinite(value); });
-    if (count == 0 && here > 0) first = describe_first_non_finite(values, path, name, row_shape, row);
+    const int64_t here = std::ranges::count_if(
+        values, [](double value) { return !std::isfinite(value) && !hdf5::is_declared_missing(value); });
+    if (count == 0 && here > 0) first = describe_first_bad(values, path, name, axes, row);
     count += here;
   }
 };
@@ -38,13 +41,14 @@ DatasetDescription describe_dataset(const hdf5::Handle& file, const std::string&
                             .largest = -HUGE_VAL};
   result.shape.insert(result.shape.begin(), column.rows());
   const int64_t block = std::clamp<int64_t>(256 * MiB / column.row_bytes(), 1, int64_t{1} << 20);
-  AbsentValues absent;
+  BadValues absent;
   std::vector<int64_t> rows;
   for (int64_t first = 0; first < column.rows(); first += block) {
     rows.resize(std::min(block, column.rows() - first));
     std::iota(rows.begin(), rows.end(), first);
     column.read(rows, [&](size_t index, std::span<const double> values) {
-      absent.note(values, path, name, column.row_shape(), rows[index]);
+      absent.note(values, path, name, column.axes(), rows[index]);
+      result.missing_values += std::ranges::count_if(values, hdf5::is_declared_missing);
       for (const double value : values) {
         if (!std::isfinite(value)) continue;
         result.smallest = std::min(result.smallest, value);
@@ -59,6 +63,30 @@ DatasetDescription describe_dataset(const hdf5::Handle& file, const std::string&
          absent.count == total
              ? ""
              : fmt::format("; the others are from {:.9g} to {:.9g}", result.smallest, result.largest));
+}
+
+// /0000/data, /0001/data and so on become /*/data.
+std::vector<DatasetDescription> join_numbered_groups(const std::vector<DatasetDescription>& datasets) {
+  std::vector<DatasetDescription> joined;
+  std::map<std::string, size_t> places;
+  for (DatasetDescription own : datasets) {
+    const size_t end = own.name.find('/', 1),
+                 digits = end == std::string::npos ? end : own.name.find_last_not_of("0123456789", end - 1) + 1;
+    const std::string name = digits == end ? own.name : own.name.substr(0, digits) + "*" + own.name.substr(end);
+    const auto [place, is_new] = places.try_emplace(name, joined.size());
+    if (is_new) {
+      joined.push_back(std::move(own));
+      continue;
+    }
+    DatasetDescription& all = joined[place->second];
+    all.name = name;
+    ++all.groups;
+    all.missing_chunks += own.missing_chunks;
+    all.missing_values += own.missing_values;
+    all.smallest = std::min(all.smallest, own.smallest);
+    all.largest = std::max(all.largest, own.largest);
+  }
+  return joined;
 }
 
 // Datasets that are named, and the two default ones, must agree. Others may be grids or tables of any length.
@@ -92,7 +120,11 @@ SampleFileDescription describe_sample_file(const std::filesystem::path& file, st
   }
   if (wanted.empty()) refuse("{}: has no /tokens, and no dataset of numbers that could hold samples", path);
   for (const std::string& name : wanted) result.datasets.push_back(describe_dataset(opened, path, name));
-  result.samples = count_samples(result.datasets, !names.empty(), path);
+  if (names.empty()) {
+    result.datasets = join_numbered_groups(result.datasets);
+    result.suggested_keys = suggest_keys(opened, path, result.datasets);
+  }
+  if (result.suggested_keys.empty()) result.samples = count_samples(result.datasets, !names.empty(), path);
   return result;
 }
 

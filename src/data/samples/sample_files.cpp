@@ -1,135 +1,141 @@
 #include "sample_files.hpp"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
-#include <tuple>
 
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/progress.hpp"
 
 namespace tessera {
-namespace {
-
-std::vector<SampleColumn> open_columns(const std::string& path, const SampleRequest& request) {
-  const hdf5::Handle file = hdf5::open_read_only(path);
-  std::vector<SampleColumn> columns;
-  const auto add = [&](const std::vector<std::string>& names, const char* key) {
-    for (const std::string& name : names) {
-      require_dataset(file, path, name, key);
-      columns.emplace_back(file, path, name, request.decode ? hdf5::Reading::values : hdf5::Reading::undecoded);
-    }
-  };
-  add(request.inputs, "data.inputs");
-  add(request.targets, "data.targets");
-  return columns;
-}
-
-struct ColumnFindings {
-  int64_t rows = 0, row_bytes = 0;
-  Shape shape;
-  std::vector<std::tuple<double, double, bool>> scalings;  // Each one's factor, offset and other_sign.
-};
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ColumnFindings, rows, row_bytes, shape, scalings)
-
-struct SampleFindings {
-  std::vector<ColumnFindings> columns;
-  std::set<int64_t> seams;
-  bool chunked = false;
-  FileStamp::Contents contents;
-};
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleFindings, columns, seams, chunked, contents)
-
-}  // namespace
-
-std::string SampleFiles::survey(const std::filesystem::path& file, const SampleRequest& request) {
-  if (!hdf5::has_signature(file)) refuse("{}: is not an HDF5 file, which is what a network reads", file.string());
-  SampleFindings found{.contents = FileStamp::contents_of(file)};
-  for (const SampleColumn& column : open_columns(file, request)) {
-    found.columns.push_back({column.rows(), column.row_bytes(), column.row_shape()});
-    for (const hdf5::Scaling& scaling : column.array().survey())
-      found.columns.back().scalings.emplace_back(scaling.factor, scaling.offset, scaling.other_sign);
-    found.seams.merge(column.array().seams());
-    found.chunked = found.chunked || !column.array().storage().chunk.empty();
-  }
-  return nlohmann::json(found).dump();
-}
 
 SampleFiles::SampleFiles(const FileSurvey& files, SampleRequest request, bool vector_output)
-    : request_(std::move(request)), contents_(files.files.size()) {
-  int64_t start = 0;
+    : request_(std::move(request)), columns_(columns_of(request_)) {
   int64_t bytes = 0;
   for (size_t file = 0; file < files.files.size(); ++file) {
     const std::string path = files.files[file];
-    const SampleFindings found = nlohmann::json::parse(files.has(file) ? files.findings[file] : survey(path, request_));
-    const std::vector<ColumnFindings>& columns = found.columns;
-    if (parts_.empty()) {
-      std::vector<Field> fields;
-      fields.reserve(columns.size());
-      for (const std::string& name : request_.inputs) fields.push_back({name, columns[fields.size()].shape});
-      for (const std::string& name : request_.targets) fields.push_back({name, columns[fields.size()].shape, true});
-      layout_ = lay_out_sample(std::move(fields), request_, vector_output, path);
+    const SampleFindings found =
+        parse_findings(files.has(file) ? files.findings[file] : survey_samples(path, request_));
+    for (size_t number = 0; number < columns_.size(); ++number) {
+      ColumnForm& form = columns_[number];
+      const ColumnFindings& own = found.columns[number];
+      if (file == 0) form.stored = own.stored;
+      if (file == 0 && own.has_letters) form.letters = own.letters;
+      if (own.stored != form.stored || own.letters != form.letters.value_or("")) {
+        refuse("{}: a sample of {} has shape {}, but {} in {}; all files must agree", path, form.name,
+               describe(own.stored), describe(form.stored), first_path());
+      }
     }
-    parts_.push_back({path, start, columns.front().rows, FileStamp(path, found.contents), found.seams});
-    for (size_t field = 0; field < columns.size(); ++field) {
-      const ColumnFindings& column = columns[field];
-      require_same_shape(field, parts_.back().size, column.rows, column.shape, path);
-      for (const auto& [factor, offset, other_sign] : column.scalings)
-        summarise(field, {.factor = factor, .offset = offset, .other_sign = other_sign}, path);
-      bytes = checked_add(bytes, checked_multiply(column.rows, column.row_bytes));
-    }
-    start = checked_add(start, parts_.back().size);
-    chunked_ = chunked_ || found.chunked;
+    if (file == 0) layout_ = lay_out_sample(columns_, request_, vector_output, path);
+    add_file(path, found);
+    summarise(found, path);
+    bytes = checked_add(bytes, found.bytes);
     heartbeat();
   }
   kept_in_memory_ = bytes <= request_.memory_bytes;
+  contents_.resize(parts_.size());
+}
+
+void SampleFiles::add_file(const std::string& path, const SampleFindings& found) {
+  const int64_t first = parts_.empty() ? 0 : samples();
+  int64_t next = first;
+  for (const GroupFindings& group : found.groups) {
+    const int64_t each = group.frames - layout_.frames + 1;
+    if (each < 1) continue;
+    const int64_t end = checked_add(next, checked_multiply(group.trajectories, each));
+    parts_.push_back({files_.size(), group, {std::exchange(next, end), end}});
+    const int64_t run = found.compressed_trajectories > 1 ? found.compressed_trajectories * each
+                                                          : std::min(found.compressed_frames, each);
+    compressed_run_ = std::max(compressed_run_, run);
+  }
+  if (next == first) {
+    refuse("{}: its trajectories have at most {} frames, but data.history and data.lead make a sample span {}", path,
+           std::ranges::max(found.groups, {}, &GroupFindings::frames).frames, layout_.frames);
+  }
+  std::set<int64_t> seams;
+  for (const int64_t seam : found.seams) {
+    if (found.groups.size() == 1) seams.insert(seam * parts_.back().per_trajectory());
+  }
+  files_.push_back({path, {first, next}, FileStamp(path, found.contents), seams});
+  chunked_ = chunked_ || found.chunked;
+}
+
+void SampleFiles::summarise(const SampleFindings& found, const std::string& path) {
+  size_t next = 0;
+  for (const Side side : {Side::input, Side::target}) {
+    for (const std::string& name : side == Side::input ? request_.inputs : request_.targets) {
+      const size_t column = column_named(columns_, name);
+      const Field& field = *std::ranges::find_if(
+          layout_.fields, [&](const Field& own) { return own.side == side && own.column == column; });
+      inputs_can_miss_ = inputs_can_miss_ || (side == Side::input && found.columns[column].can_miss);
+      for (const auto& [factor, offset, other_sign] : found.columns[column].scalings) {
+        const ChannelScale unpacking{offset, factor};
+        if (next == summaries_.size())
+          summaries_.push_back({name, side == Side::target, field.channels, "", unpacking});
+        FieldSummary& summary = summaries_[next];
+        if (summary.packed_in.empty() && (unpacking != ChannelScale{} || other_sign)) summary.packed_in = path;
+        if (summary.unpacking != unpacking || other_sign || factor <= 0) summary.unpacking.reset();
+      }
+      ++next;
+    }
+  }
 }
 
 std::vector<DataFile> SampleFiles::files() const {
   std::vector<DataFile> all;
-  all.reserve(parts_.size());
-  for (const Part& part : parts_) all.push_back({part.path, {part.start, part.start + part.size}, part.seams});
+  all.reserve(files_.size());
+  for (const File& file : files_) all.push_back({file.path, file.samples, file.seams});
   return all;
 }
 
-void SampleFiles::require_same_shape(size_t field, int64_t samples, int64_t rows, const Shape& shape,
-                                     const std::string& path) const {
-  const Field& own = layout_.fields[field];
-  require_same_length(path, layout_.fields.front().name, samples, own.name, rows);
-  if (shape != own.stored) {
-    refuse("{}: a sample of {} has shape {}, but {} in {}; all files must agree", path, own.name, describe(shape),
-           describe(own.stored), first_path());
+std::vector<int64_t> SampleFiles::trajectory_starts() const {
+  std::vector<int64_t> starts;
+  if (std::ranges::none_of(columns_, [](const ColumnForm& form) { return form.has('t'); })) return starts;
+  for (const Part& part : parts_) {
+    for (int64_t start = part.samples.begin; start < part.samples.end; start += part.per_trajectory())
+      starts.push_back(start);
   }
+  return starts;
 }
 
-void SampleFiles::summarise(size_t field, const hdf5::Scaling& scaling, const std::string& path) {
-  const ChannelScale unpacking{scaling.offset, scaling.factor};
-  if (const Field& own = layout_.fields[field]; field == summaries_.size())
-    summaries_.push_back({own.name, own.target, own.channels, "", unpacking});
-  FieldSummary& summary = summaries_[field];
-  if (summary.packed_in.empty() && scaling != hdf5::Scaling{}) summary.packed_in = path;
-  if (summary.unpacking != unpacking || scaling.other_sign || scaling.factor <= 0) summary.unpacking.reset();
+const SampleFiles::Part& SampleFiles::part_of(int64_t sample) const {
+  if (sample < 0 || sample >= samples()) fail("sample {} was asked for, of {}", sample, samples());
+  return *std::ranges::upper_bound(parts_, sample, {}, [](const Part& part) { return part.samples.end; });
+}
+
+int64_t SampleFiles::row_of(const Part& part, int64_t sample, const Field& field) const {
+  const ColumnForm& form = columns_[field.column];
+  const int64_t own = sample - part.samples.begin;
+  const int64_t trajectory = !form.letters || form.has('n') ? own / part.per_trajectory() : 0;
+  return form.has('t') ? trajectory * part.group.frames + own % part.per_trajectory() + field.frame : trajectory;
 }
 
 std::vector<SampleColumn> SampleFiles::reopen(const Part& part) const {
-  part.stamp.require_unchanged();
-  std::vector<SampleColumn> columns = open_columns(part.path, request_);
-  if (columns.front().rows() != part.size) {
-    refuse("{}: had {} samples when the job began and has {} now; data must not change during a run", part.path,
-           part.size, columns.front().rows());
+  const File& file = files_[part.file];
+  file.stamp.require_unchanged();
+  const hdf5::Handle opened = hdf5::open_read_only(file.path);
+  std::vector<SampleColumn> columns;
+  for (const ColumnForm& form : columns_) {
+    const SampleColumn& column =
+        columns.emplace_back(open_column(opened, file.path, form, part.group.match, request_.decode));
+    const RowAxes& axes = column.axes();
+    if ((axes.n >= 0 && axes.trajectories() != part.group.trajectories) ||
+        (axes.t >= 0 && axes.frames() != part.group.frames) || column.row_shape() != form.stored) {
+      refuse(
+          "{} had {} samples of shape {} when the job began, and has the shape {} now; data must not change during a "
+          "run",
+          column.array().what(), part.group.trajectories, describe(form.stored), describe(axes.shape));
+    }
   }
-  for (size_t field = 0; field < columns.size(); ++field)
-    require_same_shape(field, part.size, columns[field].rows(), columns[field].row_shape(), part.path);
   return columns;
 }
 
-const std::vector<RawRows>& SampleFiles::contents_of(const Part& part) const {
+const std::vector<SampleFiles::Contents>& SampleFiles::contents_of(const Part& part) const {
   const std::lock_guard held(mutex_);
-  std::vector<RawRows>& contents = contents_[&part - parts_.data()];
+  std::vector<Contents>& contents = contents_[&part - parts_.data()];
   if (contents.empty()) {
-    std::vector<RawRows> all;
-    for (const SampleColumn& column : reopen(part)) all.push_back(column.read_all());
-    part.stamp.require_unchanged();
+    std::vector<Contents> all;
+    for (const SampleColumn& column : reopen(part)) all.push_back({column.axes(), column.read_all()});
+    files_[part.file].stamp.require_unchanged();
     contents = std::move(all);
   }
   return contents;
@@ -137,9 +143,8 @@ const std::vector<RawRows>& SampleFiles::contents_of(const Part& part) const {
 
 void SampleFiles::read(std::span<const int64_t> samples, const Use& use, const std::stop_token& stop) const {
   for (auto first = samples.begin(); first != samples.end() && !stop.stop_requested();) {
-    if (*first < 0 || *first >= this->samples()) fail("sample {} was asked for, of {}", *first, this->samples());
-    const Part& part = *std::prev(std::ranges::upper_bound(parts_, *first, {}, &Part::start));
-    const auto end = std::lower_bound(first, samples.end(), part.start + part.size);
+    const Part& part = part_of(*first);
+    const auto end = std::lower_bound(first, samples.end(), part.samples.end);
     read_part(part, {first, end}, first - samples.begin(), use, stop);
     first = end;
     heartbeat();
@@ -147,44 +152,53 @@ void SampleFiles::read(std::span<const int64_t> samples, const Use& use, const s
 }
 
 std::vector<double> SampleFiles::read_middle(int64_t sample, int64_t limit) const {
-  const Part& part = *std::prev(std::ranges::upper_bound(parts_, sample, {}, &Part::start));
+  const Part& part = part_of(sample);
+  const std::vector<SampleColumn> columns = reopen(part);
   std::vector<double> values;
-  for (const SampleColumn& column : reopen(part)) {
-    Shape sizes = column.row_shape();
-    while (element_count(sizes) > limit) *std::ranges::max_element(sizes) /= 2;
-    Shape start = {sample - part.start};
-    for (size_t axis = 0; axis < sizes.size(); ++axis) start.push_back((column.row_shape()[axis] - sizes[axis]) / 2);
-    sizes.insert(sizes.begin(), 1);
-    values.resize(values.size() + element_count(sizes));
-    column.array().read(start, sizes, std::span(values).last(element_count(sizes)));
-  }
+  for (const Field& field : layout_.fields)
+    columns[field.column].read_middle(row_of(part, sample, field), limit, values);
   heartbeat();
   return values;
 }
 
 void SampleFiles::read_part(const Part& part, std::span<const int64_t> samples, size_t first_index, const Use& use,
                             const std::stop_token& stop) const {
-  std::vector<int64_t> rows;
-  for (const int64_t sample : samples) {
-    if (rows.empty() || rows.back() != sample - part.start) rows.push_back(sample - part.start);
-  }
+  struct Need {
+    int64_t row;
+    const Field* field;
+    size_t index;
+  };
+  const File& file = files_[part.file];
   const std::vector<SampleColumn> columns = kept_in_memory_ ? std::vector<SampleColumn>() : reopen(part);
   std::vector<double> room;
-  for (size_t number = 0; number < layout_.fields.size() && !stop.stop_requested(); ++number) {
-    const Field& field = layout_.fields[number];
-    size_t next = 0;
+  for (size_t number = 0; number < columns_.size() && !stop.stop_requested(); ++number) {
+    // A frame serves several samples, as an input and as a target. The weights are the last field, and go first.
+    std::vector<Need> needs;
+    for (auto field = layout_.fields.rbegin(); field != layout_.fields.rend(); ++field) {
+      for (size_t index = 0; field->column == number && index < samples.size(); ++index)
+        needs.push_back({row_of(part, samples[index], *field), &*field, first_index + index});
+    }
+    std::ranges::stable_sort(needs, {}, &Need::row);
+    std::vector<int64_t> rows;
+    for (const Need& need : needs) {
+      if (rows.empty() || rows.back() != need.row) rows.push_back(need.row);
+    }
+    const std::string name = name_in_group(columns_[number].name, part.group.match);
+    const RowAxes& axes = kept_in_memory_ ? contents_of(part)[number].axes : columns[number].axes();
+    auto next = needs.begin();
     const auto pass_on = [&](size_t index, std::span<const double> stored) {
-      const int64_t row = rows[index];
-      require_finite(stored, part.path, field.name, field.stored, row);
-      const std::span<const double> values = field.arrange(stored, room);
-      for (; next < samples.size() && samples[next] == part.start + row; ++next) {
-        use({field, part.path, row, first_index + next, values});
+      if (const std::string fault = describe_first_bad(stored, file.path, name, axes, rows[index]); !fault.empty())
+        refuse("{}", fault);
+      std::span<const double> values;
+      for (const Field* arranged = nullptr; next != needs.end() && next->row == rows[index]; ++next) {
+        if (std::exchange(arranged, next->field) != next->field) values = next->field->arrange(stored, room);
+        use({*next->field, file.path, name, axes, next->row, next->index, values});
       }
       return !stop.stop_requested();
     };
     if (kept_in_memory_) {
-      const RawRows& contents = contents_of(part)[number];
-      std::vector<double> stored(element_count(field.stored));
+      const RawRows& contents = contents_of(part)[number].rows;
+      std::vector<double> stored(element_count(columns_[number].stored));
       for (size_t index = 0; index < rows.size(); ++index) {
         contents.decode(rows[index], stored);
         pass_on(index, stored);
@@ -193,7 +207,7 @@ void SampleFiles::read_part(const Part& part, std::span<const int64_t> samples, 
       columns[number].read(rows, pass_on);
     }
   }
-  if (!kept_in_memory_) part.stamp.require_unchanged();
+  if (!kept_in_memory_) file.stamp.require_unchanged();
 }
 
 }  // namespace tessera

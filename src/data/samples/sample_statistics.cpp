@@ -21,6 +21,7 @@ struct Moments {
   double count = 0, mean = 0, squares = 0;  // `squares` sums the squared distances from the mean.
 
   void add(const Moments& more) {
+    if (more.count == 0) return;
     const double distance = more.mean - mean;
     const double weight = more.count / (count + more.count);
     squares += more.squares + distance * distance * count * weight;
@@ -29,12 +30,17 @@ struct Moments {
   }
 };
 
-Moments moments_of(std::span<const double> values, double origin) {
-  Moments moments{.count = static_cast<double>(values.size())};
-  for (const double value : values) moments.mean += value - origin;
+// Of the values that are neither missing nor masked. An empty mask hides none.
+Moments moments_of(std::span<const double> values, double origin, std::span<const uint8_t> mask) {
+  const auto counts = [&](size_t index) { return !std::isnan(values[index]) && (mask.empty() || mask[index] != 0); };
+  Moments moments;
+  for (size_t index = 0; index < values.size(); ++index) {
+    if (counts(index)) moments.count += 1, moments.mean += values[index] - origin;
+  }
+  if (moments.count == 0) return moments;
   moments.mean /= moments.count;
-  for (const double value : values) {
-    const double distance = value - origin - moments.mean;
+  for (size_t index = 0; index < values.size(); ++index) {
+    const double distance = counts(index) ? values[index] - origin - moments.mean : 0;
     moments.squares += distance * distance;
   }
   return moments;
@@ -58,14 +64,18 @@ class Survey {
   std::string measure(Range parts, int64_t block) {
     // Measured from each channel's first value, so a large mean loses no precision and a constant has variance 0.
     read({0, 1}, [&](int64_t channel, const FieldValues& found, int64_t own) {
-      origins_[channel] = found.channel(own).front();
+      const std::span<const double> values = found.channel(own);
+      const std::span<const uint8_t> mask = mask_of(found, own);
+      for (size_t index = values.size(); index-- > 0;) {
+        if (!std::isnan(values[index]) && (mask.empty() || mask[index] != 0)) origins_[channel] = values[index];
+      }
     });
     std::vector<Moments> moments(parts.size() * channels_);
     const int64_t end = std::min(parts.end * part_size_, files_.samples());
     for (int64_t first = parts.begin * part_size_; first < end; first += block) {
       read({first, std::min(first + block, end)}, [&](int64_t channel, const FieldValues& found, int64_t own) {
         const int64_t part = (first + static_cast<int64_t>(found.index)) / part_size_ - parts.begin;
-        moments[part * channels_ + channel].add(moments_of(found.channel(own), origins_[channel]));
+        moments[part * channels_ + channel].add(moments_of(found.channel(own), origins_[channel], mask_of(found, own)));
         if (own == 0 && beyond_fp32_.empty()) look_beyond_fp32(found);
       });
     }
@@ -90,6 +100,10 @@ class Survey {
         refuse("{}: the variance of channel {} of data.{} in {} overflows even a double; store it in larger units",
                files_.request().key, scales.size(), input ? "inputs" : "targets", files_.first_path());
       }
+      if (total.count == 0) {
+        refuse("{}: channel {} of data.{} in {} has no value that is neither missing nor masked", files_.request().key,
+               scales.size(), input ? "inputs" : "targets", files_.first_path());
+      }
       scales.push_back({origins_[channel] + total.mean, std::sqrt(total.squares / total.count)});
     }
     return result;
@@ -97,15 +111,27 @@ class Survey {
 
  private:
   template <class Use>
-  void read(Range range, const Use& use) const {
+  void read(Range range, const Use& use) {
     std::vector<int64_t> samples(range.size());
     std::iota(samples.begin(), samples.end(), range.begin);
+    masks_.assign(files_.layout().fields.back().side == Side::weight ? samples.size() : 0, {});
     files_.read(samples, [&](const FieldValues& found) {
       const Field& field = found.field;
-      const Range side = field.target ? Range{input_channels_, channels_} : Range{0, input_channels_};
+      if (field.side == Side::weight) {
+        for (const double weight : found.values) masks_[found.index].push_back(weight > 0 ? 1 : 0);
+        return;
+      }
+      const Range side = field.side == Side::target ? Range{input_channels_, channels_} : Range{0, input_channels_};
       if (side.empty()) return;
       for (int64_t own = 0; own < field.channels; ++own) use(side.begin + field.first_channel + own, found, own);
     });
+  }
+
+  // Weights have one channel, or all of the targets'.
+  std::span<const uint8_t> mask_of(const FieldValues& found, int64_t own) const {
+    if (found.field.side != Side::target || masks_.empty()) return {};
+    const std::span<const uint8_t> all = masks_[found.index];
+    return all.subspan((found.field.first_channel + own) * found.field.pixels % all.size(), found.field.pixels);
   }
 
   void look_beyond_fp32(const FieldValues& found) {
@@ -119,6 +145,7 @@ class Survey {
   const SampleFiles& files_;
   int64_t input_channels_, channels_, part_size_;
   std::vector<double> origins_;
+  std::vector<std::vector<uint8_t>> masks_;  // For each sample that is being read.
   std::string beyond_fp32_;
 };
 

@@ -95,14 +95,36 @@ void run(const kernels::PreferenceLoss& k) {
   }
 }
 
-void run(const kernels::MeanSquaredError& k) {
-  const HostArray predictions(k.predictions, k.type), values(k.values, DType::f32), errors(k.errors, DType::f32);
-  const HostArray dpredictions(k.dpredictions, k.type);
+void run(const kernels::RegressionLoss& k) {
+  const HostArray predictions(k.predictions, k.type), values(k.values, DType::f32), weights(k.weights, DType::f32);
+  const HostArray terms(k.terms, DType::f32), dpredictions(k.dpredictions, k.type);
 #pragma omp parallel for
-  for (int64_t i = 0; i < k.samples * k.width; ++i) {
-    const double error = k.targets.as<int32_t>()[i / k.width] == unscored ? 0 : predictions[i] - values[i];
-    errors.set(i, error);
-    if (k.step) dpredictions.set(i, 2 * error * k.step.as<StepValues>()->target_weight);
+  for (int64_t sample = 0; sample < k.samples; ++sample) {
+    const auto weight = [&](int64_t i) {
+      if (k.targets.as<int32_t>()[sample] == unscored || std::isnan(values[i])) return 0.0;
+      return k.weights ? std::abs(weights[i]) : 1.0;
+    };
+    const int64_t first = sample * k.width, end = first + k.width;
+    double errors = 0, size = 0;
+    for (int64_t i = first; i < end; ++i) {
+      if (weight(i) == 0) continue;
+      errors += weight(i) * std::pow(predictions[i] - values[i], 2);
+      size += weight(i) * values[i] * values[i];
+    }
+    const bool has_ratio = errors != 0 && size != 0;
+    if (k.measure == kernels::ErrorMeasure::relative) terms.set(sample, has_ratio ? std::sqrt(errors / size) : 0);
+    for (int64_t i = first; i < end; ++i) {
+      const double error = weight(i) == 0 ? 0 : predictions[i] - values[i];
+      double slope = has_ratio ? error / std::sqrt(errors * size) : 0;
+      if (k.measure == kernels::ErrorMeasure::squared) {
+        terms.set(i, std::sqrt(weight(i)) * error);
+        slope = 2 * error;
+      } else if (k.measure == kernels::ErrorMeasure::absolute) {
+        terms.set(i, weight(i) * std::abs(error));
+        slope = error == 0 ? 0 : std::copysign(1.0, error);
+      }
+      if (k.step) dpredictions.set(i, weight(i) * slope * k.step.as<StepValues>()->target_weight);
+    }
   }
 }
 

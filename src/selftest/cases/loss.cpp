@@ -97,14 +97,21 @@ void add_scored_firsts(Cases& cases) {
 void choose_scored_rows(const ScoredFirst& k, Inputs& inputs) { vary_targets(inputs.indices(k.targets), 1); }
 void choose_scored_pairs(const PreferenceLoss& k, Inputs& inputs) { vary_targets(inputs.indices(k.scored), 1); }
 
-void add_squared_errors(Cases& cases, DType type) {
-  for (const Ref step : {omitted, present}) {
-    for (const int64_t width : {1, 7, 48, 2051}) {
-      add(cases, with_operands(
-                     MeanSquaredError{.samples = 9, .width = width, .type = type, .step = step, .dpredictions = step}));
+void add_regressions(Cases& cases, DType type) {
+  for (const ErrorMeasure measure : {ErrorMeasure::squared, ErrorMeasure::absolute, ErrorMeasure::relative}) {
+    for (const Ref step : {omitted, present}) {
+      for (const int64_t width : {1, 7, 48, 2051}) {
+        add(cases, with_operands(RegressionLoss{.samples = 9,
+                                                .width = width,
+                                                .type = type,
+                                                .measure = measure,
+                                                .weights = present_if(width < 48),
+                                                .step = step,
+                                                .dpredictions = step}));
+      }
     }
   }
-  add_unaligned(cases, with_operands(MeanSquaredError{.samples = 3, .width = 48, .type = type}));
+  add_unaligned(cases, with_operands(RegressionLoss{.samples = 3, .width = 48, .type = type}));
 }
 
 void choose_targets(const CrossEntropy& k, Inputs& inputs) {
@@ -118,7 +125,11 @@ void choose_targets(const CrossEntropy& k, Inputs& inputs) {
   }
 }
 
-void choose_scored_samples(const MeanSquaredError& k, Inputs& inputs) { vary_targets(inputs.indices(k.targets), 1); }
+void choose_scored_samples(const RegressionLoss& k, Inputs& inputs) {
+  vary_targets(inputs.indices(k.targets), 1);
+  inputs.transform(k.values, [](double value) { return value > 1.5 ? NAN : value; });
+  if (k.weights) inputs.transform(k.weights, [](double weight) { return weight > 1 ? 0 : weight; });
+}
 
 // The other shards' log-sums are this shard's plus a random value, so that all of them matter.
 void fill_log_sums(const CrossEntropy& k) {
@@ -165,8 +176,8 @@ Checks<PreferenceLoss> checks(const PreferenceLoss&) {
   return {.add_cases = add_preference_losses, .adjust_inputs = choose_scored_pairs};
 }
 
-Checks<MeanSquaredError> checks(const MeanSquaredError&) {
-  return {.add_cases = in_each_type<add_squared_errors>, .adjust_inputs = choose_scored_samples};
+Checks<RegressionLoss> checks(const RegressionLoss&) {
+  return {.add_cases = in_each_type<add_regressions>, .adjust_inputs = choose_scored_samples};
 }
 
 }  // namespace tessera::check

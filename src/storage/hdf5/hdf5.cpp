@@ -7,6 +7,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "lzf_filter.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/storage/files.hpp"
 
@@ -81,6 +82,7 @@ Handle access_without_locks(std::string_view what) {
 
 Handle open_read_only(const std::filesystem::path& file) {
   const auto held = lock();
+  register_lzf_filter();
   const std::string what = fmt::format("{}: cannot be read as HDF5", file.string());
   return {H5Fopen(file.c_str(), H5F_ACC_RDONLY, access_without_locks(what).id()), what};
 }

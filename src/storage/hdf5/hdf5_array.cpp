@@ -163,6 +163,12 @@ int64_t Array::count_missing_chunks() const {
   return storage_.chunk.empty() ? 0 : hdf5::count_missing_chunks(dataset_, what_);
 }
 
+bool Array::can_miss() const {
+  const auto held = lock();
+  const auto in_source = [&](const Mapping& mapping) { return open_source(mapping.source)->can_miss(); };
+  return coding_.can_miss() || (mappings_ && std::ranges::any_of(mappings_->all(), in_source));
+}
+
 std::set<int64_t> Array::seams() const {
   std::set<int64_t> rows;
   if (!mappings_) return rows;
@@ -236,6 +242,7 @@ void Array::require_chunks(const Handle& selection) const {
 
 Handle Array::select(const Shape& start, const Shape& sizes) const {
   Handle selection = space_of(shape_, what_);
+  if (shape_.empty()) return selection;
   const std::vector<hsize_t> first(start.begin(), start.end()), counts(sizes.begin(), sizes.end());
   check(H5Sselect_hyperslab(selection.id(), H5S_SELECT_SET, first.data(), nullptr, counts.data(), nullptr), what_);
   return selection;

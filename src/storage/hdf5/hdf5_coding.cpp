@@ -104,6 +104,11 @@ bool written_by_netcdf(const Handle& dataset, const Handle& type, double fill, c
 
 double missing(Missing cause) { return std::bit_cast<double>(quiet_nan_bits | static_cast<uint64_t>(cause)); }
 
+bool is_declared_missing(double value) {
+  const uint64_t cause = std::bit_cast<uint64_t>(value) ^ quiet_nan_bits;
+  return cause >= static_cast<uint64_t>(Missing::fill_value) && cause < static_cast<uint64_t>(Missing::unmapped);
+}
+
 std::string describe_non_finite(double value) {
   const auto is = [&](Missing cause) {
     return std::bit_cast<uint64_t>(value) == std::bit_cast<uint64_t>(missing(cause));
@@ -114,6 +119,10 @@ std::string describe_non_finite(double value) {
   if (is(Missing::invalid)) return "missing (it lies outside valid_min, valid_max or valid_range)";
   if (is(Missing::unmapped)) return "missing (no source of the virtual dataset covers it)";
   return std::isnan(value) ? "NaN" : fmt::format("{}inity", value);
+}
+
+std::vector<double> attribute_numbers(const Handle& dataset, const char* name, const std::string& what) {
+  return attribute_value(dataset, name, what).numbers;
 }
 
 bool is_bare_dimension(const Handle& dataset, const std::string& what) {
@@ -198,7 +207,12 @@ void Coding::mark_missing(std::span<double> numbers) const {
   if (scaling_.other_sign) {
     for (double& number : numbers) number = with_meant_sign(number);
   }
-  for (const auto& [marker, cause] : markers_) std::ranges::replace(numbers, marker, missing(cause));
+  for (const Marker& marker : markers_) {
+    const auto is_marked = [&](double number) {
+      return number == marker.number || (std::isnan(marker.number) && std::isnan(number));
+    };
+    std::ranges::replace_if(numbers, is_marked, missing(marker.cause));
+  }
   if (least_ == -HUGE_VAL && most_ == HUGE_VAL) return;
   std::ranges::replace_if(
       numbers, [&](double number) { return number < least_ || number > most_; }, missing(Missing::invalid));

@@ -60,7 +60,7 @@ bool has_filters(const Handle& creation, std::string_view what) {
         H5Pget_filter2(creation.id(), index, nullptr, nullptr, nullptr, name.size() - 1, name.data(), nullptr), what);
     if (H5Zfilter_avail(filter) <= 0) {
       refuse(
-          "{} is compressed with filter {} '{}', which this HDF5 library lacks; use gzip or no compression, or "
+          "{} is compressed with filter {} '{}', which this HDF5 library lacks; use gzip, lzf or no compression, or "
           "put the filter's plug-in in HDF5_PLUGIN_PATH",
           what, filter, name.data());
     }

@@ -304,6 +304,53 @@ TEST_CASE("samples: the fingerprint follows the values, not the files", "[data]"
         expected);
 }
 
+TEST_CASE("samples: a shuffle in runs gives each sample once, and decompresses in proportion to the data", "[data]") {
+  const TemporaryFolder folder;
+  const auto decoded_for_each_chunk = [&](hsize_t samples) {
+    const std::string path = folder.path(std::to_string(samples));
+    SampleRequest request = request_for(write_samples(path, {{"x", {samples, 64}, {}, {50, 64}}, {"y", {samples}}}));
+    request.memory_bytes = 256 * KiB;
+    const SampleData data = open_samples(request);
+    REQUIRE(data.shuffle_runs().length == 50);
+    BatchReader reader(data, {10, 1, 0, 1, 10}, {.repeat = true, .shuffle = true, .runs = data.shuffle_runs()});
+    chunks_decoded = 0;
+    std::array<Floats, 2> epochs;
+    for (hsize_t index = 0; index < 2 * samples / 10; ++index)
+      std::ranges::copy(reader.read(static_cast<int64_t>(index)).feed<float>("target_values"),
+                        std::back_inserter(epochs.at(index * 10 / samples)));
+    CHECK(epochs[0] != epochs[1]);
+    Floats all(samples);
+    std::iota(all.begin(), all.end(), 0);
+    for (Floats& epoch : epochs) {
+      std::ranges::sort(epoch);
+      CHECK(epoch == all);
+    }
+    return 25.0 * chunks_decoded / static_cast<double>(samples);
+  };
+  CHECK(decoded_for_each_chunk(3020) < 2.5);
+  CHECK(decoded_for_each_chunk(12020) < 2.5);
+}
+
+TEST_CASE("samples: frames that are read in pieces equal those that are kept in memory", "[data]") {
+  const TemporaryFolder folder;
+  for (const std::string letters : {"ntsc", "sctn", "tnsc", "nsct"}) {
+    for (const std::vector<hsize_t>& chunk : {std::vector<hsize_t>{}, {1, 2, 3, 2}, {3, 4, 2, 5}}) {
+      CAPTURE(letters, chunk);
+      const std::string path = write_samples(folder.path(letters + std::to_string(chunk.empty() ? 0 : chunk[0])),
+                                             {{"y", {5, 7, 6, 8}, {}, chunk}});
+      const auto batch = [&](int64_t memory, int64_t rows) {
+        SampleRequest request = request_for(path, LossKind::mse, ChannelAxis::first, {"y"});
+        request.axes = {{{"/y", letters}}, 2, 1};
+        request.memory_bytes = memory;
+        return BatchReader(open_samples(request), {rows, 1, 0, 1, rows}, {.repeat = true, .shuffle = true})
+            .read(0)
+            .feeds;
+      };
+      for (const int64_t rows : {1, 4, 60}) CHECK(batch(1, rows) == batch(MiB, rows));
+    }
+  }
+}
+
 TEST_CASE("samples: predictions have the targets' units and axes", "[data]") {
   const TemporaryFolder folder;
   const std::string path = folder.path("out.h5");
@@ -312,7 +359,7 @@ TEST_CASE("samples: predictions have the targets' units and axes", "[data]") {
     Floats outputs(element_count(shape));
     for (const float first : {0.0F, 10.0F}) {
       std::iota(outputs.begin(), outputs.end(), first);
-      writer.append(outputs);
+      writer.write(first == 0 ? 0 : 1, 0, outputs);
     }
     writer.finish();
     const auto held = hdf5::lock();

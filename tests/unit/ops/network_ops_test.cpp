@@ -250,7 +250,7 @@ TEST_CASE("op: cross_entropy, of samples and of pixels", "[ops]") {
 
 TEST_CASE("op: squared_error", "[ops]") {
   OneOp graph;
-  ops::squared_error(graph, "op", graph.images({side, side}));
+  ops::regression_loss(graph, "op", graph.images({side, side}), ops::ErrorMeasure::squared);
   check_op(graph, [](const Inputs& in) {
     const auto square = [&](int64_t i) {
       return in[1][i / (side * side)] == unscored ? 0 : std::pow(in[0][i] - in[3][i], 2);

@@ -137,22 +137,32 @@ void run(const kernels::PreferenceLoss& k) {
   });
 }
 
-void run(const kernels::MeanSquaredError& k) {
+void run(const kernels::RegressionLoss& k) {
+  const float scale = k.step ? k.step.as<StepValues>()->target_weight : 0;
   with_real_type(k.type, [&]<class T>(T) {
     for_rows(k.samples, k.width, [&](int64_t sample) {
-      const int64_t start = sample * k.width;
-      const T* predictions = k.predictions.as<T>() + start;
-      const float* values = k.values.as<float>() + start;
-      float* errors = k.errors.as<float>() + start;
-      if (k.targets.as<int32_t>()[sample] == unscored) {
-        std::fill_n(errors, k.width, 0.0F);
-      } else {
-        for_lanes(k.width, [=](int64_t i) { errors[i] = float(predictions[i]) - values[i]; });
+      const Range row{sample * k.width, (sample + 1) * k.width};
+      const bool scored = k.targets.as<int32_t>()[sample] != unscored;
+      const auto at = [=](int64_t i) {
+        return kernels::RegressionLoss::element(float(k.predictions.as<T>()[i]), k.values.as<float>()[i],
+                                                k.weights ? k.weights.as<float>()[i] : 1, scored);
+      };
+      T* gradient = k.dpredictions.as<T>();
+      if (k.measure != kernels::ErrorMeasure::relative) {
+        for_lanes(row, [=](int64_t i) { k.terms.as<float>()[i] = k.term(at(i)); });
+        if (k.step) for_lanes(row, [=](int64_t i) { gradient[i] = T(k.slope(at(i)) * scale); });
+        return;
       }
-      if (!k.step) return;
-      const float scale = 2 * k.step.as<StepValues>()->target_weight;
-      for_lanes(k.width,
-                [=, gradient = k.dpredictions.as<T>() + start](int64_t i) { gradient[i] = T(errors[i] * scale); });
+      double errors = 0, values = 0;
+      for (int64_t i = row.begin; i < row.end; ++i) {
+        const auto [error, value, weight] = at(i);
+        errors += double{weight} * error * error;
+        values += double{weight} * value * value;
+      }
+      const auto ratio = kernels::RegressionLoss::ratio(errors, values);
+      k.terms.as<float>()[sample] = ratio.term;
+      if (k.step)
+        for_lanes(row, [=](int64_t i) { gradient[i] = T(at(i).weight * at(i).error * ratio.factor * scale); });
     });
   });
 }

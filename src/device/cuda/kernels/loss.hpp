@@ -224,27 +224,61 @@ void run(const kernels::PreferenceLoss& k, Launcher& launcher) {
 }
 
 template <class T>
-struct MeanSquaredErrorBody {
-  kernels::MeanSquaredError k;
+struct ElementErrorBody {
+  kernels::RegressionLoss k;
 
   template <int N>
   TESSERA_DEVICE void at(int64_t index) const {
     const bool scored = k.targets.as<int32_t>()[place_of(index, k.width).row] != unscored;
-    const Floats<N> predictions = load<N>(k.predictions.as<T>() + index);
-    const Floats<N> values = load<N>(k.values.as<float>() + index);
-    const Floats<N> errors = generate<N>([&](int i) { return scored ? predictions[i] - values[i] : 0.0F; });
-    store(k.errors.as<float>() + index, errors);
+    const Floats<N> predictions = load<N>(k.predictions.as<T>() + index),
+                    values = load<N>(k.values.as<float>() + index);
+    const Floats<N> weights =
+        k.weights ? load<N>(k.weights.as<float>() + index) : generate<N>([](int) { return 1.0F; });
+    const auto element = [&](int i) {
+      return kernels::RegressionLoss::element(predictions[i], values[i], weights[i], scored);
+    };
+    store(k.terms.as<float>() + index, generate<N>([&](int i) { return k.term(element(i)); }));
     if (!k.step) return;
-    const float scale = 2 * k.step.as<StepValues>()->target_weight;
-    store(k.dpredictions.as<T>() + index, generate<N>([&](int i) { return errors[i] * scale; }));
+    const float scale = k.step.as<StepValues>()->target_weight;
+    store(k.dpredictions.as<T>() + index, generate<N>([&](int i) { return k.slope(element(i)) * scale; }));
+  }
+};
+
+// A block for each sample.
+template <class T>
+struct RelativeErrorKernel {
+  static constexpr int most_threads = 1024;
+  kernels::RegressionLoss k;
+
+  TESSERA_DEVICE void operator()() const {
+    const int64_t first = block_index() * k.width + thread_index(), end = (block_index() + 1) * k.width;
+    const auto at = [&, scored = k.targets.as<int32_t>()[block_index()] != unscored](int64_t i) {
+      return kernels::RegressionLoss::element(static_cast<float>(k.predictions.as<T>()[i]), k.values.as<float>()[i],
+                                              k.weights ? k.weights.as<float>()[i] : 1, scored);
+    };
+    double errors = 0, values = 0;
+    for (int64_t i = first; i < end; i += block_size()) {
+      const kernels::RegressionLoss::Element own = at(i);
+      errors += double{own.weight} * own.error * own.error;
+      values += double{own.weight} * own.value * own.value;
+    }
+    errors = sum_block(errors);
+    const auto ratio = kernels::RegressionLoss::ratio(errors, sum_block(values));
+    if (thread_index() == 0) k.terms.as<float>()[block_index()] = ratio.term;
+    for (int64_t i = first; k.step && i < end; i += block_size())
+      k.dpredictions.as<T>()[i] = T(at(i).weight * at(i).error * ratio.factor * k.step.as<StepValues>()->target_weight);
   }
 };
 
 template <class Launcher>
-void run(const kernels::MeanSquaredError& k, Launcher& launcher) {
-  const bool packs = k.width % pack_size<float> == 0 && aligned(k.predictions, k.values, k.errors, k.dpredictions);
+void run(const kernels::RegressionLoss& k, Launcher& launcher) {
+  const bool packs =
+      k.width % pack_size<float> == 0 && aligned(k.predictions, k.values, k.weights, k.terms, k.dpredictions);
   with_real_type(k.type, [&]<class T>(T) {
-    map<pack_size<float>>(launcher, MeanSquaredErrorBody<T>{k}, k.samples * k.width, packs);
+    if (k.measure != kernels::ErrorMeasure::relative)
+      return map<pack_size<float>>(launcher, ElementErrorBody<T>{k}, k.samples * k.width, packs);
+    launcher.launch(RelativeErrorKernel<T>{k},
+                    {k.samples, threads_for_row(k.width, 4, RelativeErrorKernel<T>::most_threads), reduction_bytes});
   });
 }
 

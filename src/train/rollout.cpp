@@ -1,0 +1,101 @@
+#include "rollout.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "tessera/core/error.hpp"
+#include "tessera/setup/dataset_order.hpp"
+
+namespace tessera {
+namespace {
+
+ChannelScale scale_of(std::span<const ChannelScale> scales, int64_t channel) {
+  return scales.empty() ? ChannelScale{} : scales[channel];
+}
+
+}  // namespace
+
+Rollout::Rollout(const RunData& data, const DataSettings& settings, const Shape& input_shape, const Shape& output_shape)
+    : stored_(*data.validation),
+      statistics_(data.normalization),
+      history_(settings.axes.history),
+      channels_(input_shape.front()),
+      pixels_(element_count(input_shape) / channels_) {
+  if (history_ > 1 && settings.axes.lead != 1)
+    refuse("--rollout needs data.lead = 1 with a data.history above 1, or the frames would lie unevenly");
+  // Without a t axis, the outputs take the place of the first inputs.
+  const bool timed = data.input_channels.front().frame >= 0;
+  const int64_t frame =
+      timed ? std::ranges::count(data.input_channels, 0, &SampleData::InputChannel::frame) : output_shape.front();
+  if (frame != output_shape.front() || frame > channels_ ||
+      !std::equal(input_shape.begin() + 1, input_shape.end(), output_shape.begin() + 1, output_shape.end()) ||
+      (!timed && frame != channels_)) {
+    refuse("--rollout feeds the outputs back, but they have shape {}, and a frame of the inputs has {} channels of {}",
+           describe(output_shape), timed ? frame : channels_,
+           describe(Shape(input_shape.begin() + 1, input_shape.end())));
+  }
+  std::vector<ChannelSource> targets = statistics_.sources.targets;
+  if (targets.empty()) {
+    for (const std::string& name : settings.targets) targets.push_back({name});
+  }
+  std::vector<ChannelSource> moving;
+  for (const auto& [dataset, channel, time] : std::span(data.input_channels).first(frame)) {
+    if (channel == 0) moving.push_back({dataset});
+    ++moving.back().channels;
+  }
+  std::vector<std::string> names(targets.size());
+  std::ranges::transform(targets, names.begin(), &ChannelSource::dataset);
+  const std::vector<size_t> places = places_by_name(moving, names);
+  if (places.empty() && timed)
+    refuse("--rollout feeds the outputs back, so the targets ({}) must be the inputs that change in time ({})",
+           fmt::join(names, ", "), list_datasets(moving));
+  for (size_t own = 0; own < moving.size(); ++own) {
+    int64_t first = places.empty() ? std::ssize(output_of_) : 0;
+    for (size_t other = 0; other < places.size(); ++other)
+      first += places[other] < places[own] ? moving[other].channels : 0;
+    for (int64_t channel = 0; channel < moving[own].channels; ++channel) output_of_.push_back(first + channel);
+  }
+}
+
+void Rollout::start(Range samples) {
+  samples_ = samples;
+  outputs_.clear();
+}
+
+void Rollout::advance(std::vector<float> outputs) {
+  outputs_.push_back(std::move(outputs));
+  if (std::ssize(outputs_) > history_) outputs_.erase(outputs_.begin());
+}
+
+void Rollout::fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const {
+  stored_.fill(slots, stop);
+  const int64_t size = channels_ * pixels_;
+  for (const auto& [sample, batch, row] : slots) {
+    if (!outputs_.empty())
+      move_on(sample - samples_.begin, std::span(batch->feed<float>("inputs")).subspan(row * size, size),
+              std::span(batch->feed<int32_t>("missing_inputs")).subspan(row * size, size));
+  }
+}
+
+// Each frame has statistics of its own, so values pass through their own units. What is missing in the last stored
+// frame, such as land, stays missing.
+void Rollout::move_on(int64_t sample, std::span<float> inputs, std::span<const int32_t> missing) const {
+  const int64_t frame = std::ssize(output_of_), kept = (history_ - std::ssize(outputs_)) * frame;
+  for (int64_t channel = 0; channel < history_ * frame; ++channel) {
+    const bool predicted = channel >= kept;
+    const int64_t source = predicted ? output_of_[channel % frame] : channel + history_ * frame - kept;
+    const float* values = predicted ? &outputs_[(channel - kept) / frame][(sample * frame + source) * pixels_]
+                                    : &inputs[source * pixels_];
+    const int32_t* gaps = &missing[(predicted ? (history_ - 1) * frame + channel % frame : source) * pixels_];
+    const ChannelScale from = scale_of(predicted ? statistics_.targets : statistics_.inputs, source),
+                       to = scale_of(statistics_.inputs, channel);
+    const double mean = statistics_.input_means.empty() ? to.mean : statistics_.input_means[channel];
+    for (int64_t pixel = 0; pixel < pixels_; ++pixel) {
+      const double value = gaps[pixel] != 0 ? mean : values[pixel] * from.deviation + from.mean;
+      inputs[channel * pixels_ + pixel] = to.deviation == 0 ? 0 : static_cast<float>((value - to.mean) / to.deviation);
+    }
+  }
+}
+
+}  // namespace tessera
