@@ -69,10 +69,12 @@ Inspection describe_samples(const fs::path& file, const std::vector<std::string>
     if (dataset.packed) report.document["datasets"][dataset.name]["packed"] = true;
     const std::string chunks =
         fmt::format(", in {}chunks of {}", dataset.compressed ? "compressed " : "", describe(dataset.chunk));
-    report.text +=
-        row(dataset.name + " ", fmt::format("{} {}, {}from {:.9g} to {:.9g}{}", dataset.type, describe(dataset.shape),
-                                            dataset.packed ? "unpacked " : "", dataset.smallest, dataset.largest,
-                                            dataset.chunk.empty() ? "" : chunks));
+    const std::string range = dataset.smallest > dataset.largest
+                                  ? "all missing"
+                                  : fmt::format("{}from {:.9g} to {:.9g}", dataset.packed ? "unpacked " : "",
+                                                dataset.smallest, dataset.largest);
+    report.text += row(dataset.name + " ", fmt::format("{} {}, {}{}", dataset.type, describe(dataset.shape), range,
+                                                       dataset.chunk.empty() ? "" : chunks));
     add_missing_chunks(report.document["datasets"][dataset.name], report.text, dataset.missing_chunks);
     for (const auto& [field, count, usual] :
          {std::tuple("groups", dataset.groups, 1), {"missing_values", dataset.missing_values, 0}}) {
