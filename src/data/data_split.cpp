@@ -34,10 +34,13 @@ class SplitSamples : public DataSource {
   SplitSamples(std::shared_ptr<const DataSource> whole, std::span<const DataEntry> entries, DataSplit split)
       : whole_(std::move(whole)), split_(split) {
     const Trajectories trajectories = whole_->trajectories();
+    const auto side_of = [&](Range samples, DataSplit side) {
+      return trajectories.starts.empty() ? side.ranges_of(samples) : ranges_in_time(samples, trajectories, side);
+    };
     for (const DataEntry& entry : entries) {
       entry_starts_.push_back(entry.samples.begin);
-      for (const Range range : trajectories.starts.empty() ? split.ranges_of(entry.samples)
-                                                           : ranges_in_time(entry.samples, trajectories, split)) {
+      for (const Range range : side_of(entry.samples, {split.fraction, true})) held_out_ += range.size();
+      for (const Range range : side_of(entry.samples, split)) {
         ranges_.push_back(range);
         starts_.push_back(starts_.back() + range.size());
       }
@@ -49,8 +52,7 @@ class SplitSamples : public DataSource {
   std::vector<DataFile> files() const override { return whole_->files(); }
   uint64_t hash(Range items) const override { return whole_->hash(items); }
   std::string summary() const override {
-    return fmt::format("{}, of which {} are held out", whole_->summary(),
-                       split_.validation ? samples() : whole_->samples() - samples());
+    return fmt::format("{}, of which {} are held out", whole_->summary(), held_out_);
   }
   int64_t first_sample_from(int64_t item) const override {
     int64_t before = 0;
@@ -73,6 +75,7 @@ class SplitSamples : public DataSource {
  private:
   std::shared_ptr<const DataSource> whole_;
   DataSplit split_;
+  int64_t held_out_ = 0;
   std::vector<int64_t> entry_starts_;
   std::vector<Range> ranges_;
   std::vector<int64_t> starts_ = {0};  // Of each range among these samples, and then their number.

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "tessera/core/ascii.hpp"
 #include "tessera/core/error.hpp"
 #include "values.hpp"
 
@@ -67,9 +68,11 @@ SampleAxes sample_axes(const Deck& source, const Values& values) {
   if (!weights.empty()) axes.loss_weights = weights.front();
   for (const std::string& entry : values.list("data.axes")) {
     const size_t colon = entry.rfind(':');
-    const std::string letters = colon == std::string::npos ? entry : entry.substr(colon + 1);
-    if (colon == std::string::npos || colon == 0 || letters.find_first_not_of("ntsc") != std::string::npos ||
-        std::ranges::count(letters, 'n') > 1 || std::ranges::count(letters, 't') > 1) {
+    std::string letters = lower_case(entry.substr(colon + 1));
+    std::erase(letters, ' ');
+    if (colon == std::string::npos || colon == 0 || entry.find(" /") < colon ||
+        letters.find_first_not_of("ntsc") != std::string::npos || std::ranges::count(letters, 'n') > 1 ||
+        std::ranges::count(letters, 't') > 1) {
       refuse(
           "{}: data.axes has '{}'; each entry is DATASET:LETTERS, such as /u:ntssc, with a letter for each axis: n for "
           "samples, t for time (each at most once), s for space and c for channels",

@@ -53,6 +53,13 @@ class NetworkData {
       samples_ = samples_of(setup.architecture);
       channel_axis_ = setup.deck.resolved(setup.architecture).at("data.channel_axis");
       if (!stored_) return;
+      // The weights list their inputs as the channels have them.
+      const auto is_timed = [&](const std::string& name) {
+        const auto found = data_.axes.letters.find(full_dataset_name(name));
+        return found != data_.axes.letters.end() && found->second.find('t') != std::string::npos;
+      };
+      if (std::ranges::stable_partition(data_.inputs, is_timed).begin() != data_.inputs.begin())
+        require_trained_frames(stored_->sources.frames);
       data_.inputs = ordered("data.inputs", stored_->sources.inputs, data_.inputs);
       data_.targets = ordered("data.targets", stored_->sources.targets, data_.targets);
       require_known_axis(stored_->sources);
@@ -69,7 +76,7 @@ class NetworkData {
       opened = std::make_unique<SampleData>(request, samples_.shapes, samples_.classes, survey);
       require_known_units(*opened);
       if (!stored_) return;
-      const ChannelSources found = sources_of(opened->fields(), channel_axis_);
+      const ChannelSources found = sources_of(opened->fields(), channel_axis_, data_.axes);
       require_trained_channels(stored_->sources.inputs, found.inputs, "data.inputs", weights_);
       require_trained_channels(stored_->sources.targets, found.targets, "data.targets", weights_);
     });
@@ -82,9 +89,10 @@ class NetworkData {
     std::unique_ptr<SampleData> train = setup_.training || split ? open_samples(request(DataSet::train)) : nullptr;
     std::unique_ptr<SampleData> validation =
         validation_request.patterns.empty() ? nullptr : open_samples(validation_request);
-    Normalization normalization = setup_.training ? for_training(*train) : for_evaluation();
+    Normalization normalization =
+        setup_.training ? for_training(*train, validation && validation->inputs_can_miss()) : for_evaluation();
     if (!setup_.training && (validation || split) && !validation_request.targets.empty()) {
-      normalization.sources = sources_of((split ? train : validation)->fields(), channel_axis_);
+      normalization.sources = sources_of((split ? train : validation)->fields(), channel_axis_, data_.axes);
     }
     job_.agree([&] {
       if (train) train->normalize_with(normalization);
@@ -119,6 +127,16 @@ class NetworkData {
     return result;
   }
 
+  // Further training may aim at another lead.
+  void require_trained_frames(const ChannelSources::Frames& trained) const {
+    const auto require = [&](const char* key, int64_t given, int64_t wanted) {
+      if (trained.inputs > 0 && given != wanted)
+        refuse("{}: {} is {}, but {} was trained with {}", setup_.deck.origin(key), key, given, weights_, wanted);
+    };
+    require("data.history", data_.axes.history, trained.history);
+    if (!setup_.training) require("data.lead", data_.axes.lead, trained.lead);
+  }
+
   // A wrong axis shows in the files' shapes, unless a dataset has as many channels as each side of its grid.
   void require_known_axis(const ChannelSources& trained) const {
     const Shape& shape = samples_.shapes.input;
@@ -147,7 +165,7 @@ class NetworkData {
   }
 
   // Stored statistics are reused where the deck asks for them; those that are missing are measured.
-  Normalization for_training(const SampleData& train) const {
+  Normalization for_training(const SampleData& train, bool others_can_miss = false) const {
     const Normalize wanted = setup_.settings.data.normalize;
     const bool inputs = wanted == Normalize::inputs || wanted == Normalize::both;
     const bool targets = (wanted == Normalize::targets || wanted == Normalize::both) && is_regression(network_.loss);
@@ -158,11 +176,11 @@ class NetworkData {
     if (inputs && !stored.inputs.empty()) result.inputs = stored.inputs;
     if (targets && !stored.targets.empty()) result.targets = stored.targets;
     if (!inputs) result.input_means = stored.input_means;
-    if (!inputs && result.input_means.empty() && train.inputs_can_miss()) {
+    if (!inputs && result.input_means.empty() && (others_can_miss || train.inputs_can_miss())) {
       for (const ChannelScale& scale : train.measure(Normalize::inputs, job_).inputs)
         result.input_means.push_back(scale.mean);
     }
-    result.sources = sources_of(train.fields(), channel_axis_);
+    result.sources = sources_of(train.fields(), channel_axis_, data_.axes);
     result.decoded = true;
     return result;
   }

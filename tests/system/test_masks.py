@@ -108,6 +108,7 @@ def test_a_classifier_leaves_out_missing_and_masked_pixels(tmp_path):
         (0, np.ones(1), {"model.loss": "relative_l2"}, "has no relative error"),
         (np.nan, np.ones(1), {"data.normalize": "both"}, "no value that is neither missing nor masked"),
         (1, np.ones(4), {"data.loss_weights": "weights"}, "do not settle its place on the grid [4, 4]"),
+        (1, np.ones(7), {"data.loss_weights": "weights"}, "give its letters in data.axes"),
         (1, np.ones((7, 4, 4)), {"data.loss_weights": "weights"}, "give its letters in data.axes"),
     ],
 )

@@ -67,7 +67,7 @@ def test_inspect_names_what_is_wrong_with_samples(tmp_path):
     assert "/inputs has 4 samples but /targets has 5" in tessera("inspect", file, status=2).stderr
 
 
-@pytest.mark.parametrize("damage", [b"\x1f", b"\x00a\x20\x05", b"\x00a\xe0"])
+@pytest.mark.parametrize("damage", [b"\x1f", b"\x03abcd", b"\x00a\x20\x05", b"\x00a\xe0"])
 def test_a_damaged_lzf_chunk_is_refused(tmp_path, damage):
     with h5py.File(tmp_path / "a.h5", "w") as opened:
         opened.create_dataset("inputs", (50, 50), "f4", chunks=(50, 50), compression="lzf").id.write_direct_chunk(

@@ -104,6 +104,7 @@ def test_validation_shares_no_frame_with_training(flow, fraction, held, trained)
         ("data.axes=u:nts,v:ntss,depth:ss", "has shape [4, 6, 4, 5], but data.axes gives it the 3 letters"),
         ("data.axes=u:ntss,v:ntss,depth:ts", "has 6 frames but depth has 4"),
         ("data.axes=u:ncss,v:ncss,depth:ss", "need an input with a t"),
+        ("data.axes=u:ntss,depth:ss", "v has an axis as long as the time"),
         ("data.history=6", "at most 6 frames"),
         ("data.inputs=/*/u", "has no dataset /*/u"),
         ("data.loss_weights=depth", "must be 0 or more"),
@@ -132,3 +133,45 @@ def test_a_group_that_lacks_a_dataset_is_refused(tmp_path):
     with h5py.File(tmp_path / "groups.h5", "a") as file:
         file["b/x"] = np.ones(3)
     assert "3 samples of shape [3]" in tessera("train", deck).stdout
+
+
+def test_trained_weights_keep_their_channels_and_frames(flow, tmp_path):
+    deck, moving, depth = flow
+    tessera("train", deck, "data.history=1", "data.lead=2")
+    with h5py.File(tmp_path / "start.h5", "w") as file:
+        file["u"], file["v"], file["depth"] = np.nan_to_num(moving[:, :1, 0]), moving[:, :1, 1], depth
+        file["east"], file["north"] = file["u"], file["v"]
+    line = [
+        "predict",
+        deck,
+        "data.history=1",
+        "data.lead=2",
+        "--input",
+        tmp_path / "start.h5",
+        "--output",
+        tmp_path / "out.h5",
+    ]
+
+    def predict(*words):
+        tessera(*line, *words)
+        with h5py.File(tmp_path / "out.h5") as file:
+            return file["predictions"][...]
+
+    assert np.array_equal(predict("data.axes=u:ncss,v:ncss,depth:ss", "data.lead=1"), predict())
+    renamed = ["data.axes=east:ntss,north:ntss,depth:ss", "data.inputs=east,depth,north", "data.targets=north,east"]
+    assert np.array_equal(predict(*renamed, "--rollout", 3), predict("--rollout", 3))
+    for words, named in [
+        ("data.lead=1", "data.lead is 1, but"),
+        ("data.history=2", "data.history is 2, but"),
+        ("data.axes=u:ncss,v:ntss,depth:ss", "where it is at channel 0"),
+    ]:
+        assert named in tessera(*line, words, status=2).stderr
+
+
+def test_a_star_may_be_part_of_a_name(tmp_path):
+    with h5py.File(tmp_path / "star.h5", "w") as file:
+        file["x*"], file["x1"], file["targets"] = np.ones((6, 3)), np.ones(2), np.ones((6, 3))
+    keys = network_keys(np.zeros((1, 3)), np.zeros((1, 3))) | {"data.inputs": "x*", "data.train": tmp_path / "star.h5"}
+    assert (
+        "6 samples" in tessera("train", write_deck(tmp_path / "deck.ini", keys), f"run.directory={tmp_path}/run").stdout
+    )

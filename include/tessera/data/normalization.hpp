@@ -23,6 +23,11 @@ struct ChannelSource {
 struct ChannelSources {
   std::vector<ChannelSource> inputs, targets;
   std::string channel_axis;  // As the deck spells it.
+  // The first `inputs` datasets change in time, and their channels come `history` times over.
+  struct Frames {
+    int64_t inputs = 0, history = 1, lead = 1;
+    bool operator==(const Frames&) const = default;
+  } frames;
   bool operator==(const ChannelSources&) const = default;
 };
 

@@ -44,8 +44,9 @@ struct FieldSummary {
   std::string packed_in;  // A file whose stored numbers are not its values, if there is one.
   // Where in every file a value is its stored number times a positive `deviation`, plus `mean`.
   std::optional<ChannelScale> unpacking;
+  bool timed = false;  // Then `channels` are those of one frame.
 };
-ChannelSources sources_of(std::span<const FieldSummary> fields, std::string channel_axis);
+ChannelSources sources_of(std::span<const FieldSummary> fields, std::string channel_axis, const SampleAxes& axes = {});
 
 // From the first file's headers alone.
 SampleShapes read_sample_shapes(const SampleRequest& request);
@@ -59,7 +60,7 @@ class SampleData : public DataSource {
   static FileSurveyor surveyor(const SampleRequest& request);
   ~SampleData() override;
 
-  // The inputs, and then the targets.
+  // The inputs in the order of their channels, and then the targets.
   std::vector<FieldSummary> fields() const;
 
   // Whether the inputs' attributes may mark values as missing.

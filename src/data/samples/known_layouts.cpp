@@ -82,28 +82,35 @@ class LayoutGuesser {
 
   // By the usual names of dimensions. A variable without a grid is a coordinate, or the bounds of one.
   Suggestion netcdf() const {
-    const std::set<std::string> samples = {"sample", "samples",     "batch", "member",
-                                           "number", "realization", "run",   "trajectory"};
-    const std::set<std::string> channels = {"channel",        "component",   "variable", "level", "lev", "plev",
+    const std::set<std::string> samples = {"n",      "sample",      "samples", "batch",     "member",
+                                           "number", "realization", "run",     "trajectory"};
+    const std::set<std::string> channels = {"channel",        "feature",     "features", "depth", "height_above_ground",
+                                            "component",      "variable",    "level",    "lev",   "plev",
                                             "pressure_level", "model_level", "expver",   "bnds",  "nv"};
-    std::vector<std::pair<std::string, std::string>> variables;
-    size_t widest = 1;
+    struct Variable {
+      std::string name, letters;
+      std::vector<std::string> grid;
+    };
+    std::vector<Variable> variables;
     for (const DatasetDescription& own : datasets_) {
-      std::string letters;
+      Variable variable{own.name};
       for (const std::string& name : own.groups == 1 ? dimensions_of(own) : std::vector<std::string>()) {
-        const auto first = [&](char letter) { return letters.find(letter) == std::string::npos; };
-        const bool time = name == "t" || name.ends_with("time"), single = own.shape[letters.size()] == 1;
-        letters += samples.contains(name) && first('n')                        ? 'n'
-                   : time && !single && first('t')                             ? 't'
-                   : time || samples.contains(name) || channels.contains(name) ? 'c'
-                                                                               : 's';
+        const char letter = samples.contains(name)                  ? 'n'
+                            : name == "t" || name.ends_with("time") ? 't'
+                            : channels.contains(name)               ? 'c'
+                                                                    : 's';
+        variable.letters += letter != 's' && variable.letters.find(letter) != std::string::npos ? 'c' : letter;
+        if (letter == 's') variable.grid.push_back(name);
       }
-      variables.emplace_back(own.name, letters);
-      widest = std::max<size_t>(widest, std::ranges::count(letters, 's'));
+      variables.push_back(variable);
     }
+    const auto weight = [](const Variable& own) {
+      return own.letters.find_first_of("nt") == std::string::npos ? 0 : own.grid.size();
+    };
+    const auto widest = std::ranges::max_element(variables, {}, weight);
     Suggestion found;
-    for (const auto& [name, letters] : variables) {
-      if (static_cast<size_t>(std::ranges::count(letters, 's')) == widest) found.add(name, letters);
+    for (const auto& [name, letters, grid] : variables) {
+      if (weight(*widest) > 0 && grid == widest->grid) found.add(name, letters);
     }
     return found;
   }

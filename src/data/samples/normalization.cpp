@@ -20,6 +20,8 @@ std::string to_text(const Normalization& normalization) {
   for (const auto& [name, count] : sources.targets)
     record << "target_dataset " << std::quoted(name) << ' ' << count << '\n';
   if (!sources.channel_axis.empty()) record << "channel_axis " << sources.channel_axis << '\n';
+  if (const auto& [inputs, history, lead] = sources.frames; inputs > 0)
+    record << fmt::format("frames {} {} {}\n", inputs, history, lead);
   if (normalization.decoded) record << "decoded\n";
   return text + record.str();
 }
@@ -36,6 +38,8 @@ Normalization parse_normalization(std::string_view text, const std::string& wher
       result.decoded = true;
     } else if (word == "input_mean" && words >> scale.mean) {
       result.input_means.push_back(scale.mean);
+    } else if (word == "frames") {
+      words >> result.sources.frames.inputs >> result.sources.frames.history >> result.sources.frames.lead;
     } else if (word == "channel_axis") {
       words >> result.sources.channel_axis;
     } else if ((word == "input_dataset" || word == "target_dataset") &&

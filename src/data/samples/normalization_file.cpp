@@ -42,6 +42,8 @@ ChannelSources read_channel_sources(const json& record, const std::string& where
   ChannelSources sources;
   try {
     sources.channel_axis = record.at("channel_axis").get<std::string>();
+    sources.frames = {record.value("timed_inputs", int64_t{0}), record.value("history", int64_t{1}),
+                      record.value("lead", int64_t{1})};
     for (const auto& [side, list] : source_sides) {
       for (const json& source : record.at(side)) {
         const json& channels = source.at("channels");
@@ -77,6 +79,8 @@ std::string normalization_to_json(const Normalization& normalization) {
   if (normalization.scalar_targets) document["scalar_targets"] = true;
   if (const ChannelSources& sources = normalization.sources; sources != ChannelSources{}) {
     document["datasets"]["channel_axis"] = sources.channel_axis;
+    if (const auto& [inputs, history, lead] = sources.frames; inputs > 0)
+      document["datasets"].update({{"timed_inputs", inputs}, {"history", history}, {"lead", lead}});
     for (const auto& [side, list] : source_sides) {
       json& entries = document["datasets"][side] = json::array();
       for (const auto& [name, channels] : sources.*list) entries.push_back({{"name", name}, {"channels", channels}});

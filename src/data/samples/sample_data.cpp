@@ -71,10 +71,11 @@ struct SampleData::State : BatchForm {
   }
 };
 
-ChannelSources sources_of(std::span<const FieldSummary> fields, std::string channel_axis) {
+ChannelSources sources_of(std::span<const FieldSummary> fields, std::string channel_axis, const SampleAxes& axes) {
   ChannelSources sources{.channel_axis = std::move(channel_axis)};
   for (const FieldSummary& field : fields) {
     (field.target ? sources.targets : sources.inputs).push_back({field.name, field.channels});
+    if (field.timed && !field.target) sources.frames = {sources.frames.inputs + 1, axes.history, axes.lead};
   }
   return sources;
 }
@@ -98,7 +99,7 @@ SampleData::SampleData(const SampleRequest& request, const SampleShapes& shapes,
     if (in_file == in_network) return;
     refuse(
         "{0}: {1}: a sample's {2}s have shape {3}, channels first, but the network is built for {4}; check data.{2}s, "
-        "data.channel_axis, data.axes and data.{2}_shape",
+        "data.channel_axis, data.axes and data.{2}_shape. The axis of a vector needs the letter c",
         request.key, state.files->first_path(), side, describe(in_file), describe(in_network));
   };
   require("input", found.input, shapes.input);

@@ -61,22 +61,19 @@ void SampleFiles::add_file(const std::string& path, const SampleFindings& found)
 
 void SampleFiles::summarise(const SampleFindings& found, const std::string& path) {
   size_t next = 0;
-  for (const Side side : {Side::input, Side::target}) {
-    for (const std::string& name : side == Side::input ? request_.inputs : request_.targets) {
-      const size_t column = column_named(columns_, name);
-      const Field& field = *std::ranges::find_if(
-          layout_.fields, [&](const Field& own) { return own.side == side && own.column == column; });
-      inputs_can_miss_ = inputs_can_miss_ || (side == Side::input && found.columns[column].can_miss);
-      for (const auto& [factor, offset, other_sign] : found.columns[column].scalings) {
-        const ChannelScale unpacking{offset, factor};
-        if (next == summaries_.size())
-          summaries_.push_back({name, side == Side::target, field.channels, "", unpacking});
-        FieldSummary& summary = summaries_[next];
-        if (summary.packed_in.empty() && (unpacking != ChannelScale{} || other_sign)) summary.packed_in = path;
-        if (summary.unpacking != unpacking || other_sign || factor <= 0) summary.unpacking.reset();
-      }
-      ++next;
+  for (const Field& field : layout_.fields) {
+    if (field.side == Side::weight || (field.side == Side::input && field.frame > 0)) continue;
+    const ColumnFindings& column = found.columns[field.column];
+    inputs_can_miss_ = inputs_can_miss_ || (field.side == Side::input && column.can_miss);
+    for (const auto& [factor, offset, other_sign] : column.scalings) {
+      const ChannelScale unpacking{offset, factor};
+      if (next == summaries_.size())
+        summaries_.push_back({field.name, field.side == Side::target, field.channels, "", unpacking, column.t >= 0});
+      FieldSummary& summary = summaries_[next];
+      if (summary.packed_in.empty() && (unpacking != ChannelScale{} || other_sign)) summary.packed_in = path;
+      if (summary.unpacking != unpacking || other_sign || factor <= 0) summary.unpacking.reset();
     }
+    ++next;
   }
 }
 

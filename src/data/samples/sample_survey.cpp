@@ -18,11 +18,10 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleFindings, columns, groups, seams, bytes
 
 namespace {
 
-bool has_star(const ColumnForm& form) { return form.name.find('*') != std::string::npos; }
-
 // What the * can stand for, sorted bytewise.
 std::vector<std::string> matches_in(const hdf5::Handle& file, const std::string& path, const ColumnForm& form) {
   const std::string name = full_dataset_name(form.name);
+  if (std::ranges::count(name, '*') > 1) refuse("{} names {}, but a pattern may have only one *", form.key, name);
   const size_t star = name.find('*'), begin = name.rfind('/', star) + 1,
                end = std::min(name.find('/', star), name.size());
   const std::string parent = name.substr(0, begin), before = name.substr(begin, star - begin),
@@ -54,7 +53,7 @@ class Surveyor {
     for (const ColumnForm& form : forms_) {
       if (has_star(form)) std::ranges::copy(matches_in(file_, path_, form), std::inserter(matches, matches.end()));
     }
-    if (matches.empty()) matches.emplace();
+    if (matches.empty()) matches.emplace("*");
     for (auto form = forms_.rbegin(); form != forms_.rend(); ++form) settle_letters(*form, *matches.begin());
     for (const std::string& match : matches) {
       add_group(match, found);
@@ -63,10 +62,18 @@ class Surveyor {
   }
 
  private:
-  size_t rank_of(const ColumnForm& form, const std::string& match) const {
+  // A dataset may have a * in its very name.
+  bool has_star(const ColumnForm& form) const {
+    if (form.name.find('*') == std::string::npos) return false;
+    const auto held = hdf5::lock();
+    return H5Lexists(file_.id(), form.name.c_str(), H5P_DEFAULT) <= 0;
+  }
+
+  size_t rank_of(const ColumnForm& form, const std::string& match) const { return shape_of(form, match).size(); }
+  Shape shape_of(const ColumnForm& form, const std::string& match) const {
     const std::string name = name_in_group(form.name, match);
     require_dataset(file_, path_, name, form.key);
-    return hdf5::Array(file_, path_, name, hdf5::Reading::undecoded).shape().size();
+    return hdf5::Array(file_, path_, name, hdf5::Reading::undecoded).shape();
   }
 
   void settle_letters(ColumnForm& form, const std::string& match) const {
@@ -100,7 +107,12 @@ class Surveyor {
     if (rank == target_rank) return target.letters;
     const size_t grid =
         std::ranges::count(target.letters.value_or(by_channel_axis(std::max<size_t>(target_rank, 1) - 1)), 's');
-    if (rank == grid || (rank == 1 && grid > 1)) return std::string(rank, 's');
+    // One axis as long as the samples or the frames may be theirs.
+    const Shape own = shape_of(form, match), theirs = shape_of(target, match);
+    const auto could_be = [&](size_t axis) { return axis < theirs.size() && own == Shape{theirs[axis]}; };
+    const std::string letters = target.letters.value_or("n");
+    const bool ambiguous = could_be(letters.find('n')) || could_be(letters.find('t'));
+    if (!ambiguous && (rank == grid || (rank == 1 && grid > 1))) return std::string(rank, 's');
     refuse("{}: data.loss_weights is {}, with {} axes beside the {} of {}; give its letters in data.axes", path_,
            form.name, rank, target_rank, target.name);
   }
@@ -122,7 +134,7 @@ class Surveyor {
                describe(column.row_shape()), name_in_group(form.name, found.groups.front().match),
                describe(own.stored));
       }
-      if (axes.n >= 0 && !has_star(form) && std::ranges::any_of(forms_, has_star))
+      if (axes.n >= 0 && !has_star(form) && match != "*")
         refuse("{}: {} is the same for all groups, so it cannot count samples; give it letters without n in data.axes",
                path_, name);
       if (axes.n >= 0 && counted.empty()) counted = name, group.trajectories = axes.trajectories();
@@ -135,6 +147,12 @@ class Surveyor {
             path_, timed, group.frames, name, axes.frames());
       }
       add_storage(column, own, found);
+    }
+    for (size_t number = 0; group.frames > 1 && number < forms_.size(); ++number) {
+      const Shape& stored = found.columns[number].stored;
+      if (forms_[number].letters || std::ranges::count(stored, group.frames) == 0) continue;
+      refuse("{}: {} has an axis as long as the time of {}, so give its letters in data.axes", path_,
+             forms_[number].name, timed);
     }
   }
 
@@ -167,7 +185,6 @@ class Surveyor {
 std::vector<ColumnForm> columns_of(const SampleRequest& request) {
   std::vector<ColumnForm> forms;
   const auto add = [&](const std::string& name, const char* key) {
-    if (std::ranges::count(name, '*') > 1) refuse("{} names {}, but a name may have only one *", key, name);
     if (column_named(forms, name) < forms.size()) return;
     const auto letters = request.axes.letters.find(full_dataset_name(name));
     forms.push_back({name, key, letters != request.axes.letters.end() ? std::optional(letters->second) : std::nullopt});

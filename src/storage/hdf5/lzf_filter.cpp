@@ -43,14 +43,12 @@ size_t lzf_filter(unsigned flags, size_t count, const unsigned parameters[], siz
   if ((flags & H5Z_FLAG_REVERSE) == 0) return 0;
   const std::span in(static_cast<const uint8_t*>(*buffer), bytes);
   const size_t size = expand_lzf(in, nullptr).value_or(0);
-  if (size == 0) return 0;
-  // HDF5 reads a whole chunk from the buffer, however short it is.
-  const size_t allocated = std::max<size_t>(size, count > 2 ? parameters[2] : 0);
-  void* expanded = H5allocate_memory(allocated, true);
+  if (size == 0 || (count > 2 && size < parameters[2])) return 0;
+  void* expanded = H5allocate_memory(size, false);
   if (expanded == nullptr) return 0;
   expand_lzf(in, static_cast<uint8_t*>(expanded));
   H5free_memory(std::exchange(*buffer, expanded));
-  *room = allocated;
+  *room = size;
   return size;
 }
 

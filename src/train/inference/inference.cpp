@@ -4,7 +4,7 @@
 #include <cmath>
 #include <map>
 
-#include "references.hpp"
+#include "../references.hpp"
 #include "rollout.hpp"
 #include "tessera/comm/number_bytes.hpp"
 #include "tessera/core/progress.hpp"

@@ -23,7 +23,9 @@ Rollout::Rollout(const RunData& data, const DataSettings& settings, const Shape&
       channels_(input_shape.front()),
       pixels_(element_count(input_shape) / channels_) {
   if (history_ > 1 && settings.axes.lead != 1)
-    refuse("--rollout needs data.lead = 1 with a data.history above 1, or the frames would lie unevenly");
+    refuse(
+        "--rollout needs a network that was trained with data.lead = 1 or data.history = 1, or its frames would lie "
+        "unevenly");
   // Without a t axis, the outputs take the place of the first inputs.
   const bool timed = data.input_channels.front().frame >= 0;
   const int64_t frame =
@@ -43,6 +45,11 @@ Rollout::Rollout(const RunData& data, const DataSettings& settings, const Shape&
   for (const auto& [dataset, channel, time] : std::span(data.input_channels).first(frame)) {
     if (channel == 0) moving.push_back({dataset});
     ++moving.back().channels;
+  }
+  // The names of training pair them, whatever these files call them.
+  const std::vector<ChannelSource>& trained = statistics_.sources.inputs;
+  for (size_t own = 0; own < std::min(moving.size(), trained.size()); ++own) {
+    if (trained[own].channels == moving[own].channels) moving[own].dataset = trained[own].dataset;
   }
   std::vector<std::string> names(targets.size());
   std::ranges::transform(targets, names.begin(), &ChannelSource::dataset);
