@@ -154,7 +154,7 @@ struct FusedMatmul {
     if (epilogue != Epilogue::swiglu) return own;
     // The gates and the values are two products, and the second reads a again, and the gates.
     own.traffic = operand_traffic(*this);
-    own.traffic->read += static_cast<double>((m * k + m * n / 2) * size_of(DType::bf16));
+    own.traffic->read += static_cast<double>(m * k * size_of(DType::bf16) + c_elements().bytes());
     return own;
   }
   std::string details() const {

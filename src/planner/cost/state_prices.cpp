@@ -56,8 +56,9 @@ StatePrices::StatePrices(const PricedModel& model, const Mesh& mesh, const MeshL
     const double elements = real(shard.elements), weights = elements * real(size_of(shard.kind.compute));
     const StateAmount amount = {elements, std::min(weights / real(chunk_bytes), 1.0), elements};
     kinds_[kind].matrix_elements += elements;
-    for (const Shape& piece : optimizer != nullptr ? shard.pieces : std::vector<Shape>()) {
-      const Routine routine = optimizer->matrix_rule(shard.kind.group)->transform(piece, shard.kind.compute, {});
+    const MatrixRule* rule = optimizer != nullptr ? optimizer->matrix_rule(shard.kind.group) : nullptr;
+    for (size_t piece = 0; rule != nullptr && piece < shard.pieces.size(); ++piece) {
+      const Routine routine = rule->transform(shard.pieces[piece], shard.kind.compute, {});
       for (const Kernel& kernel : routine.kernels)
         kinds_[kind].matrix_seconds += kernel_seconds(kernel, links.rates().device);
     }
