@@ -57,9 +57,10 @@ std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, 
         indices_in_batch[row] = static_cast<int32_t>(mine.begin + row);
       }
     }
-    const auto leader = sample_at(first - mine.begin, data.samples(), order);
-    if (!layout.repeated_in_padding.empty() && mine.size() < rows && leader)
-      repeat_in_padding(data, layout, *leader, {mine.size(), rows}, batch);
+    if (!layout.repeated_in_padding.empty() && mine.size() < rows) {
+      if (const auto leader = sample_at(first - mine.begin, data.samples(), order))
+        repeat_in_padding(data, layout, *leader, {mine.size(), rows}, batch);
+    }
     batch.feeds[sample_index_feed] = std::move(indices_in_batch);
     for (const auto& [name, values] : data.computed_feeds) batch.feeds[name] = std::vector<float>(rows);
   }

@@ -17,10 +17,8 @@ bool is_scalar(const ColumnForm& column) { return column.stored.empty() || colum
 
 // One of s and c for each axis of a frame.
 std::string frame_letters(const ColumnForm& column, ChannelAxis axis) {
-  std::string letters = column.letters.value_or(std::string(column.stored.size(), 's'));
+  std::string letters = column.letters.value_or(default_letters(column.stored.size(), axis));
   std::erase_if(letters, [](char letter) { return letter == 'n' || letter == 't'; });
-  if (!column.letters && !letters.empty() && axis != ChannelAxis::none)
-    (axis == ChannelAxis::first ? letters.front() : letters.back()) = 'c';
   return letters;
 }
 
@@ -218,6 +216,12 @@ std::span<const double> Field::arrange(std::span<const double> values, std::vect
   room.resize(channels * pixels);
   gather_values(values.data(), sizes, steps, room.data());
   return room;
+}
+
+std::string default_letters(size_t rank, ChannelAxis axis) {
+  std::string letters(rank, 's');
+  if (rank > 0 && axis != ChannelAxis::none) (axis == ChannelAxis::first ? letters.front() : letters.back()) = 'c';
+  return letters;
 }
 
 size_t column_named(std::span<const ColumnForm> columns, const std::string& name) {

@@ -44,6 +44,9 @@ struct SampleLayout {
   int64_t frames = 1;  // From a sample's first to its last.
 };
 
+// The letters of a frame with `rank` axes, where data.axes gives none.
+std::string default_letters(size_t rank, ChannelAxis axis);
+
 // The place among `columns` of the one with this name, or their number.
 size_t column_named(std::span<const ColumnForm> columns, const std::string& name);
 

@@ -84,7 +84,7 @@ class Surveyor {
     } else if (only_weighs && !form.letters) {
       form.letters = letters_of_weights(form, match);
     } else if (has_star(form) && !form.letters) {
-      form.letters = by_channel_axis(rank_of(form, match));
+      form.letters = default_letters(rank_of(form, match), request_.channel_axis);
     }
   }
 
@@ -93,20 +93,13 @@ class Surveyor {
     return std::ranges::any_of(request_.inputs, same) || std::ranges::any_of(request_.targets, same);
   }
 
-  std::string by_channel_axis(size_t rank) const {
-    std::string letters(rank, 's');
-    if (rank > 0 && request_.channel_axis != ChannelAxis::none)
-      (request_.channel_axis == ChannelAxis::first ? letters.front() : letters.back()) = 'c';
-    return letters;
-  }
-
   // They have the first target's axes, or only its space axes, or one of those.
   std::optional<std::string> letters_of_weights(const ColumnForm& form, const std::string& match) const {
     const ColumnForm& target = forms_[column_named(forms_, request_.targets.front())];
     const size_t rank = rank_of(form, match), target_rank = rank_of(target, match);
     if (rank == target_rank) return target.letters;
-    const size_t grid =
-        std::ranges::count(target.letters.value_or(by_channel_axis(std::max<size_t>(target_rank, 1) - 1)), 's');
+    const std::string by_default = default_letters(std::max<size_t>(target_rank, 1) - 1, request_.channel_axis);
+    const size_t grid = std::ranges::count(target.letters.value_or(by_default), 's');
     // One axis as long as the samples or the frames may be theirs.
     const Shape own = shape_of(form, match), theirs = shape_of(target, match);
     const auto could_be = [&](size_t axis) { return axis < theirs.size() && own == Shape{theirs[axis]}; };
