@@ -7,11 +7,10 @@ export LC_ALL=C # Tessera sorts a pattern's matches bytewise.
 folder=$(realpath -m "$1") home=$2 executable=$3
 cd "$(dirname "$0")/.."
 
-mkdir -p "$folder"/scripts/{benchmarks,preparation}
+mkdir -p "$folder/scripts"
 cp -r README.md CHANGELOG.md docs inputs jobs "$folder"
 cp -r scripts/*.py scripts/gpu-check.sh scripts/gpu_check "$folder/scripts"
-cp scripts/preparation/*.py "$folder/scripts/preparation"
-cp scripts/benchmarks/*.py "$folder/scripts/benchmarks"
+cp --parents scripts/*/*.py "$folder"
 
 for script in jobs/*.sbatch; do
   text=$(<"$script")

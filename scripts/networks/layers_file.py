@@ -52,7 +52,8 @@ def write_description(description: Description) -> str:
     if description.loss:
         model["loss"] = description.loss
     shapes = {"input_shape": description.input_shape, "target_shape": description.target_shape}
-    sections = {"model": model, "data": {key: shape or "scalar" for key, shape in shapes.items()}}
+    data: dict[str, object] = {key: shape or "scalar" for key, shape in shapes.items()}
+    sections = {"model": model, "data": data}
     for layer in description.layers:
         inputs = {"inputs": layer.inputs} if layer.inputs else {}
         sections[f"layer.{layer.name}"] = {"type": layer.type, **inputs, **layer.keys}

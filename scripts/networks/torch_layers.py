@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from networks.onnx_forms import adaptive_windows, ceil_mode_windows, pooled
 from networks.torch_spectral import spectral_conv
 
 
@@ -22,7 +23,7 @@ class Call:
     batch: int
     training: bool
     norm_group: int | None
-    spectral_tables: bool
+    for_onnx: bool
 
     @property
     def x(self) -> Tensor:
@@ -73,12 +74,32 @@ def transposed_convolution(call: Call) -> Tensor:
     return call.for_grid("conv_transpose")(call.x, *call.weight_and_bias, groups=call.keys["groups"], **window)
 
 
+def ceil_mode_pool_for_onnx(call: Call, largest: bool) -> Tensor:
+    dilations = call.per_axis("dilation") if largest else [1] * (call.x.ndim - 2)
+    axes = zip(call.x.shape[2:], *map(call.per_axis, ("kernel", "stride", "padding")), dilations, strict=True)
+    with_padding = call.keys.get("count_include_pad", False)
+    return pooled(call.x, [ceil_mode_windows(with_padding, *axis) for axis in axes], largest)
+
+
+def adaptive_pool(largest: bool, call: Call) -> Tensor:
+    sizes = call.per_axis("size")
+    if not call.for_onnx:
+        return call.for_grid("adaptive_max_pool" if largest else "adaptive_avg_pool")(call.x, sizes)
+    if set(sizes) == {1}:
+        return (torch.amax if largest else torch.mean)(call.x, list(range(2, call.x.ndim)), keepdim=True)
+    return pooled(call.x, list(map(adaptive_windows, call.x.shape[2:], sizes)), largest)
+
+
 def max_pool(call: Call) -> Tensor:
+    if call.for_onnx and call.keys["ceil_mode"]:
+        return ceil_mode_pool_for_onnx(call, largest=True)
     window = map(call.per_axis, ("kernel", "stride", "padding", "dilation"))
     return call.for_grid("max_pool")(call.x, *window, ceil_mode=call.keys["ceil_mode"])
 
 
 def avg_pool(call: Call) -> Tensor:
+    if call.for_onnx and call.keys["ceil_mode"]:
+        return ceil_mode_pool_for_onnx(call, largest=False)
     window = map(call.per_axis, ("kernel", "stride", "padding"))
     return call.for_grid("avg_pool")(call.x, *window, call.keys["ceil_mode"], call.keys["count_include_pad"])
 
@@ -180,11 +201,11 @@ LAYERS: dict[str, Callable[[Call], Tensor]] = {
     "linear": lambda call: functional.linear(call.x, *call.weight_and_bias),
     **{f"conv{axes}d": convolution for axes in (1, 2, 3)},
     **{f"conv_transpose{axes}d": transposed_convolution for axes in (1, 2, 3)},
-    "spectral_conv": lambda call: spectral_conv(call.x, *call.weight_and_bias, call.keys, call.spectral_tables),
+    "spectral_conv": lambda call: spectral_conv(call.x, *call.weight_and_bias, call.keys, call.for_onnx),
     "max_pool": max_pool,
     "avg_pool": avg_pool,
-    "adaptive_avg_pool": lambda call: call.for_grid("adaptive_avg_pool")(call.x, call.per_axis("size")),
-    "adaptive_max_pool": lambda call: call.for_grid("adaptive_max_pool")(call.x, call.per_axis("size")),
+    "adaptive_avg_pool": functools.partial(adaptive_pool, False),
+    "adaptive_max_pool": functools.partial(adaptive_pool, True),
     "upsample": upsample,
     "pad": lambda call: padded(call.x, call.keys["sides"], call.keys["padding_mode"], call.keys["value"]),
     "slice": sliced,

@@ -53,7 +53,7 @@ class TorchNetwork(nn.Module):
     """Runs the layers on copies of `tensors`, which go by their stored names. Those that no layer names are left out.
 
     In training, batch norm takes its statistics over each run of `norm_group` samples, or else over the whole batch.
-    With `spectral_tables`, spectral layers use real products in place of the FFT.
+    With `for_onnx`, layers take forms that ONNX can express, such as real products in place of the FFT.
     """
 
     def __init__(
@@ -61,10 +61,10 @@ class TorchNetwork(nn.Module):
         description: Description,
         tensors: Mapping[str, Tensor],
         norm_group: int | None = None,
-        spectral_tables: bool = False,
+        for_onnx: bool = False,
     ) -> None:
         super().__init__()
-        self.description, self.norm_group, self.spectral_tables = description, norm_group, spectral_tables
+        self.description, self.norm_group, self.for_onnx = description, norm_group, for_onnx
         self._steps = [step_of(layer, description.norm_epsilon) for layer in description.layers]
         self._last_reader = {source: layer.name for layer in description.layers for source in layer.inputs}
         self._paths: dict[str, str] = {}
@@ -80,8 +80,8 @@ class TorchNetwork(nn.Module):
                     holder.register_parameter(attribute, nn.Parameter(tensor, requires_grad=name not in frozen))
                 else:
                     holder.register_buffer(attribute, tensor, step.keys.get("persistent", True))
-        self.register_state_dict_post_hook(give_stored_names)
-        self.register_load_state_dict_pre_hook(take_stored_names)
+        self.register_state_dict_post_hook(give_stored_names)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(take_stored_names)  # type: ignore[no-untyped-call]
 
     def _make_place(self, name: str) -> tuple[nn.Module, str]:
         """A part of the name that is taken, as `type` is in every module, gains an underscore."""
@@ -114,9 +114,7 @@ class TorchNetwork(nn.Module):
             layer = step.layer
             tensors = {role: self._tensor(name) for role, name in step.names.items()}
             sources = [values[source] for source in layer.inputs]
-            call = Call(
-                sources, step.keys, tensors, inputs.shape[0], self.training, self.norm_group, self.spectral_tables
-            )
+            call = Call(sources, step.keys, tensors, inputs.shape[0], self.training, self.norm_group, self.for_onnx)
             values[layer.name] = LAYERS[layer.type](call)
             yield layer.name, values[layer.name]
             for source in layer.inputs:
