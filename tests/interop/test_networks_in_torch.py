@@ -5,12 +5,12 @@ import functools
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file
+from torch import nn
 
 from harness import checkpoint_path, read_metrics, read_tensors, relative_error, tessera, tessera_json
-from tiny_networks import BATCH, NETWORKS, SAMPLES, STEPS, read_predictions
-from torch_networks import TorchNetwork
+from tiny_networks import NETWORKS, STEPS, read_predictions
+from torch_networks import Reference
 
 TOLERANCE = 1e-4
 LAYOUTS = {
@@ -36,48 +36,16 @@ def start(tmp_path_factory):
     return deck_and_weights
 
 
-def torch_network(name, weights):
-    model = TorchNetwork(NETWORKS[name])
-    model.load_state_dict({key: torch.as_tensor(values) for key, values in weights.items()})
-    return model
-
-
-def train_in_torch(model):
-    """Returns the columns of metrics.csv."""
-    trained = [tensor for tensor in model.parameters() if tensor.requires_grad]
-    groups = [{"params": [tensor], "weight_decay": 0.05 * (tensor.dim() > 1)} for tensor in trained]
-    if model.network.keys.get("optimizer.type") == "adamw":
-        optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95), eps=1e-4)
-    else:
-        optimizer = torch.optim.SGD(groups, lr=0.2, momentum=0.5)
-    inputs, targets = model.network.samples("train")
-    rows = []
-    for step in range(STEPS):
-        batch = np.arange(step * BATCH, (step + 1) * BATCH) % SAMPLES["train"]
-        outputs = model(inputs[batch])
-        loss = model.loss(outputs, targets[batch])
-        optimizer.zero_grad()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(trained, 0.5)
-        optimizer.step()
-        rows.append((loss.item(), norm.item(), accuracy(model, outputs, targets[batch])))
-    return dict(zip(("loss", "grad_norm", "accuracy"), zip(*rows, strict=True), strict=True))
-
-
-def accuracy(model, outputs, targets):
-    return np.mean(outputs.argmax(1).numpy() == targets) if model.network.classes else np.nan
-
-
 def check_five_steps(start, run, name, layout, frozen=()):
     deck, initial = start(name)
     ranks, overrides = LAYOUTS[layout]
     freeze = [f"model.freeze={','.join(frozen)}"] if frozen else []
     tessera("train", deck, f"run.directory={run}", *overrides.split(), *freeze, ranks=ranks)
-    model = torch_network(name, initial)
-    for key, tensor in model.named_parameters():
+    model = Reference(NETWORKS[name], initial)
+    for key, tensor in model.module.stored().items():
         tensor.requires_grad = not any(fnmatch.fnmatch(key, pattern) for pattern in frozen)
     metrics = read_metrics(run)
-    for column, expected in train_in_torch(model).items():
+    for column, expected in model.train().items():
         assert metrics[column] == pytest.approx(expected, rel=TOLERANCE, nan_ok=True), column
     weights = read_tensors(checkpoint_path(run, STEPS))
     assert weights.keys() == initial.keys()
@@ -85,7 +53,7 @@ def check_five_steps(start, run, name, layout, frozen=()):
         assert relative_error(weights[key], expected) < TOLERANCE, key
         assert relative_error(weights[key] - initial[key], expected - initial[key]) < 10 * TOLERANCE, key
     moments = read_tensors(checkpoint_path(run, STEPS), "optimizer/first_moment")
-    assert set(moments) == {key for key, tensor in model.named_parameters() if tensor.requires_grad}
+    assert set(moments) == {key for key, tensor in model.module.stored().items() if tensor.requires_grad}
     return model
 
 
@@ -110,18 +78,11 @@ def test_freezing_is_requires_grad_false(start, tmp_path, name, layout, frozen):
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_five_steps_then_evaluate_predict_and_export(start, tmp_path, name):
-    model = check_five_steps(start, tmp_path, name, "one").requires_grad_(False)
+    model = check_five_steps(start, tmp_path, name, "one")
     deck, network = start(name)[0], model.network
-    inputs, targets = network.samples("validation")
-    outputs = model(inputs)
-    in_own_units = outputs.numpy() * model.target_scale[1] + model.target_scale[0]
+    inputs = network.samples("validation")[0]
+    in_own_units, expected = model.predictions(inputs), model.evaluation()
 
-    expected = {"step": STEPS, "samples": len(inputs), "scored_targets": targets.size}
-    expected["loss"] = model.loss(outputs, targets).item()
-    if network.classes:
-        expected["accuracy"] = accuracy(model, outputs, targets)
-    else:
-        expected["rmse"] = np.sqrt(np.mean((in_own_units - targets) ** 2, (0, *range(2, targets.ndim)))).tolist()
     found = tessera_json("evaluate", deck, f"run.directory={tmp_path}")
     assert found == {key: pytest.approx(value, rel=TOLERANCE) for key, value in expected.items()}
     last_row = [read_metrics(tmp_path)[f"validation_{key}"][-1] for key in ("loss", "accuracy")]
@@ -133,12 +94,16 @@ def test_five_steps_then_evaluate_predict_and_export(start, tmp_path, name):
     assert relative_error(read_predictions(tmp_path / "out.h5"), as_stored) < TOLERANCE
 
     tessera("export", tmp_path, tmp_path / "export")
-    exported = torch_network(name, load_file(tmp_path / "export/model.safetensors")).requires_grad_(False)
-    assert relative_error(exported(inputs), outputs) < TOLERANCE
+    exported = Reference(network, load_file(tmp_path / "export/model.safetensors"))
+    assert relative_error(exported.predictions(inputs), in_own_units) < TOLERANCE
 
 
 def test_weights_start_as_in_torch(start):
-    ours, theirs = start("resnet")[1], TorchNetwork(NETWORKS["resnet"]).weights()
+    modules = {"stem": nn.Conv2d(3, 8, 3), "norm": nn.GroupNorm(2, 8), "inner": nn.Conv2d(8, 6, 3, bias=False)}
+    modules |= {"outer": nn.Conv2d(6, 8, (1, 3)), "strided": nn.Conv2d(8, 8, 3), "last": nn.Linear(16, 6)}
+    ours = dict(start("resnet")[1])
+    theirs = {key: tensor.numpy() for key, tensor in nn.ModuleDict(modules).state_dict().items()}
+    assert {key: values.shape for key, values in ours.items()} == {key: values.shape for key, values in theirs.items()}
     for key in ("norm.weight", "norm.bias"):
         assert (ours.pop(key) == theirs[key]).all()
     bounds = {key: theirs[key.replace("bias", "weight")][0].size ** -0.5 for key in ours}
