@@ -12,6 +12,7 @@ import platform
 import random
 import re
 import signal
+import subprocess
 import sys
 import tempfile
 from array import array
@@ -23,10 +24,20 @@ from pathlib import Path
 from statistics import mean, median
 
 from benchmarks.turns import Contestant, Row, Turn, measured_seconds, query_gpu
-from benchmarks.workloads import CEILING_SIDE, LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, ChatTune, Transformer, Workload
+from benchmarks.workloads import (
+    CEILING_SIDE,
+    LEARNING_RATE,
+    WEIGHT_DECAY,
+    WORKLOADS,
+    ChatTune,
+    Imported,
+    Transformer,
+    Workload,
+)
 
 SCRIPTS = Path(__file__).resolve().parent
 MODES = ["eager", "compile", "ddp", "ddp-compile"]
+CONTIGUOUS_MODES = ["contiguous", "contiguous-compile"]  # The others have images with channels last.
 CHAT_MODES = ["packed", "grouped", "packed-compile", "grouped-compile"]
 PRECISIONS = ["fp32", "bf16", "fp8", "fp8-tensor"]
 EXTRAS = ["ceiling", "ranks", "launch", "documents", "offload"]
@@ -89,6 +100,22 @@ def fashion_deck(folder: Path) -> list[str]:
     return [str(deck), f"data.train={data}", f"data.validation={data}", "train.epochs=1000", "train.evaluate_every=0"]
 
 
+def imported_deck(device: str, model: str, folder: Path) -> list[str]:
+    """An import takes a while, so all of a model's contestants share the one in `folder`."""
+    if not (folder / "deck.ini").exists():
+        command = [sys.executable, "-m", "benchmarks.imported", device, model, str(folder)]
+        if subprocess.run(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}).returncode:
+            sys.exit(f"error: {model} could not be imported")
+    return [str(folder / "deck.ini")]
+
+
+def precisions_of(shape: Workload, options: argparse.Namespace) -> list[str]:
+    """Those that were asked for and suit the model. An FNO has only fp32."""
+    if not isinstance(shape, Imported):
+        return list(options.precisions)
+    return [name for name in options.precisions if not name.startswith("fp8")] if shape.convolves else ["fp32"]
+
+
 def speed_ratio(pairs: Pairs) -> float:
     return median(theirs.seconds / ours.seconds for ours, theirs in pairs)
 
@@ -113,6 +140,7 @@ class Event:
     model: str
     precision: str
     options: argparse.Namespace
+    imports: Path
 
     @property
     def shape(self) -> Workload:
@@ -126,6 +154,8 @@ class Event:
     def peers(self) -> list[str]:
         if self.precision.startswith("fp8"):  # Only compiled do PyTorch's conversions to 8 bits cost little.
             return ["grouped-compile"] if self.is_chat else ["compile"]
+        if isinstance(self.shape, Imported):
+            return MODES + CONTIGUOUS_MODES * self.shape.convolves
         return CHAT_MODES if self.is_chat else [*MODES, "ceiling"]
 
     def tessera_command(self, folder: Path, ranks: int, threads: int) -> list[str]:
@@ -144,7 +174,10 @@ class Event:
         }
         if ranks == 1:
             settings["parallel.microbatch_size"] = shape.microbatch_size
-        deck = transformer_deck(shape, folder) if isinstance(shape, Transformer) else fashion_deck(folder)
+        if isinstance(shape, Imported):
+            deck = imported_deck(self.options.device, self.model, self.imports / self.model)
+        else:
+            deck = transformer_deck(shape, folder) if isinstance(shape, Transformer) else fashion_deck(folder)
         launcher = [*MPIRUN, "-n", str(ranks)] if ranks > 1 else []
         overrides = [*(f"{key}={value}" for key, value in settings.items()), *self.options.overrides]
         return [*launcher, str(self.options.tessera), "train", *deck, *overrides]
@@ -213,7 +246,7 @@ class Event:
         figures += [self.describe(name, [theirs for _, theirs in pairs]) for name, pairs in heats.items()]
         ceiling = [pair for pair in heats.pop("ceiling", []) if not any(turn.unfinished for turn in pair)]
         ratios = [verdict(heats)]
-        if ceiling:
+        if ceiling and not isinstance(self.shape, Imported):
             share = speed_ratio(ceiling) * self.shape.operations_per_step / self.ceiling_operations
             ratios.append(f"{share:.0%} of the ceiling")
         if peaks := [pairs[-1][1].memory for pairs in heats.values() if not pairs[-1][1].unfinished]:
@@ -271,7 +304,7 @@ def parse_options() -> argparse.Namespace:
         "--against",
         "--contestants",
         nargs="+",
-        choices=["tessera", *MODES, *CHAT_MODES, *EXTRAS],
+        choices=["tessera", *MODES, *CONTIGUOUS_MODES, *CHAT_MODES, *EXTRAS],
         help="default: all, but on cuda not ddp, ranks or launch. Each model meets those that suit it",
     )
     parser.add_argument("--rounds", type=int, default=7)
@@ -284,7 +317,7 @@ def parse_options() -> argparse.Namespace:
     native_bf16 = any("bf16" in feature for feature in processor_features())
     options.models = options.models or list(WORKLOADS[options.device])
     options.precisions = options.precisions or (PRECISIONS[1:] if on_gpu else ["fp32"] + ["bf16"] * native_bf16)
-    options.against = options.against or CHAT_MODES + (
+    options.against = options.against or CHAT_MODES + CONTIGUOUS_MODES + (
         ["eager", "compile", "ceiling", "documents", "offload"] if on_gpu else MODES + EXTRAS
     )
     if unknown := set(options.models) - set(WORKLOADS[options.device]):
@@ -305,7 +338,12 @@ def main() -> None:
     for ending in (signal.SIGTERM, signal.SIGHUP):  # Unwinding ends the contestants.
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     print(f"{hardware(options)}; PyTorch {version('torch')}")
-    lines = [Event(model, precision, options).results() for model in options.models for precision in options.precisions]
+    with tempfile.TemporaryDirectory() as imports:
+        lines = [
+            Event(model, precision, options, Path(imports)).results()
+            for model in options.models
+            for precision in precisions_of(WORKLOADS[options.device][model], options)
+        ]
     print("\n", *lines, sep="", end="")
     if options.summary:
         options.summary.write_text("".join(lines))

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.workloads import CEILING_SIDE, LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, Transformer, Workload
+from benchmarks import imported
+from benchmarks.workloads import CEILING_SIDE, LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, Imported, Transformer, Workload
 
 
 def norm(shape: Transformer) -> nn.Module:
@@ -103,8 +104,14 @@ class FashionNetwork(nn.Module):
         return functional.cross_entropy(self.layers(pictures), labels)
 
 
-def build(shape: Workload, compiled: bool, samples: int, fp8: bool) -> tuple[nn.Module, list[Tensor]]:
+def build(shape: Workload, mode: str, samples: int, fp8: bool) -> tuple[nn.Module, list[Tensor]]:
     """The model, and a batch for it."""
+    compiled = mode.endswith("compile")
+    if isinstance(shape, Imported):
+        module, batch = imported.build(shape, samples, shape.convolves and not mode.startswith("contiguous"))
+        if compiled:
+            module.compile(dynamic=False)
+        return module, batch
     if not isinstance(shape, Transformer):
         network = FashionNetwork()
         if compiled:
@@ -124,28 +131,41 @@ def build(shape: Workload, compiled: bool, samples: int, fp8: bool) -> tuple[nn.
     return model, [torch.randint(shape.vocab_size, (samples, shape.sequence_length + 1))]
 
 
-def training_step(shape: Workload, device: str, precision: str, compiled: bool, ranks: int) -> Callable[[], float]:
+def renew_targets(shape: Workload, targets: Tensor) -> None:
+    """Otherwise the model would learn the batch by heart, and its gradients would become denormal."""
+    if isinstance(shape, Transformer):
+        targets.random_(shape.vocab_size)
+    elif not targets.is_floating_point():  # A field of noise is more than a network can learn.
+        targets.random_(shape.outputs if isinstance(shape, Imported) else 10)
+
+
+def training_step(shape: Workload, device: str, precision: str, mode: str, ranks: int) -> Callable[[], float]:
     with torch.device(device):
-        model, batch = build(shape, compiled, shape.batch_size // ranks, precision == "fp8")
+        model, batch = build(shape, mode, shape.batch_size // ranks, precision == "fp8")
     if ranks > 1:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    # The fused optimizer takes no complex tensor, so it steps a real view of each.
+    views = {p: torch.view_as_real(p.detach()) for p in model.parameters() if p.is_complex()}
+    stepped = [views.get(p, p) for p in model.parameters()]
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": WEIGHT_DECAY},
-        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
+        {"params": [p for p in stepped if p.dim() > 1], "weight_decay": WEIGHT_DECAY},
+        {"params": [p for p in stepped if p.dim() == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=LEARNING_RATE, betas=(0.9, 0.95), fused=True)
     microbatches = list(zip(*(torch.split(tensor, shape.microbatch_size) for tensor in batch), strict=True))
 
     def step() -> float:
-        # New targets, or the model would learn the batch by heart, and its gradients would become denormal.
-        batch[-1].random_(shape.vocab_size if isinstance(shape, Transformer) else 10)
+        renew_targets(shape, batch[-1])
         total = torch.zeros((), device=device)
         for microbatch in microbatches:
             with torch.autocast(device, torch.bfloat16, enabled=precision != "fp32"):
                 loss = model(*microbatch) / len(microbatches)
             loss.backward()
             total += loss.detach()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        for parameter, view in views.items():
+            assert parameter.grad is not None
+            view.grad, parameter.grad = torch.view_as_real(parameter.grad), None
+        nn.utils.clip_grad_norm_(stepped, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         return total.item()  # Also waits for the device.
@@ -185,7 +205,9 @@ def main() -> None:
     parser.add_argument("device", choices=WORKLOADS)
     parser.add_argument("model")
     parser.add_argument("precision", choices=["fp32", "bf16", "fp8"])
-    parser.add_argument("mode", choices=["eager", "compile", "ddp", "ddp-compile", "ceiling"])
+    parser.add_argument(
+        "mode", choices=["eager", "compile", "ddp", "ddp-compile", "contiguous", "contiguous-compile", "ceiling"]
+    )
     parser.add_argument("threads", type=int)
     parser.add_argument("metrics", type=Path)
     options = parser.parse_args()
@@ -196,11 +218,12 @@ def main() -> None:
     if ranks > 1:
         store = options.metrics.with_name("store").as_uri()
         torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
+    torch.backends.cudnn.benchmark = True
     shape = WORKLOADS[options.device][options.model]
     if options.mode == "ceiling":
         step = product_step(options.device, options.precision == "bf16")
     else:
-        step = training_step(shape, options.device, options.precision, options.mode.endswith("compile"), ranks)
+        step = training_step(shape, options.device, options.precision, options.mode, ranks)
     record(step, options.metrics if rank == 0 else Path(os.devnull))
 
 

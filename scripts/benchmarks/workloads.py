@@ -77,7 +77,39 @@ class Fashion:
         return self.batch_size * (4 * first + 6 * later)  # The pictures need no gradient.
 
 
-Workload = Transformer | Fashion
+@dataclass(frozen=True)
+class Imported:
+    """A PyTorch module on random samples. Tessera gets it through import_torch.py."""
+
+    family: str  # unet, fno, or the name of one of timm's classifiers.
+    input_shape: tuple[int, ...]
+    outputs: int  # Classes or channels.
+    batch_size: int
+    timed_steps: int
+    widths: tuple[int, ...] = ()  # The channels of each level of a U-Net, or of an FNO's blocks.
+    modes: tuple[int, ...] = ()
+
+    unit = "samples"
+
+    @property
+    def microbatch_size(self) -> int:
+        return self.batch_size
+
+    @property
+    def units_per_step(self) -> int:
+        return self.batch_size
+
+    @property
+    def classifies(self) -> bool:
+        return self.family not in ("unet", "fno")
+
+    @property
+    def convolves(self) -> bool:
+        """An FNO does not, so PyTorch has neither a channels-last form nor bf16 for its main work."""
+        return self.family != "fno"
+
+
+Workload = Transformer | Fashion | Imported
 
 
 GPT2 = Transformer(
@@ -120,6 +152,8 @@ LLAMA3 = ChatTune(
     lora_rank=16,
 )
 
+RESNET = Imported("resnet18", (3, 224, 224), 1000, batch_size=8, timed_steps=2)
+
 WORKLOADS: dict[str, dict[str, Workload]] = {
     "cpu": {
         "gpt2-124m": GPT2,
@@ -127,10 +161,16 @@ WORKLOADS: dict[str, dict[str, Workload]] = {
         "fashion": Fashion(),
         "smollm2-chat": SMOLLM2,
         "smollm2-lora": replace(SMOLLM2, lora_rank=16),
+        "resnet18": RESNET,
+        "unet3d": Imported("unet", (4, 32, 32, 32), 4, batch_size=4, timed_steps=2, widths=(16, 32, 64)),
+        "fno": Imported("fno", (3, 64, 64), 3, batch_size=16, timed_steps=3, widths=(32,), modes=(16, 16)),
     },
     "cuda": {
         "gpt2-124m": replace(GPT2, sequence_length=1024, batch_size=512, microbatch_size=64, timed_steps=3),
         "qwen2.5-1.5b": QWEN,
         "llama3-8b-lora": LLAMA3,
+        "resnet18": replace(RESNET, batch_size=256, timed_steps=20),
+        "unet3d": Imported("unet", (4, 128, 128, 128), 4, batch_size=2, timed_steps=10, widths=(32, 64, 128, 256)),
+        "fno": Imported("fno", (3, 256, 256), 3, batch_size=32, timed_steps=10, widths=(64,), modes=(32, 32)),
     },
 }
