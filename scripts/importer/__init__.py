@@ -1,0 +1,1 @@
+"""What import_torch.py is made of."""
