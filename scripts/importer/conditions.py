@@ -60,6 +60,11 @@ def _fill(call: Call, x: Term, mask: Operand, value: Term) -> Flow:
     return _where(call, mask, value, x)
 
 
+@maps("tril triu")
+def _triangle(call: Call, x: Operand, diagonal: int) -> Flow:
+    return multiply(x, call.target(torch.ones(call.shape[-2:]), diagonal))
+
+
 @maps("threshold")
 def _threshold(call: Call, x: Operand, bound: float, value: float) -> Flow:
     return _where(call, _not_positive(subtract(x, bound)), value, x)

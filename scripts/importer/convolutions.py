@@ -140,7 +140,7 @@ def _convolve_transposed(
     matrix, sample = own(weight), call.shape[-1 - count :]
     if matrix and is_batch_first(flow) and all(extra < step for extra, step in zip(extras, stride, strict=True)):
         keys = {"stride": stride, "padding": padding, "output_padding": extras, "dilation": dilation}
-        result = _layer(call.name, _dense(flow), matrix, bias, sample, **keys, groups=groups)
+        result = _layer(f"conv_transpose{count}d", _dense(flow), matrix, bias, sample, **keys, groups=groups)
     else:
         kernel, (inputs, outputs, *taps) = flow_of(weight), weight.shape
         for dim, size, step, width, extra, gap in zip(
@@ -153,6 +153,24 @@ def _convolve_transposed(
         kernel = reshape(kernel, [groups * outputs, inputs // groups, *taps])
         result = _with_bias(_as_product(_patches(flow, taps, [1] * count, [], dilation), kernel, groups), bias)
     return squeeze(result, [0]) if lone else result
+
+
+@maps("convolution")
+def _either(
+    call: Call,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Flow:
+    if transposed:
+        return _convolve_transposed(call, x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _convolve(call, x, weight, bias, stride, padding, dilation, groups)
 
 
 @maps("im2col")

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from importer.arithmetic import Term, affine, number, unary
 from importer.errors import UnmappedError
-from importer.layout import arranged, expand, flow_of, repeats, sample_runs
+from importer.layout import arranged, expand, flow_of, sample_runs, written_out
 from importer.registry import Call, given, maps
-from importer.values import BATCH, REPEAT, Flow, Operand, Run, Unusable, size_of
+from importer.values import Flow, Operand, Unusable, size_of
 
 ONLY_MASKS = "random numbers are supported only as the mask of a dropout"
+SHARED_MASK = "all samples would share its mask, and the layer draws one for each"
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,7 @@ def dropout(flow: Flow, rate: float, varying: list[int] | None = None) -> Flow:
     dims = [dim for dim in range(flow.rank) if sample_runs(flow, dim)]
     keys = given({"rate": 0.5}, rate=round(rate, 12))
     if varying is None:
-        if any(run.axis == REPEAT for runs in flow.axes for run in runs):
-            flow = arranged(flow, [[dim] for dim in dims])
-        return unary(flow, "dropout", **keys)
+        return unary(written_out(flow), "dropout", **keys)
     first = [dim for dim in dims if dim in varying and size_of(sample_runs(flow, dim)) > 1]
     if first:
         flow = arranged(flow, [[dim] for dim in first + [dim for dim in dims if dim not in first]])
@@ -53,9 +52,7 @@ def _dropout(call: Call, x: Operand, rate: float, training: bool | None) -> Oper
         return x
     flow = flow_of(x)
     if flow.batch_dim is None and call.batch > 1:
-        if flow.axes[:1] != (repeats(call.batch),):
-            raise UnmappedError("all samples would share its mask, and the layer draws one for each")
-        flow = flow.with_axis(0, [Run(BATCH, call.batch)])
+        raise UnmappedError(SHARED_MASK)
     return dropout(flow, rate)
 
 
@@ -141,7 +138,7 @@ def _apply(call: Call, x: Mask | Term, y: Mask | Term) -> Flow | Mask:
     flow = expand(flow_of(other), call.shape)
     varying = [dim for dim, size in enumerate(mask.shape, flow.rank - len(mask.shape)) if size > 1]
     if call.batch > 1 and flow.batch_dim not in varying:
-        raise UnmappedError("all samples would share its mask, and the layer draws one for each")
+        raise UnmappedError(SHARED_MASK)
     flow = affine(flow, mask.scale * mask.keep)
     result = dropout(flow, 1 - mask.keep, varying)
     if flow.layer.type == "affine" and not math.isclose(mask.scale * mask.keep, 1):

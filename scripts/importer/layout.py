@@ -186,6 +186,13 @@ def arranged(flow: Flow, groups: Sequence[Sequence[int]]) -> Flow:
     return Flow(_laid_out(flow.layer, wanted), tuple(axes))
 
 
+def written_out(flow: Flow) -> Flow:
+    """For a layer to which the number of elements matters: the tensor without runs along REPEAT."""
+    if all(run.axis != REPEAT for runs in flow.axes for run in runs):
+        return flow
+    return arranged(flow, [[dim] for dim in range(flow.rank) if sample_runs(flow, dim)])
+
+
 def within_samples(flow: Flow, dims: Iterable[int]) -> list[int]:
     """The dims as numbers from 0, none of which may hold the batch."""
     found = [dim % flow.rank for dim in dims]

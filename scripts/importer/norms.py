@@ -7,7 +7,7 @@ import torch
 
 from importer.arithmetic import add, affine, multiply, power, subtract, unary
 from importer.errors import MixingError, UnmappedError
-from importer.layout import channels_first, flow_of, is_batch_first, isolated, move, reshape
+from importer.layout import channels_first, flow_of, is_batch_first, isolated, move, reshape, written_out
 from importer.products import own
 from importer.registry import Call, given, maps
 from importer.values import Flow, Operand, Stored, Unusable
@@ -55,6 +55,13 @@ def _layer_norm(
     return _last_dims(x, "layer_norm", len(shape), weight, bias, epsilon)
 
 
+@maps("native_layer_norm")
+def _layer_norm_and_statistics(
+    call: Call, x: Operand, shape: list[int], weight: Operand | None, bias: Operand | None, epsilon: float
+) -> list[object]:
+    return [_last_dims(x, "layer_norm", len(shape), weight, bias, epsilon), NO_STATISTICS, NO_STATISTICS]
+
+
 @maps("rms_norm")
 def _rms_norm(call: Call, x: Operand, shape: list[int], weight: Operand | None, epsilon: float | None) -> Flow:
     epsilon = torch.finfo(torch.float32).eps if epsilon is None else epsilon
@@ -97,7 +104,7 @@ def _instance_norm(
 
 def _batch_norm(x: Operand, weight: Operand | None, bias: Operand | None, state: list[Stored], **keys: object) -> Flow:
     pair = _pair(weight, bias)
-    flow = _norm(channels_first(flow_of(x)), "batch_norm", pair + state, affine=bool(pair), **keys)
+    flow = _norm(channels_first(written_out(flow_of(x))), "batch_norm", pair + state, affine=bool(pair), **keys)
     if "training" in keys:
         flow.layer.note = "was exported in eval mode, so it has training = false and keeps its running statistics"
     return flow if pair else _scaled_channels(flow, weight, bias)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import inf, prod
 
+import torch
+
 from importer.arithmetic import add, affine, clamp, divide, multiply, power, subtract, unary
 from importer.errors import UnmappedError
-from importer.layout import arranged, flow_of, isolated, squeeze, within_samples
+from importer.layout import arranged, expand, flow_of, isolated, squeeze, within_samples
 from importer.registry import Call, given, maps
 from importer.values import BATCH, Draft, Flow, Operand, Unusable
 
@@ -121,6 +123,13 @@ def _norm(call: Call, x: Operand, order: float | None, dims: Dims, keepdim: bool
     if order is not None and len(_listed(x, dims)) > 1:
         raise UnmappedError("no layer gives a matrix norm")
     return vector_norm(call, x, order, dims, keepdim)
+
+
+@maps("cosine_similarity")
+def _cosine(call: Call, x: Operand, y: Operand, dim: int, epsilon: float) -> Flow:
+    both = [expand(flow_of(side), torch.broadcast_shapes(x.shape, y.shape)) for side in (x, y)]
+    units = [divide(side, clamp(vector_norm(call, side, 2, dim, True), epsilon)) for side in both]
+    return reduce(multiply(*units), "sum", [dim], False)
 
 
 @maps("_weight_norm")

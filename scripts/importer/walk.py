@@ -22,7 +22,7 @@ from importer.reference import all_arguments, evaluate, example_results, leaves
 from importer.registry import HANDLERS, Call
 from importer.slices import concat, cut
 from importer.spectra import ONLY_CONVOLUTIONS, Modes, Spectrum, complex_weights
-from importer.values import BATCH, Draft, Flow, Run, Stored, Unusable
+from importer.values import BATCH, REPEAT, Draft, Flow, Run, Stored, Unusable
 
 SPECIAL = {
     Spectrum: ONLY_CONVOLUTIONS,
@@ -47,6 +47,7 @@ class Graph:
 class Walk:
     archive: Archive
     examples: dict[fx.Node, Any]
+    guessing: bool  # Whether a dim that repeats as often as there are samples is taken for the batch.
     values: dict[fx.Node, Any] = field(default_factory=dict)
     layers: dict[Draft, None] = field(default_factory=dict)
     faults: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # The places, by op and reason.
@@ -85,12 +86,23 @@ class Walk:
 
     def visit(self, node: fx.Node, ranges: list[tuple[float, float]]) -> None:
         try:
-            self.values[node] = self._result(node, ranges)
+            self.values[node] = self._with_guess(self._result(node, ranges))
         except UnmappedError as error:
             self.values[node] = FAILED
             places = self.faults.setdefault((bare_name(node).removeprefix("_unsafe_"), str(error)), [])
             places += [] if place_of(node) in places else [place_of(node)]
         self.record(self.values[node], module_of(node)[0])
+
+    def _with_guess(self, value: object) -> object:
+        batch = self.archive.batch
+        if (
+            self.guessing
+            and isinstance(value, Flow)
+            and value.batch_dim is None
+            and (Run(REPEAT, batch),) in value.axes
+        ):
+            return value.with_axis(value.axes.index((Run(REPEAT, batch),)), [Run(BATCH, batch)])
+        return value
 
     def _result(self, node: fx.Node, ranges: list[tuple[float, float]]) -> object:
         target, name = node.target, bare_name(node)
@@ -144,17 +156,16 @@ class Walk:
         if any(isinstance(source.meta.get("val"), torch.SymInt | torch.SymFloat) for source in node.all_input_nodes):
             self.sized_by = self.sized_by or f"{bare_name(node)} {place_of(node)}"
 
-    def refuse_faults(self) -> None:
+    def refusal(self) -> RefusedError:
         lines = []
         for (name, reason), places in self.faults.items():
             more = f" and {len(places) - 3} more" if len(places) > 3 else ""
             lines.append(f"  {name} {', '.join(places[:3])}{more}: {reason}")
         if len(lines) > MOST_FAULTS_SHOWN:
             lines[MOST_FAULTS_SHOWN:] = [f"  and {len(lines) - MOST_FAULTS_SHOWN} more"]
-        if lines and self.archive.batch == 1:
+        if self.archive.batch == 1:
             lines.append("The example has one sample, which hides where the batch is. A larger batch may help.")
-        if lines:
-            raise RefusedError("\n".join(["these ops cannot be mapped to layers:", *lines]))
+        return RefusedError("\n".join(["these ops cannot be mapped to layers:", *lines]))
 
     def give_output(self) -> Draft:
         flows = []
@@ -201,16 +212,22 @@ def _needed(archive: Archive) -> list[fx.Node]:
 
 def walk_graph(archive: Archive) -> Graph:
     joining_dim(list(archive.inputs.values()), "input")
-    walk = Walk(archive, example_results(archive))
-    source, nodes = walk.take_inputs(), _needed(archive)
+    examples, nodes = example_results(archive), _needed(archive)
     ends: list[Any] = [node.args[:2] for node in nodes if op_name(node) == "linspace.default"]
     ranges = [
         (float(low), float(high))
         for low, high in ends
         if not isinstance(low, fx.Node) and not isinstance(high, fx.Node)
     ]
-    for node in nodes:
-        walk.visit(node, ranges)
-    walk.refuse_faults()
+    # Learned queries may pass through many ops before they meet the input, and only then show which dim is the batch.
+    attempts = [Walk(archive, examples, guessing) for guessing in (False, True)]
+    for walk in attempts:
+        source = walk.take_inputs()
+        for node in nodes:
+            walk.visit(node, ranges)
+        if not walk.faults:
+            break
+    else:
+        raise min(attempts, key=lambda walk: len(walk.faults)).refusal()
     output = walk.give_output()
     return Graph(source, output, list(walk.layers), walk.notes, walk.sized_by)
