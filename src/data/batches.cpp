@@ -38,8 +38,9 @@ void repeat_in_padding(const DataSource& data, const BatchLayout& layout, int64_
 std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, const SampleOrder& usual, Range indices,
                              const std::stop_token& stop) {
   const int64_t rows = layout.microbatches * layout.microbatch_size;
-  const Range mine = share(layout.batch_size, layout.ranks, layout.rank);
-  if (mine.size() > rows) fail("a rank's {} samples do not fit its {} rows of microbatches", mine.size(), rows);
+  const int64_t held = share(layout.batch_size, layout.ranks, layout.rank).size();
+  const bool fits = layout.sample_group > 0 ? layout.microbatches * layout.grouped_samples() >= layout.batch_size : held <= rows;
+  if (!fits) fail("a batch of {} samples does not fit a rank's {} rows of microbatches", layout.batch_size, rows);
   std::deque<Batch> batches;
   std::vector<BatchSlot> slots;
   for (int64_t index = indices.begin; index < indices.end; ++index) {
@@ -49,19 +50,23 @@ std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, 
       break;
     const SampleOrder order = order_of_step(usual, index + 1);
     Batch& batch = batches.emplace_back(data.padding(rows));
-    std::vector<int32_t> indices_in_batch(rows);
-    const int64_t first = usual.offset + index * layout.batch_size + mine.begin;
-    for (int64_t row = 0; row < mine.size(); ++row) {
-      if (const auto sample = sample_at(first + row, data.samples(), order)) {
-        slots.push_back({*sample, &batch, row});
-        indices_in_batch[row] = static_cast<int32_t>(mine.begin + row);
-      }
+    std::vector<int32_t> indices_in_batch(rows), groups(rows, unscored);
+    const int64_t first = usual.offset + index * layout.batch_size;
+    for (int64_t row = 0; row < rows; ++row) {
+      const Range own = layout.samples_of(row / layout.microbatch_size);
+      const int64_t place = own.begin + row % layout.microbatch_size;
+      const auto sample = place < own.end ? sample_at(first + place, data.samples(), order) : std::nullopt;
+      if (!sample) continue;
+      slots.push_back({*sample, &batch, row});
+      indices_in_batch[row] = static_cast<int32_t>(place);
+      if (layout.sample_group > 0) groups[row] = static_cast<int32_t>(place % layout.grouped_samples() / layout.sample_group);
     }
-    if (!layout.repeated_in_padding.empty() && mine.size() < rows) {
-      if (const auto leader = sample_at(first - mine.begin, data.samples(), order))
-        repeat_in_padding(data, layout, *leader, {mine.size(), rows}, batch);
+    if (!layout.repeated_in_padding.empty() && held < rows) {
+      if (const auto leader = sample_at(first, data.samples(), order))
+        repeat_in_padding(data, layout, *leader, {held, rows}, batch);
     }
     batch.feeds[sample_index_feed] = std::move(indices_in_batch);
+    batch.feeds[sample_group_feed] = std::move(groups);
     for (const auto& [name, values] : data.computed_feeds) batch.feeds[name] = std::vector<float>(rows);
   }
   for (const auto& [name, values] : data.computed_feeds) {
@@ -77,6 +82,14 @@ std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, 
 }
 
 }  // namespace
+
+Range BatchLayout::samples_of(int64_t microbatch) const {
+  const bool grouped = sample_group > 0;
+  const Range among = grouped ? Range{microbatch * grouped_samples(), std::min((microbatch + 1) * grouped_samples(), batch_size)}
+                              : share(batch_size, ranks, rank);
+  const int64_t first = among.begin + (grouped ? rank : microbatch) * microbatch_size;
+  return intersect(among, {first, first + microbatch_size});
+}
 
 BatchReader::BatchReader(const DataSource& data, const BatchLayout& layout, SampleOrder order)
     : data_(data),

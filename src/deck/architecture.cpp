@@ -60,6 +60,7 @@ DeckValues spell_out(const Architecture& model) {
   put("model.rope_low_frequency_factor", model.rope_scaling.low_frequency_factor);
   put("model.rope_high_frequency_factor", model.rope_scaling.high_frequency_factor);
   put_keyword("model.loss", model.network.loss);
+  put("model.fixed_grid", model.network.fixed_grid);
   put("data.input_shape", shape_value(model.network.input_shape));
   put("data.target_shape", shape_value(model.network.target_shape));
   return without_unused(values, model);
@@ -125,12 +126,13 @@ Architecture complete_network(const DeckValues& given, LayerKinds kinds, const O
            origin("model.family"));
   }
   model.layers = std::ssize(network.layers);
-  deck::require_values(values, {"model.loss"}, origin(""), "a network needs cross_entropy or mse");
+  deck::require_values(values, {"model.loss"}, origin(""), "a network needs cross_entropy, mse, l1 or relative_l2");
   network.loss = values.choice<LossKind>("model.loss");
   std::vector<std::string> shapes{"data.input_shape"};
   if (is_regression(network.loss)) shapes.emplace_back("data.target_shape");
   deck::require_values(values, shapes, origin(""),
                        "without a data file to read, give one sample's shape, as in 1,28,28");
+  network.fixed_grid = values.flag("model.fixed_grid");
   network.input_shape = values.counts("data.input_shape");
   network.target_shape = values.counts("data.target_shape");
   return model;
@@ -179,17 +181,20 @@ Architecture complete_foreign(const DeckValues& values, LayerKinds kinds, const 
   return complete(validated(values, source), kinds, [&](const std::string&) { return source; });
 }
 
-// A deck may leave the layers to their source. If it lists them, they must be the same, defaults included.
+// A deck may leave the layers to their source. If it lists or amends them, they must be the same, defaults included.
 void require_same_layers(const DeckValues& given, const Architecture& model, LayerKinds kinds, const Origin& origin,
                          const std::string& source) {
-  if (!given.contains(deck::layer_order)) return;
+  const auto first = std::ranges::find_if(given, deck::is_layer_key, &DeckValues::value_type::first);
+  if (first == given.end()) return;
+  const bool listed = given.contains(deck::layer_order);
   if (model.family != Family::network) {
-    refuse("{}: [layer.NAME] sections need model.family = network, but it is {} ({})", origin(deck::layer_order),
-           spell_out(model).at("model.family"), source);
+    refuse("{}: [layer.NAME] sections need model.family = network, but it is {} ({})",
+           origin(listed ? deck::layer_order : first->first), spell_out(model).at("model.family"), source);
   }
+  const DeckValues stored = deck::spell_layers(model.network.layers);
+  const DeckValues own = listed ? given : deck::amended_layers(stored, source, given, origin);
   const auto differences =
-      deck::layer_differences(deck::spell_layers(model.network.layers),
-                              deck::spell_layers(deck::read_layers(given, kinds, origin)), layer_keys(kinds));
+      deck::layer_differences(stored, deck::spell_layers(deck::read_layers(own, kinds, origin)), layer_keys(kinds));
   if (differences.empty()) return;
   const auto& [key, theirs, ours] = differences.front();
   refuse(
@@ -280,6 +285,26 @@ DeckValues Deck::resolved(const Architecture& architecture) const {
   DeckValues values = spell_out(architecture);
   values.merge(without_unused(written(), architecture));
   return Values(values).all();
+}
+
+std::string network_as_deck(const Architecture& architecture) {
+  const DeckValues values = spell_out(architecture);
+  std::string text;
+  const auto add_section = [&](const std::string& section, const std::vector<std::string>& leaves) {
+    text += fmt::format("{}[{}]\n", text.empty() ? "" : "\n", section);
+    for (const std::string& leaf : leaves) {
+      if (const auto found = values.find(section + "." + leaf); found != values.end())
+        text += fmt::format("{} = {}\n", leaf, found->second);
+    }
+  };
+  add_section("model", {"family", "norm_epsilon", "fixed_grid", "loss"});
+  add_section("data", {"input_shape", "target_shape"});
+  for (const Layer& layer : architecture.network.layers) {
+    std::vector<std::string> leaves{"type", "inputs"};
+    for (const auto& [leaf, attribute] : layer.attributes) leaves.push_back(leaf);
+    add_section(std::string(deck::layer_prefix) + layer.name, leaves);
+  }
+  return text;
 }
 
 Architecture architecture_of(const DeckValues& resolved, LayerKinds kinds) {

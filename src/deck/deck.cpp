@@ -65,10 +65,19 @@ Deck Deck::parse(const std::string& text, const std::filesystem::path& file, std
     const deck::Assignment line = deck::scan_override(word);
     const std::string& name = line.key;
     const Entry& entry = entries[name] = entry_of(line);
-    if (name.starts_with(deck::layer_prefix)) deck::require_layer(name, layers, line.origin);
     if ((name == "train.steps" || name == "train.epochs") && entry.value != "none") {
       const std::string other = name == "train.steps" ? "train.epochs" : "train.steps";
       if (result.origin(other) != deck::command_line) entries.erase(other);
+    }
+  }
+  const auto gives_type = [](const deck::Assignment& line) {
+    return line.key.starts_with(deck::layer_prefix) && line.key.ends_with(".type");
+  };
+  if (result.has("model.init_from") && std::ranges::none_of(scanned.assignments, gives_type)) {
+    entries.erase(deck::layer_order);
+  } else {
+    for (const auto& [name, entry] : entries) {
+      if (deck::is_layer_key(name)) deck::require_layer(name, layers, entry.origin, "the deck");
     }
   }
   // Checked now, so that an error comes before any data file is opened, and can name the line of the layer's heading.
@@ -86,6 +95,17 @@ void Deck::supply(const std::string& key, const std::string& value, const std::s
 
 void Deck::replace_default(const std::string& key, const std::string& value, const std::string& origin) {
   entries_.try_emplace(key, Entry{deck::canonical_value(deck::require_key(key, origin), value, origin), origin});
+}
+
+void Deck::adopt_layers(const DeckValues& source, const std::string& source_name) {
+  const deck::Origin origin_of = [&](const std::string& key) { return sets(key) ? origin(key) : source_name; };
+  const DeckValues layers = deck::amended_layers(source, source_name, written(), origin_of);
+  deck::read_layers(layers, layer_kinds_, origin_of);
+  for (const auto& [key, value] : layers) entries_.try_emplace(key, Entry{value, source_name});
+  supply("model.family", "network", source_name);
+  for (const char* key : {"model.norm_epsilon", "model.fixed_grid", "model.loss"}) {
+    if (source.contains(key)) replace_default(key, source.at(key), source_name);
+  }
 }
 
 void Deck::inherit(const DeckValues& stored, const std::string& origin) {
@@ -127,7 +147,13 @@ bool Deck::has(const std::string& key) const { return deck::Values(written()).ha
 bool Deck::overrides(const std::string& key) const { return origin(key) == deck::command_line; }
 
 bool Deck::is_network() const {
-  return has("model.family") ? entries_.at("model.family").value == "network" : entries_.contains(deck::layer_order);
+  return has("model.family") ? entries_.at("model.family").value == "network" : lists_layers();
+}
+
+bool Deck::lists_layers() const { return entries_.contains(deck::layer_order); }
+
+bool Deck::amends_layers() const {
+  return !lists_layers() && std::ranges::any_of(entries_, [](const auto& own) { return deck::is_layer_key(own.first); });
 }
 
 DeckValues Deck::written() const {

@@ -35,7 +35,8 @@ TypeWords words_for(const ValueType& type) {
     case ValueKind::ranges: return {"ranges", "a list of steps " + range + ", or ranges of them"};
     case ValueKind::names: return {"names", "a list of names"};
     case ValueKind::integer: return {"integer", "an integer " + range};
-    case ValueKind::pair: return {"pair", "one whole number " + range + ", or two for height and width"};
+    case ValueKind::integers: return {"integers", "a list of integers " + range};
+    case ValueKind::per_axis: return {"sizes", "one whole number " + range + ", or one for each of up to three axes"};
     case ValueKind::shape: return {"shape", "a list of sizes " + range + ", or scalar"};
   }
   return {};

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <sstream>
 
 #include "names.hpp"
@@ -28,14 +29,31 @@ Attribute attribute_of(const Key& key, const std::string& text) {
   if (kind == boolean) return text == "true";
   if (kind == count || kind == integer) return int64_t{std::stoll(text)};
   if (kind == real) return parse_real(text).value_or(0);
-  if (kind != pair && kind != counts) return text;
+  if (kind == reals) {
+    std::vector<double> numbers;
+    for (const std::string& item : list_items(key, text)) numbers.push_back(parse_real(item).value_or(0));
+    return numbers;
+  }
+  if (kind != per_axis && kind != counts && kind != integers) return text;
   std::vector<int64_t> numbers;
   for (const std::string& item : list_items(key, text)) numbers.push_back(std::stoll(item));
   return numbers;
 }
 
 std::string spell(const auto& attribute) { return fmt::format("{}", attribute); }
-std::string spell(const std::vector<int64_t>& list) { return fmt::format("{}", fmt::join(list, ", ")); }
+template <class Number>
+std::string spell(const std::vector<Number>& list) {
+  return fmt::format("{}", fmt::join(list, ", "));
+}
+
+std::string layer_in(const std::string& key) { return key.substr(0, key.rfind('.')).substr(layer_prefix.size()); }
+
+// "3, 3" as "3".
+std::string without_repeats(const Key& key, const std::string& value) {
+  if (key.type.kind != ValueKind::per_axis) return value;
+  const std::vector<std::string> items = list_items(key, value);
+  return std::ranges::count(items, items.front()) == std::ssize(items) ? items.front() : value;
+}
 
 std::string advice_on_name(const std::string& name, const std::vector<std::string>& names) {
   const std::string_view guess = nearest(name, {names.begin(), names.end()});
@@ -109,6 +127,8 @@ class LayerReader {
   std::vector<std::string> read_inputs(const LayerKind& kind, const std::vector<std::string>& earlier) const {
     const Key key = own(*find_key("layer.NAME.inputs", of_layers_));
     const std::string text = value(key);
+    using enum LayerKind::Inputs;
+    if (kind.inputs == none && text == key.fallback) return {};
     std::vector<std::string> inputs;
     for (const std::string& item : list_items(key, text == key.fallback ? earlier.back() : text)) {
       // No name holds a comma, so here one separates inside quotes too.
@@ -119,9 +139,11 @@ class LayerReader {
       refuse("{}: {} names {}, which is neither `input` nor a layer before this one{}", origin_(key.name), key.name,
              ascii_excerpt(name), advice_on_name(name, earlier));
     }
-    if (kind.joins != (inputs.size() > 1)) {
+    if (kind.inputs != (inputs.size() == 1 ? one : inputs.size() == 2 && kind.inputs == two ? two : several)) {
+      constexpr std::array wanted{"one input; join several with add or concat first", "no input", "two inputs",
+                                  "two inputs or more"};
       refuse("{}: {} is {}, but a layer of type {} takes {}", origin_(key.name), key.name, order_value(inputs),
-             kind.name, kind.joins ? "two inputs or more" : "one input; join several with add or concat first");
+             kind.name, wanted.at(static_cast<size_t>(kind.inputs)));
     }
     return inputs;
   }
@@ -164,11 +186,32 @@ std::vector<std::string> layer_names(std::span<const IniLine> headings) {
   return names;
 }
 
-void require_layer(const std::string& key, const std::vector<std::string>& names, const std::string& origin) {
-  const std::string name = key.substr(0, key.rfind('.')).substr(layer_prefix.size());
+void require_layer(const std::string& key, const std::vector<std::string>& names, const std::string& origin,
+ const std::string& owner) {
+  const std::string name = layer_in(key);
   if (std::ranges::count(names, name) > 0) return;
-  refuse("{}: unknown key {}, as the deck has no [layer.{}]{}", origin, ascii_excerpt(key), name,
+  refuse("{}: unknown key {}, as {} has no [layer.{}]{}", origin, ascii_excerpt(key), owner, name,
          advice_on_name(name, names));
+}
+
+bool is_layer_key(const std::string& key) { return key.starts_with(layer_prefix) && key != layer_order; }
+
+DeckValues amended_layers(const DeckValues& source, const std::string& source_name, const DeckValues& amendments,
+                          const Origin& origin) {
+  const std::vector<std::string> names = ordered_names(source);
+  DeckValues values{{layer_order, order_value(names)}};
+  for (const auto& [key, value] : amendments) {
+    if (!is_layer_key(key)) continue;
+    require_layer(key, names, origin(key), source_name);
+    values[key] = value;
+  }
+  for (const auto& [key, value] : source) {
+    if (!is_layer_key(key)) continue;
+    const std::string type = key_of(layer_in(key), "type");
+    const bool retyped = amendments.contains(type) && lower_case(amendments.at(type)) != source.at(type);
+    if (!retyped || key.ends_with(".inputs")) values.emplace(key, value);
+  }
+  return values;
 }
 
 std::vector<Layer> read_layers(const DeckValues& values, LayerKinds kinds, const Origin& origin) {
@@ -188,7 +231,7 @@ DeckValues spell_layers(std::span<const Layer> layers) {
   for (const Layer& layer : layers) {
     names.push_back(layer.name);
     values[key_of(layer.name, "type")] = layer.type;
-    values[key_of(layer.name, "inputs")] = order_value(layer.inputs);
+    if (!layer.inputs.empty()) values[key_of(layer.name, "inputs")] = order_value(layer.inputs);
     for (const auto& [leaf, attribute] : layer.attributes)
       values[key_of(layer.name, leaf)] = std::visit([](const auto& value) { return spell(value); }, attribute);
   }
@@ -207,7 +250,7 @@ std::vector<Difference> layer_differences(const DeckValues& before, const DeckVa
     // A key that only one side has comes with a change of type.
     for (const Key& known : of_layers) {
       const std::string key = key_of(name, known.leaf());
-      if (before.contains(key) && after.contains(key) && before.at(key) != after.at(key))
+      if (before.contains(key) && after.contains(key) && without_repeats(known, before.at(key)) != without_repeats(known, after.at(key)))
         differences.push_back({key, before.at(key), after.at(key)});
     }
   }

@@ -16,8 +16,13 @@ std::string order_value(const std::vector<std::string>& names);
 
 // Refuses a name that is repeated, reserved or unfit for a tensor.
 std::vector<std::string> layer_names(std::span<const IniLine> headings);
-// Refuses a key of any other layer.
-void require_layer(const std::string& key, const std::vector<std::string>& names, const std::string& origin);
+bool is_layer_key(const std::string& key);
+// Refuses a key of any layer but these, which are `owner`'s.
+void require_layer(const std::string& key, const std::vector<std::string>& names, const std::string& origin,
+                   const std::string& owner);
+// The source's layers, with the values that `amendments` has for them. One that changes its type keeps only its inputs.
+DeckValues amended_layers(const DeckValues& source, const std::string& source_name, const DeckValues& amendments,
+                          const Origin& origin);
 
 // Takes values as they were written, and fills in the defaults. Refuses a bad value, a key that is missing or belongs
 // to another type, and inputs that are not earlier layers.

@@ -60,7 +60,10 @@ std::vector<std::string> check_restart(const DeckValues& stored, const DeckValue
       architecture = architecture || key.role == KeyRole::architecture;
     }
   }
-  for (const auto& [name, was, is] : deck::layer_differences(stored, current, of_layers)) {
+  // With the defaults of keys that layers have gained since.
+  const DeckValues layers = deck::spell_layers(
+      deck::read_layers(stored, kinds, [](const std::string&) { return std::string("the checkpoint's deck"); }));
+  for (const auto& [name, was, is] : deck::layer_differences(layers, current, of_layers)) {
     refused += fmt::format("\n  {} changes from {} to {}", name, was, is);
     architecture = true;
   }

@@ -47,6 +47,8 @@ ModelSettings model_of(const Values& values, const std::string& origin_of_extend
   model.dropout = values.real("model.dropout");
   model.freeze = values.list("model.freeze");
   model.extend = deck::extended_keys(values, origin_of_extend);
+  if (model.init_from) model.reinitialize = values.list("model.reinitialize");
+  read_optional(values, "model.norm_group", &Values::count, model.norm_group);
   return model;
 }
 
@@ -246,6 +248,12 @@ void check_recipe(const Deck& source, const Settings& settings) {
 
 std::string full_dataset_name(const std::string& name) {
   return (std::filesystem::path("/") / name).lexically_normal();
+}
+
+bool has_batch_statistics(const Network& network) {
+  return std::ranges::any_of(network.layers, [](const Layer& layer) {
+    return layer.type == "batch_norm" && std::get<bool>(layer.attributes.at("training"));
+  });
 }
 
 double LoraSettings::scale() const {

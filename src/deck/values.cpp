@@ -69,7 +69,8 @@ std::string_view number_advice(const Written& value) {
     return "Write 90s, 30m, 3h, 3:50:00 or 1-12:00:00, or 0 for off; any other bare number and 4:00 are ambiguous";
   }
   if (value.text.find_first_of("#;") != std::string::npos) return "A comment needs white space before its # or ;";
-  if (type.kind == ValueKind::pair || type.kind == ValueKind::shape) return "Separate the numbers by commas";
+  if (type.kind == ValueKind::per_axis || type.kind == ValueKind::integers || type.kind == ValueKind::shape)
+    return "Separate the numbers by commas";
   const bool whole = type.kind == ValueKind::count || type.kind == ValueKind::seed;
   if (whole && value.text.find_first_of(".,_ ") != std::string::npos)
     return "Write 10000 or 1e4, and do not group digits";
@@ -143,11 +144,10 @@ std::string canonical_counts(const Written& value, const std::vector<std::string
   return canonical_list(value, items, parse_count);
 }
 
-std::string canonical_pair(const Written& value, const std::vector<std::string>& items) {
-  const std::string text = canonical_counts(value, items);
-  const auto commas = std::ranges::count(text, ',');
-  if (commas > 1) value.reject_type("");
-  return commas == 1 ? text : text + ", " + text;
+std::string canonical_per_axis(const Written& value, const std::vector<std::string>& items) {
+  std::string text = canonical_counts(value, items);
+  if (std::ranges::count(text, ',') > 2) value.reject_type("");
+  return text;
 }
 
 std::string canonical_shape(const Written& value, const std::vector<std::string>& items) {
@@ -198,7 +198,7 @@ std::string canonical_ranges(const Written& value, const std::vector<std::string
 bool is_list(ValueKind kind) {
   using enum ValueKind;
   return kind == paths || kind == keys || kind == counts || kind == reals || kind == ranges || kind == names ||
-         kind == pair || kind == shape;
+         kind == integers || kind == per_axis || kind == shape;
 }
 
 }  // namespace
@@ -228,7 +228,8 @@ std::string canonical_value(const Key& key, std::string_view text, const std::st
     case ValueKind::reals: return canonical_list(value, items, parse_real);
     case ValueKind::ranges: return canonical_ranges(value, items);
     case ValueKind::integer: return fmt::format("{}", within_range(value, parse_integer(word)));
-    case ValueKind::pair: return canonical_pair(value, items);
+    case ValueKind::integers: return canonical_list(value, items, parse_integer);
+    case ValueKind::per_axis: return canonical_per_axis(value, items);
     case ValueKind::shape: return items.size() == 1 && word == scalar_shape ? word : canonical_shape(value, items);
   }
   return {};
@@ -299,6 +300,10 @@ void require_values(const Values& values, const std::vector<std::string>& keys, 
 }
 
 }  // namespace tessera::deck
+
+std::vector<std::string> tessera::names_in(const std::string& value) {
+  return deck::list_items({.name = "a list", .type = {ValueKind::names}}, value);
+}
 
 std::string tessera::shape_value(const Shape& shape) {
   return shape.empty() ? std::string(deck::scalar_shape) : fmt::format("{}", fmt::join(shape, ", "));

@@ -27,9 +27,10 @@ class Warnings {
     }
   }
 
-  void of_model(const Architecture& model, LayerKinds kinds) {
+  void of_model(const Architecture& model) {
     for (const auto& [keys, reason] : deck::unused_keys(model)) unused(true, keys, reason);
-    if (model.family == Family::network) return of_network(model.network, kinds);
+    unused(!values_.has("model.init_from"), {"model.reinitialize"}, "without model.init_from");
+    if (model.family == Family::network) return of_network(model.network);
     unused(values_.has("model.init_from"), {"model.init_std"}, "when the weights come from model.init_from");
     unused(!values_.has("model.init_from"), {"model.extend"}, "without model.init_from");
     unused(!is("train.objective", "dpo"), {"train.dpo_beta"}, "unless train.objective is dpo");
@@ -92,11 +93,10 @@ class Warnings {
   std::vector<std::string> sentences;
 
  private:
-  void of_network(const Network& network, LayerKinds kinds) {
-    const auto is_norm = [&](const Layer& layer) {
-      return std::ranges::find(kinds, layer.type, &LayerKind::name)->uses_norm_epsilon;
-    };
-    unused(std::ranges::none_of(network.layers, is_norm), {"model.norm_epsilon"}, "on a network without a norm");
+  void of_network(const Network& network) {
+    const auto has_norm = [](const Layer& layer) { return layer.attributes.contains("epsilon"); };
+    unused(std::ranges::none_of(network.layers, has_norm), {"model.norm_epsilon"}, "on a network without a norm");
+    unused(!has_batch_statistics(network), {"model.norm_group"}, "on a network without a batch norm that trains");
     unused(!is("data.format", "hdf5"), {"data.format"}, "on a network, whose samples are in HDF5");
     unused(network.loss == LossKind::cross_entropy && is("data.normalize", "targets"), {"data.normalize"},
            "on class numbers; inputs may be what is meant");
@@ -148,7 +148,7 @@ std::vector<deck::UnusedKeys> deck::unused_keys(const Architecture& model) {
             {{"model.dropout"}, "on a network; add layers of type dropout"}};
   }
   std::vector<UnusedKeys> unused{
-      {{"model.loss", "data.inputs", "data.targets", "data.channel_axis", "data.input_shape", "data.target_shape",
+      {{"model.loss", "model.norm_group", "model.fixed_grid", "data.inputs", "data.targets", "data.channel_axis", "data.input_shape", "data.target_shape",
         "data.normalize", "data.axes", "data.history", "data.lead", "data.loss_weights"},
        "on a language model"}};
   if (model.family == Family::gpt2) {
@@ -166,7 +166,7 @@ std::vector<deck::UnusedKeys> deck::unused_keys(const Architecture& model) {
 std::vector<std::string> Deck::warnings(const Architecture& architecture) const {
   Warnings found(*this, written());
   found.of_run();
-  found.of_model(architecture, layer_kinds_);
+  found.of_model(architecture);
   found.of_lora();
   found.of_data();
   found.of_later_steps();

@@ -11,6 +11,7 @@
 #include "tessera/core/random.hpp"
 #include "tessera/execute/trace.hpp"
 #include "tessera/hub/pretrained.hpp"
+#include "tessera/models/lora.hpp"
 #include "tessera/models/model.hpp"
 #include "tessera/rundir/run_files.hpp"
 
@@ -74,7 +75,9 @@ void Engine::load(const RunSetup& setup) {
 void Engine::load_initial_weights() {
   const std::optional<std::filesystem::path>& source = settings_.model.init_from;
   state_.reset();
-  state_.initialise(settings_.run.seed, source.has_value());
+  state_.initialise(settings_.run.seed, [&](const std::string& name) {
+    return !source || adapted_module(name) || matches_any(settings_.model.reinitialize, name);
+  });
   if (source) {
     note(fmt::format("weights {}", source->string()));
     load_pretrained_weights(settings_.model, settings_.lora, family_, state_, job_);
@@ -89,6 +92,7 @@ BatchLayout Engine::batch_layout() const {
           .rank = plan.mesh.position(only(data_axis), job_.rank()),
           .microbatches = plan.microbatches,
           .microbatch_size = plan.microbatch_size,
+          .sample_group = plan.sample_group,
           .derive = ports_.derivation(),
           .repeated_in_padding = model_.compiled.graph.ranges.empty()
                                      ? std::vector<std::string>()
@@ -173,11 +177,10 @@ Outputs Engine::outputs_of(const char* result, Range samples, int microbatch) co
   const bool last_stage = model_.compiled.output_pipeline_ranks.at(microbatch) == mesh.pipeline_rank_of(job_.rank());
   if (!last_stage || mesh.position(~only(data_axis), job_.rank()) != 0) return {output_shape(result)};
   const BatchLayout layout = batch_layout();
-  const Range own = share(layout.batch_size, layout.ranks, layout.rank);
-  const int64_t start = samples.begin + own.begin;
+  const Range own = layout.samples_of(microbatch);
+  const Range held = intersect(samples, {samples.begin + own.begin, samples.begin + own.end});
   const int64_t row = microbatch * layout.microbatch_size;
-  const Range rows = {row, std::min({row + layout.microbatch_size, own.size(), samples.end - start})};
-  return {output_shape(result), start + row, row, ports_.rows(result, rows)};
+  return {output_shape(result), held.begin, row, ports_.rows(result, {row, row + held.size()})};
 }
 
 const Program& Engine::own(const std::string& entry_point) const {

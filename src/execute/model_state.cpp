@@ -4,7 +4,6 @@
 
 #include "tessera/core/progress.hpp"
 #include "tessera/core/random.hpp"
-#include "tessera/models/lora.hpp"
 
 namespace tessera {
 namespace {
@@ -60,12 +59,12 @@ void ModelState::reset() {
   device_.synchronize();
 }
 
-void ModelState::initialise(uint64_t seed, bool only_adapters) {
+void ModelState::initialise(uint64_t seed, const std::function<bool(const std::string&)>& is_wanted) {
   constexpr int64_t staged_elements = int64_t{1} << 21;
   std::vector<float> values;
   for (size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
     const Piece& piece = *locations_[tensor].piece;
-    if (only_adapters && !adapted_module(piece.name)) continue;
+    if (is_wanted && !is_wanted(piece.name)) continue;
     const uint64_t key = random_key(seed, piece.name);
     const int64_t elements = element_count(piece.shape);
     for (int64_t first = 0; first < elements; first += staged_elements) {

@@ -22,7 +22,7 @@ TensorId Graph::add_tensor(const std::string& name, const TensorType& type, Role
 
 TensorId Graph::add_feed(const std::string& name, const TensorType& row, Feed feed) {
   TensorType rows = row;
-  rows.shape.insert(rows.shape.begin(), type(feeds.front().tensor).shape.front());
+  rows.shape.insert(rows.shape.begin(), samples());
   for (const Feed& known : feeds) {
     if (tensors[known.tensor].name != name) continue;
     if (type(known.tensor) != rows) fail("two ops want the feed {} with different shapes or types", name);

@@ -7,13 +7,13 @@
 
 #include "adapter.hpp"
 #include "model_files.hpp"
-#include "safetensors.hpp"
+#include "network_folder.hpp"
+#include "safetensors_weights.hpp"
 #include "tessera/checkpoint/checkpoint_reader.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/version.hpp"
 #include "tessera/data/normalization_file.hpp"
 #include "tessera/hub/pretrained.hpp"
-#include "tessera/hub/trained_values.hpp"
 #include "tessera/hub/weights_fingerprint.hpp"
 #include "tessera/models/huggingface_config.hpp"
 #include "tessera/models/layers.hpp"
@@ -37,7 +37,7 @@ bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(pat
 
 bool may_be_exported(const std::string& name) {
   return name == config_file || name == generation_config_file || name == normalization_file ||
-         name == adapter_config_file || is_tokenizer_file(name) || is_module_name(name);
+         name == network_file || name == constants_file || name == unused_file || name == adapter_config_file || is_tokenizer_file(name) || is_module_name(name);
 }
 
 // The list has spaces between names, and must be UTF-8. A template's name may be anything.
@@ -57,12 +57,6 @@ std::string percent_decoded(std::string text) {
     text.replace(at, 3, 1, static_cast<char>(byte));
   }
   return text;
-}
-
-ModelFiles network_files(const CheckpointHeader& header, const fs::path& checkpoint) {
-  const Normalization normalization = normalization_to_export(header, checkpoint);
-  if (normalization == Normalization{}) return {};
-  return {{normalization_file, normalization_to_json(normalization)}};
 }
 
 ModelFiles language_model_files(const CheckpointHeader& header, const Architecture& model, DType dtype) {
@@ -99,7 +93,8 @@ std::set<std::string> files_of_earlier_export(const fs::path& weights) {
 }
 
 void require_room(const fs::path& folder, const ModelFiles& files, const std::set<std::string>& own) {
-  std::vector<std::string> names{single_weights_file, config_file, generation_config_file, normalization_file};
+  std::vector<std::string> names{single_weights_file, config_file, generation_config_file, normalization_file,
+ network_file, constants_file, unused_file};
   names.insert(names.end(), rival_files.begin(), rival_files.end());
   for (const auto& [name, contents] : files) names.push_back(name);
   // Parts of two tokenizers in one folder would be read as one.
@@ -135,25 +130,9 @@ void write_weights(const StoredWeights& weights, const fs::path& path, DType dty
                    const SafetensorsMetadata& metadata) {
   File file(path, File::Mode::create);
   int64_t end = 0;
-  const auto append = [&](const auto& values) {
-    const auto bytes = std::as_bytes(std::span(values));
+  write_safetensors(weights, dtype, metadata, [&](std::span<const std::byte> bytes) {
     file.write(std::exchange(end, end + std::ssize(bytes)), bytes);
-  };
-  std::vector<StoredTensor> tensors;
-  for (const auto& [name, weight] : weights) tensors.push_back({name, weight.shape});
-  append(safetensors_header(tensors, dtype, metadata));
-  std::vector<float> values;
-  for (const StoredTensor& tensor : tensors) {
-    for (const Range block : blocks_of(tensor, MiB)) {
-      values.resize(block.size());
-      weights.at(tensor.name).read(block.begin, values);
-      if (is_bf16(dtype)) {
-        append(std::vector<BFloat16>(values.begin(), values.end()));
-      } else {
-        append(values);
-      }
-    }
-  }
+  });
   file.sync();
 }
 
@@ -166,7 +145,11 @@ struct ExportedFolder {
 
 ExportedFolder whole_model(const fs::path& checkpoint, const CheckpointHeader& header, DType dtype) {
   const Architecture model = architecture_of(header.deck, layer_kinds());
-  if (model.family == Family::network) return {network_files(header, checkpoint), checkpoint_weights(checkpoint)};
+  if (model.family == Family::network) {
+    StoredWeights weights = checkpoint_weights(checkpoint);
+    ModelFiles files = export_network(model, header, checkpoint, weights);
+    return {std::move(files), std::move(weights)};
+  }
   if (dtype == DType::bf16 && header.step > 0 && !same_value(header.deck, {}, "model.init_from")) {
     warn("rounding to bf16 can undo much of a short fine-tune; without --dtype the export is exact");
   }
@@ -194,7 +177,7 @@ ExportedFolder adapter_alone(const fs::path& checkpoint, const CheckpointHeader&
   if (!adapter) refuse("--adapter: {} is not from a run with lora.rank, so it has no adapter", checkpoint.string());
   if (header.origin.base.empty()) {
     refuse("--adapter: the run of {} began {}, so no base model fits its adapter; export without --adapter",
-           checkpoint.string(), "with model.extend or from random weights");
+           checkpoint.string(), "with model.extend or model.reinitialize, or from random weights");
   }
   warn_unless_loadable(header.origin);
   const Architecture model = architecture_of(header.deck, layer_kinds());

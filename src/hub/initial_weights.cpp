@@ -8,6 +8,7 @@
 #include "tessera/core/progress.hpp"
 #include "tessera/hub/pretrained.hpp"
 #include "tessera/models/lora.hpp"
+#include "tessera/models/model.hpp"
 
 namespace tessera {
 namespace {
@@ -72,18 +73,19 @@ void extend_tables(const ModelSettings& model, const StateShards& state, StoredW
   }
 }
 
-void require_complete(const fs::path& source, const StoredWeights& weights, const StateShards& state) {
+void require_complete(const fs::path& source, const StoredWeights& weights, const StateShards& state,
+ const std::vector<std::string>& fresh) {
   const bool folder = fs::is_directory(source);
-  const char* description = !folder ? "the checkpoint's deck" : is_bare_weights(source) ? "the deck" : config_file;
+  const char* description = folder && !is_bare_weights(source) ? config_file : "the deck";
   for (const auto& [name, shape] : state.tensors()) {
     const auto found = weights.find(name);
     if (found == weights.end()) {
-      if (adapted_module(name)) continue;
+      if (adapted_module(name) || matches_any(fresh, name) || name.ends_with("num_batches_tracked")) continue;
       refuse("{}: lacks tensor {}, which {} implies", (folder ? list_of_weights(source) : source).string(), name,
              description);
     }
     if (const StoredWeight& weight = found->second; weight.shape != shape) {
-      refuse("{}: tensor {} has shape {}, and {} implies {}", weight.file, weight.name, describe(weight.shape),
+      refuse("{}: tensor {} has shape {}, and {} implies {}. To start it fresh, name it in model.reinitialize", weight.file, weight.name, describe(weight.shape),
              description, describe(shape));
     }
   }
@@ -100,23 +102,25 @@ void load_pretrained_weights(const ModelSettings& model, const LoraSettings& lor
   heartbeat("loading model.init_from");
   Pretrained source;
   std::optional<Adapter> adapter;
-  bool folder = false;
+  bool folder = false, same_tensors = false;
   job.agree([&] {
     source = locate_pretrained(model);
     adapter = pretrained_adapter(source);
     folder = fs::is_directory(source.base);
+    same_tensors = !folder && !adapter && model.extend.empty() && model.reinitialize.empty();
   });
-  if (!folder && !adapter && model.extend.empty()) {  // The ranks can then share the reading.
+  if (same_tensors) {  // The ranks can then share the reading.
     StateSubset stored(state, [&](size_t tensor) { return !adapted_module(state.tensors()[tensor].name); });
     load_checkpoint(source.base, Restore::weights, stored, job);
     return;
   }
   job.agree([&] {
     StoredWeights weights =
-        folder ? folder_weights(source.base, state.tensors(), job.rank()) : checkpoint_weights(source.base);
+        folder ? folder_weights(source.base, state.tensors(), model.reinitialize, job.rank()) : checkpoint_weights(source.base);
     if (adapter) add_adapter(*adapter, lora, family, state, weights);
+    std::erase_if(weights, [&](const auto& own) { return matches_any(model.reinitialize, own.first); });
     extend_tables(model, state, weights);
-    require_complete(source.base, weights, state);
+    require_complete(source.base, weights, state, model.reinitialize);
     load_stored_weights(weights, state, job.rank());
   });
   if (adapter) note(fmt::format("adapter {}, {}", adapter->source, lora.rank > 0 ? "to be trained further" : "merged"));

@@ -5,6 +5,7 @@
 
 #include "adapter.hpp"
 #include "model_files.hpp"
+#include "network_folder.hpp"
 #include "safetensors.hpp"
 #include "safetensors_weights.hpp"
 #include "tessera/core/log.hpp"
@@ -64,7 +65,7 @@ ModelFiles read_files_of(const fs::path& source, const char* key) {
       if (fs::exists(source / name)) files[name] = read_file(source / name, largest_model_file);
     }
   };
-  take({config_file, generation_config_file});
+  take({config_file, generation_config_file, unused_file});
   take(tokenizer_files_in(source));
   take(tokenizer_modules(files));
   if (!has_tokenizer(files) && is_marked_as_bytes(source)) files[byte_tokens_mark] = "true";
@@ -143,6 +144,21 @@ std::optional<Architecture> supplied_architecture(const ModelSettings& model, bo
   Architecture architecture = read_pretrained_architecture(source.base);
   if (!source.adapter.empty() && unties_embeddings(read_adapter(source.adapter))) architecture.tie_embeddings = false;
   return architecture;
+}
+
+std::optional<NetworkSource> network_source(const fs::path& source) {
+  NetworkSource found{.file = source, .is_folder = is_folder(source, "model.init_from")};
+  if (found.is_folder) {
+    found.file /= network_file;
+    if (!fs::exists(found.file)) return std::nullopt;
+    const Deck deck = Deck::read(found.file, {}, layer_kinds());
+    if (!deck.lists_layers()) refuse("{}: has no [layer.NAME] section", found.file.string());
+    found.values = deck.written();
+  } else {
+    found.values = read_checkpoint_header(source).deck;
+    if (architecture_of(found.values, layer_kinds()).family != Family::network) return std::nullopt;
+  }
+  return found;
 }
 
 std::optional<Normalization> read_pretrained_normalization(const fs::path& source) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -20,9 +22,10 @@ constexpr int64_t length_bytes = 8;
 // About 100 bytes describe a tensor, so this is room for some 150,000.
 constexpr int64_t largest_header = 16 * MiB;
 
-// 0 for a type that is not read.
+// Of one real number, or 0 for a type that is not read.
 int64_t element_bytes(const std::string& dtype) {
-  if (dtype == "F32") return 4;
+  if (dtype == "F64" || dtype == "I64") return 8;
+  if (dtype == "F32" || dtype == "C64") return 4;
   return dtype == "F16" || dtype == "BF16" ? 2 : 0;
 }
 
@@ -68,6 +71,7 @@ SafetensorsEntry read_entry(const json& value, int64_t data_start, const std::st
   SafetensorsEntry entry{value.at("dtype").get<std::string>(),
                          read_counts(value, "shape", where),
                          {data_start + offsets[0], data_start + offsets[1]}};
+  if (entry.dtype == "C64") entry.shape.push_back(2);
   // In floating point, which cannot overflow and is exact for any file that exists.
   auto needed = static_cast<double>(element_bytes(entry.dtype));
   for (const int64_t size : entry.shape) needed *= static_cast<double>(size);
@@ -156,14 +160,20 @@ void SafetensorsFile::require_no_gaps(int64_t data_start) const {
 void SafetensorsFile::read(const std::string& name, int64_t first, std::span<float> values) const {
   const SafetensorsEntry& entry = entries_.at(name);
   const int64_t size = element_bytes(entry.dtype);
-  if (size == 0) refuse("{}: tensor {} is {}; Tessera reads F32, F16 and BF16", path().string(), name, entry.dtype);
+  if (size == 0) refuse("{}: tensor {} is {}; Tessera reads F32, F16, BF16, F64, I64 and C64", path().string(), name, entry.dtype);
   if (size == 4) {
     file_.read(entry.bytes.begin + first * size, std::as_writable_bytes(values));
     return;
   }
-  std::vector<uint16_t> halves(values.size());
-  file_.read(entry.bytes.begin + first * size, std::as_writable_bytes(std::span(halves)));
-  std::ranges::transform(halves, values.begin(), entry.dtype == "F16" ? from_fp16 : from_bf16);
+  const auto convert = [&]<class Stored>(Stored, auto to_float) {
+    std::vector<Stored> stored(values.size());
+    file_.read(entry.bytes.begin + first * size, std::as_writable_bytes(std::span(stored)));
+    std::ranges::transform(stored, values.begin(), to_float);
+  };
+  if (size == 2) return convert(uint16_t{}, entry.dtype == "F16" ? from_fp16 : from_bf16);
+  if (entry.dtype == "I64") return convert(int64_t{}, [](int64_t value) { return static_cast<float>(value); });
+  constexpr double largest = std::numeric_limits<float>::max();
+  convert(double{}, [](double value) { return std::abs(value) > largest ? INFINITY : static_cast<float>(value); });
 }
 
 std::vector<std::unique_ptr<SafetensorsFile>> open_safetensors_folder(const fs::path& folder) {
@@ -185,15 +195,11 @@ std::vector<std::unique_ptr<SafetensorsFile>> open_safetensors_folder(const fs::
   return files;
 }
 
-std::string safetensors_header(const std::vector<StoredTensor>& tensors, DType dtype,
+std::string safetensors_header(const std::map<std::string, SafetensorsEntry>& entries,
                                const SafetensorsMetadata& metadata) {
   json header{{"__metadata__", metadata}};
-  int64_t end = 0;
-  for (const StoredTensor& tensor : tensors) {
-    const int64_t begin = std::exchange(end, end + element_count(tensor.shape) * size_of(dtype));
-    header[tensor.name] = {
-        {"dtype", is_bf16(dtype) ? "BF16" : "F32"}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}};
-  }
+  for (const auto& [name, entry] : entries)
+    header[name] = {{"dtype", entry.dtype}, {"shape", entry.shape}, {"data_offsets", {entry.bytes.begin, entry.bytes.end}}};
   std::string text = header.dump();
   text.resize(round_up(std::ssize(text), length_bytes), ' ');  // Readers that map the file need the values aligned.
   const auto length = same_bits<std::array<char, length_bytes>>(std::ssize(text));

@@ -16,7 +16,7 @@ using SafetensorsMetadata = std::map<std::string, std::string>;
 
 struct SafetensorsEntry {
   std::string dtype;
-  Shape shape;
+  Shape shape;  // Complex numbers are read as pairs, along one more dimension.
   Range bytes;  // Within the file.
 };
 
@@ -29,7 +29,7 @@ class SafetensorsFile {
   const std::map<std::string, SafetensorsEntry>& entries() const { return entries_; }
   const SafetensorsMetadata& metadata() const { return metadata_; }
 
-  // Elements `first` onwards. Refuses any type but F32, F16 and BF16.
+  // Elements `first` onwards. Refuses a type that it cannot read.
   void read(const std::string& name, int64_t first, std::span<float> values) const;
 
  private:
@@ -47,8 +47,8 @@ inline constexpr const char* weights_index_file = "model.safetensors.index.json"
 // that its index names. Shards must hold just what the index says.
 std::vector<std::unique_ptr<SafetensorsFile>> open_safetensors_folder(const std::filesystem::path& folder);
 
-// The start of a file in which these tensors' values follow in order.
-std::string safetensors_header(const std::vector<StoredTensor>& tensors, DType dtype,
+// The start of a file. Here the entries' bytes count from its end, and shapes are as the file has them.
+std::string safetensors_header(const std::map<std::string, SafetensorsEntry>& entries,
                                const SafetensorsMetadata& metadata);
 
 }  // namespace tessera

@@ -1,23 +1,29 @@
 #include "safetensors_weights.hpp"
 
+#include <numeric>
 #include <set>
 
 #include "model_files.hpp"
+#include "network_folder.hpp"
+#include "tessera/models/model.hpp"
 
 namespace tessera {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Buffers that older versions of transformers saved.
+// Buffers that older versions of transformers saved, and the counter of a batch norm whose statistics are fixed.
 bool is_buffer(const std::string& name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq");
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq") ||
+ name.ends_with("num_batches_tracked");
 }
 
 // By their names in the files.
 StoredWeights all_weights_in(const fs::path& folder) {
   StoredWeights weights;
   for (auto& file : open_safetensors_folder(folder)) weights.merge(weights_in_file(std::move(file)));
+  if (fs::exists(folder / constants_file))
+    weights.merge(weights_in_file(std::make_shared<const SafetensorsFile>(folder / constants_file)));
   return weights;
 }
 
@@ -35,15 +41,17 @@ StoredWeights weights_in_file(const std::shared_ptr<const SafetensorsFile>& file
   StoredWeights weights;
   for (const auto& [name, entry] : file->entries()) {
     const auto read = [file, own = name](int64_t first, std::span<float> values) { file->read(own, first, values); };
-    weights[name] = {entry.shape, read, file->path(), name};
+    weights[name] = {entry.shape.empty() ? Shape{1} : entry.shape, read, file->path(), name};
   }
   return weights;
 }
 
-StoredWeights folder_weights(const fs::path& folder, const std::vector<StoredTensor>& tensors, int rank) {
+StoredWeights folder_weights(const fs::path& folder, const std::vector<StoredTensor>& tensors,
+ const std::vector<std::string>& replaced, int rank) {
   std::set<std::string> wanted;
   for (const StoredTensor& tensor : tensors) wanted.insert(tensor.name);
   const StoredWeights stored = all_weights_in(folder);
+  const std::set<std::string> unused = unused_tensors_in(folder);
   StoredWeights weights;
   for (const auto& [name, weight] : stored) {
     const std::string where = fmt::format("{}: tensor {}", weight.file, name);
@@ -55,15 +63,50 @@ StoredWeights folder_weights(const fs::path& folder, const std::vector<StoredTen
     if (found != wanted.end()) {
       const auto [first, is_new] = weights.emplace(*found, weight);
       if (!is_new) refuse("{} is stored a second time as {}", where, first->second.name);
-    } else if (name != head_tensor && !is_buffer(name)) {
-      refuse("{} is not part of the model that {} describes", where,
-             is_bare_weights(folder) ? "the deck" : config_file);
+    } else if (name != head_tensor && !is_buffer(name) && !unused.contains(name) && !matches_any(replaced, name)) {
+      refuse("{} is not part of the model that {} describes{}", where, is_bare_weights(folder) ? "the deck" : config_file,
+             fs::exists(folder / network_file)
+                 ? ". To change one of the folder's layers and keep the rest, give its section no type"
+                 : "");
     }
   }
   const auto embedding = std::ranges::find_if(wanted, is_embedding);
   if (stored.contains(head_tensor) && !wanted.contains(head_tensor) && embedding != wanted.end())
     match_tied_head(stored.at(head_tensor), *embedding, weights, rank);
   return weights;
+}
+
+void write_safetensors(const StoredWeights& weights, DType dtype, const SafetensorsMetadata& metadata,
+                       const std::function<void(std::span<const std::byte>)>& append) {
+  const auto is_verbatim = [](const StoredWeight& weight) { return !weight.read; };
+  const auto type_of = [&](const StoredWeight& weight) { return weight.dtype.empty() ? dtype : DType::f32; };
+  std::vector<std::pair<std::string, int64_t>> sizes;
+  for (const auto& [name, weight] : weights) {
+    sizes.emplace_back(name, is_verbatim(weight) ? std::ssize(weight.bytes)
+                                                 : element_count(weight.shape) * size_of(type_of(weight)));
+  }
+  // Then each starts at a multiple of its elements' size.
+  std::ranges::stable_sort(sizes, std::greater(), [](const auto& own) { return std::gcd(own.second, 8); });
+  std::map<std::string, SafetensorsEntry> entries;
+  int64_t end = 0;
+  for (const auto& [name, size] : sizes) {
+    const StoredWeight& weight = weights.at(name);
+    const int64_t begin = std::exchange(end, end + size);
+    entries[name] = {!weight.dtype.empty() ? weight.dtype : is_bf16(dtype) ? "BF16" : "F32", weight.shape, {begin, end}};
+    if (!is_verbatim(weight) && weight.dtype == "C64") entries[name].shape.pop_back();
+  }
+  const auto put = [&](const auto& values) { append(std::as_bytes(std::span(values))); };
+  put(safetensors_header(entries, metadata));
+  std::vector<float> values;
+  for (const auto& [name, size] : sizes) {
+    const StoredWeight& weight = weights.at(name);
+    if (is_verbatim(weight)) put(weight.bytes);
+    for (const Range block : is_verbatim(weight) ? std::vector<Range>() : blocks_of({name, weight.shape}, MiB)) {
+      values.resize(block.size());
+      weight.read(block.begin, values);
+      is_bf16(type_of(weight)) ? put(std::vector<BFloat16>(values.begin(), values.end())) : put(values);
+    }
+  }
 }
 
 fs::path list_of_weights(const fs::path& folder) {

@@ -8,9 +8,13 @@ namespace tessera {
 // By their names in the file.
 StoredWeights weights_in_file(const std::shared_ptr<const SafetensorsFile>& file);
 
-// Those of `tensors` that the folder has, in whatever shape. Refuses any that is not among them, and on rank 0 a head
-// that differs from the embedding to which the model ties it.
-StoredWeights folder_weights(const std::filesystem::path& folder, const std::vector<StoredTensor>& tensors, int rank);
+// Those of `tensors` that the folder has, in whatever shape. Refuses any other, unless it matches one of the patterns
+// in `replaced`, and on rank 0 a head that differs from the embedding to which the model ties it.
+StoredWeights folder_weights(const std::filesystem::path& folder, const std::vector<StoredTensor>& tensors,
+ const std::vector<std::string>& replaced, int rank);
+// Gives `append` the bytes of a file with these weights, one piece after another.
+void write_safetensors(const StoredWeights& weights, DType dtype, const SafetensorsMetadata& metadata,
+                       const std::function<void(std::span<const std::byte>)>& append);
 // For messages: the file that lists the folder's tensors.
 std::filesystem::path list_of_weights(const std::filesystem::path& folder);
 

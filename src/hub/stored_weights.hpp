@@ -15,6 +15,9 @@ struct StoredWeight {
   Shape shape;
   std::function<void(int64_t first, std::span<float> values)> read;
   std::string file, name;  // For messages.
+  // In safetensors' terms, where an export must not choose it. `read` then gives the parts of C64.
+  std::string dtype;
+  std::string bytes;  // What an export writes if there is no `read`.
 };
 // By the names that the model has.
 using StoredWeights = std::map<std::string, StoredWeight>;

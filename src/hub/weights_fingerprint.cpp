@@ -16,7 +16,7 @@ uint64_t hash_safetensors(const SafetensorsFile& file) {
   constexpr int64_t windows = 8, window = 256;
   uint64_t sum = 0;
   for (const auto& [name, entry] : file.entries()) {
-    if (entry.dtype != "F32" && entry.dtype != "F16" && entry.dtype != "BF16") continue;
+    if (entry.dtype != "F32" && entry.dtype != "F16" && entry.dtype != "BF16" && entry.dtype != "C64") continue;
     uint64_t hash = XXH64(name.data(), name.size(), 0);
     for (const Range range : spread_windows({0, element_count(entry.shape)}, windows, window)) {
       std::vector<float> values(range.size());

@@ -189,7 +189,7 @@ void require_one_holder_of_states(const CompiledModel& model, const std::vector<
     const int buffer = model.ports.places.at(state.tensor).buffer;
     const auto holders = std::ranges::count_if(
         pipeline_ranks, [&](const RankLowering& lowered) { return bool(lowered.state.ports[buffer]); });
-    if (holders != 1)
+    if (holders > 1)
       refuse("{} pipeline ranks would update {}, which needs exactly one", holders,
              model.graph.full_name(state.tensor));
   }

@@ -160,7 +160,10 @@ WindowLayout::WindowLayout(const kernels::WindowShape& shape, bool has_weights, 
   const int64_t channels = whole_lines(shape.channels), out_channels = whole_lines(shape.out_channels);
   const int64_t sample =
       checked_add(checked_multiply(channels, shape.x().inner), checked_multiply(out_channels, shape.y().inner));
-  const int64_t weights = has_weights ? checked_multiply(channels * out_channels, shape.taps()) + out_channels : 0;
+  const bool depthwise = shape.groups == shape.channels && shape.groups == shape.out_channels;
+  const int64_t pairs =
+      depthwise ? channels : shape.groups * whole_lines(shape.group_channels()) * whole_lines(shape.group_out_channels());
+  const int64_t weights = has_weights ? checked_multiply(pairs, shape.taps()) + out_channels : 0;
   // Each slice adds to the weights' gradient, which should cost little beside forming it.
   const int64_t most = std::max(threads * slice_floats, 4 * weights) / sample;
   slice_samples = std::clamp<int64_t>(most < threads ? most : most / threads * threads, 1, shape.samples);
@@ -192,6 +195,10 @@ struct Grants {
   int threads;
 
   int64_t of(const Matmul& k) const { return each_thread(MatmulLayout(k, threads).thread_floats); }
+  int64_t of(const BatchedMatmul& k) const {
+    return k.batch < threads ? of(k.member(0)) : each_thread(MatmulLayout(k.member(0), 1).thread_floats);
+  }
+  static int64_t of(const BatchSums& k) { return k.workspace_bytes() / size_of(DType::f32); }
   int64_t of(const FusedMatmul& k) const { return k.passing_bytes() / size_of(DType::f32) + of(k.product()); }
   int64_t of(const Fp8Matmul& k) const { return (k.m + k.n) * k.k / 2 + of(k.widened()); }
   int64_t of(const Attention& k) const { return each_thread(AttentionLayout(k.geometry(), false).thread_floats); }
@@ -213,7 +220,7 @@ struct Grants {
   int64_t each_thread(int64_t count) const { return checked_multiply(count, threads); }
   int64_t column_sums(int64_t columns) const { return each_thread(whole_lines(columns)); }
   int64_t convolution(const WindowShape& shape, Kind kind) const {
-    if (shape.has_depth()) return WindowLayout(shape, true, threads).floats;
+    if (!suits_register_tile(shape)) return WindowLayout(shape, true, threads).floats;
     const int64_t in_onednn = is_bf16(shape.type) ? WindowLayout(shape, true, threads).floats : 0;
     return std::max(ConvolutionLayout(shape, kind, threads).floats, in_onednn);
   }

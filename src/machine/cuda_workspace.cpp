@@ -60,6 +60,8 @@ struct GpuGrants {
   int64_t of(const Attention& k) const { return attention_grant(k.geometry(), false, deterministic); }
   int64_t of(const AttentionBackward& k) const { return attention_grant(k.geometry(), true, deterministic); }
   static int64_t of(const Matmul& k) { return matmul_grant(k); }
+  static int64_t of(const BatchedMatmul& k) { return matmul_grant(k.member(0)); }
+  static int64_t of(const BatchSums& k) { return k.workspace_bytes(); }
   static int64_t of(const FusedMatmul& k) { return k.passing_bytes() + matmul_grant(k.product()); }
   static int64_t of(const Fp8Matmul& k) { return fp8_matmul_grant(k); }
   static int64_t of(const NormBackward& k) {

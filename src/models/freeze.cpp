@@ -35,10 +35,6 @@ std::string advice_on(const std::string& pattern, const std::vector<std::string>
   return "";
 }
 
-bool matches_any(const std::vector<std::string>& patterns, const std::string& name) {
-  return std::ranges::any_of(patterns, [&](const std::string& pattern) { return matches(pattern, name); });
-}
-
 // As in PEFT, a target is a module's name or its last parts.
 bool is_target(const std::string& target, const std::string& module) {
   return target == "all-linear" || module == target || module.ends_with("." + target);
@@ -84,6 +80,10 @@ void check_targets(const Graph& graph, const ModelRequest& request) {
 
 }  // namespace
 
+bool matches_any(const std::vector<std::string>& patterns, const std::string& name) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) { return matches(pattern, name); });
+}
+
 bool is_frozen(const ModelRequest& request, const std::string& stored_name) {
   if (request.lora.rank == 0) return matches_any(request.freeze, stored_name);
   return !adapted_module(stored_name) && !matches_any(request.lora.also_train, stored_name);
@@ -104,19 +104,24 @@ TensorId add_parameter(Graph& graph, const ModelRequest& request, const std::str
 }
 
 void check_freeze(const Graph& graph, const ModelRequest& request) {
-  if (request.freeze.empty() && request.lora.rank == 0) return;
+  if (request.freeze.empty() && request.reinitialize.empty() && request.lora.rank == 0) return;
   std::vector<std::string> names;
   for (const Parameter& parameter : graph.parameters) {
     for (const Piece& piece : parameter.pieces) {
       if (!adapted_module(piece.name)) names.push_back(piece.name);
     }
   }
+  std::vector<std::string> stored = names;
+  for (const StateTensor& state : graph.states) {
+    if (state.stored) stored.push_back(state.stored->name);
+  }
+  require_matches("model.reinitialize", request.reinitialize, stored, request.architecture);
   if (request.lora.rank > 0) {
     require_matches("lora.also_train", request.lora.also_train, names, request.architecture);
     return check_targets(graph, request);
   }
   require_matches("model.freeze", request.freeze, names, request.architecture);
-  if (std::ranges::all_of(names, [&](const std::string& name) { return is_frozen(request, name); })) {
+  if (std::ranges::none_of(graph.parameters, is_trained, &Parameter::group) && !request.freeze.empty()) {
     refuse("model.freeze is {}, which matches every parameter; leave at least one to train",
            fmt::join(request.freeze, ", "));
   }

@@ -5,7 +5,7 @@
 #include "families.hpp"
 #include "freeze.hpp"
 #include "rotary.hpp"
-#include "tessera/ops/ops.hpp"
+#include "tessera/ops/arrays.hpp"
 #include "transformer.hpp"
 
 namespace tessera {

@@ -56,10 +56,19 @@ ModelRequest small_network(ModelRequest model, int64_t parts, int64_t side, std:
   for (Layer& layer : network.layers) {
     for (auto& [key, value] : layer.attributes) {
       if (key == "features" || key == "channels") value = narrowed(std::get<int64_t>(value));
-      if (key == "groups" && narrow) value = std::gcd(std::get<int64_t>(value), 2 * parts);
+      if ((key == "groups" || key == "heads") && narrow) value = std::gcd(std::get<int64_t>(value), 2 * parts);
     }
   }
   model.any_targets = true;
+  return model;
+}
+
+// The reference has one small microbatch, so batch norm must not depend on their size or number.
+ModelRequest with_one_group(ModelRequest model) {
+  model.norm_group = 0;
+  for (Layer& layer : model.architecture.network.layers) {
+    if (layer.attributes.contains("momentum")) layer.attributes["momentum"] = 0.0;
+  }
   return model;
 }
 
@@ -76,6 +85,7 @@ std::vector<ModelRequest> miniatures_of(const ModelRequest& model, int64_t parts
     list.emplace_back(small_transformer(model, parts)).fp8.reset();
   }
   list.push_back(model);
+  std::ranges::transform(list, list.begin(), with_one_group);
   return list;
 }
 

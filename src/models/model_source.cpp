@@ -75,12 +75,14 @@ GraphSource::Build builder_of(const ModelRequest& model) {
 }  // namespace
 
 GraphSource model_source(const Deck& deck, const Settings& settings, const Architecture& architecture) {
+  const int64_t batch = settings.train.batch_size;
   const ModelRequest model{.architecture = architecture,
                            .sequence = settings.row_length(),
                            .init_std = settings.model.init_std,
                            .dropout = settings.model.dropout,
                            .seed = settings.run.seed,
                            .freeze = settings.model.freeze,
+                           .reinitialize = settings.model.reinitialize,
                            .packed = settings.has_positions(),
                            .lora = settings.lora,
                            .objective = settings.train.objective,
@@ -88,7 +90,8 @@ GraphSource model_source(const Deck& deck, const Settings& settings, const Archi
                            .z_loss = settings.train.z_loss,
                            .fp8 = settings.run.fp8,
                            .hidden_group = settings.optimizer.kind == OptimizerKind::muon,
-                           .weighs_targets = !settings.data.axes.loss_weights.empty()};
+                           .weighs_targets = !settings.data.axes.loss_weights.empty(),
+                           .norm_group = std::min(settings.model.norm_group.value_or(batch), batch)};
   if (architecture.family == Family::network && model.fp8)
     refuse("{}: run.precision = fp8 is for language models; a network can use bf16", deck.origin("run.precision"));
   if (architecture.family == Family::network && model.hidden_group)
@@ -101,7 +104,8 @@ GraphSource model_source(const Deck& deck, const Settings& settings, const Archi
   };
   return {builder_of(model),
           [&settings, architecture](int ranks) { return tensor_objection(architecture, settings, ranks); },
-          architecture.family != Family::network, deck.resolved(architecture), miniatures};
+          architecture.family != Family::network, deck.resolved(architecture), miniatures,
+ has_batch_statistics(architecture.network) ? model.norm_group : 0};
 }
 
 }  // namespace tessera

@@ -47,7 +47,10 @@ std::string layer_title(const Layer& layer) {
 
 void check_connections(const Network& network) {
   std::set<std::string> read{network.layers.back().name};
-  for (const Layer& layer : network.layers) read.insert(layer.inputs.begin(), layer.inputs.end());
+  for (const Layer& layer : network.layers) {
+    if (layer.type != "coordinates") read.insert(layer.inputs.begin(), layer.inputs.end());  // It needs no values.
+  }
+  if (!read.contains("input")) refuse("{}: no layer reads the input", network.layers.front().origin);
   for (const Layer& layer : network.layers) {
     if (read.contains(layer.name)) continue;
     refuse(
@@ -86,7 +89,7 @@ class NetworkBuilder {
     add_input();
     TensorId output = no_tensor;
     for (const Layer& layer : network_.layers) output = results_[layer.name] = add_layer(layer);
-    if (graph_.parameters.empty())
+    if (request_.freeze.empty() && std::ranges::none_of(graph_.parameters, is_trained, &Parameter::group))
       refuse("the network has no parameter to train; add a layer of type linear or conv2d");
     add_loss(output);
     return std::move(graph_);
@@ -121,7 +124,7 @@ class NetworkBuilder {
     for (const std::string& name : layer.inputs) inputs.push_back(results_.at(name));
     graph_.begin_section(layer.name);
     try {
-      return build_layer({graph_, request_, layer, inputs});
+      return LayerBuilder(graph_, request_, layer, inputs, stored_).build();
     } catch (const ops::ShapeError& error) {
       refuse("{} {}", layer_title(layer), error.what());
     }
@@ -136,10 +139,33 @@ class NetworkBuilder {
   const Network& network_;
   Graph graph_{request_.samples, "input"};
   std::map<std::string, TensorId> results_;
+  StoredNames stored_;
 };
 
 }  // namespace
 
 Graph build_network(const ModelRequest& request) { return NetworkBuilder(request).build(); }
+
+Architecture on_another_grid(const Architecture& network, const Shape& input_shape) {
+  if (network.network.fixed_grid) refuse("its layers hold the sizes of that one (model.fixed_grid)");
+  ModelRequest request{.architecture = network, .samples = 1, .any_targets = true};
+  const Graph before = build_network(request);
+  Network& moved = request.architecture.network;
+  moved.input_shape = input_shape;
+  const Graph after = build_network(request);
+  for (size_t index = 0; index < before.parameters.size(); ++index) {
+    const Piece &old = before.parameters[index].pieces.front(), &now = after.parameters.at(index).pieces.front();
+    if (old.shape != now.shape)
+      refuse("{} would have shape {}, and not {}", old.name, describe(now.shape), describe(old.shape));
+  }
+  const auto output_of = [](const Graph& graph) { return graph.row_type(graph.result(outputs_result).tensor).shape; };
+  const Shape output = output_of(after);
+  if (output == output_of(before)) return request.architecture;
+  const Shape positions(output.begin() + 1, output.end());
+  moved.target_shape = is_regression(moved.loss)                    ? output
+                       : moved.target_shape.size() == output.size() ? with_one_channel(positions)
+                                                                    : positions;
+  return request.architecture;
+}
 
 }  // namespace tessera

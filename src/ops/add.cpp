@@ -1,5 +1,4 @@
 #include "common.hpp"
-#include "shape_checks.hpp"
 
 namespace tessera::ops {
 namespace {
@@ -35,19 +34,6 @@ class Add : public RuledOp {
 TensorId add(Graph& graph, const std::string& name, TensorId x, TensorId branch) {
   const std::string rule = fmt::format("+x[{0}] +branch[{0}] -> y[{0}]", Factors(graph, x).text());
   return graph.add_node(name, std::make_shared<Add>(rule), {x, branch}, {graph.type(x)});
-}
-
-TensorId sum(Graph& graph, const std::string& name, std::span<const TensorId> terms) {
-  TensorId total = terms.front();
-  for (size_t term = 1; term < terms.size(); ++term) {
-    if (graph.type(terms[term]).shape != graph.type(total).shape) {
-      refuse_shape("takes inputs of one shape, but {} and {}", describe_input(graph, terms.front()),
-                   describe_input(graph, terms[term]));
-    }
-    const std::string partial = fmt::format("{}{}partial.{}", name, name.empty() ? "" : ".", term);
-    total = add(graph, term + 1 == terms.size() ? name : partial, total, terms[term]);
-  }
-  return total;
 }
 
 }  // namespace tessera::ops

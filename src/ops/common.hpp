@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "tessera/ops/ops.hpp"
+#include "tessera/ops/grids.hpp"
 
 namespace tessera::ops {
 
@@ -54,6 +54,11 @@ class Factors {
     for (size_t dimension = first; dimension < dimensions_.size(); ++dimension) changed.dimensions_[dimension] = "_";
     return changed;
   }
+  Factors permuted(const Shape& order) const {
+    Factors changed = *this;
+    for (size_t place = 0; place < order.size(); ++place) changed.dimensions_.at(place) = dimensions_.at(order[place]);
+    return changed;
+  }
   Factors without(size_t dimension) const {
     Factors changed = *this;
     changed.dimensions_.erase(changed.dimensions_.begin() + static_cast<ptrdiff_t>(dimension));
@@ -76,6 +81,11 @@ class RuledOp : public Op {
 
   std::string rule_;
 };
+
+// For a node that comes before the one with this name.
+inline std::string step_name(const std::string& name, const std::string& step) {
+  return name.empty() ? step : name + "." + step;
+}
 
 inline std::string elementwise_rule(const Factors& factors) { return fmt::format("x[{0}] -> y[{0}]", factors.text()); }
 

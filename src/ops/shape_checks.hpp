@@ -17,9 +17,7 @@ inline const std::string& section_of(const Graph& graph, TensorId x) {
 }
 
 inline std::string describe_input(const Graph& graph, TensorId x) {
-  const Shape shape = graph.type(x).shape;
-  return fmt::format("{} gives samples of shape {}", section_of(graph, x),
-                     describe(Shape(shape.begin() + 1, shape.end())));
+  return fmt::format("{} gives samples of shape {}", section_of(graph, x), describe(graph.row_type(x).shape));
 }
 
 inline void require_image(const Graph& graph, TensorId x, size_t axes = 2) {

@@ -122,6 +122,8 @@ int stage_count(const ScheduleRequest& request) {
   return static_cast<int>(stages);
 }
 
+bool repeats_stages(const ScheduleRequest& request) { return find_kind(request.name).opposed; }
+
 int usable_microbatches(const ScheduleRequest& request) {
   stage_count(request);
   return std::max(request.microbatches, least_microbatches(find_kind(request.name)));

@@ -91,7 +91,11 @@ std::vector<std::string> Budget::device_remedies(const PlannedModel& model) cons
   if (memory.recompute == Recompute::none || memory.recompute == Recompute::selective)
     remedies.emplace_back("memory.recompute = full");
   if (memory.chunk_size > needed / 64) remedies.emplace_back("a smaller memory.chunk_size");
-  if (model.plan.microbatch_size > 1) remedies.emplace_back("a smaller parallel.microbatch_size");
+  if (model.plan.microbatch_size > least_microbatch_size(model.plan)) {
+    remedies.emplace_back("a smaller parallel.microbatch_size");
+  } else if (model.plan.microbatch_size > 1) {
+    remedies.emplace_back("a smaller model.norm_group, which changes batch norm's statistics");
+  }
   if (request_.settings.data.sequence_length > 1) remedies.emplace_back("a shorter data.sequence_length");
   if (!memory.device_budget || least > spare) {
     remedies.push_back(

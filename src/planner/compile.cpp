@@ -39,6 +39,7 @@ Plan base_plan(const PlanRequest& request) {
   const bool suits_bf16 = resources.target.kind == DeviceKind::cuda && request.model.suits_bf16;
   const bool bf16 = precision == Precision::automatic ? suits_bf16 : precision != Precision::fp32;
   Plan plan{.target = resources.target, .compute = bf16 ? DType::bf16 : DType::f32};
+  plan.sample_group = request.training ? request.model.sample_group : 0;
   plan.tensor_chunks = request.settings.parallel.tensor_chunks;
   plan.cluster = resources.cluster.value_or(plan.cluster);
   plan.cluster.node_devices = static_cast<int>(std::ranges::count(resources.nodes, resources.nodes.front()));
@@ -74,6 +75,15 @@ Plan with_microbatches(Plan plan, int64_t wanted) {
   plan.microbatches = static_cast<int>(wanted);
   plan.microbatches = usable_microbatches(plan.schedule_request());
   return plan;
+}
+
+Plan covering_batch(const Plan& plan, int64_t batch_size) {
+  const int64_t rows = plan.microbatch_size * plan.mesh.data(), group = std::max<int64_t>(plan.sample_group, 1);
+  return with_microbatches(plan, ceil_divide(batch_size, std::max<int64_t>(rows / group, 1) * group));
+}
+
+int64_t least_microbatch_size(const Plan& plan) {
+  return std::max<int64_t>(ceil_divide(plan.sample_group, plan.mesh.data()), 1);
 }
 
 PlannedModel compile(const PlanRequest& request, Plan plan, Graph graph, Entries entries) {

@@ -109,7 +109,7 @@ std::optional<Miniature> miniature_from(const PlanRequest& request, const GraphS
   graph = without_zeros(planner::shortened(graph, plan));
   const double work = (graph.cost().forward + graph.cost().backward) / static_cast<double>(shape.samples);
   if (work > most_work) return std::nullopt;
-  const int64_t batch = shape.samples * plan.microbatches;
+  const int64_t batch = shape.samples * (plan.sample_group > 0 ? 1 : plan.microbatches);
   shape.samples = std::clamp<int64_t>(std::llround(usual_reference_work / work), 1, most_distinct_samples);
   while (batch % shape.samples != 0) --shape.samples;
   shape.sizes_from_data = false;

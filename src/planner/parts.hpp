@@ -35,6 +35,10 @@ GraphShape shape_for(const PlanRequest& request, const Plan& plan);
 Graph graph_for(const PlanRequest& request, const Plan& plan);
 // Rounds `wanted` up to a count that the plan's schedule takes.
 Plan with_microbatches(Plan plan, int64_t wanted);
+// The same with as many as its microbatch size needs for a batch, in whole groups of samples.
+Plan covering_batch(const Plan& plan, int64_t batch_size);
+// The one with which the data ranks hold a group of samples between them.
+int64_t least_microbatch_size(const Plan& plan);
 // Leaves out the repeated sections that the plan's stages do not need, and fits the plan to what is left.
 Graph shortened(const Graph& whole, Plan& plan);
 // Maps the ranks onto the mesh and lowers the graph.

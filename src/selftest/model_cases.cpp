@@ -128,6 +128,9 @@ void add_network_kernels(Cases& cases, int64_t samples, DType type) {
             max_poolings(square(fields, 32, 32, {64, 3, 2, 1}, type), Fusion::plain),
             activations(ActivationFunction::relu, field.elements(), type),
             activations(ActivationFunction::gelu, field.elements(), type), group_norms(field, 8),
+            batch_norms(field, 1, Fusion::fused), mode_mixings(fields, 32, 32, 144),
+            convolutions({fields, 32, 32, {{32, 7, 1, 3}, {32, 7, 1, 3}}, type, 32}, Fusion::plain),
+            convolutions({fields, 8, 16, {{16, 3, 1, 1}, {16, 3, 1, 1}, {16, 3, 1, 1}}, type}, Fusion::plain),
             upsamplings(fields * 32 * 32, 32, 2, type), softmaxes(field),
             each_with_operands(AddChannels{.shape = field}, ChannelSum{.shape = field},
                                RegressionLoss{.samples = fields, .width = field.length * field.inner, .type = type})});

@@ -36,6 +36,19 @@ OutputList outputs_of(const Matmul& k, const Reals& reals) {
   return {{k.c, k.k, tolerance_of_sum(k.out_type, k.k, k.in_type), at}};
 }
 
+OutputList outputs_of(const BatchedMatmul& k, const Reals& reals) {
+  const auto at = [k, &reals](int64_t index) {
+    const int64_t member = index / (k.m * k.n), row = index / k.n % k.m, column = index % k.n;
+    TermSum sum;
+    for (int64_t p = 0; p < k.k; ++p) {
+      sum.add(reals[k.a.slot][member * k.a_stride() + (k.a_transposed ? p * k.m + row : row * k.k + p)] *
+              reals[k.b.slot][member * k.k * k.n + (k.b_transposed ? column * k.k + p : p * k.n + column)]);
+    }
+    return sum;
+  };
+  return {{k.c, k.k, tolerance_of_sum(k.type, k.k, k.type), at}};
+}
+
 // Its errors are the product's, times the epilogue's slope.
 TermSum epilogue_at(const FusedMatmul& k, const SingleOutputs& product, const Repeated& beside, int64_t index) {
   const auto scaled = [](TermSum sum, double factor) {
@@ -109,7 +122,7 @@ int64_t pixel_under(const WindowShape& shape, const Place& output, const Place& 
   int64_t pixel = 0;
   for (size_t axis = 0; axis < tap.size(); ++axis) {
     const WindowAxis& own = shape.axes[axis];
-    const int64_t along = output.at(axis) * own.stride - own.padding + tap.at(axis);
+    const int64_t along = output.at(axis) * own.stride - own.padding + tap.at(axis) * own.dilation;
     if (along < 0 || along >= own.size) return -1;
     pixel = pixel * own.size + along;
   }
@@ -121,11 +134,16 @@ int64_t output_over(const WindowShape& shape, const Place& pixel, const Place& t
   int64_t output = 0;
   for (size_t axis = 0; axis < tap.size(); ++axis) {
     const WindowAxis& own = shape.axes[axis];
-    const int64_t start = pixel.at(axis) + own.padding - tap.at(axis);
+    const int64_t start = pixel.at(axis) + own.padding - tap.at(axis) * own.dilation;
     if (start < 0 || start % own.stride != 0 || start / own.stride >= own.out()) return -1;
     output = output * own.out() + start / own.stride;
   }
   return output;
+}
+
+// The first channel of x in the group of a channel of y.
+int64_t first_read_by(const WindowShape& shape, int64_t out_channel) {
+  return out_channel / shape.group_out_channels() * shape.group_channels();
 }
 
 OutputList outputs_of(const Convolution& k, const Reals& reals) {
@@ -137,41 +155,43 @@ OutputList outputs_of(const Convolution& k, const Reals& reals) {
     if (k.bias) sum.add(reals[k.bias.slot][out]);
     for (int64_t tap = 0; tap < s.taps(); ++tap) {
       const int64_t pixel = pixel_under(s, output, place_of(tap, s, taps_along));
-      for (int64_t in = 0; pixel >= 0 && in < s.channels; ++in) {
-        sum.add(reals[k.x.slot][(sample * s.channels + in) * s.x().inner + pixel] *
-                reals[k.weight.slot][(out * s.channels + in) * s.taps() + tap]);
+      for (int64_t in = 0; pixel >= 0 && in < s.group_channels(); ++in) {
+        sum.add(reals[k.x.slot][(sample * s.channels + first_read_by(s, out) + in) * s.x().inner + pixel] *
+                reals[k.weight.slot][(out * s.group_channels() + in) * s.taps() + tap]);
       }
     }
     if (k.rectified) sum.value = std::max(sum.value, 0.0);
     return sum;
   };
-  const int64_t terms = s.channels * s.taps();
+  const int64_t terms = s.group_channels() * s.taps();
   return {{k.y, terms, tolerance_of_sum(s.type, terms, s.type), at}};
 }
 
 OutputList outputs_of(const ConvolutionInputGradient& k, const Reals& reals) {
   const WindowShape& s = k.shape;
   const auto at = [k, s, &reals](int64_t index) {
-    const int64_t plane = index / s.x().inner, sample = plane / s.channels, in = plane % s.channels;
+    const int64_t plane = index / s.x().inner, sample = plane / s.channels, in = plane % s.group_channels();
+    const int64_t first_reader = plane % s.channels / s.group_channels() * s.group_out_channels();
     const Place pixel = place_of(index % s.x().inner, s, size_along);
     TermSum sum;
     for (int64_t tap = 0; tap < s.taps(); ++tap) {
       const int64_t output = output_over(s, pixel, place_of(tap, s, taps_along));
-      for (int64_t out = 0; output >= 0 && out < s.out_channels; ++out) {
+      for (int64_t out = first_reader; output >= 0 && out < first_reader + s.group_out_channels(); ++out) {
         sum.add(reals[k.dy.slot][(sample * s.out_channels + out) * s.y().inner + output] *
-                reals[k.weight.slot][(out * s.channels + in) * s.taps() + tap]);
+                reals[k.weight.slot][(out * s.group_channels() + in) * s.taps() + tap]);
       }
     }
     return sum;
   };
-  const int64_t terms = s.out_channels * s.taps();
+  const int64_t terms = s.group_out_channels() * s.taps();
   return {{k.dx, terms, tolerance_of_sum(s.type, terms, s.type), at}};
 }
 
 OutputList outputs_of(const ConvolutionWeightGradient& k, const Reals& reals) {
   const WindowShape& s = k.shape;
   const auto at = [k, s, &reals](int64_t index) {
-    const int64_t pair = index / s.taps(), out = pair / s.channels, in = pair % s.channels;
+    const int64_t pair = index / s.taps(), out = pair / s.group_channels();
+    const int64_t in = first_read_by(s, out) + pair % s.group_channels();
     const int64_t area = s.x().inner, out_area = s.y().inner;
     const Place tap = place_of(index % s.taps(), s, taps_along),
                 ends = {s.depth().out(), s.rows().out(), s.columns().out()};

@@ -10,6 +10,7 @@
 #include "tessera/hub/pretrained.hpp"
 #include "tessera/hub/trained_values.hpp"
 #include "tessera/models/layers.hpp"
+#include "tessera/models/model.hpp"
 #include "tessera/setup/dataset_order.hpp"
 
 namespace tessera {
@@ -26,6 +27,13 @@ SampleRequest request_for(const DataSettings& data, DataSet which, LossKind loss
           .channel_axis = data.channel_axis,
           .loss = loss,
           .axes = data.axes};
+}
+
+SampleRequest without_targets(SampleRequest request, const std::filesystem::path& inputs) {
+  request.key = "--input";
+  request.patterns = {inputs.string()};
+  request.targets.clear();
+  return request;
 }
 
 // Rank 0 alone looks for the training files.
@@ -114,7 +122,25 @@ class NetworkData {
       stored_ = exported_ ? read_pretrained_normalization(weights_)
                           : parse_normalization((source ? *source : setup_.header).normalization, weights_);
       units_known_ = (stored_ && stored_->decoded) || (exported_ && !is_tessera_export(weights_));
+      if (stored_ && !setup_.checkpoint) forget_replaced_ends(*stored_);
     });
+  }
+
+  // A first or last layer that starts fresh owes nothing to the data that its forerunner saw.
+  void forget_replaced_ends(Normalization& stored) const {
+    const std::vector<std::string>& fresh = setup_.settings.model.reinitialize;
+    if (fresh.empty()) return;
+    const Graph graph = build_model({.architecture = setup_.architecture, .samples = 1, .sequence = 1});
+    if (matches_any(fresh, graph.parameters.front().pieces.front().name)) {
+      stored.inputs = {};
+      stored.input_means = {};
+      stored.sources.inputs = {};
+      stored.sources.frames = {};
+    }
+    if (matches_any(fresh, graph.parameters.back().pieces.front().name)) {
+      stored.targets = {};
+      stored.sources.targets = {};
+    }
   }
 
   std::vector<std::string> ordered(const std::string& key, std::span<const ChannelSource> trained,
@@ -214,9 +240,7 @@ NetworkSets open_network_data(const RunSetup& setup, const std::optional<std::fi
   const NetworkData network(setup, job);
   SampleRequest request = network.request(DataSet::validation);
   if (inputs) {
-    request.key = "--input";
-    request.patterns = {inputs->string()};
-    request.targets.clear();
+    request = without_targets(request, *inputs);
     request.marks_missing = marks_missing;
   }
   return network.open(request);
@@ -232,6 +256,31 @@ std::optional<SampleShapes> shapes_in_files(const RunSetup& setup, LossKind loss
   if (data.train.empty() && data.validation.empty()) return std::nullopt;
   const bool validation = data.train.empty() || (!setup.training && !data.validation.empty());
   return read_sample_shapes(request_for(data, validation ? DataSet::validation : DataSet::train, loss));
+}
+
+void move_to_grid_of_files(RunSetup& setup, const std::optional<std::filesystem::path>& inputs) {
+  Network& network = setup.architecture.network;
+  SampleRequest request = request_for(setup.settings.data, DataSet::validation, network.loss);
+  if (inputs) request = without_targets(request, *inputs);
+  if (request.patterns.empty()) return;
+  Shape found;
+  try {
+    found = read_sample_shapes(request).input;
+  } catch (const Error&) {
+    return;  // The files are opened again, in the order of the network's channels, and any fault is reported then.
+  }
+  const Shape& trained = network.input_shape;
+  if (found == trained || found.size() != trained.size() || found.front() != trained.front()) return;
+  try {
+    Architecture moved = on_another_grid(setup.architecture, found);
+    note(fmt::format("data    inputs of shape {}, in the place of {}", describe(found), describe(trained)));
+    setup.architecture = std::move(moved);
+  } catch (const Error& error) {
+    refuse(
+        "{}: a sample's inputs have shape {}, channels first, but the network is built for {}, and takes no other "
+        "grid: {}",
+        request.key, describe(found), describe(trained), error.what());
+  }
 }
 
 void complete_network_header(RunSetup& setup, const Job& job) {

@@ -16,6 +16,8 @@ NetworkSets open_network_data(const RunSetup& setup, const std::optional<std::fi
 std::unique_ptr<SampleData> open_network_samples(const RunSetup& setup, const Job& job);
 void complete_network_header(RunSetup& setup, const Job& job);
 
+// Gives the architecture the grid of `inputs` or of the validation data, if that is another. Refuses if it cannot.
+void move_to_grid_of_files(RunSetup& setup, const std::optional<std::filesystem::path>& inputs);
 // From the headers of the first file that the command would read. Empty if the deck names none.
 std::optional<SampleShapes> shapes_in_files(const RunSetup& setup, LossKind loss);
 

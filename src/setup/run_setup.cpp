@@ -41,10 +41,37 @@ void complete_shapes(RunSetup& setup) {
   }
 }
 
+// The data decides the shapes, where there is any.
+Architecture rebuild_network(RunSetup& setup, const NetworkSource& source) {
+  Deck& deck = setup.deck;
+  const std::string name = source.file.string();
+  if (!deck.lists_layers()) deck.adopt_layers(source.values, name);
+  complete_shapes(setup);
+  const auto stored = [&](const char* key) { return source.values.contains(key) ? source.values.at(key) : "auto"; };
+  std::string target = stored("data.target_shape");
+  // A network that has no loss yet gives its output's shape.
+  if (!source.values.contains("model.loss") && loss_of(deck) == LossKind::cross_entropy && target != "auto")
+    target = target.find(',') == std::string::npos ? shape_value({}) : target.substr(target.find(',') + 1);
+  deck.supply("data.input_shape", stored("data.input_shape"), name);
+  deck.supply("data.target_shape", target, name);
+  Architecture model = deck.architecture(std::nullopt, "");
+  const std::string found = shape_value(model.network.input_shape), wanted = stored("data.input_shape");
+  const auto grid = [](const std::string& shape) { return shape.substr(std::min(shape.find(','), shape.size())); };
+  if (model.network.fixed_grid && wanted != "auto" && grid(found) != grid(wanted)) {
+    refuse("{}: a sample's inputs have shape [{}], but the layers of {} hold sizes that suit only [{}]",
+           deck.origin("data.input_shape"), found, name, wanted);
+  }
+  return model;
+}
+
 Architecture settle_architecture(RunSetup& setup) {
   const std::optional<std::filesystem::path>& source = setup.settings.model.init_from;
   if (setup.checkpoint && (source || !setup.training)) {  // A run outlives the folder from which it started.
     return setup.deck.architecture(architecture_of(setup.header.deck, layer_kinds()), setup.checkpoint->string());
+  }
+  if (const auto network = source ? network_source(*source) : std::nullopt) {
+    if (network->is_folder || setup.deck.amends_layers() || !setup.settings.model.reinitialize.empty())
+      return rebuild_network(setup, *network);
   }
   if (const auto supplied =
           source ? supplied_architecture(setup.settings.model, setup.deck.is_network()) : std::nullopt) {
@@ -82,7 +109,8 @@ void choose_start(RunSetup& setup, const std::optional<std::filesystem::path>& c
   if (checkpoint) task_of(setup.architecture).complete_header(setup, job);
 }
 
-void choose_weights(RunSetup& setup, const std::optional<std::string>& named, const Job& job) {
+void choose_weights(RunSetup& setup, const std::optional<std::string>& named, const Job& job,
+                    const std::optional<std::filesystem::path>& inputs) {
   const std::filesystem::path& directory = setup.settings.run.directory;
   std::optional<std::filesystem::path> checkpoint;
   if (const std::optional<WhichStep> which = which_step(named.value_or("last"))) {
@@ -97,6 +125,7 @@ void choose_weights(RunSetup& setup, const std::optional<std::string>& named, co
     checkpoint = checkpoint_at(named.value_or(""), WhichStep::last, job);
   }
   choose_start(setup, checkpoint, job);
+  if (setup.architecture.family == Family::network) job.agree([&] { move_to_grid_of_files(setup, inputs); });
 }
 
 }  // namespace tessera

@@ -16,7 +16,7 @@ Origin origin_in_files(const ModelSettings& model) {
     const CheckpointHeader source = read_checkpoint_header(base);
     if (!source.base.empty()) origin = source.origin;
   }
-  if (!model.extend.empty()) origin = {};
+  if (!model.extend.empty() || !model.reinitialize.empty()) origin = {};
   origin.weights = weights;
   return origin;
 }

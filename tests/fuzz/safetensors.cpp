@@ -43,7 +43,7 @@ void read_tokenizer(const std::string& text) {
 
 void read_json_files(const std::string& text) {
   static const TemporaryFolder sharded;
-  sharded.write("shard", safetensors_header({{"a", {1}}}, DType::f32, {}) + "1234");
+  sharded.write("shard", safetensors_header({{"a", {"F32", {1}, {0, 4}}}}, {}) + "1234");
   sharded.write(weights_index_file, text);
   accepts([&] { read_tensors(sharded.path("")); });
   accepts([&] { normalization_from_json(text, normalization_file); });

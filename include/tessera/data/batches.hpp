@@ -13,16 +13,23 @@
 
 namespace tessera {
 
-// How one data rank holds its share of a global batch: share(batch_size, ranks, rank), in order, cut into
-// microbatches of one shape and padded at the end with samples that are not scored.
+// How one data rank holds its part of a global batch, in microbatches of one shape whose spare rows are padding that is
+// not scored. The part is share(batch_size, ranks, rank), in order. With groups of samples, each microbatch instead
+// takes the next whole groups that fit the rows of all ranks, and fills one rank after another.
 struct BatchLayout {
   int64_t batch_size = 0;
   int ranks = 1, rank = 0;
   int64_t microbatches = 0, microbatch_size = 0;
+  int64_t sample_group = 0;
   // Adds the feeds that follow from others. It runs in the background, with the reading.
   std::function<void(Batch&)> derive;
   // The i32 feeds in which padding repeats the global batch's first sample, so that it raises no maximum.
   std::vector<std::string> repeated_in_padding;
+
+  // The places in the global batch of a microbatch's first rows.
+  Range samples_of(int64_t microbatch) const;
+  // With groups: the samples that all ranks have room for in one microbatch.
+  int64_t grouped_samples() const { return microbatch_size * ranks / sample_group * sample_group; }
 };
 
 struct SampleOrder {

@@ -28,6 +28,9 @@ class Deck {
   void supply(const std::string& key, const std::string& value, const std::string& origin);
   // The same for a key that has a default of its own.
   void replace_default(const std::string& key, const std::string& value, const std::string& origin);
+  // Takes a network's layers from model.init_from, with this deck's amendments, and the keys of [model] that go with
+  // them.
+  void adopt_layers(const DeckValues& source, const std::string& source_name);
   // Supplies the values that a run keeps from its checkpoint's deck, unless this deck gives them.
   void inherit(const DeckValues& stored, const std::string& origin);
 
@@ -39,6 +42,11 @@ class Deck {
   bool overrides(const std::string& key) const;
   // Whether the deck itself says so. One that does not may still get a network from init_from.
   bool is_network() const;
+  // Beside model.init_from, [layer.NAME] sections of which none has a type amend that network's layers.
+  bool lists_layers() const;
+  bool amends_layers() const;
+  // The keys that are set.
+  DeckValues written() const;
 
   // Checks the keys against each other too. Without `training`, keys that only training needs may be missing:
   // data.train, train.steps and train.epochs, and train.batch_size, which is then 1.
@@ -65,8 +73,6 @@ class Deck {
     std::string origin;
     std::string doubtful_comment, path_with_comment;
   };
-  // The keys that are set.
-  DeckValues written() const;
 
   std::filesystem::path file_;
   LayerKinds layer_kinds_;
@@ -74,6 +80,8 @@ class Deck {
 };
 
 Architecture architecture_of(const DeckValues& resolved, LayerKinds kinds);
+// The part of a deck that describes a network, with every key of its layers.
+std::string network_as_deck(const Architecture& architecture);
 LoraSettings lora_settings(const DeckValues& resolved);
 
 // Whether two resolved decks agree on a key. Paths are compared in their lexically normal form.

@@ -28,7 +28,8 @@ enum class ValueKind : uint8_t {
   ranges,
   names,
   integer,
-  pair,
+  integers,
+  per_axis,
   shape
 };
 
@@ -72,8 +73,8 @@ std::span<const Key> deck_keys();
 struct LayerKind {
   std::string_view name, meaning;
   std::vector<Key> keys;  // Beside `type` and `inputs`. A default may name an earlier one of them.
-  bool joins = false;     // Takes two inputs or more, and not one.
-  bool uses_norm_epsilon = false;
+  enum class Inputs : uint8_t { one, none, two, several };
+  Inputs inputs{};
 };
 using LayerKinds = std::span<const LayerKind>;
 
@@ -84,6 +85,8 @@ std::vector<Key> all_keys(LayerKinds kinds);
 // Null for an unknown name. `layer.head.bias` finds `layer.NAME.bias` among `of_layers`.
 const Key* find_key(std::string_view name, std::span<const Key> of_layers = {});
 
+// The items of a canonical list of names, without their quotes.
+std::vector<std::string> names_in(const std::string& value);
 // As data.input_shape takes it.
 std::string shape_value(const Shape& shape);
 

@@ -46,8 +46,8 @@ struct RopeScaling {
   bool operator==(const RopeScaling&) const = default;
 };
 
-// The value of one of a layer's keys. A list has a number for each axis, and a string is a keyword.
-using Attribute = std::variant<bool, int64_t, double, std::vector<int64_t>, std::string>;
+// The value of one of a layer's keys. A string is a keyword, a list of names, `auto` or `none`.
+using Attribute = std::variant<bool, int64_t, double, std::vector<int64_t>, std::vector<double>, std::string>;
 
 // A [layer.NAME] section with its defaults filled in.
 struct Layer {
@@ -69,8 +69,12 @@ struct Network {
   std::vector<Layer> layers;
   LossKind loss{};
   Shape input_shape, target_shape;  // Of one sample, channels first. A classifier's one class number has no dimension.
+  bool fixed_grid = false;          // The layers hold sizes that suit only this input_shape.
   bool operator==(const Network&) const = default;
 };
+
+// Whether a layer couples the samples of a batch.
+bool has_batch_statistics(const Network& network);
 
 // All that decides which tensors a model has and what it computes with them.
 struct Architecture {
@@ -93,6 +97,8 @@ struct ModelSettings {
   double dropout = 0;
   std::vector<std::string> freeze;  // Glob patterns of parameter names.
   std::vector<std::string> extend;  // Full keys.
+  std::vector<std::string> reinitialize;  // Glob patterns of stored names.
+  std::optional<int64_t> norm_group;
 };
 
 struct LoraSettings {

@@ -16,8 +16,9 @@ class ModelState : public StateShards {
 
   // Zeroes the shards, padding and optimizer slots included, and writes the graph's constants.
   void reset();
-  // Each value is a function of the seed, the tensor's name and the element's place in it.
-  void initialise(uint64_t seed, bool only_adapters = false);
+  // Each value is a function of the seed, the tensor's name and the element's place in it. By default all tensors
+  // are wanted.
+  void initialise(uint64_t seed, const std::function<bool(const std::string&)>& is_wanted = {});
   // Collective: fails unless all ranks that hold the same part of the state hold the same bits.
   void check_replicas(const Job& job) const;
 

@@ -21,6 +21,15 @@ struct Piece {
   // It starts as normal noise, or as the constant where the deviation is 0.
   double constant = 0, deviation = 0;
   bool uniform = false;  // Then the noise is uniform, from -deviation to deviation.
+
+  // What a state_dict holds for it.
+  enum class Form : uint8_t {
+    real,
+    complex,  // Its last dimension is the real and the imaginary part.
+    counter,  // One integer, without dimensions.
+    nothing,
+  };
+  Form form{};
 };
 
 // Its pieces end to end, then padding that is zero and stays so.
@@ -86,6 +95,8 @@ struct Result {
 // Every graph has these: each sample's place in the global batch, and the sum that training minimises.
 inline constexpr const char* sample_index_feed = "sample_index";
 inline constexpr const char* loss_result = "loss";
+// With batch norm: each sample's group within its microbatch, or `unscored` for padding.
+inline constexpr const char* sample_group_feed = "sample_group";
 // With preferences: each pair's log p(chosen) - log p(rejected), under the weights as they are and as they began.
 inline constexpr const char* log_ratio_result = "log_ratio";
 inline constexpr const char* reference_feed = "reference";
@@ -140,6 +151,7 @@ struct Graph {
   // Null for any other tensor.
   const Feed* find_feed(TensorId tensor) const;
 
+  int64_t samples() const { return type(feeds.front().tensor).shape.front(); }
   TensorType type(TensorId tensor) const { return tensors.at(tensor).type; }
   TensorType row_type(TensorId tensor) const;
   std::vector<TensorType> types(std::span<const TensorId> ids) const;

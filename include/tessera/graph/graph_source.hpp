@@ -31,6 +31,9 @@ struct GraphSource {
   // The same ops at smaller sizes, of which `parts` ranks can split what they can in the model. The smallest comes
   // first, and the last is the model itself. The others may refuse to be built.
   std::function<std::vector<Build>(int64_t parts)> miniatures;
+  // Above 0: training couples each run of so many samples, which must therefore lie in one microbatch. A miniature
+  // couples all of a microbatch.
+  int64_t sample_group = 0;
 };
 
 }  // namespace tessera

@@ -26,6 +26,14 @@ Architecture read_pretrained_architecture(const std::filesystem::path& source);
 // An adapter may untie the head too.
 std::optional<Architecture> supplied_architecture(const ModelSettings& model, bool network);
 
+// The keys that describe a network, from a checkpoint or from a folder that has its layers.
+struct NetworkSource {
+  std::filesystem::path file;
+  bool is_folder = false;
+  DeckValues values;
+};
+std::optional<NetworkSource> network_source(const std::filesystem::path& source);
+
 // The scales on which a network's weights were trained; nothing for a folder without normalization.json.
 std::optional<Normalization> read_pretrained_normalization(const std::filesystem::path& source);
 
@@ -42,7 +50,8 @@ ModelFiles read_model_files(const ModelSettings& model);
 ModelFiles reread_model_files(const ModelSettings& model, const ModelFiles& stored);
 
 // Collective. Every weight is filled exactly once, or all ranks throw one SharedError. An adapter is merged, unless the
-// state has adapters: then it fills those, and any that it lacks are left as they are.
+// state has adapters: then it fills those, and any that it lacks are left as they are. So are the tensors
+// that model.reinitialize names.
 void load_pretrained_weights(const ModelSettings& model, const LoraSettings& lora, Family family, StateShards& state,
                              const Job& job);
 

@@ -8,6 +8,7 @@
 
 #include "tessera/kernels/activation.hpp"
 #include "tessera/kernels/attention.hpp"
+#include "tessera/kernels/batch_norm.hpp"
 #include "tessera/kernels/convolution.hpp"
 #include "tessera/kernels/elementwise.hpp"
 #include "tessera/kernels/embedding.hpp"
@@ -18,10 +19,14 @@
 #include "tessera/kernels/muon.hpp"
 #include "tessera/kernels/norm.hpp"
 #include "tessera/kernels/optimizer.hpp"
+#include "tessera/kernels/pointwise.hpp"
 #include "tessera/kernels/pooling.hpp"
 #include "tessera/kernels/reduction.hpp"
+#include "tessera/kernels/resample.hpp"
 #include "tessera/kernels/shards.hpp"
 #include "tessera/kernels/softmax.hpp"
+#include "tessera/kernels/spectral.hpp"
+#include "tessera/kernels/strided.hpp"
 
 namespace tessera {
 namespace kernels {
@@ -34,20 +39,25 @@ using OneOf = std::variant<K...>;
 using Any = OneOf<
     Activate, ActivateBackward, LeakyRelu, SwiGlu, SwiGluBackward,
     Rope, Attention, AttentionBackward,
+    BatchSums, BatchStatistics, RunningStatistics, BatchNorm, BatchNormBackward,
     Convolution, ConvolutionInputGradient, ConvolutionWeightGradient,
     Zero, Convert, Add, Scale, AddChannels, Dropout,
     Embed, EmbedBackward,
     Quantize, Fp8Matmul,
     GroupNorm, GroupNormBackward, HeadNorm, HeadNormBackward,
     LogSumExp, CrossEntropy, ScoredFirst, PreferenceLoss, RegressionLoss,
-    Matmul, FusedMatmul,
+    Matmul, BatchedMatmul, FusedMatmul,
     MuonDirection, NewtonSchulzFactor, MuonStep,
     Norm, NormBackward,
     OptimizerStep,
+    Pointwise,
     Pooling, PoolingBackward, Upsample,
     ChannelSum, Sum,
+    Resample,
     Regroup, Slice, KeepFirst, JoinRows, CropRows,
-    Softmax, SoftmaxBackward, SoftmaxCrossEntropy>;
+    Softmax, SoftmaxBackward, SoftmaxCrossEntropy,
+    MixModes,
+    Broadcast, Reduce>;
 // clang-format on
 
 }  // namespace kernels

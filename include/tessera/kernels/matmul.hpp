@@ -67,6 +67,49 @@ struct Matmul {
   bool operator==(const Matmul&) const = default;
 };
 
+// c[i] = a[i] b[i] for each i of a batch of dense matrices, end to end. Sums are formed in fp32.
+struct BatchedMatmul {
+  static constexpr const char* name = "batched_matmul";
+  static constexpr Category category = Category::matmul;
+  int64_t batch = 0, m = 0, n = 0, k = 0;
+  bool a_transposed = false, b_transposed = false;
+  bool shares_a = false;  // Then a is one matrix.
+  DType type{};
+  Ref a, b, c;
+  Workspace workspace;
+
+  int64_t a_stride() const { return shares_a ? 0 : m * k; }
+  Matmul member(int64_t i) const {
+    const auto from = [&](const Ref& whole, int64_t stride) {
+      return whole.address == nullptr ? whole : Ref::at(whole.as<std::byte>() + i * stride * size_of(type));
+    };
+    return {.m = m,
+            .n = n,
+            .k = k,
+            .a_transposed = a_transposed,
+            .b_transposed = b_transposed,
+            .in_type = type,
+            .out_type = type,
+            .a = from(a, a_stride()),
+            .b = from(b, k * n),
+            .c = from(c, m * n),
+            .workspace = workspace};
+  }
+
+  static void operands(auto& k, auto&& visit) {
+    visit("a", k.a, Access::read, reals(k.type, (k.shares_a ? 1 : k.batch) * k.m * k.k));
+    visit("b", k.b, Access::read, reals(k.type, k.batch * k.k * k.n));
+    visit("c", k.c, Access::write, reals(k.type, k.batch * k.m * k.n));
+  }
+  KernelWork work() const {
+    return {.matmul_operations = static_cast<double>(batch) * member(0).work().matmul_operations, .matmul_type = type};
+  }
+  std::string details() const {
+    return format_text("{} of {}", {batch, member(0).details()}) + text_if(shares_a, " one a");
+  }
+  bool operator==(const BatchedMatmul&) const = default;
+};
+
 // A dense bf16 product, and the kernel that follows it as its epilogue.
 struct FusedMatmul {
   static constexpr const char* name = "fused_matmul";

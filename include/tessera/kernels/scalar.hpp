@@ -11,6 +11,7 @@
 #include "tessera/kernels/elementwise.hpp"
 #include "tessera/kernels/muon.hpp"
 #include "tessera/kernels/optimizer.hpp"
+#include "tessera/kernels/pointwise.hpp"
 #include "tessera/kernels/step_values.hpp"
 
 // The arithmetic of one element, for both back ends. On the host it has no calls, so that loops over it vectorise.
@@ -109,6 +110,57 @@ TESSERA_SHARED float activate_backward(float saved, float dy) {
     static_assert(function == kernels::ActivationFunction::tanh);
     return dy * (1 - saved * saved);
   }
+}
+
+// CUDA's own reduction of large angles takes local memory, so on a GPU the angle is reduced in fp64.
+#ifdef __CUDA_ARCH__
+TESSERA_SHARED float half_turns(float angle) {
+  const double all = angle * 0.3183098861837907;
+  return static_cast<float>(all - 2 * rint(all / 2));
+}
+TESSERA_SHARED float sin(float x) { return sinpif(half_turns(x)); }
+TESSERA_SHARED float cos(float x) { return cospif(half_turns(x)); }
+#else
+TESSERA_SHARED float sin(float x) { return sinf(x); }
+TESSERA_SHARED float cos(float x) { return cosf(x); }
+#endif
+
+// Above it, PyTorch's softplus is linear.
+inline constexpr float softplus_threshold = 20;
+
+// These two call the C library for the rarer kinds.
+TESSERA_SHARED float value_of(kernels::Formula::Kind kind, float p, float q, float x) {
+  using Kind = kernels::Formula::Kind;
+  switch (kind) {
+    case Kind::affine: return p * x + q;
+    case Kind::power: return powf(x, p);
+    case Kind::clamp: return x < p ? p : x > q ? q : x;
+    case Kind::elu: return x > 0 ? x : p * (x > -0x1p-6F ? x + x * x * (0.5F + x / 6) : exp(x) - 1);
+    case Kind::softplus: return p * x > softplus_threshold ? x : log1pf(expf(p * x)) / p;
+    case Kind::exp: return exp(x);
+    case Kind::log: return logf(x);
+    case Kind::abs: return fabsf(x);
+    case Kind::sin: return sin(x);
+    case Kind::cos: break;
+  }
+  return cos(x);
+}
+
+TESSERA_SHARED float slope_of(kernels::Formula::Kind kind, float p, float q, float x) {
+  using Kind = kernels::Formula::Kind;
+  switch (kind) {
+    case Kind::affine: return p;
+    case Kind::power: return p == 0 ? 0 : p * powf(x, p - 1);
+    case Kind::clamp: return x >= p && x <= q ? 1.0F : 0.0F;
+    case Kind::elu: return x > 0 ? 1 : p * exp(x);
+    case Kind::softplus: return p * x > softplus_threshold ? 1 : sigmoid(p * x);
+    case Kind::exp: return exp(x);
+    case Kind::log: return 1 / x;
+    case Kind::abs: return x > 0 ? 1.0F : x < 0 ? -1.0F : 0.0F;
+    case Kind::sin: return cos(x);
+    case Kind::cos: break;
+  }
+  return -sin(x);
 }
 
 TESSERA_SHARED float swiglu(float gate, float up) { return gate * sigmoid(gate) * up; }

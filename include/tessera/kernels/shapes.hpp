@@ -45,8 +45,10 @@ struct AttentionShape {
 // How a window moves along one axis of an image, which has `padding` more pixels at either end.
 struct WindowAxis {
   int64_t size = 1, kernel = 1, stride = 1, padding = 0;
+  int64_t dilation = 1;  // The distance between its taps. Only a convolution's may be above 1.
 
-  TESSERA_SHARED int64_t out() const { return (size + 2 * padding - kernel) / stride + 1; }
+  TESSERA_SHARED int64_t reach() const { return dilation * (kernel - 1) + 1; }
+  TESSERA_SHARED int64_t out() const { return (size + 2 * padding - reach()) / stride + 1; }
   bool operator==(const WindowAxis&) const = default;
 };
 
@@ -59,16 +61,21 @@ struct WindowAxes : std::array<WindowAxis, 3> {
   WindowAxes(WindowAxis depth, WindowAxis rows, WindowAxis columns) : array{depth, rows, columns} {}
 };
 
-// From images x to images y, both [samples, channels, axes...]. Weights are [out_channels, channels, kernels...].
+// From images x to images y, both [samples, channels, axes...]. Weights are
+// [out_channels, channels / groups, kernels...].
 struct WindowShape {
   int64_t samples = 0, channels = 0, out_channels = 0;
   WindowAxes axes;
   DType type{};
+  int64_t groups = 1;  // Of channels. A convolution connects each group of x with the same one of y.
 
   TESSERA_SHARED const WindowAxis& depth() const { return axes[0]; }
   TESSERA_SHARED const WindowAxis& rows() const { return axes[1]; }
   TESSERA_SHARED const WindowAxis& columns() const { return axes[2]; }
   bool has_depth() const { return depth() != WindowAxis{}; }
+  bool is_dilated() const { return depth().dilation * rows().dilation * columns().dilation > 1; }
+  TESSERA_SHARED int64_t group_channels() const { return channels / groups; }
+  TESSERA_SHARED int64_t group_out_channels() const { return out_channels / groups; }
 
   // These lists are as oneDNN and cuDNN take them: with two axes, or three if there is depth.
   std::vector<int64_t> per_axis(auto member, std::vector<int64_t> list = {}) const {
@@ -77,14 +84,14 @@ struct WindowShape {
   }
   std::vector<int64_t> x_sizes() const { return per_axis(&WindowAxis::size, {samples, channels}); }
   std::vector<int64_t> y_sizes() const { return per_axis(&WindowAxis::out, {samples, out_channels}); }
-  std::vector<int64_t> weight_sizes() const { return per_axis(&WindowAxis::kernel, {out_channels, channels}); }
+  std::vector<int64_t> weight_sizes() const { return per_axis(&WindowAxis::kernel, {out_channels, group_channels()}); }
 
   TESSERA_SHARED LineShape x() const { return {samples, channels, depth().size * rows().size * columns().size, type}; }
   TESSERA_SHARED LineShape y() const {
     return {samples, out_channels, depth().out() * rows().out() * columns().out(), type};
   }
   TESSERA_SHARED int64_t taps() const { return depth().kernel * rows().kernel * columns().kernel; }
-  TESSERA_SHARED int64_t weights() const { return out_channels * channels * taps(); }
+  TESSERA_SHARED int64_t weights() const { return out_channels * group_channels() * taps(); }
   // Of any one of a convolution's three kernels, with a multiply-add as two.
   double operations() const { return 2 * static_cast<double>(y().lines()) * static_cast<double>(weights()); }
   KernelWork convolution_work() const { return {.matmul_operations = operations(), .matmul_type = type}; }
@@ -95,7 +102,9 @@ struct WindowShape {
     };
     return format_text("{}x{}x", {samples, channels}) + text(&WindowAxis::size) +
            format_text(" {} to {} kernel=", {type, out_channels}) + text(&WindowAxis::kernel) +
-           " stride=" + text(&WindowAxis::stride) + " padding=" + text(&WindowAxis::padding);
+           " stride=" + text(&WindowAxis::stride) + " padding=" + text(&WindowAxis::padding) +
+           (is_dilated() ? " dilation=" + text(&WindowAxis::dilation) : "") +
+           (groups > 1 ? format_text(" groups={}", {groups}) : "");
   }
   bool operator==(const WindowShape&) const = default;
 };

@@ -28,6 +28,7 @@ struct Plan {
   Mesh mesh;
   int64_t microbatch_size = 0;  // Of one data rank.
   int microbatches = 0;
+  int64_t sample_group = 0;  // As GraphSource's, or 0 in a job that does not train.
   int64_t chunk_bytes = 0;
   bool search_chunk_bytes = false;   // Then chunk_bytes is an upper bound.
   std::vector<Strategy> strategies;  // One for each node.

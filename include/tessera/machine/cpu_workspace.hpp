@@ -49,6 +49,11 @@ struct AttentionLayout {
   int64_t thread_floats = 0;
 };
 
+// Other convolutions go to oneDNN.
+inline bool suits_register_tile(const kernels::WindowShape& shape) {
+  return !shape.has_depth() && !shape.is_dilated() && shape.groups == 1;
+}
+
 // A convolution is a matmul whose rows are the windows of a padded copy of a piece of the images: a few samples, or a
 // band of one. So is its input's gradient, once for each place that a pixel can have within the stride.
 struct ConvolutionLayout {

@@ -17,7 +17,7 @@ struct ModelRequest {
   uint64_t seed = 0;
   int64_t logit_bytes = 0;       // For one block of the output head.
   int64_t vocabulary_parts = 1;  // The vocabulary is padded so that so many ranks can share it.
-  std::vector<std::string> freeze;
+  std::vector<std::string> freeze, reinitialize;
   bool packed = false;          // A sample holds several documents, which the feed of positions marks.
   bool skips_unscored = false;  // As in ops::Vocabulary.
   LoraSettings lora;
@@ -27,12 +27,19 @@ struct ModelRequest {
   bool hidden_group = false;      // The blocks' matrices are in ParameterGroup::hidden.
   bool weighs_targets = false;    // A regression has the feed of weights.
   bool any_targets = false;       // A network's targets have whatever shape suits its output.
+  int64_t norm_group = 0;         // As ops::batch_norm's group_size.
 };
 
 inline constexpr const char* outputs_result = "outputs";  // The rows that a network predicts.
 
 // The model with its loss. Pieces are named and oriented as in transformers, or for a network as in torch.nn.
 Graph build_model(const ModelRequest& request);
+
+// The same network for inputs of another shape, with targets to match. Refuses if that changes a stored tensor.
+Architecture on_another_grid(const Architecture& network, const Shape& input_shape);
+
+// Whether one of these glob patterns names a stored tensor.
+bool matches_any(const std::vector<std::string>& patterns, const std::string& name);
 
 // As GraphSource::miniatures.
 std::vector<ModelRequest> miniatures_of(const ModelRequest& model, int64_t parts);

@@ -58,8 +58,6 @@ TensorId adapted_linear(Graph& graph, const std::string& name, TensorId x, Tenso
 TensorId bias(Graph& graph, const std::string& name, TensorId x, TensorId bias, const Segments& segments = {1});
 // The result has the type of `x`.
 TensorId add(Graph& graph, const std::string& name, TensorId x, TensorId branch);
-// A chain of `add` nodes.
-TensorId sum(Graph& graph, const std::string& name, std::span<const TensorId> terms);
 
 TensorId layer_norm(Graph& graph, const std::string& name, TensorId x, TensorId gain, TensorId bias, double epsilon,
                     DType result);
@@ -111,28 +109,10 @@ TensorId output_head(Graph& graph, const std::string& name, TensorId x, TensorId
 TensorId preference_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, Vocabulary vocabulary,
                          double beta);
 
-// Each list has an entry for each axis of x after its channels: one to three, outermost first.
-struct Window {
-  Shape kernel, stride, padding;
-};
-
-// `weight` is [out channels, in channels, kernel...].
-TensorId convolution(Graph& graph, const std::string& name, TensorId x, TensorId weight, const Window& window);
 TensorId channel_bias(Graph& graph, const std::string& name, TensorId x, TensorId bias);
-TensorId max_pool(Graph& graph, const std::string& name, TensorId x, const Window& window);
-TensorId avg_pool(Graph& graph, const std::string& name, TensorId x, const Window& window);
-TensorId upsample(Graph& graph, const std::string& name, TensorId x, int64_t scale);
-
 TensorId leaky_relu(Graph& graph, const std::string& name, TensorId x, double negative_slope);
-// A negative `dim` counts from the end, here and in concat.
+// A negative `dim` counts from the end.
 TensorId softmax(Graph& graph, const std::string& name, TensorId x, int64_t dim);
-// The gain and the bias are fp32.
-TensorId group_norm(Graph& graph, const std::string& name, TensorId x, TensorId gain, TensorId bias, int64_t groups,
-                    double epsilon);
-
-TensorId flatten(Graph& graph, const std::string& name, TensorId x);
-TensorId concat(Graph& graph, const std::string& name, std::span<const TensorId> parts, int64_t dim);
-TensorId cast(Graph& graph, const std::string& name, TensorId x, DType type);
 
 // Summed losses. Like the output head, they form their input's gradient from StepValues::target_weight.
 // Logits are [samples, classes, ...] against the target feed's [samples, ...]. The sum "accuracy" counts the hits.

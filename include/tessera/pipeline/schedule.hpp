@@ -48,6 +48,8 @@ Schedule make_schedule(const ScheduleRequest& request);
 int usable_microbatches(const ScheduleRequest& request);
 // How many stages the model is cut into.
 int stage_count(const ScheduleRequest& request);
+// Whether two ranks hold each stage.
+bool repeats_stages(const ScheduleRequest& request);
 
 // What a planner may try on so many ranks, given what the deck pins: the plainest first, each with the fewest
 // microbatches that it takes. Some may still be refused.

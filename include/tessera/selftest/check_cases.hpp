@@ -60,6 +60,8 @@ enum class Fusion : uint8_t { plain, fused };
 Kernels convolutions(const kernels::WindowShape& shape, Fusion fusion);
 Kernels max_poolings(const kernels::WindowShape& shape, Fusion fusion);
 Kernels mean_poolings(const kernels::WindowShape& shape);
+Kernels batch_norms(const kernels::LineShape& shape, int64_t groups, Fusion fusion);
+Kernels mode_mixings(int64_t samples, int64_t in, int64_t out, int64_t modes);
 
 inline kernels::WindowShape square(int64_t samples, int64_t channels, int64_t out_channels,
                                    const kernels::WindowAxis& side, DType type) {

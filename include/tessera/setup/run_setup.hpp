@@ -25,7 +25,9 @@ RunSetup read_deck(const std::filesystem::path& file, std::span<const std::strin
 // Settles the architecture, and warns of keys that have no effect on it. It opens a data file only for the shapes of a
 // network that neither the deck, the checkpoint nor model.init_from gives.
 void choose_start(RunSetup& setup, const std::optional<std::filesystem::path>& checkpoint, const Job& job);
-// The same for a command that does not train. `named` is a path, `initial`, `best` or, by default, `last`.
-void choose_weights(RunSetup& setup, const std::optional<std::string>& named, const Job& job);
+// The same for a command that does not train. `named` is a path, `initial`, `best` or, by default, `last`. A network
+// takes the grid of `inputs`, or without those that of data.validation, if its layers allow that.
+void choose_weights(RunSetup& setup, const std::optional<std::string>& named, const Job& job,
+                    const std::optional<std::filesystem::path>& inputs = {});
 
 }  // namespace tessera

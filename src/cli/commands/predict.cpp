@@ -13,7 +13,7 @@ ExitStatus run_predict(const Arguments& arguments) {
   const std::optional<int> rollout = given_count(arguments, "rollout");
   RunSetup setup = read_deck(arguments.positional[0], arguments.overrides, false, job);
   set_stall_timeout(setup.settings.run.stall_timeout);
-  choose_weights(setup, named_weights(arguments), job);
+  choose_weights(setup, named_weights(arguments), job, arguments.options.at("input"));
   const std::string& output = arguments.options.at("output");
   const int64_t samples = predict(setup, arguments.options.at("input"), output, rollout, job);
   note(fmt::format("wrote /predictions for {} samples to {}", samples, output));

@@ -10,6 +10,7 @@
 #include "mpi_communicator.hpp"
 #include "onednn/matmul.hpp"
 #include "onednn/windows.hpp"
+#include "tessera/machine/cpu_workspace.hpp"
 #include "parallel.hpp"
 #include "tessera/core/stopwatch.hpp"
 #include "tessera/device/reference.hpp"
@@ -161,11 +162,10 @@ class CpuDevice final : public Device {
     return work_of(kernel).matmul_operations > 0 ? library_convolutions : library_poolings;
   }
 
-  // The register tile has only two-dimensional convolutions.
   template <kernels::Windowed K>
   static void run_plainly(const K& k) {
     if constexpr (!std::is_same_v<K, kernels::Pooling> && !std::is_same_v<K, kernels::PoolingBackward>) {
-      if (!k.shape.has_depth()) return run_kernel(k);
+      if (suits_register_tile(k.shape)) return run_kernel(k);
     }
     run_reference(k);
   }

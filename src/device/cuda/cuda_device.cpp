@@ -215,6 +215,7 @@ class CudaDevice final : public Device {
 
   std::string fast_path(const Kernel& kernel) override {
     if (const auto* gemm = std::get_if<kernels::Matmul>(&kernel)) return blas_.path_of(gemm_of(*gemm));
+    if (const auto* batch = std::get_if<kernels::BatchedMatmul>(&kernel)) return blas_.path_of(gemm_of(*batch));
     if (const auto* fused = std::get_if<kernels::FusedMatmul>(&kernel))
       return blas_.path_of(library_fuses(*fused) ? gemm_of(*fused) : gemm_of(fused->product()));
     if (const auto* narrow = std::get_if<kernels::Fp8Matmul>(&kernel)) {

@@ -8,13 +8,13 @@ using kernels::WindowShape;
 // Calls visit(element of x, of the weights, of y) for each term of one output channel of one sample.
 template <class Visit>
 void for_terms(const WindowShape& s, int64_t sample, int64_t out_channel, const Visit& visit) {
-  const int64_t area = s.x().inner, out_area = s.y().inner, taps = s.taps();
+  const int64_t area = s.x().inner, out_area = s.y().inner, taps = s.taps(), channels = s.group_channels();
+  const int64_t first_plane = sample * s.channels + out_channel / s.group_out_channels() * channels;
   for (int64_t out_pixel = 0; out_pixel < out_area; ++out_pixel) {
     const int64_t y = (sample * s.out_channels + out_channel) * out_area + out_pixel;
     for_window(s, out_pixel, [&](int64_t pixel, int64_t tap) {
-      for (int64_t c = 0; c < s.channels; ++c) {
-        visit((sample * s.channels + c) * area + pixel, (out_channel * s.channels + c) * taps + tap, y);
-      }
+      for (int64_t c = 0; c < channels; ++c)
+        visit((first_plane + c) * area + pixel, (out_channel * channels + c) * taps + tap, y);
     });
   }
 }

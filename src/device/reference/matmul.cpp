@@ -55,6 +55,10 @@ void run(const kernels::Matmul& k) {
   }
 }
 
+void run(const kernels::BatchedMatmul& k) {
+  for (int64_t i = 0; i < k.batch; ++i) run_reference(k.member(i));
+}
+
 void run(const kernels::FusedMatmul& k) {
   std::vector<std::byte> passing(k.passing_bytes());
   kernels::FusedMatmul own = k;

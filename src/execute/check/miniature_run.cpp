@@ -67,14 +67,21 @@ void MiniatureRun::disturb(uint64_t seed, double noise) {
 }
 
 // Each of the reference's samples comes equally often, in a shuffled order, so that ranks and microbatches differ.
+// Where the model couples samples, that holds within each microbatch.
 Batch MiniatureRun::batch_of(uint64_t seed) const {
   const int64_t rows = plan_.microbatch_size * plan_.microbatches;
   std::vector<int32_t> samples(rows * plan_.mesh.data());
   for (int64_t row = 0; row < std::ssize(samples); ++row)
     samples[row] = static_cast<int32_t>(row % miniature_.reference_plan.microbatch_size);
-  std::ranges::shuffle(samples, std::mt19937_64(seed));
-  const auto first = samples.begin() + plan_.mesh.position(only(data_axis), rank_) * rows;
-  samples = {first, first + rows};
+  std::mt19937_64 random(seed);
+  const int64_t runs = plan_.sample_group > 0 ? plan_.microbatches : 1, run = std::ssize(samples) / runs;
+  std::vector<int32_t> own;
+  for (int64_t start = 0; start < std::ssize(samples); start += run) {
+    std::shuffle(samples.begin() + start, samples.begin() + start + run, random);
+    const auto first = samples.begin() + start + plan_.mesh.position(only(data_axis), rank_) * (rows / runs);
+    own.insert(own.end(), first, first + rows / runs);
+  }
+  samples = std::move(own);
   Batch batch;
   const Graph& graph = model_.graph;
   for (const Feed& feed : graph.feeds) {

@@ -19,7 +19,8 @@ class Fuser {
            (bias<kernels::Matmul>(kept, next) || bias<kernels::Fp8Matmul>(kept, next) || epilogue(kept, next) ||
             rotation(kept, next) || rotation_gradient(kept, next) || residual_and_norm(kept, next) ||
             residual_gradient(kept, next) || branch_gradient(kept, next) || bias_gradient(kept, next) ||
-            convolution_epilogue(kept, next) || channel_bias_gradient(kept, next) || rectified_pooling(kept, next));
+            convolution_epilogue(kept, next) || channel_bias_gradient(kept, next) || rectified_pooling(kept, next) ||
+            batch_norm_epilogue(kept, next));
   }
 
  private:
@@ -155,12 +156,29 @@ class Fuser {
       convolution->y = add->out;
       return true;
     }
+    return rectify(*convolution, next);
+  }
+
+  // Fuses an addition, a ReLU or both into the batch norm before them.
+  bool batch_norm_epilogue(Item& kept, const Item& next) const {
+    auto* norm = std::get_if<kernels::BatchNorm>(kept.kernel());
+    if (norm == nullptr || norm->rectified) return false;
+    if (const auto* add = std::get_if<kernels::Add>(next.kernel())) {
+      if (norm->residual || !(only_passed_on(norm->y, add->a) || only_passed_on(norm->y, add->b))) return false;
+      norm->residual = norm->y == add->a ? add->b : add->a;
+      norm->y = add->out;
+      return true;
+    }
+    return rectify(*norm, next);
+  }
+
+  template <class K>
+  bool rectify(K& kernel, const Item& next) const {
     const auto* relu = std::get_if<kernels::Activate>(next.kernel());
-    if (relu == nullptr || relu->function != kernels::ActivationFunction::relu ||
-        !only_passed_on(convolution->y, relu->x))
+    if (relu == nullptr || relu->function != kernels::ActivationFunction::relu || !only_passed_on(kernel.y, relu->x))
       return false;
-    convolution->rectified = true;
-    convolution->y = relu->y;
+    kernel.rectified = true;
+    kernel.y = relu->y;
     return true;
   }
 

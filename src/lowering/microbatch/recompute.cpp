@@ -21,11 +21,19 @@ struct SectionRun {
   }
 };
 
+// No later pass needs what such an item writes, so it is never among those that are repeated.
+bool only_updates_state(const Item& item, const KernelList& list) {
+  return std::ranges::all_of(operands_of(item), [&](const Operand& operand) {
+    return !is_produced(operand) || list.values[operand.ref.slot].role == Role::state;
+  });
+}
+
 // For each section that is recomputed, the first of its run.
 std::map<int, int> find_section_runs(const KernelList& list, const ShardedGraph& sharded) {
   Recomputed wanted = sharded.plan.recomputed;
   for (const Item& item : list.items) {
-    if (item.pass == Pass::forward && wanted.contains(item.section) && !is_repeatable(item, list))
+    if (item.pass == Pass::forward && wanted.contains(item.section) && !is_repeatable(item, list) &&
+        !only_updates_state(item, list))
       wanted.erase(item.section);
   }
   std::map<int, int> firsts;

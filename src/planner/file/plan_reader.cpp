@@ -83,7 +83,9 @@ class PlanReader {
     const json stored = document_.value("model", json::object());
     if (!stored.is_object()) refuse("its model is {}, and must be an object", show(stored));
     for (const auto& [key, value] : stored.items()) {
-      if (keys.contains(key) && value != keys[key].get<std::string>())
+      if (!keys.contains(key)) continue;
+      // Plans of format 1 may give a window's size for both of its axes, where the deck gives it once.
+      if (const std::string own = keys[key]; value != own && value != fmt::format("{0}, {0}", own))
         refuse("it was made for another model, with {} = {} and not {}", key, show(value), keys[key].dump());
     }
   }
@@ -104,8 +106,11 @@ class PlanReader {
       plan_.tensor_chunks = static_cast<int>(whole(document_, "tensor_chunks", 1, 16));
     plan_.microbatch_size = whole(document_, "microbatch_size", 1, 1 << 24);
     const int64_t samples = ceil_divide(request_.settings.train.batch_size, mesh.data());
-    plan_.microbatch_size = std::min(plan_.microbatch_size, std::max(samples, stored_samples()));
-    plan_ = with_microbatches(plan_, ceil_divide(samples, plan_.microbatch_size));
+    if (plan_.sample_group == 0)
+      plan_.microbatch_size = std::min(plan_.microbatch_size, std::max(samples, stored_samples()));
+    if (plan_.microbatch_size < least_microbatch_size(plan_))
+      refuse("its microbatches are too small for batch norm's groups of {} samples", plan_.sample_group);
+    plan_ = covering_batch(plan_, request_.settings.train.batch_size);
   }
 
   int64_t stored_samples() const {

@@ -262,6 +262,7 @@ Json inputs_of(const PlanRequest& request) {
   }
   if (settings.data.packing == Packing::packed) inputs["data.packing"] = "packed";
   if (!settings.data.axes.loss_weights.empty()) inputs["data.loss_weights"] = true;
+  if (request.model.sample_group > 0) inputs["model.norm_group"] = request.model.sample_group;
   if (settings.train.z_loss > 0) inputs["train.z_loss"] = true;
   // The cluster file's figures are stored in place of its path.
   if (request.resources.cluster) inputs["parallel.cluster"] = json_of(*request.resources.cluster);

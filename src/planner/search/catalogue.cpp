@@ -69,15 +69,18 @@ std::vector<PlacementOptions> Catalogue::placements(const Budget& budget) const 
 }
 
 std::vector<int64_t> Catalogue::microbatch_sizes(const Plan& config) const {
-  const int64_t samples = ceil_divide(request.settings.train.batch_size, config.mesh.data());
+  const int64_t group = std::max<int64_t>(config.sample_group, 1), ranks = config.mesh.data();
+  const int64_t groups = ceil_divide(request.settings.train.batch_size, group);
+  const int64_t samples = ceil_divide(groups * group, ranks);
+  const auto microbatches = [&](int64_t size) { return ceil_divide(groups, size * ranks / group); };
   const auto equalised = [&](int64_t most) {
-    return ceil_divide(samples, std::max<int64_t>(ceil_divide(samples, most), config.microbatches));
+    return ceil_divide(ceil_divide(groups, std::max<int64_t>(microbatches(most), config.microbatches)) * group, ranks);
   };
   if (const auto& pinned = request.settings.parallel.microbatch_size) return {equalised(*pinned)};
-  const auto padded = [&](int64_t size) { return ceil_divide(samples, size) * size; };
+  const auto padded = [&](int64_t size) { return microbatches(size) * size; };
   const auto bucket = [](int64_t size) { return std::floor(std::log(size) / std::log(tuning::like_microbatch_sizes)); };
   std::vector<int64_t> sizes = {equalised(samples)};
-  for (int64_t size = sizes.back(); size > 1;) {
+  for (int64_t size = sizes.back(); size > least_microbatch_size(config);) {
     size = equalised(size - 1);
     if (bucket(size) != bucket(sizes.back())) sizes.push_back(size);
     if (padded(size) < padded(sizes.back())) sizes.back() = size;
@@ -88,8 +91,7 @@ std::vector<int64_t> Catalogue::microbatch_sizes(const Plan& config) const {
 Plan Catalogue::sized(const Plan& config, int64_t microbatch_size) const {
   Plan plan = config;
   plan.microbatch_size = microbatch_size;
-  const int64_t samples = ceil_divide(request.settings.train.batch_size, config.mesh.data());
-  return with_microbatches(plan, ceil_divide(samples, microbatch_size));
+  return covering_batch(plan, request.settings.train.batch_size);
 }
 
 PricedModel* Catalogue::add_model(const Graph& graph, Plan plan, std::vector<Strategy> strategies, Sharder sharder) {

@@ -38,7 +38,19 @@ std::vector<Mesh> meshes_allowed(const PlanRequest& request, int ranks) {
          pins.size() < 3 ? "a multiple of " : "", product, pins.size() > 1 ? "one of them" : "it");
 }
 
+std::string split_group_objection(const PlanRequest& request, const Plan& plan) {
+  return fmt::format(
+      "{}: parallel.microbatch_size is {}, but batch norm takes its statistics over {} samples, which {} data rank(s) "
+      "must hold at once; raise it to {}, or set a smaller model.norm_group",
+      request.deck.origin("parallel.microbatch_size"), request.settings.parallel.microbatch_size.value_or(0),
+      plan.sample_group, plan.mesh.data(), least_microbatch_size(plan));
+}
+
 void check_stages(const PlanRequest& request, const Plan& plan, int sections) {
+  if (request.model.sample_group > 0 && repeats_stages(plan.schedule_request())) {
+    refuse("{}: schedule {} has each stage on two ranks, but batch norm's running statistics need one; choose another",
+           request.deck.origin("parallel.schedule"), plan.schedule);
+  }
   const std::vector<int64_t>& layers = request.settings.parallel.stage_layers;
   const int stages = stage_count(plan.schedule_request());
   if (!layers.empty() && std::ssize(layers) != stages) {
@@ -86,6 +98,10 @@ std::vector<Plan> list_parallel_configs(const PlanRequest& request, const GraphO
     const bool must_divide = !parallel.random_strategies && !uses_solver(parallel);
     if (const auto uneven = must_divide ? request.model.tensor_objection(mesh.tensor()) : std::nullopt) {
       if (objection.empty()) objection = fmt::format("{}: {}", request.deck.origin("parallel.tensor"), *uneven);
+      continue;
+    }
+    if (parallel.microbatch_size && *parallel.microbatch_size < least_microbatch_size(plan)) {
+      if (objection.empty()) objection = split_group_objection(request, plan);
       continue;
     }
     if (mesh.pipeline > outline.sections && (about_pipeline || !configs.empty())) continue;

@@ -30,7 +30,13 @@ void add_convolutions(Cases& cases, DType type) {
         {3, 5, 7, {{37, 5, 3, 2}}, type},
         {2, 3, 5, {{5, 3, 2, 1}, {4, 2, 1, 0}, {7, 4, 3, 2}}, type},
         {3, 17, 9, {{3, 3, 1, 1}, {4, 3, 1, 1}, {2, 3, 1, 1}}, type},
-        {2, 2, 3, {{4, 1, 2, 2}, {1, 1, 1, 0}, {5, 2, 1, 0}}, type}}) {  // Layers of padding.
+        {2, 2, 3, {{4, 1, 2, 2}, {1, 1, 1, 0}, {5, 2, 1, 0}}, type},  // Layers of padding.
+        square(2, 3, 5, {9, 3, 1, 2, 2}, type),
+        {2, 4, 3, {{23, 4, 2, 1, 3}}, type},
+        {2, 6, 4, {{6, 3, 2, 1}, {7, 2, 1, 0, 2}}, type, 2},
+        {2, 20, 20, {{8, 7, 1, 3}, {8, 7, 1, 3}}, type, 20},
+        {1, 3, 6, {{5, 3, 1, 1}, {5, 3, 1, 1}}, type, 3},
+        {2, 6, 9, {{5, 2, 1, 1, 2}, {4, 3, 2, 1}, {3, 2, 1, 0}}, type, 3}}) {
     fusion = fusion == Fusion::plain ? Fusion::fused : Fusion::plain;
     add(cases, convolutions(shape, fusion));
   }

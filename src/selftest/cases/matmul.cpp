@@ -109,6 +109,20 @@ void add_matmuls(Cases& cases) {
   add_matmuls_of(cases, DType::bf16, DType::f32);
 }
 
+void add_batched_matmuls(Cases& cases, DType type) {
+  for (int form = 0; form < 8; ++form) {
+    for (const auto& [batch, m, n, k] : {std::array<int64_t, 4>{1, 5, 3, 7}, {7, 13, 9, 34}, {3, 70, 130, 301}}) {
+      add(cases,
+          with_operands(BatchedMatmul{batch, m, n, k, (form & 1) != 0, (form & 2) != 0, (form & 4) != 0, type}));
+    }
+  }
+  add_unaligned(cases, with_operands(BatchedMatmul{.batch = 3, .m = 8, .n = 16, .k = 16, .type = type}));
+}
+
+Tolerance batched_tolerance(const BatchedMatmul& k, const KernelCase&, DType output) {
+  return sum_tolerance(output, k.k, k.type);
+}
+
 // A third of a's rows have targets, or none of a few.
 void leave_rows_unscored(const Matmul& k) {
   if (!k.targets) return;
@@ -128,6 +142,10 @@ Tolerance matmul_tolerance(const Matmul& k, const KernelCase&, DType output) {
 
 Checks<Matmul> checks(const Matmul&) {
   return {.add_cases = add_matmuls, .fill_saved = leave_rows_unscored, .tolerance = matmul_tolerance};
+}
+
+Checks<BatchedMatmul> checks(const BatchedMatmul&) {
+  return {.add_cases = in_each_type<add_batched_matmuls>, .tolerance = batched_tolerance};
 }
 
 Checks<FusedMatmul> checks(const FusedMatmul&) {

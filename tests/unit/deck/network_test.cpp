@@ -36,21 +36,34 @@ std::vector<Layer> layers_with(const Words& overrides) {
 TEST_CASE("layers keep the file's order and get the defaults of torch.nn", "[deck]") {
   const Architecture model = own_architecture(network_with({}));
   CHECK((model.family == Family::network && model.layers == 5 && model.norm_epsilon == 1e-5));
-  CHECK(model.network == Network{{{"stem",
-                                   "conv2d",
-                                   {"input"},
-                                   {{"channels", 4},
-                                    {"kernel", Shape{3, 5}},
-                                    {"stride", Shape{1, 1}},
-                                    {"padding", Shape{0, 0}},
-                                    {"bias", true}}},
-                                  {"pool", "max_pool", {"stem"}, {{"kernel", Shape{2, 2}}, {"stride", Shape{2, 2}}}},
-                                  {"block.drop", "dropout", {"pool"}, {{"rate", 0.5}}},
-                                  {"join", "concat", {"pool", "block.drop"}, {{"dim", 1}}},
-                                  {"head", "linear", {"join"}, {{"features", 10}, {"bias", true}}}},
-                                 LossKind::cross_entropy,
-                                 {1, 28, 28},
-                                 {}});
+  const std::vector<Layer>& layers = model.network.layers;
+  const Attribute automatic = std::string("auto"), none = std::string("none");
+  CHECK(model.network == Network{layers, LossKind::cross_entropy, {1, 28, 28}, {}});
+  REQUIRE(layers.size() == 5);
+  CHECK(layers[0] == Layer{"stem",
+                           "conv2d",
+                           {"input"},
+                           {{"channels", 4},
+                            {"kernel", Shape{3, 5}},
+                            {"stride", Shape{1}},
+                            {"padding", Shape{0}},
+                            {"dilation", Shape{1}},
+                            {"groups", 1},
+                            {"padding_mode", std::string("zeros")},
+                            {"bias", true},
+                            {"tensors", automatic},
+                            {"frozen", none}}});
+  CHECK(layers[1] == Layer{"pool",
+                           "max_pool",
+                           {"stem"},
+                           {{"kernel", Shape{2}},
+                            {"stride", Shape{2}},
+                            {"padding", Shape{0}},
+                            {"dilation", Shape{1}},
+                            {"ceil_mode", false}}});
+  CHECK(layers[2] == Layer{"block.drop", "dropout", {"pool"}, {{"rate", 0.5}, {"mask_axes", automatic}}});
+  CHECK(layers[3] == Layer{"join", "concat", {"pool", "block.drop"}, {{"dim", 1}}});
+  CHECK(layers[4] == Layer{"head", "linear", {"join"}, {{"features", 10}, {"bias", true}, {"tensors", automatic}, {"frozen", none}}});
   CHECK(layers_with({"layer.block.drop.type=softmax"})[2].attributes.at("dim") == Attribute{-1});
   CHECK(layers_with({"layer.STEM.padding=1,2"})[0].attributes.at("padding") == Attribute{Shape{1, 2}});
   CHECK(layers_with({"layer.join.inputs=\"stem, input\""})[3].inputs == Words{"stem", "input"});
@@ -114,8 +127,8 @@ TEST_CASE("a fault in a layer is refused with its line", "[deck]") {
   CHECK_ERROR(bad_input, with_more("[layer.a/b]"), "'a/b'", "letters");
   CHECK_ERROR(bad_input, with_more("[layer.]"), "letters");
   CHECK_ERROR(bad_input, with_more("[layer last]"), "[layer.NAME]");
-  CHECK_ERROR(bad_input, network_with({"layer.stem.type=conv3d"}), "layer.stem.type", "Did you mean conv2d?");
-  CHECK_ERROR(bad_input, network_with({"layer.stem.kernel=1,2,3"}), "layer.stem.kernel", "height and width");
+  CHECK_ERROR(bad_input, network_with({"layer.stem.type=conv2dd"}), "layer.stem.type", "Did you mean conv2d?");
+  CHECK_ERROR(bad_input, network_with({"layer.stem.kernel=1,2,3,4"}), "layer.stem.kernel", "up to three axes");
   CHECK_ERROR(bad_input, network_with({"layer.stem.stride=0"}), "from 1");
   CHECK_ERROR(bad_input, network_with({"layer.stem.inputs=head"}), "'head'", "before this one");
   CHECK_ERROR(bad_input, network_with({"layer.head.inputs=stem,pool"}), "one input");
@@ -155,13 +168,39 @@ TEST_CASE("a supplied network holds, unless the deck contradicts it", "[deck]") 
   CHECK_ERROR(bad_input, bare.architecture(own_architecture(deck_with({})), "a.h5"), "data.sequence_length is missing");
 }
 
+TEST_CASE("a checkpoint from before a layer had a key holds that key at its default", "[deck]") {
+  DeckValues stored = resolve(network_with({}));
+  stored.erase("layer.stem.dilation");
+  stored["layer.pool.kernel"] = "2, 2";
+  CHECK(check_restart(stored, resolve(network_with({})), {}, layer_kinds()).empty());
+  CHECK_ERROR(bad_input, check_restart(stored, resolve(network_with({"layer.stem.dilation=2"})), {}, layer_kinds()),
+              "layer.stem.dilation changes from 1 to 2");
+}
+
+TEST_CASE("sections without a type amend the layers of model.init_from", "[deck]") {
+  const Architecture model = own_architecture(network_with({}));
+  const DeckValues source = Deck::parse(network_as_deck(model), "network.ini", {}, layer_kinds()).written();
+  const auto amended = [&](const Words& overrides) {
+    Deck deck = deck_of("[model]\ninit_from = folder\n[data]\ninput_shape = 1,28,28\n[layer.head]\nfeatures = 3\n", overrides);
+    deck.adopt_layers(source, "network.ini");
+    return own_architecture(deck);
+  };
+  CHECK(amended({"layer.head.features=10"}) == model);
+  CHECK(amended({}) == own_architecture(network_with({"layer.head.features=3"})));
+  CHECK(amended({"layer.block.drop.type=relu"}).network.layers[2] == Layer{"block.drop", "relu", {"pool"}, {{"inplace", false}}});
+  CHECK_ERROR(bad_input, amended({"layer.haed.bias=no"}), "network.ini has no [layer.haed]", "did you mean head?");
+  CHECK_ERROR(bad_input, amended({"layer.head.kernel=2"}), "command line", "type linear");
+  CHECK_ERROR(bad_input, deck_of("", {"model.init_from=folder", "layer.head.features=3"}).architecture(model, "a.h5"),
+              "layer.head.features is 3, but a.h5 has 10");
+}
+
 TEST_CASE("a key that a network does not use gets a warning", "[deck]") {
   const Architecture model = own_architecture(network_with({}));
   CHECK(network_with({"data.format=hdf5", "data.normalize=both"}).warnings(model).empty());
   const Deck normed = deck_of(network_deck + "[layer.norm]\ntype = layer_norm", {"model.norm_epsilon=1e-3"});
   CHECK(normed.warnings(own_architecture(normed)).empty());
   for (const std::string word : {"model.layers=2", "model.dropout=0.1", "model.init_std=1", "data.sequence_length=3",
-                                 "data.format=text", "model.norm_epsilon=1e-3", "data.normalize=targets"}) {
+                                 "data.format=text", "model.norm_epsilon=1e-3", "data.normalize=targets", "model.norm_group=2", "model.reinitialize=head.*"}) {
     CHECK(network_with({word}).warnings(model).size() == 1);
   }
 }

@@ -5,7 +5,7 @@
 #include "catch.hpp"
 #include "op_harness.hpp"
 #include "tessera/core/random.hpp"
-#include "tessera/ops/ops.hpp"
+#include "tessera/ops/grids.hpp"
 
 using namespace tessera;
 using namespace tessera::test;
@@ -26,7 +26,7 @@ struct Sweep {
   double seen(const Values& x, int64_t plane, int64_t result, int64_t tap, double padding) const {
     int64_t pixel = 0, distance = 1;
     for (size_t i = image.size(); i-- > 0;) {
-      const int64_t place = result % out[i] * window.stride[i] - window.padding[i] + tap % window.kernel[i];
+      const int64_t place = result % out[i] * window.stride[i] - window.padding[i] + tap % window.kernel[i] * window.dilation[i];
       if (place < 0 || place >= image[i]) return padding;
       pixel += place * distance;
       distance *= image[i];
@@ -72,8 +72,8 @@ void check_poolings(int axes) {
   const Sweep s = sweep_of(axes);
   for (const bool maximum : {true, false}) {
     OneOp graph;
-    const TensorId y =
-        (maximum ? ops::max_pool : ops::avg_pool)(graph, "op", graph.images(prefixed({side}, s.image)), s.window);
+    const TensorId x = graph.images(prefixed({side}, s.image));
+    const TensorId y = maximum ? ops::max_pool(graph, "op", x, s.window) : ops::avg_pool(graph, "op", x, s.window);
     CHECK(graph.type(y).shape == prefixed({samples, side}, s.out));
     check_op(graph, [&](const Inputs& in) {
       return matrix(samples * side, s.results, [&](int64_t plane, int64_t result) {
@@ -104,6 +104,54 @@ double standardised(const double* values, int64_t count, int64_t index, double e
 TEST_CASE("op: conv1d", "[ops]") { check_convolution(1, 24); }
 TEST_CASE("op: conv2d", "[ops]") { check_convolution(2, 24); }
 TEST_CASE("op: conv3d", "[ops]") { check_convolution(3, 12); }
+
+TEST_CASE("op: a grouped and dilated convolution", "[ops]") {
+  constexpr int64_t groups = 12, in_each = 2, out_each = 3, out = groups * out_each;
+  const Sweep s{{7}, {.kernel = {3}, .stride = {2}, .padding = {1}, .dilation = {2}}, {3}};
+  OneOp graph;
+  const TensorId x = graph.images({groups * in_each, 7});
+  ops::convolution(graph, "op", x, graph.weight({out, in_each, 3}), s.window);
+  check_op(graph, [&](const Inputs& in) {
+    return matrix(samples * out, s.results, [&](int64_t plane, int64_t result) {
+      return sum(in_each * s.taps, [&](int64_t w) {
+        return s.seen(in[0], plane / out_each * in_each + w / s.taps, result, w % s.taps, 0) *
+               in[1][plane % out * in_each * s.taps + w];
+      });
+    });
+  });
+}
+
+TEST_CASE("op: conv_transpose1d", "[ops]") {
+  constexpr int64_t length = 3, taps = 3, stride = 2, padding = 1, out_length = 6;
+  OneOp graph;
+  const TensorId x = graph.images({side, length});
+  ops::transposed_convolution(graph, "op", x, graph.weight({side, side, taps}), {{taps}, {stride}, {padding}}, {1}, 1);
+  check_op(graph, [&](const Inputs& in) {
+    return matrix(samples * side, out_length, [&](int64_t plane, int64_t place) {
+      return sum(side * length, [&](int64_t source) {
+        const int64_t tap = place + padding - source % length * stride;
+        if (tap < 0 || tap >= taps) return 0.0;
+        return in[0][plane / side * side * length + source] * in[1][(source / length * side + plane % side) * taps + tap];
+      });
+    });
+  });
+}
+
+// The harness gives each sample a group below 11 at random, which the op takes modulo the number that it has room for.
+TEST_CASE("op: batch_norm over all samples", "[ops]") {
+  constexpr int64_t area = 3, count = samples * area;
+  OneOp graph;
+  const TensorId x = graph.images({side, area}), gain = graph.weight({side}), bias = graph.weight({side});
+  const auto state = [&](int64_t size) { return graph.add_state("state", {{size}, DType::f32}); };
+  ops::batch_norm(graph, "op", x, gain, bias, {state(side), state(side), state(1), 0.1}, 0.03, samples);
+  check_op(graph, [&](const Inputs& in) {
+    return matrix(samples * side, area, [&](int64_t plane, int64_t i) {
+      const int64_t c = plane % side;
+      const Values channel = matrix(samples, area, [&](int64_t b, int64_t j) { return in[0][(b * side + c) * area + j]; });
+      return standardised(channel.data(), count, plane / side * area + i, 0.03) * in[1][c] + in[2][c];
+    });
+  });
+}
 
 TEST_CASE("op: max_pool and avg_pool in 1-D", "[ops]") { check_poolings(1); }
 TEST_CASE("op: max_pool and avg_pool", "[ops]") { check_poolings(2); }
@@ -139,7 +187,7 @@ TEST_CASE("op: channel_bias", "[ops]") {
 
 TEST_CASE("op: upsample", "[ops]") {
   OneOp graph;
-  ops::upsample(graph, "op", graph.images({side, side, side}), 2);
+  ops::upsample(graph, "op", graph.images({side, side, side}), {.scales = {2, 2}});
   check_op(graph, [](const Inputs& in) {
     return matrix(samples * side * side * 2, side * 2,
                   [&](int64_t row, int64_t column) { return in[0][row / 2 * side + column / 2]; });

@@ -213,6 +213,12 @@ Range share_lines(int64_t total, int64_t parts, int64_t index) {
   return {lines.begin * 16, std::min(lines.end * 16, total)};
 }
 
+void compute_rectangle(const kernels::Matmul& k, const MatmulLayout& layout, int64_t part, Range rows, Range columns) {
+  float* space = k.workspace.memory.as<float>() + part * layout.thread_floats;
+  if (takes_pairs(k)) return Rectangle<BFloat16, true>(k, layout, space, rows, columns).compute();
+  with_real_type(k.in_type, [&]<class T>(T) { Rectangle<T>(k, layout, space, rows, columns).compute(); });
+}
+
 // The blocks of the whole product serve the shorter one too.
 kernels::Matmul without_zero_rows(kernels::Matmul k) {
   if (!k.targets || k.bias || (k.a_transposed && !k.accumulate)) return k;
@@ -248,12 +254,20 @@ void run(const kernels::Matmul& whole) {
   for_parts(layout.row_parts * layout.column_parts, [&](int64_t part) {
     const Range rows = share_lines(k.m, layout.row_parts, part / layout.column_parts);
     const Range columns = share_lines(k.n, layout.column_parts, part % layout.column_parts);
-    if (rows.empty() || columns.empty()) return;
-    float* space = k.workspace.memory.as<float>() + part * layout.thread_floats;
-    if (takes_pairs(k)) {
-      return Rectangle<BFloat16, true>(k, layout, space, rows, columns).compute();
-    }
-    with_real_type(k.in_type, [&]<class T>(T) { Rectangle<T>(k, layout, space, rows, columns).compute(); });
+    if (!rows.empty() && !columns.empty()) compute_rectangle(k, layout, part, rows, columns);
+  });
+}
+
+void run(const kernels::BatchedMatmul& k) {
+  if (k.batch < team_size()) {
+    for (int64_t i = 0; i < k.batch; ++i) run_kernel(k.member(i));
+    return;
+  }
+  const MatmulLayout layout(k.member(0), 1);
+  const int64_t parts = parts_for(k.batch * k.m * k.n * ceil_divide(k.k, 16));
+  for_parts(parts, [&](int64_t part) {
+    const Range own = share(k.batch, parts, part);
+    for (int64_t i = own.begin; i < own.end; ++i) compute_rectangle(k.member(i), layout, part, {0, k.m}, {0, k.n});
   });
 }
 

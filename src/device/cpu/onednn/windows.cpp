@@ -59,7 +59,7 @@ class SliceBuilder {
 #endif
     attributes_.set_post_ops(ending);
     std::vector<Argument> arguments = {{DNNL_ARG_SRC, x_place, Flow::in, x(s_.type, plain_), true},
-                                       {DNNL_ARG_WEIGHTS, weight_place, Flow::in, weight(s_.type, plain_), false},
+                                       {DNNL_ARG_WEIGHTS, weight_place, Flow::in, plain_weight(s_.type), false},
                                        {DNNL_ARG_DST, y_place, Flow::out, y(s_.type, plain_), true}};
     if (k.bias) arguments.push_back({DNNL_ARG_BIAS, bias_place, Flow::in, bias(s_.type), false});
     forward_convolution(adding(arguments), k.bias ? bias(DType::f32) : Description());
@@ -68,22 +68,22 @@ class SliceBuilder {
   void add(const ConvolutionInputGradient&) {
     choose<dnnl::convolution_backward_data>(
         adding({{DNNL_ARG_DIFF_DST, y_place, Flow::in, y(s_.type, plain_), true},
-                {DNNL_ARG_WEIGHTS, weight_place, Flow::in, weight(s_.type, plain_), false},
+                {DNNL_ARG_WEIGHTS, weight_place, Flow::in, plain_weight(s_.type), false},
                 {DNNL_ARG_DIFF_SRC, x_place, Flow::out, x(s_.type, plain_), true}}),
         std::tuple(forward_convolution(any_will_do, {})), direct, x(DType::f32), weight(factors_), y(factors_),
-        strides(), padding(), padding());
+        strides(), gaps(), padding(), padding());
   }
 
   void add(const ConvolutionWeightGradient& k) {
     std::vector<Argument> arguments = {
         {DNNL_ARG_SRC, x_place, Flow::in, x(s_.type, plain_), true},
         {DNNL_ARG_DIFF_DST, y_place, Flow::in, y(s_.type, plain_), true},
-        {DNNL_ARG_DIFF_WEIGHTS, weight_place, Flow::added, weight(DType::f32, plain_), false}};
+        {DNNL_ARG_DIFF_WEIGHTS, weight_place, Flow::added, plain_weight(DType::f32), false}};
     if (k.dbias) arguments.push_back({DNNL_ARG_DIFF_BIAS, bias_place, Flow::added, bias(DType::f32), false});
     const Description dbias = k.dbias ? bias(DType::f32) : Description();
     choose<dnnl::convolution_backward_weights>(adding(arguments), std::tuple(forward_convolution(any_will_do, dbias)),
                                                direct, x(factors_), weight(DType::f32), dbias, y(factors_), strides(),
-                                               padding(), padding());
+                                               gaps(), padding(), padding());
   }
 
   void add(const Pooling& k) {
@@ -100,7 +100,7 @@ class SliceBuilder {
     choose<BackwardPooling>(adding({{DNNL_ARG_DIFF_DST, y_place, Flow::in, y(s_.type, plain_), true},
                                     {DNNL_ARG_DIFF_SRC, x_place, Flow::out, x(s_.type, plain_), true}}),
                             std::tuple(forward), pooling(k.maximum), x(DType::f32, plain_), y(DType::f32, plain_),
-                            strides(), window(), no_dilation(), padding(), padding());
+                            strides(), window(), gaps(), padding(), padding());
   }
 
   PrimitiveSequence sequence;
@@ -140,11 +140,11 @@ class SliceBuilder {
   dnnl::convolution_forward::primitive_desc forward_convolution(const Accept& accept, const Description& own_bias) {
     return choose<dnnl::convolution_forward>(accept, std::tuple(), dnnl::prop_kind::forward_training, direct,
                                              x(factors_), weight(factors_), own_bias, y(DType::f32), strides(),
-                                             padding(), padding());
+                                             gaps(), padding(), padding());
   }
   ForwardPooling::primitive_desc forward_pooling(const Accept& accept, dnnl::prop_kind purpose, bool maximum) {
     return choose<ForwardPooling>(accept, std::tuple(), purpose, pooling(maximum), x(DType::f32, plain_),
-                                  y(DType::f32, plain_), strides(), window(), no_dilation(), padding(), padding());
+                                  y(DType::f32, plain_), strides(), window(), gaps(), padding(), padding());
   }
   static dnnl::algorithm pooling(bool maximum) {
     return maximum ? dnnl::algorithm::pooling_max : dnnl::algorithm::pooling_avg_include_padding;
@@ -152,12 +152,21 @@ class SliceBuilder {
 
   Description x(DType type, Tag tag = Tag::any) const { return describe_tensor(s_.x_sizes(), type, tag); }
   Description y(DType type, Tag tag = Tag::any) const { return describe_tensor(s_.y_sizes(), type, tag); }
-  Description weight(DType type, Tag tag = Tag::any) const { return describe_tensor(s_.weight_sizes(), type, tag); }
+  Description weight(DType type, Tag tag = Tag::any) const {
+    if (s_.groups == 1) return describe_tensor(s_.weight_sizes(), type, tag);
+    return describe_tensor(s_.per_axis(&WindowAxis::kernel, {s_.groups, s_.group_out_channels(), s_.group_channels()}),
+                           type, tag);
+  }
+  Description plain_weight(DType type) const {
+    return weight(type, s_.groups == 1 ? plain_ : s_.has_depth() ? Tag::abcdef : Tag::abcde);
+  }
   Description bias(DType type) const { return describe_tensor({s_.out_channels}, type, Tag::x); }
   Dimensions window() const { return s_.per_axis(&WindowAxis::kernel); }
   Dimensions strides() const { return s_.per_axis(&WindowAxis::stride); }
   Dimensions padding() const { return s_.per_axis(&WindowAxis::padding); }
-  Dimensions no_dilation() const { return Dimensions(window().size()); }
+  Dimensions gaps() const {
+    return s_.per_axis([](const WindowAxis& axis) { return axis.dilation - 1; });
+  }
 
   dnnl::engine engine_;
   WindowShape s_;
@@ -218,12 +227,12 @@ struct Windows::State {
   template <Windowed K>
   bool needs_library(const K& k) const {
     if constexpr (pools<K>) return !is_2x2(k.shape);
-    return k.shape.has_depth() || (bf16_in_library && is_bf16(k.shape.type));
+    return !suits_register_tile(k.shape) || (bf16_in_library && is_bf16(k.shape.type));
   }
 
   template <Windowed K>
   bool uses_library(const K& k) {
-    return needs_library(k) && (pools<K> || k.shape.has_depth() || !prepared(k).slow);
+    return needs_library(k) && (pools<K> || !suits_register_tile(k.shape) || !prepared(k).slow);
   }
 
   template <Windowed K>

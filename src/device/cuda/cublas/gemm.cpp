@@ -51,6 +51,16 @@ Gemm gemm_of(const kernels::Matmul& kernel) {
                          .workspace_bytes = kernel.workspace.bytes});
 }
 
+Gemm gemm_of(const kernels::BatchedMatmul& kernel) {
+  Gemm gemm = gemm_of(kernel.member(0));
+  gemm.batch = kernel.batch;
+  // Read by columns, the factors have changed places.
+  gemm.a.batch_stride = kernel.k * kernel.n;
+  gemm.b.batch_stride = kernel.a_stride();
+  gemm.c.batch_stride = kernel.m * kernel.n;
+  return gemm;
+}
+
 Gemm gemm_of(const kernels::FusedMatmul& kernel) {
   using Epilogue = kernels::FusedMatmul::Epilogue;
   Gemm gemm = gemm_of(kernel.product());

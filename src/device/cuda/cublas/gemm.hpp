@@ -39,6 +39,7 @@ struct Gemm {
 Gemm from_row_major(Gemm gemm);
 
 Gemm gemm_of(const kernels::Matmul& kernel);
+Gemm gemm_of(const kernels::BatchedMatmul& kernel);
 // Not with SwiGLU. A residual's bias is f32, at the start of the workspace.
 Gemm gemm_of(const kernels::FusedMatmul& kernel);
 Gemm gemm_of(const kernels::Fp8Matmul& kernel);

@@ -26,6 +26,7 @@ struct Api {
   TESSERA_IMPORT(cudnnDestroyFilterDescriptor);
   TESSERA_IMPORT(cudnnCreateConvolutionDescriptor);
   TESSERA_IMPORT(cudnnSetConvolutionNdDescriptor);
+  TESSERA_IMPORT(cudnnSetConvolutionGroupCount);
   TESSERA_IMPORT(cudnnSetConvolutionMathType);
   TESSERA_IMPORT(cudnnDestroyConvolutionDescriptor);
   TESSERA_IMPORT(cudnnCreatePoolingDescriptor);
@@ -130,10 +131,10 @@ class CudnnWindows::Described {
     check(api().cudnnSetFilterNdDescriptor(filter_.get(), data_type(d.type), CUDNN_TENSOR_NCHW, length(d.filter),
                                            d.filter.data()),
           "describing a convolution's weights");
-    constexpr std::array dilation{1, 1, 1};
     check(api().cudnnSetConvolutionNdDescriptor(convolution_.get(), length(d.window), d.padding.data(), d.stride.data(),
-                                                dilation.data(), CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT),
+                                                d.dilation.data(), CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT),
           "describing a convolution");
+    check(api().cudnnSetConvolutionGroupCount(convolution_.get(), d.groups), "describing a convolution's groups");
     check(api().cudnnSetConvolutionMathType(convolution_.get(), d.tensor_cores ? CUDNN_TENSOR_OP_MATH : CUDNN_FMA_MATH),
           "choosing a convolution's arithmetic");
   }

@@ -64,6 +64,8 @@ WindowDescriptors descriptors_of(const WindowCall& call) {
           .window = narrowed(s.per_axis(&kernels::WindowAxis::kernel)),
           .stride = narrowed(s.per_axis(&kernels::WindowAxis::stride)),
           .padding = narrowed(s.per_axis(&kernels::WindowAxis::padding)),
+          .dilation = narrowed(s.per_axis(&kernels::WindowAxis::dilation)),
+          .groups = static_cast<int>(s.groups),
           .type = s.type,
           .maximum = call.maximum,
           .tensor_cores = is_bf16(s.type) || call.widened,

@@ -39,7 +39,8 @@ struct Widening {
 struct WindowDescriptors {
   WindowWork work{};
   std::vector<int> x, y, filter;
-  std::vector<int> window, stride, padding;  // Outermost axis first.
+  std::vector<int> window, stride, padding, dilation;  // Outermost axis first.
+  int groups = 1;
   DType type{};
   bool maximum = false;
   bool tensor_cores = false;  // They would round fp32 to TF32.

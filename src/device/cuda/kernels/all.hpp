@@ -2,6 +2,7 @@
 
 #include "activation.hpp"
 #include "attention.hpp"
+#include "batch_norm.hpp"
 #include "convolution.hpp"
 #include "elementwise.hpp"
 #include "embedding.hpp"
@@ -12,10 +13,14 @@
 #include "muon.hpp"
 #include "norm.hpp"
 #include "optimizer.hpp"
+#include "pointwise.hpp"
 #include "pooling.hpp"
 #include "reduction.hpp"
+#include "resample.hpp"
 #include "shards.hpp"
 #include "softmax.hpp"
+#include "spectral.hpp"
+#include "strided.hpp"
 #include "tessera/kernels/kernel.hpp"
 
 namespace tessera::cuda {

@@ -50,6 +50,11 @@ void run(const kernels::Matmul& k, Launcher& launcher) {
 }
 
 template <class Launcher>
+void run(const kernels::BatchedMatmul& k, Launcher& launcher) {
+  multiply(launcher, gemm_of(k));
+}
+
+template <class Launcher>
 void run(const kernels::FusedMatmul& k, Launcher& launcher) {
   if (!k.is_gated()) {
     const Gemm gemm = gemm_of(k);

@@ -31,16 +31,16 @@ TESSERA_DEVICE int64_t index_of(const Pixel& pixel, int64_t channels, const Poin
 
 // Where a window's tap lies along one side, or -1 in the padding.
 TESSERA_DEVICE int64_t covered(const kernels::WindowAxis& side, int64_t window, int64_t tap) {
-  const int64_t place = window * side.stride - side.padding + tap;
+  const int64_t place = window * side.stride - side.padding + tap * side.dilation;
   return place < side.size && place >= 0 ? place : -1;
 }
 
 // The window whose tap lies on this place, or -1.
 TESSERA_DEVICE int64_t covering(const kernels::WindowAxis& side, int64_t place, int64_t tap) {
-  const int64_t start = place + side.padding - tap;
+  const int64_t start = place + side.padding - tap * side.dilation;
   if (start < 0) return -1;
   const Place window = place_of(start, side.stride);
-  return window.column == 0 && window.row * side.stride + side.kernel <= side.size + 2 * side.padding ? window.row : -1;
+  return window.column == 0 && window.row * side.stride + side.reach() <= side.size + 2 * side.padding ? window.row : -1;
 }
 
 // Calls visit(tap, point) for each tap that `find` places on every side.
@@ -83,18 +83,24 @@ struct PlainWindowBody {
   TESSERA_DEVICE void line(Team team, int64_t number) const {
     const kernels::WindowShape& s = call.shape;
     // Its sample is an output channel.
-    const Pixel tap = pixel_of(number, s.channels, {s.depth().kernel, s.rows().kernel, s.columns().kernel});
+    const Pixel tap = pixel_of(number, s.group_channels(), {s.depth().kernel, s.rows().kernel, s.columns().kernel});
+    const int64_t channel = first_read_by(tap.sample) + tap.channel;
     const float sum = team.sum(s.samples * y_sizes.layer * y_sizes.row * y_sizes.column, [&](int64_t index) {
       const Pixel out = pixel_of(index, 1, y_sizes);
       const Point in{covered(s.depth(), out.at.layer, tap.at.layer), covered(s.rows(), out.at.row, tap.at.row),
                      covered(s.columns(), out.at.column, tap.at.column)};
       if (in.layer < 0 || in.row < 0 || in.column < 0) return 0.0F;
-      return x({out.sample, tap.channel, in}) * dy({out.sample, tap.sample, out.at});
+      return x({out.sample, channel, in}) * dy({out.sample, tap.sample, out.at});
     });
     if (team.member() == 0) call.weight.as<float>()[number] += sum;
   }
 
  private:
+  // The first channel of x in the group of a channel of y.
+  TESSERA_DEVICE int64_t first_read_by(int64_t out_channel) const {
+    return out_channel / call.shape.group_out_channels() * call.shape.group_channels();
+  }
+
   template <class Visit>
   TESSERA_DEVICE void for_covered(const Pixel& out, Visit visit) const {
     for_taps(
@@ -109,18 +115,21 @@ struct PlainWindowBody {
   }
 
   TESSERA_DEVICE float convolution(const Pixel& out) const {
+    const int64_t first = first_read_by(out.channel), channels = call.shape.group_channels();
     float sum = 0;
     for_covered(out, [&](int64_t tap, const Point& point) {
-      for (int64_t c = 0; c < call.shape.channels; ++c) sum += x({out.sample, c, point}) * weight(out.channel, c, tap);
+      for (int64_t c = 0; c < channels; ++c) sum += x({out.sample, first + c, point}) * weight(out.channel, c, tap);
     });
     return sum;
   }
 
   TESSERA_DEVICE float input_gradient(const Pixel& in) const {
+    const Place group = place_of(in.channel, call.shape.group_channels());
+    const int64_t readers = call.shape.group_out_channels();
     float sum = 0;
     for_covering(in, [&](int64_t tap, const Point& point) {
-      for (int64_t o = 0; o < call.shape.out_channels; ++o)
-        sum += dy({in.sample, o, point}) * weight(o, in.channel, tap);
+      for (int64_t o = group.row * readers; o < (group.row + 1) * readers; ++o)
+        sum += dy({in.sample, o, point}) * weight(o, group.column, tap);
     });
     return sum;
   }
@@ -157,7 +166,7 @@ struct PlainWindowBody {
     return element<T>(call.dy, index_of(out, call.shape.out_channels, y_sizes));
   }
   TESSERA_DEVICE float weight(int64_t out_channel, int64_t channel, int64_t tap) const {
-    return element<T>(call.weight, (out_channel * call.shape.channels + channel) * call.shape.taps() + tap);
+    return element<T>(call.weight, (out_channel * call.shape.group_channels() + channel) * call.shape.taps() + tap);
   }
 };
 

@@ -1,8 +1,8 @@
 #include <numeric>
 #include <utility>
 
-#include "common.hpp"
-#include "shape_checks.hpp"
+#include "../common.hpp"
+#include "../shape_checks.hpp"
 
 namespace tessera::ops {
 namespace {

@@ -1,5 +1,5 @@
-#include "common.hpp"
-#include "shape_checks.hpp"
+#include "../common.hpp"
+#include "../shape_checks.hpp"
 
 namespace tessera::ops {
 namespace {

@@ -2,34 +2,52 @@
 
 #include <algorithm>
 
-#include "shape_checks.hpp"
+#include "../shape_checks.hpp"
+#include "tessera/ops/grids.hpp"
 
 namespace tessera::ops {
 
-inline void require_window_fits(const Graph& graph, TensorId x, const Window& window) {
+inline void require_window(const Graph& graph, TensorId x, const Window& window) {
   const size_t axes = window.kernel.size();
   const auto valid = [&](const Shape& list, int64_t least) {
     return list.size() == axes && std::ranges::min(list) >= least;
   };
-  if (axes < 1 || axes > 3 || !valid(window.kernel, 1) || !valid(window.stride, 1) || !valid(window.padding, 0)) {
+  if (axes < 1 || axes > 3 || !valid(window.kernel, 1) || !valid(window.stride, 1) || !valid(window.padding, 0) ||
+      !valid(window.dilation, 1)) {
     refuse_shape("has a kernel of {}, a stride of {} and padding of {}, which make no window of one to three axes",
                  describe(window.kernel), describe(window.stride), describe(window.padding));
   }
   require_image(graph, x, axes);
-  Shape padded;
-  for (size_t i = 0; i < axes; ++i) padded.push_back(graph.type(x).shape[2 + i] + 2 * window.padding[i]);
-  if (std::ranges::equal(window.kernel, padded, std::less_equal())) return;
+}
+
+inline kernels::WindowAxis axis_of(const Window& window, size_t axis, int64_t size) {
+  return {size, window.kernel[axis], window.stride[axis], window.padding[axis], window.dilation[axis]};
+}
+
+// With `ceil_mode`, it may stick out by less than its stride.
+inline void require_window_fits(const Graph& graph, TensorId x, const Window& window, bool ceil_mode = false) {
+  require_window(graph, x, window);
+  const size_t axes = window.kernel.size();
+  Shape padded, reach;
+  bool fits = true;
+  for (size_t i = 0; i < axes; ++i) {
+    const kernels::WindowAxis axis = axis_of(window, i, graph.type(x).shape[2 + i]);
+    padded.push_back(axis.size + 2 * axis.padding);
+    reach.push_back(axis.reach());
+    fits = fits && reach.back() <= padded.back() + (ceil_mode ? axis.stride - 1 : 0);
+  }
+  if (fits) return;
   constexpr std::array names{"length", "height and width", "depth, height and width"};
-  refuse_shape("has a kernel of {}, but {}, whose {} with any padding {} only {}", describe(window.kernel),
-               describe_input(graph, x), names[axes - 1], axes == 1 ? "is" : "are", describe(padded));
+  refuse_shape("has a kernel of {}{}, but {}, whose {} with any padding {} only {}", describe(window.kernel),
+               reach == window.kernel ? "" : ", dilated to " + describe(reach), describe_input(graph, x),
+               names[axes - 1], axes == 1 ? "is" : "are", describe(padded));
 }
 
 inline kernels::WindowShape window_shape(const TensorType& x, int64_t out_channels, const Window& window) {
   kernels::WindowShape shape{
       .samples = x.shape.at(0), .channels = x.shape.at(1), .out_channels = out_channels, .type = x.dtype};
   const std::span axes = std::span(shape.axes).last(window.kernel.size());
-  for (size_t i = 0; i < axes.size(); ++i)
-    axes[i] = {x.shape.at(2 + i), window.kernel[i], window.stride[i], window.padding[i]};
+  for (size_t i = 0; i < axes.size(); ++i) axes[i] = axis_of(window, i, x.shape.at(2 + i));
   return shape;
 }
 
