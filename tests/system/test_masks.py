@@ -117,3 +117,12 @@ def test_what_has_no_meaning_is_refused(tmp_path, targets, weights, keys, named)
         tmp_path, np.ones((7, 3, 4, 4)), np.full((7, 2, 4, 4), targets), weights, {"model.loss": "mse"} | keys
     )
     assert named in tessera("train", deck, status=2).stderr
+
+
+@pytest.mark.parametrize(("targets", "weight", "ranks"), [(np.nan, 1.0, None), (1.0, 0.0, 2)])
+def test_evaluate_has_no_loss_where_nothing_is_scored(tmp_path, targets, weight, ranks):
+    keys = {"model.loss": "mse", "data.loss_weights": "weights"}
+    deck = deck_for(tmp_path, np.ones((7, 3, 4, 5)), np.full((7, 2, 4, 5), targets), np.full((4, 5), weight), keys)
+    result = tessera("evaluate", deck, "--checkpoint", "initial", "--json", status=2, ranks=ranks)
+    assert "every target of the 7 validation sample(s) is masked or missing" in result.stderr
+    assert result.stdout == ""

@@ -50,6 +50,11 @@ ExitStatus run_evaluate(const Arguments& arguments) {
   });
   choose_weights(setup, named_weights(arguments), job);
   const Assessment result = assess(setup, job);
+  job.agree([&] {
+    if (result.scored_targets > 0) return;
+    refuse("{}: every target of the {} validation sample(s) is masked or missing, so there is no loss",
+           setup.deck.origin("data.validation"), result.samples);
+  });
   if (!std::isfinite(result.loss())) throw SharedError(ExitStatus::diverged, "the validation loss is not finite");
   if (!arguments.options.contains("json")) {
     note(as_line(setup.header.step, result));
