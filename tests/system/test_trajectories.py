@@ -175,3 +175,13 @@ def test_a_star_may_be_part_of_a_name(tmp_path):
     assert (
         "6 samples" in tessera("train", write_deck(tmp_path / "deck.ini", keys), f"run.directory={tmp_path}/run").stdout
     )
+
+
+def test_an_mlp_is_told_which_letters_it_needs(tmp_path):
+    _, inputs, targets = LAYOUTS["pdebench_tensor"](tmp_path)
+    file = tmp_path / "burgers.hdf5"
+    assert "need c in place of s.\naxes = /tensor:nts\n" in tessera("inspect", file).stdout
+    keys = network_keys(inputs, targets[:, 0]) | {"run.directory": tmp_path / "run", "data.train": file}
+    deck = write_deck(tmp_path / "deck.ini", keys | {"data.inputs": "/tensor", "data.targets": "/tensor"})
+    assert "write /tensor:ntc in data.axes" in tessera("train", deck, "data.axes=/tensor:nts", status=2).stderr
+    assert "12 samples of shape [8]" in tessera("train", deck, "data.axes=/tensor:ntc").stdout

@@ -87,6 +87,8 @@ Inspection describe_samples(const fs::path& file, const std::vector<std::string>
   if (!data.suggested_keys.empty()) report.text += "\nA deck for it could have:\n\n[data]\n";
   for (const auto& [key, value] : data.suggested_keys) {
     report.document["suggested_keys"][key] = value;
+    if (key == "data.axes")
+      report.text += "# If the last layer gives a vector, as an MLP's does, the targets need c in place of s.\n";
     report.text += fmt::format("{} = {}\n", key.substr(key.find('.') + 1), value);
   }
   return report;

@@ -1,9 +1,11 @@
 #include "tessera/data/sample_data.hpp"
 
+#include <fmt/ranges.h>
 #include <xxhash.h>
 
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/string/replace.hpp>
 
 #include "sample_batch.hpp"
 #include "sample_statistics.hpp"
@@ -31,6 +33,19 @@ std::unique_ptr<SampleFiles> open_files(const SampleRequest& request, bool only_
   } catch (const Error& error) {
     throw Error(error.status(), fmt::format("{}: {}", request.key, error.what()));
   }
+}
+
+// For a network that gives a vector: the entries of data.axes that would make its targets one.
+std::string advise_vector(const SampleFiles& files) {
+  std::vector<std::string> entries;
+  for (const std::string& name : files.request().targets) {
+    const ColumnForm& column = files.columns()[column_named(files.columns(), name)];
+    if (!column.has('s')) continue;
+    entries.push_back(name + ":" + boost::replace_all_copy(column.letters.value_or(""), "s", "c"));
+  }
+  if (entries.empty()) return "";
+  return fmt::format(". The last layer gives a vector, whose axis has the letter c, so write {} in data.axes",
+                     fmt::join(entries, ", "));
 }
 
 }  // namespace
@@ -95,20 +110,20 @@ SampleData::SampleData(const SampleRequest& request, const SampleShapes& shapes,
   State& state = *state_;
   state.files = open_files(request, false, shapes.target.size() == 1, survey);
   const SampleShapes& found = state.files->layout().shapes;
-  const auto require = [&](const char* side, const Shape& in_file, const Shape& in_network) {
+  const auto require = [&](const char* side, const Shape& in_file, const Shape& in_network, const std::string& advice) {
     if (in_file == in_network) return;
     refuse(
         "{0}: {1}: a sample's {2}s have shape {3}, channels first, but the network is built for {4}; check data.{2}s, "
-        "data.channel_axis, data.axes and data.{2}_shape. The axis of a vector needs the letter c",
-        request.key, state.files->first_path(), side, describe(in_file), describe(in_network));
+        "data.channel_axis, data.axes and data.{2}_shape{5}",
+        request.key, state.files->first_path(), side, describe(in_file), describe(in_network), advice);
   };
-  require("input", found.input, shapes.input);
+  require("input", found.input, shapes.input, "");
   state.input_size = element_count(found.input);
   state.marks_missing = request.marks_missing;
   if (request.targets.empty()) return;
   // One number is one number, whether its shape is written [] or [1].
   if (element_count(found.target) > 1 || element_count(shapes.target) > 1) {
-    require("target", found.target, shapes.target);
+    require("target", found.target, shapes.target, shapes.target.size() == 1 ? advise_vector(*state.files) : "");
   }
   state.target_size = element_count(found.target);
   state.classes = classes;
