@@ -185,3 +185,18 @@ def test_an_mlp_is_told_which_letters_it_needs(tmp_path):
     deck = write_deck(tmp_path / "deck.ini", keys | {"data.inputs": "/tensor", "data.targets": "/tensor"})
     assert "write /tensor:ntc in data.axes" in tessera("train", deck, "data.axes=/tensor:nts", status=2).stderr
     assert "12 samples of shape [8]" in tessera("train", deck, "data.axes=/tensor:ntc").stdout
+
+
+def test_inspect_takes_a_star(tmp_path):
+    file, values = tmp_path / "groups.h5", {"a": RANDOM.normal(size=(5, 3)), "b": RANDOM.normal(size=(2, 3))}
+    with h5py.File(file, "w") as opened:
+        opened["a/u"], opened["b/u"], opened["c/broken"] = values["a"], values["b"], [np.inf]
+        opened["x*"], opened["x1"] = np.ones(4), np.zeros(4)
+    found = tessera_json("inspect", file, "--datasets", "/*/u,x*")["datasets"]
+    both = np.concatenate(list(values.values()))
+    assert list(found) == ["/*/u", "x*"]
+    assert [found["/*/u"][key] for key in ("groups", "smallest", "largest")] == [2, both.min(), both.max()]
+    assert found["x*"]["smallest"] == 1
+    assert "differ in length" not in tessera("inspect", file, "--datasets", "*/u").stdout
+    for names, named in [("/*/v", "has no dataset /*/v"), ("/*/*", "only one *"), ("/*/broken", "/c/broken[0]")]:
+        assert named in tessera("inspect", file, "--datasets", names, status=2).stderr

@@ -60,7 +60,7 @@ Inspection describe_samples(const fs::path& file, const std::vector<std::string>
                     fmt::format("{}: sample data in format hdf5; every value is finite{}\n", file.string(),
                                 has_gaps ? " or marked as missing" : "")};
   if (data.samples) report.document["samples"] = *data.samples;
-  if (data.suggested_keys.empty())
+  if (data.by_first_axis)
     report.text += row("samples", data.samples ? std::to_string(*data.samples) : "the datasets differ in length");
   for (const DatasetDescription& dataset : data.datasets) {
     report.document["datasets"][dataset.name] = {{"shape", dataset.shape},       {"type", dataset.type},

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "known_layouts.hpp"
+#include "name_patterns.hpp"
 #include "sample_column.hpp"
 #include "tessera/core/error.hpp"
 #include "tessera/core/units.hpp"
@@ -65,6 +66,24 @@ DatasetDescription describe_dataset(const hdf5::Handle& file, const std::string&
              : fmt::format("; the others are from {:.9g} to {:.9g}", result.smallest, result.largest));
 }
 
+void add_group(DatasetDescription& all, const DatasetDescription& own) {
+  ++all.groups;
+  all.packed = all.packed || own.packed;
+  all.missing_chunks += own.missing_chunks;
+  all.missing_values += own.missing_values;
+  all.smallest = std::min(all.smallest, own.smallest);
+  all.largest = std::max(all.largest, own.largest);
+}
+
+DatasetDescription describe_matches(const hdf5::Handle& file, const std::string& path, const std::string& pattern) {
+  const std::vector<std::string> matches = matches_in(file, path, pattern, "--datasets");
+  DatasetDescription all = describe_dataset(file, path, name_in_group(pattern, matches.at(0)));
+  for (const std::string& match : std::span(matches).subspan(1))
+    add_group(all, describe_dataset(file, path, name_in_group(pattern, match)));
+  all.name = pattern;
+  return all;
+}
+
 // /0000/data, /0001/data and so on become /*/data.
 std::vector<DatasetDescription> join_numbered_groups(const std::vector<DatasetDescription>& datasets) {
   std::vector<DatasetDescription> joined;
@@ -78,13 +97,8 @@ std::vector<DatasetDescription> join_numbered_groups(const std::vector<DatasetDe
       joined.push_back(std::move(own));
       continue;
     }
-    DatasetDescription& all = joined[place->second];
-    all.name = name;
-    ++all.groups;
-    all.missing_chunks += own.missing_chunks;
-    all.missing_values += own.missing_values;
-    all.smallest = std::min(all.smallest, own.smallest);
-    all.largest = std::max(all.largest, own.largest);
+    joined[place->second].name = name;
+    add_group(joined[place->second], own);
   }
   return joined;
 }
@@ -111,7 +125,10 @@ SampleFileDescription describe_sample_file(const std::filesystem::path& file, st
   const hdf5::Handle opened = hdf5::open_read_only(file);
   SampleFileDescription result;
   std::vector<std::string> wanted(names.begin(), names.end());
-  for (const std::string& name : names) require_dataset(opened, path, name, "--datasets");
+  const auto has_star = [&](const std::string& name) { return is_pattern(opened, name); };
+  for (const std::string& name : names) {
+    if (!has_star(name)) require_dataset(opened, path, name, "--datasets");
+  }
   for (const std::string& name : names.empty() ? dataset_names(opened, path) : std::vector<std::string>()) {
     const std::string what = fmt::format("{}: {}", path, name);
     const bool read =
@@ -119,12 +136,14 @@ SampleFileDescription describe_sample_file(const std::filesystem::path& file, st
     (read ? wanted : result.not_read).push_back(name);
   }
   if (wanted.empty()) refuse("{}: has no /tokens, and no dataset of numbers that could hold samples", path);
-  for (const std::string& name : wanted) result.datasets.push_back(describe_dataset(opened, path, name));
+  for (const std::string& name : wanted)
+    result.datasets.push_back((has_star(name) ? describe_matches : describe_dataset)(opened, path, name));
   if (names.empty()) {
     result.datasets = join_numbered_groups(result.datasets);
     result.suggested_keys = suggest_keys(opened, path, result.datasets);
   }
-  if (result.suggested_keys.empty()) result.samples = count_samples(result.datasets, !names.empty(), path);
+  result.by_first_axis = result.suggested_keys.empty() && std::ranges::none_of(names, has_star);
+  if (result.by_first_axis) result.samples = count_samples(result.datasets, !names.empty(), path);
   return result;
 }
 

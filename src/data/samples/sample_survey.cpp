@@ -1,7 +1,5 @@
 #include "sample_survey.hpp"
 
-#include <hdf5.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -18,30 +16,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleFindings, columns, groups, seams, bytes
 
 namespace {
 
-// What the * can stand for, sorted bytewise.
-std::vector<std::string> matches_in(const hdf5::Handle& file, const std::string& path, const ColumnForm& form) {
-  const std::string name = full_dataset_name(form.name);
-  if (std::ranges::count(name, '*') > 1) refuse("{} names {}, but a pattern may have only one *", form.key, name);
-  const size_t star = name.find('*'), begin = name.rfind('/', star) + 1,
-               end = std::min(name.find('/', star), name.size());
-  const std::string parent = name.substr(0, begin), before = name.substr(begin, star - begin),
-                    after = name.substr(star + 1, end - star - 1);
-  const auto held = hdf5::lock();
-  std::vector<std::string> links, matches;
-  const auto add = [](hid_t, const char* link, const H5L_info_t*, void* all) -> herr_t {
-    static_cast<std::vector<std::string>*>(all)->emplace_back(link);
-    return 0;
-  };
-  H5Literate_by_name(file.id(), parent.c_str(), H5_INDEX_NAME, H5_ITER_INC, nullptr, add, &links, H5P_DEFAULT);
-  for (const std::string& link : links) {
-    if (link.size() < before.size() + after.size() || !link.starts_with(before) || !link.ends_with(after)) continue;
-    const std::string match = link.substr(before.size(), link.size() - before.size() - after.size());
-    if (H5Lexists(file.id(), name_in_group(name, match).c_str(), H5P_DEFAULT) > 0) matches.push_back(match);
-  }
-  if (matches.empty()) require_dataset(file, path, name, form.key);
-  return matches;
-}
-
 class Surveyor {
  public:
   Surveyor(const std::string& path, const SampleRequest& request)
@@ -51,7 +25,8 @@ class Surveyor {
     // The union, so that a group which lacks one of its datasets is refused and not left out.
     std::set<std::string> matches;
     for (const ColumnForm& form : forms_) {
-      if (has_star(form)) std::ranges::copy(matches_in(file_, path_, form), std::inserter(matches, matches.end()));
+      if (has_star(form))
+        std::ranges::copy(matches_in(file_, path_, form.name, form.key), std::inserter(matches, matches.end()));
     }
     if (matches.empty()) matches.emplace("*");
     for (auto form = forms_.rbegin(); form != forms_.rend(); ++form) settle_letters(*form, *matches.begin());
@@ -62,12 +37,7 @@ class Surveyor {
   }
 
  private:
-  // A dataset may have a * in its very name.
-  bool has_star(const ColumnForm& form) const {
-    if (form.name.find('*') == std::string::npos) return false;
-    const auto held = hdf5::lock();
-    return H5Lexists(file_.id(), form.name.c_str(), H5P_DEFAULT) <= 0;
-  }
+  bool has_star(const ColumnForm& form) const { return is_pattern(file_, form.name); }
 
   size_t rank_of(const ColumnForm& form, const std::string& match) const { return shape_of(form, match).size(); }
   Shape shape_of(const ColumnForm& form, const std::string& match) const {
@@ -187,11 +157,6 @@ std::vector<ColumnForm> columns_of(const SampleRequest& request) {
   for (const std::string& name : request.inputs) add(name, "data.inputs");
   for (const std::string& name : request.targets) add(name, "data.targets");
   return forms;
-}
-
-std::string name_in_group(const std::string& name, const std::string& match) {
-  const size_t star = name.find('*');
-  return star == std::string::npos ? name : name.substr(0, star) + match + name.substr(star + 1);
 }
 
 SampleColumn open_column(const hdf5::Handle& file, const std::string& path, const ColumnForm& form,

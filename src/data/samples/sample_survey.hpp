@@ -7,6 +7,7 @@
 #include <tuple>
 #include <vector>
 
+#include "name_patterns.hpp"
 #include "sample_column.hpp"
 #include "sample_layout.hpp"
 
@@ -40,7 +41,6 @@ struct SampleFindings {
 
 // The request's datasets, each once and with the weights first. Their shapes are not yet known.
 std::vector<ColumnForm> columns_of(const SampleRequest& request);
-std::string name_in_group(const std::string& name, const std::string& match);
 SampleColumn open_column(const hdf5::Handle& file, const std::string& path, const ColumnForm& form,
                          const std::string& match, bool decode);
 
