@@ -126,3 +126,33 @@ def test_evaluate_has_no_loss_where_nothing_is_scored(tmp_path, targets, weight,
     result = tessera("evaluate", deck, "--checkpoint", "initial", "--json", status=2, ranks=ranks)
     assert "every target of the 7 validation sample(s) is masked or missing" in result.stderr
     assert result.stdout == ""
+
+
+@pytest.mark.parametrize(
+    ("loss", "scale", "ranks"),
+    [("mse", 1e37, None), ("mse", 1e-42, 2), ("l1", 1e300, None), ("relative_l2", 1e-60, None)],
+)
+def test_only_the_ratios_of_weights_matter(tmp_path, loss, scale, ranks):
+    inputs, targets = RANDOM.normal(size=(40, 3, 4, 5)), RANDOM.normal(30, 2, size=(40, 2, 4, 5))
+    weights = RANDOM.random(targets.shape)
+    if scale < 1:  # A job's first look at the weights then finds only zeros.
+        weights[::5] = weights[-1] = 0
+    keys = {"model.loss": loss, "data.loss_weights": "weights", "train.batch_size": 40}
+    found = {}
+    for factor in (1, scale):
+        run = tmp_path / str(factor)
+        deck = deck_for(tmp_path, inputs, targets, weights * factor, keys | {"run.directory": run})
+        tessera("train", deck, ranks=ranks)
+        found[factor] = read_tensors(checkpoint_path(run, 1), "optimizer/first_moment")["out.weight"]
+    assert found[scale] == pytest.approx(found[1], rel=1e-5, abs=1e-5 * abs(found[1]).max())
+    errors, scored = outputs_of(run, inputs) - targets, weights.any((1, 2, 3))
+    expected = loss_of(loss, errors[scored], targets[scored], weights[scored])
+    assert read_metrics(run)["loss"][0] == pytest.approx(expected, rel=1e-5)
+    assert tessera_json("evaluate", deck)["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_weight_out_of_all_proportion_is_refused(tmp_path):
+    keys = {"model.loss": "mse", "data.loss_weights": "weights", "data.axes": "weights:n", "train.batch_size": 40}
+    weights = np.where(np.arange(40) == 3, 1e37, 1)
+    deck = deck_for(tmp_path, np.ones((40, 3, 4, 5)), np.ones((40, 2, 4, 5)), weights, keys)
+    assert "weights[3] is 1e+37, over 1e16 times" in tessera("train", deck, status=2).stderr

@@ -29,15 +29,15 @@ void write_class_numbers(const FieldValues& found, int64_t classes, std::span<co
   }
 }
 
-void write_weights(const FieldValues& found, bool only_masks, std::span<float> weights) {
+void write_weights(const BatchForm& form, const FieldValues& found, std::span<float> weights) {
   for (int64_t index = 0; index < std::ssize(found.values); ++index) {
-    const double weight = std::isnan(found.values[index]) ? 0 : found.values[index];
-    if (weight < 0 || weight > std::numeric_limits<float>::max())
-      refuse("{} is {}, but a weight in data.loss_weights must be 0 or more, and fit fp32", found.place(index), weight);
-    if (only_masks && weight != 0 && weight != 1)
+    const double stored = found.values[index];
+    if (std::isnan(stored)) continue;
+    if (form.class_targets && stored != 0 && stored != 1)
       refuse("{} is {}, but with model.loss = cross_entropy, data.loss_weights must be a mask of 0 and 1",
-             found.place(index), weight);
-    for (size_t at = index; at < weights.size(); at += found.values.size()) weights[at] = static_cast<float>(weight);
+             found.place(index), stored);
+    const float weight = form.weight_scale(found, index);
+    for (size_t at = index; at < weights.size(); at += found.values.size()) weights[at] = weight;
   }
 }
 
@@ -132,7 +132,7 @@ void BatchForm::fill(const SampleFiles& files, std::span<const BatchSlot> slots,
   const auto write = [&](const FieldValues& found) {
     const BatchSlot& slot = slots[found.index];
     if (found.field.side == Side::input) return write_inputs(*this, found, slot);
-    if (found.field.side == Side::weight) return write_weights(found, class_targets, weights_of(slot));
+    if (found.field.side == Side::weight) return write_weights(*this, found, weights_of(slot));
     if (class_targets)
       return write_class_numbers(found, classes, weights_of(slot), row_of<int32_t>(slot, "targets", target_size));
     write_normalized(found, normalization.targets, weights_of(slot), row_of<float>(slot, "target_values", target_size),

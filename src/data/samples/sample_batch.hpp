@@ -1,6 +1,7 @@
 #pragma once
 
 #include "sample_files.hpp"
+#include "weight_scale.hpp"
 
 namespace tessera {
 
@@ -11,6 +12,7 @@ struct BatchForm {
   bool class_targets = false, value_targets = false, weighted = false, marks_missing = false;
   LossKind loss{};
   Normalization normalization;
+  WeightScale weight_scale;
 
   // As DataSource's.
   Batch padding(int64_t rows) const;

@@ -171,6 +171,7 @@ void SampleData::normalize_with(Normalization normalization) {
   require("inputs", normalization.inputs, files.layout().shapes.input);
   if (state_->value_targets) require("targets", normalization.targets, files.layout().shapes.target);
   state_->normalization = std::move(normalization);
+  if (state_->weighted && state_->value_targets) state_->weight_scale = WeightScale(files);
 }
 
 int64_t SampleData::samples() const { return state_->files->samples(); }

@@ -139,10 +139,23 @@ const std::vector<SampleFiles::Contents>& SampleFiles::contents_of(const Part& p
 }
 
 void SampleFiles::read(std::span<const int64_t> samples, const Use& use, const std::stop_token& stop) const {
+  read_columns(columns_.size(), samples, use, stop);
+}
+
+// They are the first column, which may be an input too.
+void SampleFiles::read_weights(std::span<const int64_t> samples, const Use& use) const {
+  const auto use_weights = [&](const FieldValues& found) {
+    if (found.field.side == Side::weight) use(found);
+  };
+  read_columns(1, samples, use_weights, {});
+}
+
+void SampleFiles::read_columns(size_t count, std::span<const int64_t> samples, const Use& use,
+                               const std::stop_token& stop) const {
   for (auto first = samples.begin(); first != samples.end() && !stop.stop_requested();) {
     const Part& part = part_of(*first);
     const auto end = std::lower_bound(first, samples.end(), part.samples.end);
-    read_part(part, {first, end}, first - samples.begin(), use, stop);
+    read_part(part, count, {first, end}, first - samples.begin(), use, stop);
     first = end;
     heartbeat();
   }
@@ -158,8 +171,8 @@ std::vector<double> SampleFiles::read_middle(int64_t sample, int64_t limit) cons
   return values;
 }
 
-void SampleFiles::read_part(const Part& part, std::span<const int64_t> samples, size_t first_index, const Use& use,
-                            const std::stop_token& stop) const {
+void SampleFiles::read_part(const Part& part, size_t count, std::span<const int64_t> samples, size_t first_index,
+                            const Use& use, const std::stop_token& stop) const {
   struct Need {
     int64_t row;
     const Field* field;
@@ -168,7 +181,7 @@ void SampleFiles::read_part(const Part& part, std::span<const int64_t> samples, 
   const File& file = files_[part.file];
   const std::vector<SampleColumn> columns = kept_in_memory_ ? std::vector<SampleColumn>() : reopen(part);
   std::vector<double> room;
-  for (size_t number = 0; number < columns_.size() && !stop.stop_requested(); ++number) {
+  for (size_t number = 0; number < count && !stop.stop_requested(); ++number) {
     // A frame serves several samples, as an input and as a target. The weights are the last field, and go first.
     std::vector<Need> needs;
     for (auto field = layout_.fields.rbegin(); field != layout_.fields.rend(); ++field) {

@@ -59,6 +59,8 @@ class SampleFiles {
   // twice in one call.
   using Use = std::function<void(const FieldValues&)>;
   void read(std::span<const int64_t> samples, const Use& use, const std::stop_token& stop = {}) const;
+  // The same for the weights alone.
+  void read_weights(std::span<const int64_t> samples, const Use& use) const;
   // At most `limit` values from the middle of each field of a sample, one field after another.
   std::vector<double> read_middle(int64_t sample, int64_t limit) const;
 
@@ -88,7 +90,8 @@ class SampleFiles {
   int64_t row_of(const Part& part, int64_t sample, const Field& field) const;
   std::vector<SampleColumn> reopen(const Part& part) const;
   const std::vector<Contents>& contents_of(const Part& part) const;
-  void read_part(const Part& part, std::span<const int64_t> samples, size_t first_index, const Use& use,
+  void read_columns(size_t count, std::span<const int64_t> samples, const Use& use, const std::stop_token& stop) const;
+  void read_part(const Part& part, size_t count, std::span<const int64_t> samples, size_t first_index, const Use& use,
                  const std::stop_token& stop) const;
 
   SampleRequest request_;
