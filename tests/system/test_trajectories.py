@@ -6,6 +6,7 @@ import pytest
 
 from harness import read_metrics, tessera, tessera_json, write_deck
 from stored_layouts import LAYOUTS, frames_to_pairs, network_keys, write_pairs
+from tiny_networks import read_predictions
 
 RANDOM = np.random.default_rng(1)
 
@@ -200,3 +201,42 @@ def test_inspect_takes_a_star(tmp_path):
     assert "differ in length" not in tessera("inspect", file, "--datasets", "*/u").stdout
     for names, named in [("/*/v", "has no dataset /*/v"), ("/*/*", "only one *"), ("/*/broken", "/c/broken[0]")]:
         assert named in tessera("inspect", file, "--datasets", names, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("letters", "normalize", "ranks"), [("", "both", None), ("ntcss", "none", 2), ("n", "both", None)]
+)
+def test_a_rollout_keeps_masked_cells_as_they_were_stored(flow, tmp_path, letters, normalize, ranks):
+    deck, moving, depth = flow
+    shape = {"": (4, 5), "ntcss": moving.shape, "n": (4,)}[letters]
+    weights = RANDOM.random(shape) * (RANDOM.permutation(np.prod(shape)).reshape(shape) % 3 > 0)
+    with h5py.File(tmp_path / "flow.h5", "a") as file:
+        file["w"] = weights
+    axes = "u:ntss,v:ntss,depth:ss" + (f",w:{letters}" if letters else "")
+    words = [deck, f"data.normalize={normalize}", "data.loss_weights=w", f"data.axes={axes}"]
+    tessera("train", *words)
+
+    def write(name, frames, masked):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["u"], file["v"], file["depth"] = frames[:, :, 0], frames[:, :, 1], depth
+            file["u"].attrs["_FillValue"] = np.nan
+            if masked:
+                file["w"] = weights[:, :2] if "t" in letters else weights
+        return ["predict", *words, "--output", tmp_path / "out.h5", "--input", tmp_path / name]
+
+    def predict(frames, masked, *options, ranks=None):
+        tessera(*write("start1.h5", frames, masked), *options, ranks=ranks)
+        return read_predictions(tmp_path / "out.h5")
+
+    # The weights' channels are in the order of the targets, v and u.
+    keeps = False if letters == "n" else (weights[:, 1, ::-1] if letters else weights) == 0
+    for masked in (True, False):
+        frames = moving[:, :2]
+        found = predict(frames, masked, "--rollout", 3, "train.batch_size=3", ranks=ranks)
+        for step in range(3):
+            expected = predict(frames, False)
+            assert found[:, step] == pytest.approx(expected, rel=1e-4, abs=1e-5)
+            following = np.where(np.isnan(frames[:, -1]) | (keeps & masked), frames[:, -1], expected[:, ::-1])
+            frames = np.stack([frames[:, -1], following], axis=1)
+    line = [*write("start2.h5", frames, True)[:-1], tmp_path / "start?.h5", "--rollout", 2]
+    assert "has w, which data.loss_weights names; all files must agree" in tessera(*line, status=2).stderr

@@ -28,6 +28,11 @@ struct SampleRequest {
   bool decode = true;                // Without it, the stored numbers are read, whatever their attributes say.
   SampleAxes axes;
   bool marks_missing = false;  // Then the feed "missing_inputs" has a 1 for each input that was missing.
+  // For a rollout, which reads no targets: those that the network predicts. Where the files have data.loss_weights, the
+  // feed "masked_outputs" then has a 1 for each weight of 0 in the last input frame, in one channel or in all of them.
+  std::vector<std::string> fed_back;
+
+  bool reads_weights() const { return !axes.loss_weights.empty() && !(targets.empty() && fed_back.empty()); }
 };
 
 // Of one sample, as Network has them.

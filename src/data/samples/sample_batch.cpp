@@ -41,6 +41,10 @@ void write_weights(const BatchForm& form, const FieldValues& found, std::span<fl
   }
 }
 
+void write_mask(const FieldValues& found, std::span<int32_t> masked) {
+  std::ranges::transform(found.values, masked.begin(), [](double weight) { return weight > 0 ? 0 : 1; });
+}
+
 // `sample` is all the inputs or all the targets, of which the field is some channels. `if_missing` is given an element
 // of the field, and a channel of the sample. `weights` may be empty.
 template <class IfMissing>
@@ -116,6 +120,7 @@ Batch BatchForm::padding(int64_t rows) const {
   Batch batch{.lacks_targets = !class_targets && !value_targets};
   batch.feeds["inputs"] = std::vector<float>(rows * input_size);
   if (marks_missing) batch.feeds["missing_inputs"] = std::vector<int32_t>(rows * input_size);
+  if (mask_size > 0) batch.feeds["masked_outputs"] = std::vector<int32_t>(rows * mask_size);
   if (batch.lacks_targets) return batch;
   batch.feeds["targets"] = std::vector<int32_t>(class_targets ? rows * target_size : rows, unscored);
   if (value_targets) batch.feeds["target_values"] = std::vector<float>(rows * target_size);
@@ -132,6 +137,7 @@ void BatchForm::fill(const SampleFiles& files, std::span<const BatchSlot> slots,
   const auto write = [&](const FieldValues& found) {
     const BatchSlot& slot = slots[found.index];
     if (found.field.side == Side::input) return write_inputs(*this, found, slot);
+    if (mask_size > 0) return write_mask(found, row_of<int32_t>(slot, "masked_outputs", mask_size));
     if (found.field.side == Side::weight) return write_weights(*this, found, weights_of(slot));
     if (class_targets)
       return write_class_numbers(found, classes, weights_of(slot), row_of<int32_t>(slot, "targets", target_size));

@@ -8,7 +8,7 @@ namespace tessera {
 // How samples become a batch's feeds.
 struct BatchForm {
   int64_t classes = 0;
-  int64_t input_size = 0, target_size = 0;  // Values in one sample.
+  int64_t input_size = 0, target_size = 0, mask_size = 0;  // Values in one sample.
   bool class_targets = false, value_targets = false, weighted = false, marks_missing = false;
   LossKind loss{};
   Normalization normalization;

@@ -120,7 +120,11 @@ SampleData::SampleData(const SampleRequest& request, const SampleShapes& shapes,
   require("input", found.input, shapes.input, "");
   state.input_size = element_count(found.input);
   state.marks_missing = request.marks_missing;
-  if (request.targets.empty()) return;
+  if (request.targets.empty()) {
+    const Field& last = state.files->layout().fields.back();
+    if (last.side == Side::weight) state.mask_size = last.channels * last.pixels;
+    return;
+  }
   // One number is one number, whether its shape is written [] or [1].
   if (element_count(found.target) > 1 || element_count(shapes.target) > 1) {
     require("target", found.target, shapes.target, shapes.target.size() == 1 ? advise_vector(*state.files) : "");

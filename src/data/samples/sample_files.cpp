@@ -15,6 +15,15 @@ SampleFiles::SampleFiles(const FileSurvey& files, SampleRequest request, bool ve
     const std::string path = files.files[file];
     const SampleFindings found =
         parse_findings(files.has(file) ? files.findings[file] : survey_samples(path, request_));
+    // Only a rollout's files may lack a column, which is that of the weights.
+    if (file == 0 && found.columns.size() < columns_.size()) {
+      request_.fed_back.clear();
+      columns_ = columns_of(request_);
+    }
+    if (found.columns.size() != columns_.size()) {
+      refuse("only one of {} and {} has {}, which data.loss_weights names; all files must agree", first_path(), path,
+             request_.axes.loss_weights);
+    }
     for (size_t number = 0; number < columns_.size(); ++number) {
       ColumnForm& form = columns_[number];
       const ColumnFindings& own = found.columns[number];

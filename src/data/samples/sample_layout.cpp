@@ -45,7 +45,7 @@ class LayoutMaker {
     const auto moves = [&](const std::string& name) { return form_of(name).has('t'); };
     const bool timed = std::ranges::any_of(request_.inputs, moves);
     if (!timed && (axes.history > 1 || axes.lead != 1 || std::ranges::any_of(request_.targets, moves) ||
-                   (!request_.targets.empty() && !axes.loss_weights.empty() && moves(axes.loss_weights))))
+                   (request_.reads_weights() && moves(axes.loss_weights))))
       refuse("{}: data.history, data.lead and targets that change in time need an input with a t in data.axes", path_);
     for (int64_t frame = 0; frame < axes.history; ++frame) {
       for (const std::string& name : request_.inputs) {
@@ -57,6 +57,7 @@ class LayoutMaker {
     }
     layout_.shapes.input = join(layout_.fields, request_.channel_axis);
     if (!request_.targets.empty()) add_targets(vector_output);
+    if (request_.targets.empty() && request_.reads_weights()) add_mask();
     layout_.frames = std::ranges::max(layout_.fields, {}, &Field::frame).frame + 1;
     return std::move(layout_);
   }
@@ -78,7 +79,21 @@ class LayoutMaker {
     if (request_.axes.loss_weights.empty()) return;
 
     const Shape grid(shape.begin() + (is_regression(request_.loss) ? 1 : 0), shape.end());
-    const int64_t channels = element_count(shape) / element_count(grid);
+    add_weights(frame, element_count(shape) / element_count(grid), grid, axis);
+  }
+
+  // A rollout's targets are a frame of its inputs. Weights of whole samples or frames mask no cell.
+  void add_mask() {
+    if (element_count(form_of(request_.axes.loss_weights).stored) == 1) return;
+    const Shape& shape = layout_.shapes.input;
+    int64_t moving = 0;
+    for (const Field& field : layout_.fields)
+      moving += field.frame == 0 && columns_[field.column].has('t') ? field.channels : 0;
+    add_weights(request_.axes.history - 1, moving > 0 ? moving : shape.front(), {shape.begin() + 1, shape.end()},
+                request_.channel_axis);
+  }
+
+  void add_weights(int64_t frame, int64_t channels, const Shape& grid, ChannelAxis axis) {
     add(request_.axes.loss_weights, Side::weight, frame);
     Field& weights = layout_.fields.back();
     place(weights, grid, axis, "the targets");

@@ -19,7 +19,10 @@ namespace {
 class Surveyor {
  public:
   Surveyor(const std::string& path, const SampleRequest& request)
-      : path_(path), request_(request), file_(hdf5::open_read_only(path)), forms_(columns_of(request)) {}
+      : path_(path), request_(request), file_(hdf5::open_read_only(path)), forms_(columns_of(request)) {
+    if (!request.fed_back.empty() && only_weighs(forms_.front()) && !is_present(forms_.front()))
+      forms_.erase(forms_.begin());
+  }
 
   void survey(SampleFindings& found) {
     // The union, so that a group which lacks one of its datasets is refused and not left out.
@@ -39,6 +42,13 @@ class Surveyor {
  private:
   bool has_star(const ColumnForm& form) const { return is_pattern(file_, form.name); }
 
+  bool is_present(const ColumnForm& form) const {
+    return has_star(form) ? !find_matches(file_, form.name, form.key).empty() : hdf5::exists(file_, form.name, path_);
+  }
+  bool only_weighs(const ColumnForm& form) const {
+    return form.key == std::string_view("data.loss_weights") && !is_named(form.name);
+  }
+
   size_t rank_of(const ColumnForm& form, const std::string& match) const { return shape_of(form, match).size(); }
   Shape shape_of(const ColumnForm& form, const std::string& match) const {
     const std::string name = name_in_group(form.name, match);
@@ -47,11 +57,10 @@ class Surveyor {
   }
 
   void settle_letters(ColumnForm& form, const std::string& match) const {
-    const bool only_weighs = form.key == std::string_view("data.loss_weights") && !is_named(form.name);
     if (has_star(form) && form.letters) {
       // The groups themselves may be what the n stands for.
       if (form.letters->starts_with('n') && form.letters->size() == rank_of(form, match) + 1) form.letters->erase(0, 1);
-    } else if (only_weighs && !form.letters) {
+    } else if (only_weighs(form) && !form.letters) {
       form.letters = letters_of_weights(form, match);
     } else if (has_star(form) && !form.letters) {
       form.letters = default_letters(rank_of(form, match), request_.channel_axis);
@@ -63,9 +72,15 @@ class Surveyor {
     return std::ranges::any_of(request_.inputs, same) || std::ranges::any_of(request_.targets, same);
   }
 
+  // In a rollout an input stands for it.
+  const std::string& first_target() const {
+    if (!request_.targets.empty()) return request_.targets.front();
+    return is_named(request_.fed_back.front()) ? request_.fed_back.front() : request_.inputs.front();
+  }
+
   // They have the first target's axes, or only its space axes, or one of those.
   std::optional<std::string> letters_of_weights(const ColumnForm& form, const std::string& match) const {
-    const ColumnForm& target = forms_[column_named(forms_, request_.targets.front())];
+    const ColumnForm& target = forms_[column_named(forms_, first_target())];
     const size_t rank = rank_of(form, match), target_rank = rank_of(target, match);
     if (rank == target_rank) return target.letters;
     const std::string by_default = default_letters(std::max<size_t>(target_rank, 1) - 1, request_.channel_axis);
@@ -152,8 +167,7 @@ std::vector<ColumnForm> columns_of(const SampleRequest& request) {
     const auto letters = request.axes.letters.find(full_dataset_name(name));
     forms.push_back({name, key, letters != request.axes.letters.end() ? std::optional(letters->second) : std::nullopt});
   };
-  if (!request.targets.empty() && !request.axes.loss_weights.empty())
-    add(request.axes.loss_weights, "data.loss_weights");
+  if (request.reads_weights()) add(request.axes.loss_weights, "data.loss_weights");
   for (const std::string& name : request.inputs) add(name, "data.inputs");
   for (const std::string& name : request.targets) add(name, "data.targets");
   return forms;

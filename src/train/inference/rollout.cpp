@@ -77,29 +77,39 @@ void Rollout::advance(std::vector<float> outputs) {
 
 void Rollout::fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const {
   stored_.fill(slots, stop);
+  if (outputs_.empty()) return;
   const int64_t size = channels_ * pixels_;
   for (const auto& [sample, batch, row] : slots) {
-    if (!outputs_.empty())
-      move_on(sample - samples_.begin, std::span(batch->feed<float>("inputs")).subspan(row * size, size),
-              std::span(batch->feed<int32_t>("missing_inputs")).subspan(row * size, size));
+    const std::span<float> inputs = batch->feed<float>("inputs");
+    std::span<const int32_t> masked;
+    if (batch->feeds.contains("masked_outputs")) masked = batch->feed<int32_t>("masked_outputs");
+    const int64_t mask_size = std::ssize(masked) / (std::ssize(inputs) / size);
+    move_on(sample - samples_.begin, inputs.subspan(row * size, size),
+            std::span(batch->feed<int32_t>("missing_inputs")).subspan(row * size, size),
+            masked.subspan(row * mask_size, mask_size));
   }
 }
 
 // Each frame has statistics of its own, so values pass through their own units. What is missing in the last stored
-// frame, such as land, stays missing.
-void Rollout::move_on(int64_t sample, std::span<float> inputs, std::span<const int32_t> missing) const {
+// frame, such as land, stays missing. Masked outputs were never trained, so that frame stands in for them too.
+void Rollout::move_on(int64_t sample, std::span<float> inputs, std::span<const int32_t> missing,
+                      std::span<const int32_t> masked) const {
   const int64_t frame = std::ssize(output_of_), kept = (history_ - std::ssize(outputs_)) * frame;
   for (int64_t channel = 0; channel < history_ * frame; ++channel) {
     const bool predicted = channel >= kept;
-    const int64_t source = predicted ? output_of_[channel % frame] : channel + history_ * frame - kept;
-    const float* values = predicted ? &outputs_[(channel - kept) / frame][(sample * frame + source) * pixels_]
-                                    : &inputs[source * pixels_];
-    const int32_t* gaps = &missing[(predicted ? (history_ - 1) * frame + channel % frame : source) * pixels_];
-    const ChannelScale from = scale_of(predicted ? statistics_.targets : statistics_.inputs, source),
-                       to = scale_of(statistics_.inputs, channel);
+    const int64_t stored = predicted ? (history_ - 1) * frame + channel % frame : channel + history_ * frame - kept;
+    const int64_t output = output_of_[channel % frame];
+    const float* outputs =
+        predicted ? &outputs_[(channel - kept) / frame][(sample * frame + output) * pixels_] : nullptr;
+    const int32_t* mask = masked.empty() ? nullptr : &masked[output * pixels_ % std::ssize(masked)];
+    const ChannelScale of_stored = scale_of(statistics_.inputs, stored),
+                       of_output = scale_of(statistics_.targets, output), to = scale_of(statistics_.inputs, channel);
     const double mean = statistics_.input_means.empty() ? to.mean : statistics_.input_means[channel];
     for (int64_t pixel = 0; pixel < pixels_; ++pixel) {
-      const double value = gaps[pixel] != 0 ? mean : values[pixel] * from.deviation + from.mean;
+      double value = inputs[stored * pixels_ + pixel] * of_stored.deviation + of_stored.mean;
+      if (predicted && (mask == nullptr || mask[pixel] == 0))
+        value = outputs[pixel] * of_output.deviation + of_output.mean;
+      if (missing[stored * pixels_ + pixel] != 0) value = mean;
       inputs[channel * pixels_ + pixel] = to.deviation == 0 ? 0 : static_cast<float>((value - to.mean) / to.deviation);
     }
   }

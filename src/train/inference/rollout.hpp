@@ -24,7 +24,8 @@ class Rollout : public DataSource {
   void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override;
 
  private:
-  void move_on(int64_t sample, std::span<float> inputs, std::span<const int32_t> missing) const;
+  void move_on(int64_t sample, std::span<float> inputs, std::span<const int32_t> missing,
+               std::span<const int32_t> masked) const;
 
   const DataSource& stored_;
   const Normalization& statistics_;
