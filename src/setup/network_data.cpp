@@ -240,6 +240,7 @@ NetworkSets open_network_data(const RunSetup& setup, const std::optional<std::fi
   const NetworkData network(setup, job);
   SampleRequest request = network.request(DataSet::validation);
   if (inputs) {
+    if (marks_missing && is_regression(request.loss)) request.fed_back = request.targets;
     request = without_targets(request, *inputs);
     request.marks_missing = marks_missing;
   }
