@@ -105,7 +105,9 @@ class NetworkBuilder {
   // The targets take their shape from the output, since the deck's may have an axis of size 1 more or less.
   void add_loss(TensorId output) {
     if (!request_.any_targets) check_output(network_, sample_shape(output));
-    graph_.add_result(outputs_result, Result::Kind::rows, output);
+    // Training validates a regression channel by channel.
+    graph_.add_result(outputs_result, is_regression(network_.loss) ? Result::Kind::measured_rows : Result::Kind::rows,
+                      output);
     graph_.begin_section("loss");
     const auto regress = [&](ops::ErrorMeasure measure) {
       ops::regression_loss(graph_, "", output, measure, request_.weighs_targets);
