@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from equivalence import pinned
-from harness import checkpoint_path, read_metrics, read_tensors, tessera, tessera_json, write_deck
+from harness import checkpoint_path, read_metrics, read_tensors, relative_error, tessera, tessera_json, write_deck
 from stored_layouts import write_pairs
 
 RANDOM = np.random.default_rng(3)
@@ -144,7 +144,7 @@ def test_only_the_ratios_of_weights_matter(tmp_path, loss, scale, ranks):
         deck = deck_for(tmp_path, inputs, targets, weights * factor, keys | {"run.directory": run})
         tessera("train", deck, ranks=ranks)
         found[factor] = read_tensors(checkpoint_path(run, 1), "optimizer/first_moment")["out.weight"]
-    assert found[scale] == pytest.approx(found[1], rel=1e-5, abs=1e-5 * abs(found[1]).max())
+    assert relative_error(found[scale], found[1]) < 1e-5
     errors, scored = outputs_of(run, inputs) - targets, weights.any((1, 2, 3))
     expected = loss_of(loss, errors[scored], targets[scored], weights[scored])
     assert read_metrics(run)["loss"][0] == pytest.approx(expected, rel=1e-5)
