@@ -34,7 +34,7 @@ void tell_apart(std::vector<Run>& runs, std::span<const fs::path> directories, c
 }  // namespace
 }  // namespace tessera::report
 
-std::string tessera::comparison_page(std::span<const std::filesystem::path> directories) {
+std::string tessera::comparison_page(std::span<const std::filesystem::path> directories, bool pictures) {
   using namespace report;
   std::vector<fs::path> distinct, full_paths;
   for (const fs::path& directory : directories) {
@@ -47,7 +47,7 @@ std::string tessera::comparison_page(std::span<const std::filesystem::path> dire
     distinct.push_back(directory);
     full_paths.push_back(std::move(full));
   }
-  if (distinct.size() == 1) return report_page(distinct.front());
+  if (distinct.size() == 1) return report_page(distinct.front(), pictures);
   const Privacy privacy(full_paths);
   std::vector<Run> runs;
   runs.reserve(distinct.size());

@@ -1,5 +1,6 @@
 #include "markup.hpp"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "tessera/core/version.hpp"
@@ -57,6 +58,12 @@ text.cell{fill:var(--card);font-size:11px;font-weight:600;pointer-events:none}
 .deck th{width:45%}section .deck td,section .choice td,.deck h3,.choice h3{overflow-wrap:anywhere}
 .choice{display:grid;grid-template-columns:260px 1fr;gap:0 12px;border-top:1px solid var(--line)}
 .choice h3{margin:4px 0}.choice table{table-layout:fixed}.choice td{border:0}.choice td:first-child{width:35%}
+.channels h3,.channels section.wide td:first-child{overflow-wrap:anywhere}
+.field{display:grid;grid-template-columns:repeat(3,minmax(0,1fr));gap:4px 8px;color:var(--soft);font-size:12px}
+.field svg{margin:0;outline:1px solid var(--line);image-rendering:pixelated}
+.scale{display:flex;flex-wrap:wrap;justify-content:space-between}.scale svg{order:-1}.scale.shared{grid-column:span 2}
+.field.lines{grid-template-columns:repeat(2,minmax(0,1fr))}.field .end{display:block}.gap{fill:var(--c6);opacity:.35}
+.field .curve{stroke-linecap:round;vector-effect:non-scaling-stroke}
 @media(max-width:560px){body{padding:20px 10px}.tiles div,section{padding:12px}.plot text{font-size:16px}
 .choice{grid-template-columns:1fr}.choice td:first-child{width:55%}
 .timing table{font-size:11px}.timing th,.timing td{padding-right:4px}.timing tr>:last-child{display:none}
@@ -101,6 +108,11 @@ Markup swatch(int colour, std::string_view label) {
   return Markup("<span class='key c{}'><i></i>{}</span> ", colour, label);
 }
 
+Markup bar(int colour, double part, double whole) {
+  if (part <= 0 || whole <= 0) return {};
+  return Markup("<i class='c{}' style='width:{:.2f}%'></i>", colour, 100 * std::min(part / whole, 1.0));
+}
+
 std::string line_look(size_t number) {
   return fmt::format("c{} d{}", number % line_colours, number / line_colours % line_dashes);
 }
@@ -125,7 +137,7 @@ Markup page(std::string_view title, const Markup& body, size_t runs) {
   return Markup(R"(<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{} · Tessera</title><style>{}{}</style></head><body>
 {}<footer>Written by Tessera {}</footer>
 </body></html>

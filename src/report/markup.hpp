@@ -46,6 +46,8 @@ Markup card(std::string_view title, const Markup& body, bool wide = false);
 Markup remark(std::string_view text);
 // One entry of a legend. Colours are numbered from 0 to 6.
 Markup swatch(int colour, std::string_view label);
+// A piece of a bar, which is at most full.
+Markup bar(int colour, double part, double whole);
 
 // The classes of a line, and its entry in a legend. When the colours run out, they come again with dashes.
 std::string line_look(size_t number);

@@ -5,11 +5,13 @@
 #include <map>
 #include <utility>
 
+#include "channel_cards.hpp"
 #include "curves.hpp"
 #include "deck_cards.hpp"
 #include "field.hpp"
 #include "pipeline_chart.hpp"
 #include "results.hpp"
+#include "tessera/core/log.hpp"
 
 namespace tessera::report {
 namespace {
@@ -33,11 +35,6 @@ Markup rows_of(const std::vector<Item>& items, const Row& row) {
 
 Markup folded(std::string_view title, const Markup& rows) {
   return rows.empty() ? Markup() : Markup("<details><summary>{}</summary>{}</details>\n", title, table(rows));
-}
-
-Markup bar(int colour, double part, double whole) {
-  if (part <= 0 || whole <= 0) return {};
-  return Markup("<i class='c{}' style='width:{:.2f}%'></i>", colour, 100 * std::min(part / whole, 1.0));
 }
 
 Markup heading(const Run& run) {
@@ -174,9 +171,12 @@ Markup jobs_card(const std::vector<JobStart>& jobs) {
 }  // namespace
 }  // namespace tessera::report
 
-std::string tessera::report_page(const std::filesystem::path& directory) {
+std::string tessera::report_page(const std::filesystem::path& directory, bool pictures) {
   using namespace report;
-  const Run run = read_run(directory, Privacy(std::array{directory}));
+  Run run = read_run(directory, Privacy(std::array{directory}));
+  if (run.channels && !pictures) run.channels->pictures.clear();
+  if (run.channels && !run.channels->pictures.empty())
+    note("the page has pictures of your validation data; --no-pictures leaves them out");
   const Field plan(run.plan), summary(run.summary);
   Markup cards;
   if (plan) {
@@ -187,7 +187,7 @@ std::string tessera::report_page(const std::filesystem::path& directory) {
   if (plan) cards += pipeline_card(plan);
   cards += deck_card(run.deck);
   cards += jobs_card(run.history.jobs);
-  const Markup body("{}<main>{}<div class='cards'>\n{}</div><div class='cards'>\n{}</div></main>", heading(run),
-                    result_tiles(run), curve_cards(run.history), cards);
+  const Markup body("{}<main>{}<div class='cards'>\n{}</div>{}<div class='cards'>\n{}</div></main>", heading(run),
+                    result_tiles(run), curve_cards(run.history), channel_cards(run), cards);
   return page(run.name, body).html();
 }

@@ -11,15 +11,33 @@ namespace {
 
 namespace fs = std::filesystem;
 
-nlohmann::json read_document(const fs::path& directory, const std::string& name, std::vector<std::string>& faults) {
+// Empty if the file is absent or damaged.
+template <class Contents, class Read>
+Contents read_if_sound(const fs::path& directory, const std::string& name, std::vector<std::string>& faults,
+                       const Read& read) {
   if (std::error_code ignored; !fs::exists(directory / name, ignored)) return {};
   try {
-    return parse_json_object(read_file(directory / name), (directory / name).string());
+    return read(directory / name);
   } catch (const Error& error) {
     const std::string_view cause = std::string_view(error.what()).substr((directory / name).string().size());
     faults.push_back(fmt::format("{}{}; the report leaves it out", name, cause));
     return {};
   }
+}
+
+nlohmann::json read_document(const fs::path& directory, const std::string& name, std::vector<std::string>& faults) {
+  return read_if_sound<nlohmann::json>(
+      directory, name, faults, [](const fs::path& file) { return parse_json_object(read_file(file), file.string()); });
+}
+
+std::optional<ChannelRecord> read_channels(const fs::path& directory, const Privacy& privacy,
+                                           std::vector<std::string>& faults) {
+  auto record =
+      read_if_sound<std::optional<ChannelRecord>>(directory, channel_record_name, faults, read_channel_record);
+  if (!record) return record;
+  // A dataset's name looks like a path, but says nothing of where its file lies.
+  for (ChannelError& channel : record->channels) channel.dataset = privacy.without_users(channel.dataset);
+  return record;
 }
 
 }  // namespace
@@ -50,6 +68,7 @@ Run read_run(const fs::path& directory, const Privacy& privacy) {
     run.status = "no summary yet";
     run.cause = "A job is under way, or was killed before it could write one.";
   }
+  run.channels = read_channels(directory, privacy, faults);
   run.history = read_history(directory);
   for (JobStart& job : run.history.jobs) job.started = privacy.cleaned(job.started);
   for (const auto& [name, lines] :

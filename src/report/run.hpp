@@ -8,6 +8,7 @@
 #include "history.hpp"
 #include "privacy.hpp"
 #include "stored_deck.hpp"
+#include "tessera/rundir/channel_record.hpp"
 
 namespace tessera::report {
 
@@ -18,6 +19,7 @@ struct Run {  // NOLINT(bugprone-exception-escape): it suspects json's destructo
   History history;
   nlohmann::json summary, plan;  // Null if absent or damaged.
   StoredDeck deck;
+  std::optional<ChannelRecord> channels;
   std::vector<std::string> omissions;  // What was damaged. Each has had its warning.
 };
 

@@ -5,6 +5,7 @@
 
 #include "tessera/core/error.hpp"
 #include "tessera/core/log.hpp"
+#include "tessera/rundir/channel_record.hpp"
 #include "tessera/rundir/job_list.hpp"
 #include "tessera/rundir/metrics.hpp"
 
@@ -40,7 +41,7 @@ void make_way(const fs::path& file, const OutputKind& kind) {
 }
 
 bool is_run_name(const fs::path& path, const fs::path& directory) {
-  constexpr std::array names = {"metrics.csv", "jobs.csv", "plan.json", "summary.json",
+  constexpr std::array names = {"metrics.csv", "jobs.csv", "plan.json", "summary.json", channel_record_name,
                                 "report.html", "STOP",     "SAVE",      "checkpoints"};
   std::error_code ignored;
   const auto real = [&](const fs::path& name) {

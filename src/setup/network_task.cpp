@@ -1,74 +1,11 @@
-#include <algorithm>
-#include <cmath>
-
+#include "channel_errors.hpp"
 #include "network_data.hpp"
 #include "tasks.hpp"
-#include "tessera/comm/number_bytes.hpp"
 #include "tessera/data/normalization_file.hpp"
 #include "tessera/hub/pretrained.hpp"
-#include "tessera/setup/dataset_order.hpp"
 
 namespace tessera {
 namespace {
-
-// Root mean squares, in the targets' own units and in the order of data.targets.
-class ChannelErrors : public OutputMetric {
- public:
-  ChannelErrors(const SampleData& data, Normalization normalization, std::vector<std::string> datasets)
-      : data_(data), normalization_(std::move(normalization)), datasets_(std::move(datasets)) {}
-
-  void add(const Batch& batch, const Outputs& outputs) override {
-    const int64_t elements = element_count(outputs.shape), channels = outputs.shape.at(0),
-                  start = outputs.first_row * elements;
-    sums_.resize(2 * channels);
-    const float* targets = batch.feed<float>("target_values").data() + start;
-    const float* weights =
-        batch.feeds.contains("target_weights") ? batch.feed<float>("target_weights").data() + start : nullptr;
-    for (int64_t index = 0; index < std::ssize(outputs.values); ++index) {
-      if (std::isnan(targets[index])) continue;
-      const double error = double{outputs.values[index]} - targets[index],
-                   weight = weights != nullptr ? weights[index] : 1;
-      const int64_t channel = index % elements / (elements / channels);
-      sums_[2 * channel] += weight * error * error;
-      sums_[2 * channel + 1] += weight;
-    }
-  }
-
-  std::vector<double> finish(const Job& job) const override {
-    std::vector<double> sums(sums_.size()), errors;
-    for (const std::string& text : job.gather_all(string_of<double>(sums_))) {
-      std::ranges::transform(sums, numbers_from<double>(text), sums.begin(), std::plus());
-    }
-    for (size_t index = 0; index < sums.size(); index += 2)
-      errors.push_back(sums[index + 1] > 0 ? std::sqrt(sums[index] / sums[index + 1]) : 0);
-    to_own_units(errors, job);
-    std::vector<double> ordered = errors;
-    std::ranges::transform(channels_in_order_of(normalization_.sources.targets, datasets_), ordered.begin(),
-                           [&](int64_t channel) { return errors.at(channel); });
-    return ordered;
-  }
-
- private:
-  // A channel that was constant in training is predicted as that constant, whatever the network says. The network sees
-  // its targets as 0, so its error comes from the validation data's own statistics.
-  void to_own_units(std::vector<double>& errors, const Job& job) const {
-    const std::vector<ChannelScale>& scales = normalization_.targets;
-    std::vector<ChannelScale> found;
-    if (std::ranges::count(scales, 0.0, &ChannelScale::deviation) > 0)
-      found = data_.measure(Normalize::targets, job).targets;
-    for (size_t channel = 0; channel < scales.size(); ++channel) {
-      const auto [mean, deviation] = scales[channel];
-      errors[channel] = deviation > 0 ? errors[channel] * deviation
-                                      : std::hypot(found[channel].deviation, found[channel].mean - mean);
-    }
-  }
-
-  const SampleData& data_;
-  Normalization normalization_;
-  std::vector<std::string> datasets_;
-  std::vector<double>
-      sums_;  // For each channel: its weighted squares, in the units that the network sees, and its weights.
-};
 
 // Classification or regression, by the network's loss.
 class NetworkTask : public Task {
@@ -101,7 +38,6 @@ class NetworkTask : public Task {
                     std::optional<Packing> /*train_packing*/) const override {
     const DataSettings& settings = setup.settings.data;
     NetworkSets sets = open_network_data(setup, std::nullopt, job);
-    const SampleData* validated = settings.validation_fraction > 0 ? sets.train.get() : sets.validation.get();
     RunData data{.normalization = sets.normalization};
     if (settings.validation_fraction > 0) {
       job.agree([&] { split(std::move(sets.train), files, setup, data); });
@@ -110,7 +46,7 @@ class NetworkTask : public Task {
       data.validation = std::move(sets.validation);
     }
     if (data.validation && is_regression(setup.architecture.network.loss))
-      data.rmse = std::make_unique<ChannelErrors>(*validated, data.normalization, settings.targets);
+      data.errors = channel_errors(data.normalization, settings.targets, data.validation->samples());
     find_entries(data, settings, files, job);
     return data;
   }

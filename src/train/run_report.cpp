@@ -8,6 +8,7 @@
 #include "tessera/core/json.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/units.hpp"
+#include "tessera/rundir/channel_record.hpp"
 #include "tessera/rundir/job_list.hpp"
 #include "tessera/rundir/run_files.hpp"
 #include "tessera/storage/files.hpp"
@@ -100,6 +101,8 @@ MetricsFile open_metrics(const std::filesystem::path& file, const RunReport::Fac
   const size_t entries = facts.validation_entries.size() > 1 ? facts.validation_entries.size() : 0;
   if (!facts.keeps_metrics) {
     if (set_metrics_aside(file)) set_earlier_run_aside(file.parent_path());
+    if (const auto record = file.parent_path() / channel_record_name; !is_foreign(record, channel_record_output))
+      set_aside_if_present(record, "it is of an earlier run");
     return {file, 0, entries};
   }
   const bool existed = std::filesystem::exists(file);

@@ -316,7 +316,13 @@ class Trainer {
 
   ValidationMetrics measure(Engine& engine) {
     const TimeAccount::Charge charge(account_, Activity::validation);
-    return metrics_of(validate(engine, data_.sources()));
+    Validation found = validate(engine, data_.sources(), job_);
+    // After a divergence, the last sound record is the more useful one.
+    if (found.channels && std::isfinite(found.loss())) {
+      found.channels->step = header_.step;
+      write([&] { write_channel_record(directory() / channel_record_name, *found.channels); });
+    }
+    return metrics_of(found);
   }
 
   Batch read_batch(int64_t step) {

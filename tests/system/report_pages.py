@@ -1,6 +1,8 @@
 """Reads the pages that `report` writes."""
 
+import base64
 import re
+import struct
 from html.parser import HTMLParser
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from harness import tessera
 
 MARKUP = "<script>a&amp;'\"{0}<b>"
+BITMAP = "data:image/bmp;base64,"
 COLUMNS = (
     "step,loss,grad_norm,learning_rate,step_seconds,samples_per_second,validation_loss,tokens_per_second,scored_targets"
 )
@@ -16,16 +19,17 @@ COLUMNS = (
 class Page(HTMLParser):
     """The report of one run or several: its elements by the card that they are in, and its text."""
 
-    def __init__(self, *runs, cwd=None):
+    def __init__(self, *runs, cwd=None, options=()):
         super().__init__()
         self.open, self.card, self.elements, self.texts = [], "", [], []
         self.rows, self.labels = [], {}
-        self.result = tessera("report", *runs, cwd=cwd)
+        self.result = tessera("report", *runs, *options, cwd=cwd)
         self.source = (cwd / "comparison.html" if runs[1:] else runs[0] / "report.html").read_text()
         self.feed(self.source)
         assert self.open == []
         assert not {tag for _, tag, _ in self.elements} & {"script", "b", "link", "img", "a"}
-        assert not re.search(r"https?:|url\(|@import|\b(nan|inf)\b", "".join(str(each) for _, _, each in self.elements))
+        attributes = re.sub(BITMAP + r"[\w+/]+", "", "".join(str(each) for _, _, each in self.elements))
+        assert not re.search(r"https?:|url\(|@import|\b(nan|inf)\b", attributes)
 
     def handle_starttag(self, tag, attributes):
         self.elements.append((self.card, tag, dict(attributes)))
@@ -55,6 +59,18 @@ class Page(HTMLParser):
 
     def points(self, card, tag="polyline"):
         return np.array([pair.split(",") for pair in self.find(card, tag)[0]["points"].split()], dtype=float)
+
+    def images(self, card):
+        """Each one's pixels, as [row, column, colour]."""
+        found = []
+        for image in self.find(card, "image"):
+            file = base64.b64decode(image["href"].removeprefix(BITMAP), validate=True)
+            magic, size, start, header, width, height, planes, bits = struct.unpack_from("<2sI4xIIiiHH", file)
+            assert (magic, size, header, planes, bits) == (b"BM", len(file), 40, 1, 8)
+            palette = np.frombuffer(file[54:start], np.uint8).reshape(-1, 4)[:, 2::-1]
+            rows = np.frombuffer(file, np.uint8, height * (width + -width % 4), start).reshape(height, -1)
+            found.append(palette[rows[::-1, :width]])
+        return found
 
     def says(self, text):
         return any(text in each for each in self.texts)

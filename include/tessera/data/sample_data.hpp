@@ -91,7 +91,8 @@ class SampleData : public DataSource {
   Trajectories trajectories() const override;
   // "inputs" are normalised, with channels first. A classifier's "targets" are class numbers. In a regression,
   // "target_values" are like the inputs, with NaN for a missing one, "target_weights" are any weights, and "targets"
-  // has a 0 for each row that holds a sample.
+  // has a 0 for each row that holds a sample. Normalisation makes a channel 0 if it was constant in training, so
+  // "target_departures" has those channels' distances from their constants.
   Batch padding(int64_t rows) const override;
   void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override;
   int64_t samples_read_together() const override;

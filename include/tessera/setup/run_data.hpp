@@ -9,13 +9,16 @@
 // The data that a command reads. Functions that take a Job are collective.
 namespace tessera {
 
-// An error for each channel of a network's outputs, over all samples that it is shown.
+struct ChannelRecord;
+
+// An error for each channel of a network's outputs, and some pictures of them, over all samples that it is shown.
 class OutputMetric {
  public:
   virtual ~OutputMetric() = default;
 
   virtual void add(const Batch& batch, const Outputs& outputs) = 0;
-  virtual std::vector<double> finish(const Job& job) const = 0;
+  // Only rank 0 gets the figures. The next `add` starts afresh.
+  virtual ChannelRecord finish(const Job& job) = 0;
 };
 
 struct RunData {
@@ -26,9 +29,9 @@ struct RunData {
   std::vector<int64_t> entry_starts;
   // A network's. It comes with the weights, from the checkpoint or model.init_from; only what they lack is measured.
   Normalization normalization;
-  ModelFiles model_files;              // A language model's, for its checkpoints.
-  bool has_documents = false;          // Whether the packing of the training tokens goes by documents.
-  std::unique_ptr<OutputMetric> rmse;  // Of the validation data, where the targets are values.
+  ModelFiles model_files;                // A language model's, for its checkpoints.
+  bool has_documents = false;            // Whether the packing of the training tokens goes by documents.
+  std::unique_ptr<OutputMetric> errors;  // Of the validation data, where the targets are values.
   std::vector<SampleData::InputChannel> input_channels;  // Of the data for a prediction.
 };
 

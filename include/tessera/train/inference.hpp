@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "tessera/execute/engine.hpp"
+#include "tessera/rundir/channel_record.hpp"
 #include "tessera/setup/run_data.hpp"
 
 // What a job does with weights without training them. All are collective.
@@ -12,15 +13,15 @@ namespace tessera {
 struct Validation : Scores {
   // Where the list has several entries. One without a scored target has no loss.
   std::vector<std::optional<double>> entry_losses;
+  std::optional<ChannelRecord> channels;  // A regression's, without its step. Only rank 0 has the figures.
 };
 
 // Over all of the validation data.
-Validation validate(Engine& engine, const RunData& data, const OutputHandler& take_outputs = {});
+Validation validate(Engine& engine, const RunData& data, const Job& job);
 
 struct Assessment : Validation {
   int64_t samples = 0;
   std::vector<std::string> entries;
-  std::vector<double> rmse;  // With mse: for each channel, in the targets' own units.
 };
 
 // Over all of data.validation.

@@ -13,6 +13,19 @@
 namespace tessera::cli {
 namespace {
 
+std::string list_rmse(const ChannelRecord& record, bool as_json) {
+  std::vector<std::string> texts;
+  texts.reserve(record.channels.size());
+  for (const ChannelError& channel : record.channels) {
+    if (channel.rmse) {
+      texts.push_back(as_json ? fmt::format("{}", *channel.rmse) : fmt::format("{:.6g}", *channel.rmse));
+    } else {
+      texts.emplace_back(as_json ? "null" : "none");
+    }
+  }
+  return fmt::format("{}", fmt::join(texts, ", "));
+}
+
 std::string as_json(int64_t step, const Assessment& result) {
   std::string text = fmt::format(R"({{"step": {}, "loss": {}, "samples": {}, "scored_targets": {})", step,
                                  result.loss(), result.samples, result.scored_targets);
@@ -23,7 +36,7 @@ std::string as_json(int64_t step, const Assessment& result) {
   for (const std::optional<double> loss : result.entry_losses)
     losses.push_back(loss ? fmt::format("{}", *loss) : "null");
   if (!losses.empty()) text += fmt::format(R"(, "entry_losses": [{}])", fmt::join(losses, ", "));
-  if (!result.rmse.empty()) text += fmt::format(R"(, "rmse": [{}])", fmt::join(result.rmse, ", "));
+  if (result.channels) text += fmt::format(R"(, "rmse": [{}])", list_rmse(*result.channels, true));
   return text + "}";
 }
 
@@ -32,7 +45,7 @@ std::string as_line(int64_t step, const Assessment& result) {
       fmt::format("step {}  loss {} over {} samples", step, format_loss(result.loss(), 6), result.samples);
   if (const auto margin = result.metric("margin")) text += fmt::format("  margin {:.4g}", *margin);
   if (const auto accuracy = result.metric("accuracy")) text += fmt::format("  accuracy {:.2f}%", 100 * *accuracy);
-  if (!result.rmse.empty()) text += fmt::format("  rmse {:.6g}", fmt::join(result.rmse, ", "));
+  if (result.channels) text += "  rmse " + list_rmse(*result.channels, false);
   for (size_t entry = 0; entry < result.entry_losses.size(); ++entry) {
     const std::optional<double> loss = result.entry_losses[entry];
     text += fmt::format("\n  loss {} on {}", loss ? format_loss(*loss, 6) : "none", result.entries[entry]);

@@ -18,7 +18,9 @@ ExitStatus write_report(const Arguments& arguments) {
   if (std::error_code ignored; named || is_directory(directories.front(), ignored)) {
     require_output(file, report_output, origin);
   }
-  write_output(file, report_output, origin, several ? comparison_page(directories) : report_page(directories.front()));
+  const bool pictures = !arguments.options.contains("no-pictures");
+  write_output(file, report_output, origin,
+               several ? comparison_page(directories, pictures) : report_page(directories.front(), pictures));
   note(fmt::format("wrote {}", file.string()));
   return ExitStatus::finished;
 }
@@ -27,7 +29,8 @@ const Registration report_command({
     .name = "report",
     .summary = "Write one HTML page about a run (curves, plan, timing and deck), or one that compares several.",
     .positional = {"RUN_DIR..."},
-    .options = {{"output", "FILE", "Write it there, and not to RUN_DIR/report.html or, for several, comparison.html"}},
+    .options = {{"output", "FILE", "Write it there, and not to RUN_DIR/report.html or, for several, comparison.html"},
+                {"no-pictures", nullptr, "Leave out the pictures of validation samples, which show your data"}},
     .run = write_report,
 });
 

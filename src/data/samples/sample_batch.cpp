@@ -85,6 +85,22 @@ void write_inputs(const BatchForm& form, const FieldValues& found, const BatchSl
   write_normalized(found, statistics.inputs, {}, row_of<float>(slot, "inputs", form.input_size), mean);
 }
 
+int64_t count_constants(std::span<const ChannelScale> scales) {
+  return std::ranges::count(scales, 0.0, &ChannelScale::deviation);
+}
+
+void write_departures(const BatchForm& form, const FieldValues& found, const BatchSlot& slot) {
+  const std::span<const ChannelScale> scales = form.normalization.targets;
+  const Field& field = found.field;
+  auto next = row_of<float>(slot, "target_departures", count_constants(scales) * field.pixels).begin() +
+              count_constants(scales.first(field.first_channel)) * field.pixels;
+  for (int64_t own = 0; own < field.channels; ++own) {
+    const ChannelScale scale = scales[field.first_channel + own];
+    if (scale.deviation != 0) continue;
+    for (const double value : found.channel(own)) *next++ = static_cast<float>(value - scale.mean);
+  }
+}
+
 // Counts what the loss will divide by.
 void count_targets(const BatchForm& form, const BatchSlot& slot, std::span<const float> weights) {
   int64_t count = 0;
@@ -124,6 +140,9 @@ Batch BatchForm::padding(int64_t rows) const {
   if (batch.lacks_targets) return batch;
   batch.feeds["targets"] = std::vector<int32_t>(class_targets ? rows * target_size : rows, unscored);
   if (value_targets) batch.feeds["target_values"] = std::vector<float>(rows * target_size);
+  if (const int64_t constants = count_constants(normalization.targets); constants > 0)
+    batch.feeds["target_departures"] =
+        std::vector<float>(rows * constants * target_size / std::ssize(normalization.targets));
   if (weighted) batch.feeds["target_weights"] = std::vector<float>(rows * target_size);
   return batch;
 }
@@ -143,6 +162,7 @@ void BatchForm::fill(const SampleFiles& files, std::span<const BatchSlot> slots,
       return write_class_numbers(found, classes, weights_of(slot), row_of<int32_t>(slot, "targets", target_size));
     write_normalized(found, normalization.targets, weights_of(slot), row_of<float>(slot, "target_values", target_size),
                      [](int64_t, int64_t) { return NAN; });
+    if (slot.batch->feeds.contains("target_departures")) write_departures(*this, found, slot);
   };
   files.read(samples, write, stop);
   if (target_size == 0 || stop.stop_requested()) return;

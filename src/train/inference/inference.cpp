@@ -99,10 +99,7 @@ void roll_out(Engine& engine, Rollout& rollout, int64_t batch_size, int steps, P
   }
 }
 
-}  // namespace
-
-Validation validate(Engine& engine, const RunData& data, const OutputHandler& take_outputs) {
-  heartbeat("validating");
+Validation score_entries(Engine& engine, const RunData& data, const OutputHandler& take_outputs) {
   if (data.validation_entries.size() < 2) return {engine.evaluate(*data.validation, {.take_outputs = take_outputs})};
   Sums sums;
   int64_t scored = 0;
@@ -118,6 +115,16 @@ Validation validate(Engine& engine, const RunData& data, const OutputHandler& ta
   return {{sums, scored, weight}, losses};
 }
 
+}  // namespace
+
+Validation validate(Engine& engine, const RunData& data, const Job& job) {
+  heartbeat("validating");
+  if (!data.errors) return score_entries(engine, data, {});
+  Validation found = score_entries(engine, data, std::bind_front(&OutputMetric::add, data.errors.get()));
+  found.channels = data.errors->finish(job);
+  return found;
+}
+
 Assessment assess(const RunSetup& setup, const Job& job) {
   const DataSettings& settings = setup.settings.data;
   const RunData data =
@@ -125,11 +132,8 @@ Assessment assess(const RunSetup& setup, const Job& job) {
   Engine engine(setup, job);
   References references = setup.header.references;
   supply_references(setup, {data.validation.get()}, engine, references, job);
-  Assessment result{
-      validate(engine, data, data.rmse ? std::bind_front(&OutputMetric::add, data.rmse.get()) : OutputHandler()),
-      data.validation->samples()};
+  Assessment result{validate(engine, data, job), data.validation->samples()};
   for (const DataEntry& entry : data.validation_entries) result.entries.push_back(entry.name);
-  if (data.rmse) result.rmse = data.rmse->finish(job);
   return result;
 }
 
