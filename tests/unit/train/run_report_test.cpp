@@ -22,7 +22,7 @@ TEST_CASE("the cause of a finished run is in its log, its summary and its report
   CHECK(read_file(folder.path("log")) == "warning: the loss blew up\n");
   const auto summary = nlohmann::json::parse(read_file(folder.path("summary.json")));
   CHECK((summary["status"] == "finished" && summary["cause"] == "the loss blew up"));
-  CHECK(report_page(folder.path("")).find("<p>the loss blew up</p>") != std::string::npos);
+  CHECK(report_page(folder.path(""), true).find("<p>the loss blew up</p>") != std::string::npos);
 }
 
 }  // namespace tessera::test
