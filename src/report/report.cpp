@@ -5,7 +5,7 @@
 #include <map>
 #include <utility>
 
-#include "channel_cards.hpp"
+#include "channels/channel_cards.hpp"
 #include "curves.hpp"
 #include "deck_cards.hpp"
 #include "field.hpp"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "markup.hpp"
+#include "../markup.hpp"
 #include "tessera/rundir/channel_record.hpp"
 
 namespace tessera::report {

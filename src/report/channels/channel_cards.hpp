@@ -1,7 +1,7 @@
 #pragma once
 
-#include "markup.hpp"
-#include "run.hpp"
+#include "../markup.hpp"
+#include "../run.hpp"
 
 namespace tessera::report {
 
