@@ -10,7 +10,7 @@ _TRAINED = _NAMED | {"frozen": None}
 _WINDOW = {"channels": REQUIRED, "kernel": REQUIRED, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _CONVOLUTION = _WINDOW | {"padding_mode": "zeros", "bias": True} | _TRAINED
 _TRANSPOSED = _WINDOW | {"output_padding": 0, "bias": True} | _TRAINED
-_POOL = {"kernel": REQUIRED, "stride": "auto", "padding": 0, "ceil_mode": False}
+_POOL = {"kernel": REQUIRED, "stride": "kernel", "padding": 0, "ceil_mode": False}
 _NORM = {"affine": True, "epsilon": "auto"} | _TRAINED
 _REDUCTION = {"dims": REQUIRED, "keepdim": False}
 _SPECTRAL = {"channels": REQUIRED, "modes": REQUIRED, "lowest_modes": "auto", "odd_shift": False, "complex": True}
@@ -70,6 +70,8 @@ def complete_keys(layer_type: str, keys: Mapping[str, object]) -> dict[str, Any]
     for key, value in complete.items():
         if value is REQUIRED:
             raise ValueError(f"({layer_type}) needs the key {key}")
+        if key == "stride" and value in ("auto", "kernel", ["kernel"]):
+            value = complete["kernel"]
         if key in LISTS and value not in ("auto", None):
             complete[key] = list(value) if isinstance(value, list | tuple) else [value]
     return complete

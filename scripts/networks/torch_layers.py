@@ -34,7 +34,7 @@ class Call:
         return self.tensors.get("weight"), self.tensors.get("bias")
 
     def per_axis(self, key: str) -> list[Any]:
-        values: list[Any] = self.keys["kernel" if key == "stride" and self.keys[key] == "auto" else key]
+        values: list[Any] = self.keys[key]
         return values * (self.x.ndim - 2) if len(values) == 1 else values
 
     def for_grid(self, stem: str) -> Callable[..., Tensor]:

@@ -23,7 +23,7 @@ from torch_networks import Reference, description_of, real
 
 TOLERANCE = 1e-4
 LAYOUTS = {
-    "microbatches": (None, "parallel.microbatch_size=3 memory.recompute=full run.scramble=1"),
+    "microbatches": (None, "parallel.microbatch_size={microbatch} memory.recompute=full run.scramble=1"),
     "data": (3, "parallel.data=3 parallel.sharding=megatron"),
     "tensor": (2, "parallel.tensor=2 parallel.sharding=megatron memory.recompute=selective"),
     "pipeline": (3, "parallel.pipeline=3 parallel.schedule=zb_h1 run.scramble=2"),
@@ -93,7 +93,9 @@ def check_five_steps(case: Case, folder: Path, ranks=None, overrides=""):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_five_steps_under_each_plan(case, tmp_path, name, layout):
-    check_five_steps(case(name), tmp_path, *LAYOUTS[layout])
+    ranks, overrides = LAYOUTS[layout]
+    smallest = BATCH if name == "signals" else 3  # Its batch norm needs the whole batch at once.
+    check_five_steps(case(name), tmp_path, ranks, overrides.format(microbatch=smallest))
 
 
 def predicted(deck: Path, network: Network, folder: Path, inputs: np.ndarray, *overrides: str) -> np.ndarray:
@@ -188,7 +190,7 @@ def test_tensors_start_as_in_torch(tmp_path):
         norm batch_norm
         waves spectral_conv channels=64 modes=2
         rms rms_norm axes=2
-        free parameter shape=64,1,1,1 value=2 deviation=0.5
+        free parameter shape=64,1,1,1 deviation=0.5
         fixed constant shape=1 value=-3
         sum add inputs=rms,free,fixed
     """
@@ -198,7 +200,7 @@ def test_tensors_start_as_in_torch(tmp_path):
     theirs = nn.ModuleDict(modules | {"wider": nn.ConvTranspose3d(32, 48, (2, 1, 1), groups=4)}).state_dict()
     waves = SpectralConv(48, 64, (2, 2, 2))
     theirs |= {"waves.weight": waves.weight.to_tensor(), "waves.bias": waves.bias}
-    theirs |= {"free": 2 + 0.5 * torch.randn(64, 1, 1, 1), "fixed": torch.tensor([-3.0])}
+    theirs |= {"free": 0.5 * torch.randn(64, 1, 1, 1), "fixed": torch.tensor([-3.0])}
     assert ours.keys() == theirs.keys()
     for key, tensor in theirs.items():
         assert (ours[key].shape, ours[key].dtype) == (tensor.shape, tensor.dtype), key
