@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 # Importing these fills the table of handlers.
 from importer import activations, attention, conditions, convolutions, norms, resampling  # noqa: F401
-from importer.archive import SHAPE_READERS, Archive, bare_name, module_of, op_name, place_of
+from importer.archive import SHAPE_READERS, Archive, bare_name, first_line, module_of, op_name, place_of
 from importer.dropout import ONLY_MASKS, Mask, Uniform
 from importer.errors import RefusedError, UnmappedError
 from importer.joining import joining_dim, with_sample_dim
@@ -88,21 +88,22 @@ class Walk:
         try:
             self.values[node] = self._with_guess(self._result(node, ranges))
         except UnmappedError as error:
-            self.values[node] = FAILED
-            places = self.faults.setdefault((bare_name(node).removeprefix("_unsafe_"), str(error)), [])
-            places += [] if place_of(node) in places else [place_of(node)]
+            self._fail(node, str(error))
+        except Exception as error:  # An op has more forms than a handler foresees, and the user still needs its place.
+            self._fail(node, f"this form of it is not supported: {first_line(error)}")
         self.record(self.values[node], module_of(node)[0])
 
+    def _fail(self, node: fx.Node, reason: str) -> None:
+        self.values[node] = FAILED
+        places = self.faults.setdefault((bare_name(node).removeprefix("_unsafe_"), reason), [])
+        if place_of(node) not in places:
+            places.append(place_of(node))
+
     def _with_guess(self, value: object) -> object:
-        batch = self.archive.batch
-        if (
-            self.guessing
-            and isinstance(value, Flow)
-            and value.batch_dim is None
-            and (Run(REPEAT, batch),) in value.axes
-        ):
-            return value.with_axis(value.axes.index((Run(REPEAT, batch),)), [Run(BATCH, batch)])
-        return value
+        if not self.guessing or not isinstance(value, Flow) or value.batch_dim is not None:
+            return value
+        dims = [dim for dim, runs in enumerate(value.axes) if runs == (Run(REPEAT, self.archive.batch),)]
+        return value.with_axis(dims[0], [Run(BATCH, self.archive.batch)]) if dims else value
 
     def _result(self, node: fx.Node, ranges: list[tuple[float, float]]) -> object:
         target, name = node.target, bare_name(node)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
-from harness import read_metrics, relative_error, tessera, write_deck
+from harness import read_metrics, relative_error, tessera, tessera_json, write_deck
 from tiny_networks import read_predictions
 from torch_models import CosmoFlow, Formula, UNet, fno, import_module, vit
 
@@ -186,6 +186,23 @@ def test_an_fno_predicts_on_another_grid(case_of, tmp_path):
     case, inputs = case_of("fno"), torch.randn(3, 2, 12, 15)
     found = predict(tmp_path, inputs, case.deck, f"run.directory={tmp_path / 'run'}", "--checkpoint", "initial")
     assert relative_error(found, case.initial(inputs).detach()) < TOLERANCE
+
+
+def test_a_fixed_grid_is_kept_unless_the_deck_frees_it(tmp_path):
+    torch.manual_seed(0)
+    module = Formula(lambda m, x: m.conv(functional.pad(x, (1, 1))), conv=nn.Conv1d(2, 2, 3))
+    case, inputs = prepare(tmp_path, module, (2, 6), "mse", 0.1), torch.randn(3, 2, 9)
+    other = write_samples(tmp_path / "other.h5", inputs=inputs, targets=module(inputs).detach())
+    command = [
+        "evaluate",
+        case.deck,
+        f"run.directory={tmp_path / 'run'}",
+        f"data.train={other}",
+        f"data.validation={other}",
+    ]
+    command += ["--checkpoint", "initial"]
+    assert "[2, 6]" in tessera(*command, status=2).stderr
+    assert tessera_json(*command, "model.fixed_grid=false")["loss"] < 1e-10
 
 
 def test_the_published_resnet18_predicts_fine_tunes_and_loads_back(tmp_path):
