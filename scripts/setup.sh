@@ -16,7 +16,7 @@ conda-forge into the checkout's deps/ folder.
   build    the compiler and libraries
   cuda     the headers of cudnn-frontend and CUTLASS, if nvcc is installed and CUDA is not no
   test     Catch2, GNU time, pytest, NumPy and h5py
-  interop  PyTorch, transformers, PEFT, TRL, PyArrow and TensorBoard
+  interop  PyTorch, transformers, PEFT, TRL, timm, neuraloperator, ONNX, PyArrow and TensorBoard
   bench    torchao, for PyTorch's fp8 training
   lint     clang-format, clang-tidy, shellcheck, ruff and mypy
   fuzz     clang and its libFuzzer
@@ -110,9 +110,12 @@ group_test() {
   need_wheels pytest==9.2.0 pytest_xdist==3.8.0 h5py==3.16.0 numpy
 }
 
+network_wheels=(timm==1.0.32 torchvision==0.26.0 neuraloperator==2.0.0 onnx==1.24.0 onnxscript==0.7.2
+  onnxruntime==1.32.0)
+
 group_interop() {
   need_wheels pytest==9.2.0 h5py==3.16.0 torch==2.11.0 transformers==5.17.0 pyarrow==27.0.0 tensorboard==2.22.0
-  need_wheels peft==0.22.0 trl==1.21.0
+  need_wheels peft==0.22.0 trl==1.21.0 "${network_wheels[@]}"
   # torch.compile builds Python extensions.
   need python3-dev python=3.12 python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
 }
@@ -124,7 +127,8 @@ group_lint() {
   need 'clang-tidy-16|clang-tidy-17' '' program clang-tidy-{16..21}
   need 'libomp-16-dev|libomp-17-dev' '' compgen -G '/usr/lib/llvm-*/lib/clang/??/include/omp.h' # From 16 on.
   need shellcheck shellcheck program shellcheck
-  need_wheels ruff==0.17.8 mypy==2.5.0 torch==2.11.0 transformers==5.17.0 peft==0.22.0 # mypy reads their types.
+  need_wheels ruff==0.17.8 mypy==2.5.0
+  need_wheels torch==2.11.0 transformers==5.17.0 peft==0.22.0 "${network_wheels[@]}" # mypy reads their types.
 }
 
 group_fuzz() {

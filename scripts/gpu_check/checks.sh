@@ -174,10 +174,11 @@ validated() {
   against_cpu "$1" fp32 1e-4 "data.validation=$work/documents.bin" "${@:2}" && same_validation 1e-4 device cpu
 }
 
-# network RANKS PRECISION TOLERANCE KEY=VALUE...: the surrogate on twelve plates that prepare_heat.py made.
+# network DECK RANKS PRECISION TOLERANCE KEY=VALUE...: on twelve plates that prepare_heat.py made.
 network() {
-  local samples=$root/inputs/check-samples.h5 keys
-  keys=("$root/inputs/surrogate.ini" "data.train=$samples" "data.validation=$samples" "run.precision=$2" train.epochs=2
+  local deck=$1 samples=$root/inputs/check-samples.h5 keys
+  shift
+  keys=("$root/inputs/$deck.ini" "data.train=$samples" "data.validation=$samples" "run.precision=$2" train.epochs=2
     train.batch_size=6 optimizer.warmup_steps=1 optimizer.epsilon=1e-5 run.threads=1 run.check=false
     "data.input_shape=3,16,16" "data.target_shape=1,16,16")
   on "$1" train "${keys[@]}" "run.directory=$folder/device" "run.device=$device" run.share_gpu=true "${@:4}" &&

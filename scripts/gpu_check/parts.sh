@@ -18,9 +18,12 @@ part_check() {
 }
 
 part_models() {
-  queued "network fp32" network 1 fp32 1e-4
-  queued "network bf16" network 1 bf16 2e-2
-  queued "network on 2 tensor ranks" network 2 fp32 1e-4 parallel.tensor=2
+  queued "network fp32" network surrogate 1 fp32 1e-4
+  queued "network bf16" network surrogate 1 bf16 2e-2
+  queued "network on 2 tensor ranks" network surrogate 2 fp32 1e-4 parallel.tensor=2
+  queued "every layer fp32" network check-layers 1 fp32 1e-4
+  queued "every layer bf16" network check-layers 1 bf16 2e-2
+  queued "every layer on 2 data ranks" network check-layers 2 fp32 1e-4 parallel.data=2
   queued "gpt2 with frozen tensors" validated gpt2 "model.freeze=transformer.h.0.*"
   queued "llama" validated llama
   queued "qwen2" validated llama model.qkv_bias=true model.tie_embeddings=true

@@ -39,7 +39,8 @@ std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, 
                              const std::stop_token& stop) {
   const int64_t rows = layout.microbatches * layout.microbatch_size;
   const int64_t held = share(layout.batch_size, layout.ranks, layout.rank).size();
-  const bool fits = layout.sample_group > 0 ? layout.microbatches * layout.grouped_samples() >= layout.batch_size : held <= rows;
+  const bool fits =
+      layout.sample_group > 0 ? layout.microbatches * layout.grouped_samples() >= layout.batch_size : held <= rows;
   if (!fits) fail("a batch of {} samples does not fit a rank's {} rows of microbatches", layout.batch_size, rows);
   std::deque<Batch> batches;
   std::vector<BatchSlot> slots;
@@ -59,7 +60,8 @@ std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, 
       if (!sample) continue;
       slots.push_back({*sample, &batch, row});
       indices_in_batch[row] = static_cast<int32_t>(place);
-      if (layout.sample_group > 0) groups[row] = static_cast<int32_t>(place % layout.grouped_samples() / layout.sample_group);
+      if (layout.sample_group > 0)
+        groups[row] = static_cast<int32_t>(place % layout.grouped_samples() / layout.sample_group);
     }
     if (!layout.repeated_in_padding.empty() && held < rows) {
       if (const auto leader = sample_at(first, data.samples(), order))
@@ -85,8 +87,9 @@ std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, 
 
 Range BatchLayout::samples_of(int64_t microbatch) const {
   const bool grouped = sample_group > 0;
-  const Range among = grouped ? Range{microbatch * grouped_samples(), std::min((microbatch + 1) * grouped_samples(), batch_size)}
-                              : share(batch_size, ranks, rank);
+  const Range among =
+      grouped ? Range{microbatch * grouped_samples(), std::min((microbatch + 1) * grouped_samples(), batch_size)}
+              : share(batch_size, ranks, rank);
   const int64_t first = among.begin + (grouped ? rank : microbatch) * microbatch_size;
   return intersect(among, {first, first + microbatch_size});
 }

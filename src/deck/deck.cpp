@@ -153,7 +153,8 @@ bool Deck::is_network() const {
 bool Deck::lists_layers() const { return entries_.contains(deck::layer_order); }
 
 bool Deck::amends_layers() const {
-  return !lists_layers() && std::ranges::any_of(entries_, [](const auto& own) { return deck::is_layer_key(own.first); });
+  return !lists_layers() &&
+         std::ranges::any_of(entries_, [](const auto& own) { return deck::is_layer_key(own.first); });
 }
 
 DeckValues Deck::written() const {

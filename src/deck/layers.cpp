@@ -187,7 +187,7 @@ std::vector<std::string> layer_names(std::span<const IniLine> headings) {
 }
 
 void require_layer(const std::string& key, const std::vector<std::string>& names, const std::string& origin,
- const std::string& owner) {
+                   const std::string& owner) {
   const std::string name = layer_in(key);
   if (std::ranges::count(names, name) > 0) return;
   refuse("{}: unknown key {}, as {} has no [layer.{}]{}", origin, ascii_excerpt(key), owner, name,
@@ -250,7 +250,8 @@ std::vector<Difference> layer_differences(const DeckValues& before, const DeckVa
     // A key that only one side has comes with a change of type.
     for (const Key& known : of_layers) {
       const std::string key = key_of(name, known.leaf());
-      if (before.contains(key) && after.contains(key) && without_repeats(known, before.at(key)) != without_repeats(known, after.at(key)))
+      if (before.contains(key) && after.contains(key) &&
+          without_repeats(known, before.at(key)) != without_repeats(known, after.at(key)))
         differences.push_back({key, before.at(key), after.at(key)});
     }
   }

@@ -147,10 +147,10 @@ std::vector<deck::UnusedKeys> deck::unused_keys(const Architecture& model) {
             {{"model.init_std"}, "on a network, which starts as in torch.nn"},
             {{"model.dropout"}, "on a network; add layers of type dropout"}};
   }
-  std::vector<UnusedKeys> unused{
-      {{"model.loss", "model.norm_group", "model.fixed_grid", "data.inputs", "data.targets", "data.channel_axis", "data.input_shape", "data.target_shape",
-        "data.normalize", "data.axes", "data.history", "data.lead", "data.loss_weights"},
-       "on a language model"}};
+  std::vector<UnusedKeys> unused{{{"model.loss", "model.norm_group", "model.fixed_grid", "data.inputs", "data.targets",
+                                   "data.channel_axis", "data.input_shape", "data.target_shape", "data.normalize",
+                                   "data.axes", "data.history", "data.lead", "data.loss_weights"},
+                                  "on a language model"}};
   if (model.family == Family::gpt2) {
     unused.push_back({rotary, "on GPT-2, which learns its positions"});
     unused.push_back({{"model.qkv_bias"}, "on GPT-2, which has every bias"});

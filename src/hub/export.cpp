@@ -36,8 +36,9 @@ constexpr std::array rival_files = {weights_index_file, "pytorch_model.bin", "py
 bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
 
 bool may_be_exported(const std::string& name) {
-  return name == config_file || name == generation_config_file || name == normalization_file ||
-         name == network_file || name == constants_file || name == unused_file || name == adapter_config_file || is_tokenizer_file(name) || is_module_name(name);
+  return name == config_file || name == generation_config_file || name == normalization_file || name == network_file ||
+         name == constants_file || name == unused_file || name == adapter_config_file || is_tokenizer_file(name) ||
+         is_module_name(name);
 }
 
 // The list has spaces between names, and must be UTF-8. A template's name may be anything.
@@ -93,8 +94,9 @@ std::set<std::string> files_of_earlier_export(const fs::path& weights) {
 }
 
 void require_room(const fs::path& folder, const ModelFiles& files, const std::set<std::string>& own) {
-  std::vector<std::string> names{single_weights_file, config_file, generation_config_file, normalization_file,
- network_file, constants_file, unused_file};
+  std::vector<std::string> names{single_weights_file, config_file,  generation_config_file,
+                                 normalization_file,  network_file, constants_file,
+                                 unused_file};
   names.insert(names.end(), rival_files.begin(), rival_files.end());
   for (const auto& [name, contents] : files) names.push_back(name);
   // Parts of two tokenizers in one folder would be read as one.

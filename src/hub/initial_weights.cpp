@@ -74,7 +74,7 @@ void extend_tables(const ModelSettings& model, const StateShards& state, StoredW
 }
 
 void require_complete(const fs::path& source, const StoredWeights& weights, const StateShards& state,
- const std::vector<std::string>& fresh) {
+                      const std::vector<std::string>& fresh) {
   const bool folder = fs::is_directory(source);
   const char* description = folder && !is_bare_weights(source) ? config_file : "the deck";
   for (const auto& [name, shape] : state.tensors()) {
@@ -85,8 +85,8 @@ void require_complete(const fs::path& source, const StoredWeights& weights, cons
              description);
     }
     if (const StoredWeight& weight = found->second; weight.shape != shape) {
-      refuse("{}: tensor {} has shape {}, and {} implies {}. To start it fresh, name it in model.reinitialize", weight.file, weight.name, describe(weight.shape),
-             description, describe(shape));
+      refuse("{}: tensor {} has shape {}, and {} implies {}. To start it fresh, name it in model.reinitialize",
+             weight.file, weight.name, describe(weight.shape), description, describe(shape));
     }
   }
   for (const auto& [name, weight] : weights) {
@@ -115,8 +115,8 @@ void load_pretrained_weights(const ModelSettings& model, const LoraSettings& lor
     return;
   }
   job.agree([&] {
-    StoredWeights weights =
-        folder ? folder_weights(source.base, state.tensors(), model.reinitialize, job.rank()) : checkpoint_weights(source.base);
+    StoredWeights weights = folder ? folder_weights(source.base, state.tensors(), model.reinitialize, job.rank())
+                                   : checkpoint_weights(source.base);
     if (adapter) add_adapter(*adapter, lora, family, state, weights);
     std::erase_if(weights, [&](const auto& own) { return matches_any(model.reinitialize, own.first); });
     extend_tables(model, state, weights);

@@ -160,7 +160,8 @@ void SafetensorsFile::require_no_gaps(int64_t data_start) const {
 void SafetensorsFile::read(const std::string& name, int64_t first, std::span<float> values) const {
   const SafetensorsEntry& entry = entries_.at(name);
   const int64_t size = element_bytes(entry.dtype);
-  if (size == 0) refuse("{}: tensor {} is {}; Tessera reads F32, F16, BF16, F64, I64 and C64", path().string(), name, entry.dtype);
+  if (size == 0)
+    refuse("{}: tensor {} is {}; Tessera reads F32, F16, BF16, F64, I64 and C64", path().string(), name, entry.dtype);
   if (size == 4) {
     file_.read(entry.bytes.begin + first * size, std::as_writable_bytes(values));
     return;
@@ -199,7 +200,8 @@ std::string safetensors_header(const std::map<std::string, SafetensorsEntry>& en
                                const SafetensorsMetadata& metadata) {
   json header{{"__metadata__", metadata}};
   for (const auto& [name, entry] : entries)
-    header[name] = {{"dtype", entry.dtype}, {"shape", entry.shape}, {"data_offsets", {entry.bytes.begin, entry.bytes.end}}};
+    header[name] = {
+        {"dtype", entry.dtype}, {"shape", entry.shape}, {"data_offsets", {entry.bytes.begin, entry.bytes.end}}};
   std::string text = header.dump();
   text.resize(round_up(std::ssize(text), length_bytes), ' ');  // Readers that map the file need the values aligned.
   const auto length = same_bits<std::array<char, length_bytes>>(std::ssize(text));

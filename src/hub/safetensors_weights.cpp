@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 // Buffers that older versions of transformers saved, and the counter of a batch norm whose statistics are fixed.
 bool is_buffer(const std::string& name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq") ||
- name.ends_with("num_batches_tracked");
+         name.ends_with("num_batches_tracked");
 }
 
 // By their names in the files.
@@ -47,7 +47,7 @@ StoredWeights weights_in_file(const std::shared_ptr<const SafetensorsFile>& file
 }
 
 StoredWeights folder_weights(const fs::path& folder, const std::vector<StoredTensor>& tensors,
- const std::vector<std::string>& replaced, int rank) {
+                             const std::vector<std::string>& replaced, int rank) {
   std::set<std::string> wanted;
   for (const StoredTensor& tensor : tensors) wanted.insert(tensor.name);
   const StoredWeights stored = all_weights_in(folder);
@@ -64,7 +64,8 @@ StoredWeights folder_weights(const fs::path& folder, const std::vector<StoredTen
       const auto [first, is_new] = weights.emplace(*found, weight);
       if (!is_new) refuse("{} is stored a second time as {}", where, first->second.name);
     } else if (name != head_tensor && !is_buffer(name) && !unused.contains(name) && !matches_any(replaced, name)) {
-      refuse("{} is not part of the model that {} describes{}", where, is_bare_weights(folder) ? "the deck" : config_file,
+      refuse("{} is not part of the model that {} describes{}", where,
+             is_bare_weights(folder) ? "the deck" : config_file,
              fs::exists(folder / network_file)
                  ? ". To change one of the folder's layers and keep the rest, give its section no type"
                  : "");
@@ -82,8 +83,8 @@ void write_safetensors(const StoredWeights& weights, DType dtype, const Safetens
   const auto type_of = [&](const StoredWeight& weight) { return weight.dtype.empty() ? dtype : DType::f32; };
   std::vector<std::pair<std::string, int64_t>> sizes;
   for (const auto& [name, weight] : weights) {
-    sizes.emplace_back(name, is_verbatim(weight) ? std::ssize(weight.bytes)
-                                                 : element_count(weight.shape) * size_of(type_of(weight)));
+    sizes.emplace_back(
+        name, is_verbatim(weight) ? std::ssize(weight.bytes) : element_count(weight.shape) * size_of(type_of(weight)));
   }
   // Then each starts at a multiple of its elements' size.
   std::ranges::stable_sort(sizes, std::greater(), [](const auto& own) { return std::gcd(own.second, 8); });
@@ -92,7 +93,11 @@ void write_safetensors(const StoredWeights& weights, DType dtype, const Safetens
   for (const auto& [name, size] : sizes) {
     const StoredWeight& weight = weights.at(name);
     const int64_t begin = std::exchange(end, end + size);
-    entries[name] = {!weight.dtype.empty() ? weight.dtype : is_bf16(dtype) ? "BF16" : "F32", weight.shape, {begin, end}};
+    entries[name] = {!weight.dtype.empty() ? weight.dtype
+                     : is_bf16(dtype)      ? "BF16"
+                                           : "F32",
+                     weight.shape,
+                     {begin, end}};
     if (!is_verbatim(weight) && weight.dtype == "C64") entries[name].shape.pop_back();
   }
   const auto put = [&](const auto& values) { append(std::as_bytes(std::span(values))); };

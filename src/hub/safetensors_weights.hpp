@@ -11,7 +11,7 @@ StoredWeights weights_in_file(const std::shared_ptr<const SafetensorsFile>& file
 // Those of `tensors` that the folder has, in whatever shape. Refuses any other, unless it matches one of the patterns
 // in `replaced`, and on rank 0 a head that differs from the embedding to which the model ties it.
 StoredWeights folder_weights(const std::filesystem::path& folder, const std::vector<StoredTensor>& tensors,
- const std::vector<std::string>& replaced, int rank);
+                             const std::vector<std::string>& replaced, int rank);
 // Gives `append` the bytes of a file with these weights, one piece after another.
 void write_safetensors(const StoredWeights& weights, DType dtype, const SafetensorsMetadata& metadata,
                        const std::function<void(std::span<const std::byte>)>& append);

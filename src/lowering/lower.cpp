@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "program_passes.hpp"
@@ -34,6 +35,7 @@ class RankLowering {
         if (touch.buffer < std::ssize(used_)) used_[touch.buffer] = true;
       }
     }
+    keep_states_together();
   }
 
   StateLayout state;
@@ -106,6 +108,20 @@ class RankLowering {
           hopeless ? 0 : std::max<int64_t>(std::min(options.device_bytes, residencies.peak_bytes) - less, 0);
       earlier = std::move(residencies);
     }
+  }
+
+  // A job that does not train may touch only some of an op's state, but a checkpoint needs a holder for all of it.
+  void keep_states_together() {
+    const CompiledModel& model = context_.model;
+    const auto port_of = [&](const StateTensor& own) {
+      return Placeholders(model).port(model.ports.places.at(own.tensor).buffer);
+    };
+    std::set<int> sections;
+    for (const StateTensor& own : model.graph.states) {
+      if (used_[port_of(own)]) sections.insert(model.graph.tensors[own.tensor].section);
+    }
+    for (const StateTensor& own : model.graph.states)
+      used_[port_of(own)] = sections.contains(model.graph.tensors[own.tensor].section);
   }
 
   const Context& context_;
@@ -189,7 +205,7 @@ void require_one_holder_of_states(const CompiledModel& model, const std::vector<
     const int buffer = model.ports.places.at(state.tensor).buffer;
     const auto holders = std::ranges::count_if(
         pipeline_ranks, [&](const RankLowering& lowered) { return bool(lowered.state.ports[buffer]); });
-    if (holders > 1)
+    if (holders != 1)
       refuse("{} pipeline ranks would update {}, which needs exactly one", holders,
              model.graph.full_name(state.tensor));
   }

@@ -25,6 +25,8 @@ constexpr int64_t slice_floats = 1 << 17;
 constexpr int64_t smallest_piece_pixels = 192, largest_piece_pixels = 512;
 // With fewer pixels, a thread would spend more on clearing and reducing its weight gradients than on forming them.
 constexpr int64_t fewest_summed_pixels = 64;
+// Winograd's weights are 16/9 of the plain ones. Each piece of tiles streams them all, and each thread sums its own.
+constexpr int64_t most_winograd_pairs = 3 << 15, fewest_piece_tiles = 48, most_piece_tiles = 256;
 constexpr int64_t largest_windows = 1 << 20;
 constexpr int64_t bookkeeping_floats = 1 << 13;
 
@@ -155,6 +157,60 @@ ConvolutionLayout::ConvolutionLayout(const kernels::WindowShape& shape, Kind kin
   floats = checked_add(shared_floats, checked_multiply(pixel_parts * channel_parts, thread_floats));
 }
 
+std::optional<WinogradLayout> WinogradLayout::of(const kernels::WindowShape& shape, ConvolutionLayout::Kind kind,
+                                                 int threads) {
+  const auto is_plain = [](const kernels::WindowAxis& axis) { return axis.stride == 1 && axis.dilation == 1; };
+  if (shape.groups > 1 || shape.rows().kernel != 3 || shape.columns().kernel != 3 || shape.depth().kernel > 3 ||
+      !std::ranges::all_of(shape.axes, is_plain) || std::min(shape.rows().out(), shape.columns().out()) < 4)
+    return std::nullopt;
+  // The register tile is as quick on few channels, and on bf16 pairs.
+  const bool deep = shape.has_depth(), reversed = kind == ConvolutionLayout::Kind::input_gradient;
+  if (!deep && (is_bf16(shape.type) || std::min(shape.channels, shape.out_channels) < 16)) return std::nullopt;
+  const auto side = [&](const kernels::WindowAxis& axis) {
+    return reversed ? Side{axis.out(), axis.size, axis.padding + 1 - axis.kernel}
+                    : Side{axis.size, axis.out(), -axis.padding};
+  };
+  WinogradLayout own{.stacks = deep ? shape.samples : 1,
+                     .depth_taps = shape.depth().kernel,
+                     .sources = reversed ? shape.out_channels : shape.channels,
+                     .results = reversed ? shape.channels : shape.out_channels,
+                     .layers = side(deep ? shape.depth() : kernels::WindowAxis{shape.samples}),
+                     .rows = side(shape.rows()),
+                     .columns = side(shape.columns())};
+  const int64_t sources = whole_lines(own.sources), results = whole_lines(own.results);
+  if (own.terms() * results > most_winograd_pairs) return std::nullopt;
+
+  const int64_t tiles =
+      std::clamp(slice_floats / positions / (sources + results), fewest_piece_tiles, most_piece_tiles);
+  own.columns.piece = even_block(own.columns.results, 128, 2);
+  own.layers.piece = deep ? even_block(own.layers.results, 8, 1) : 1;
+  own.rows.piece = even_block(own.rows.results, 2 * ceil_divide(2 * tiles, own.layers.piece * own.columns.piece), 2);
+  if (!deep) own.layers.piece = even_block(own.layers.results, std::max<int64_t>(tiles / own.layer_tiles(), 1), 1);
+  own.parts = std::min<int64_t>(threads, own.pieces());
+  // With few pieces, idle threads and the weights' transform would take back the gain.
+  if (!deep && own.pieces() < 2 * threads) return std::nullopt;
+
+  const int64_t piece_tiles = own.layers.piece * own.layer_tiles();
+  own.input_pitch = spread_stride((piece_tiles + (own.depth_taps - 1) * own.layer_tiles()) * sources);
+  own.product_pitch = spread_stride(piece_tiles * results);
+  own.weight_pitch = spread_stride(own.terms() * round_up(results, std::min(results, MatmulLayout::widest_panel)));
+  int64_t& end = own.thread_floats;
+  own.pixels = append(end, (own.rows.piece + 2) * (own.columns.piece + 2) * std::max(sources, results));
+  if (is_bf16(shape.type)) own.planes = append(end, own.rows.piece * own.columns.piece * results);
+  own.inputs = append(end, positions * own.input_pitch);
+  own.products = append(end, positions * own.product_pitch);
+  own.tile_offsets = append(end, 2 * piece_tiles);
+  own.term_offsets = append(end, 2 * own.terms());
+  own.bias = append(end, results);
+  if (kind == ConvolutionLayout::Kind::weight_gradient) {
+    own.weight_sums = append(end, positions * own.weight_pitch);
+  } else {
+    own.shared_floats = positions * own.weight_pitch;
+  }
+  own.floats = own.shared_floats + own.parts * own.thread_floats;
+  return own;
+}
+
 WindowLayout::WindowLayout(const kernels::WindowShape& shape, bool has_weights, int threads) {
   // oneDNN pads channels to whole vectors.
   const int64_t channels = whole_lines(shape.channels), out_channels = whole_lines(shape.out_channels);
@@ -162,7 +218,8 @@ WindowLayout::WindowLayout(const kernels::WindowShape& shape, bool has_weights, 
       checked_add(checked_multiply(channels, shape.x().inner), checked_multiply(out_channels, shape.y().inner));
   const bool depthwise = shape.groups == shape.channels && shape.groups == shape.out_channels;
   const int64_t pairs =
-      depthwise ? channels : shape.groups * whole_lines(shape.group_channels()) * whole_lines(shape.group_out_channels());
+      depthwise ? channels
+                : shape.groups * whole_lines(shape.group_channels()) * whole_lines(shape.group_out_channels());
   const int64_t weights = has_weights ? checked_multiply(pairs, shape.taps()) + out_channels : 0;
   // Each slice adds to the weights' gradient, which should cost little beside forming it.
   const int64_t most = std::max(threads * slice_floats, 4 * weights) / sample;
@@ -220,9 +277,10 @@ struct Grants {
   int64_t each_thread(int64_t count) const { return checked_multiply(count, threads); }
   int64_t column_sums(int64_t columns) const { return each_thread(whole_lines(columns)); }
   int64_t convolution(const WindowShape& shape, Kind kind) const {
-    if (!suits_register_tile(shape)) return WindowLayout(shape, true, threads).floats;
-    const int64_t in_onednn = is_bf16(shape.type) ? WindowLayout(shape, true, threads).floats : 0;
-    return std::max(ConvolutionLayout(shape, kind, threads).floats, in_onednn);
+    const auto winograd = WinogradLayout::of(shape, kind, threads);
+    const bool is_own = winograd || suits_register_tile(shape);
+    const int64_t own = winograd ? winograd->floats : is_own ? ConvolutionLayout(shape, kind, threads).floats : 0;
+    return std::max(own, !is_own || is_bf16(shape.type) ? WindowLayout(shape, true, threads).floats : 0);
   }
 };
 

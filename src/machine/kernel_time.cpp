@@ -6,6 +6,7 @@
 #include "cuda_attention.hpp"
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/overloaded.hpp"
+#include "tessera/machine/cpu_workspace.hpp"
 
 namespace tessera {
 namespace {
@@ -17,6 +18,9 @@ constexpr double blocked_efficiency = 0.75;
 
 // The share of their rate that 8-bit products keep with block scales. It is an estimate.
 constexpr double block_scale_efficiency = 0.85;
+
+// What its transforms leave of Winograd's 2.25 times fewer multiplications.
+constexpr double winograd_gain = 1.6;
 
 double real(int64_t count) { return static_cast<double>(count); }
 
@@ -79,11 +83,13 @@ double attention_kernel_seconds(const K& kernel, double operations, const Proces
 
 // Channels are padded to whole vectors, and the images are copied into another layout.
 double convolution_seconds(WindowShape shape, const Processor& processor) {
-  const int64_t lanes = processor.kind == DeviceKind::cpu ? 16 : 8;
+  const bool on_cpu = processor.kind == DeviceKind::cpu;
+  const bool by_winograd = on_cpu && cpu::WinogradLayout::of(shape, cpu::ConvolutionLayout::Kind::forward, 1);
+  const int64_t lanes = on_cpu ? 16 : 8;
   shape.channels = round_up(shape.channels, lanes / 4);
   shape.out_channels = round_up(shape.out_channels, lanes);
   const int64_t bytes = 2 * (shape.x().bytes() + shape.y().bytes()) + shape.weights() * size_of(shape.type);
-  return dense_seconds(shape.operations(), real(bytes), shape.type, processor);
+  return dense_seconds(shape.operations() / (by_winograd ? winograd_gain : 1), real(bytes), shape.type, processor);
 }
 
 // cuDNN cannot add bf16 products to an fp32 gradient, so a GPU widens both images and multiplies them as TF32, at half

@@ -104,8 +104,10 @@ GraphSource model_source(const Deck& deck, const Settings& settings, const Archi
   };
   return {builder_of(model),
           [&settings, architecture](int ranks) { return tensor_objection(architecture, settings, ranks); },
-          architecture.family != Family::network, deck.resolved(architecture), miniatures,
- has_batch_statistics(architecture.network) ? model.norm_group : 0};
+          architecture.family != Family::network,
+          deck.resolved(architecture),
+          miniatures,
+          has_batch_statistics(architecture.network) ? model.norm_group : 0};
 }
 
 }  // namespace tessera

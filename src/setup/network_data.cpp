@@ -276,6 +276,7 @@ void move_to_grid_of_files(RunSetup& setup, const std::optional<std::filesystem:
     Architecture moved = on_another_grid(setup.architecture, found);
     note(fmt::format("data    inputs of shape {}, in the place of {}", describe(found), describe(trained)));
     setup.architecture = std::move(moved);
+    setup.header.plan.clear();
   } catch (const Error& error) {
     refuse(
         "{}: a sample's inputs have shape {}, channels first, but the network is built for {}, and takes no other "

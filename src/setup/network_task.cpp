@@ -32,6 +32,7 @@ class NetworkTask : public Task {
   void complete_header(RunSetup& setup, const Job& job) const override { complete_network_header(setup, job); }
   void record(const RunData& data, CheckpointHeader& header) const override {
     header.normalization = to_text(data.normalization);
+    header.model_files = data.model_files;
   }
 
   RunData open_data(const RunSetup& setup, const HeldOut& files, const Job& job,
@@ -39,6 +40,10 @@ class NetworkTask : public Task {
     const DataSettings& settings = setup.settings.data;
     NetworkSets sets = open_network_data(setup, std::nullopt, job);
     RunData data{.normalization = sets.normalization};
+    job.agree([&] {
+      data.model_files =
+          setup.checkpoint ? setup.header.model_files : read_model_files({.init_from = setup.settings.model.init_from});
+    });
     if (settings.validation_fraction > 0) {
       job.agree([&] { split(std::move(sets.train), files, setup, data); });
     } else {

@@ -56,8 +56,7 @@ Architecture rebuild_network(RunSetup& setup, const NetworkSource& source) {
   deck.supply("data.target_shape", target, name);
   Architecture model = deck.architecture(std::nullopt, "");
   const std::string found = shape_value(model.network.input_shape), wanted = stored("data.input_shape");
-  const auto grid = [](const std::string& shape) { return shape.substr(std::min(shape.find(','), shape.size())); };
-  if (model.network.fixed_grid && wanted != "auto" && grid(found) != grid(wanted)) {
+  if (model.network.fixed_grid && wanted != "auto" && found != wanted) {
     refuse("{}: a sample's inputs have shape [{}], but the layers of {} hold sizes that suit only [{}]",
            deck.origin("data.input_shape"), found, name, wanted);
   }

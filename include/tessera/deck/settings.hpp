@@ -95,8 +95,8 @@ struct ModelSettings {
   std::optional<std::filesystem::path> tokenizer;
   double init_std = 0;
   double dropout = 0;
-  std::vector<std::string> freeze;  // Glob patterns of parameter names.
-  std::vector<std::string> extend;  // Full keys.
+  std::vector<std::string> freeze;        // Glob patterns of parameter names.
+  std::vector<std::string> extend;        // Full keys.
   std::vector<std::string> reinitialize;  // Glob patterns of stored names.
   std::optional<int64_t> norm_group;
 };

@@ -41,7 +41,7 @@ using OutputHandler = std::function<void(const Batch&, const Outputs&)>;
 
 struct Evaluation {
   Range samples = {0, INT64_MAX};
-  // Only an engine that does not train has a network's outputs.
+  // An engine that trains has no classifier's outputs.
   OutputHandler take_outputs;
   const char* result = outputs_result;
 };

@@ -83,7 +83,7 @@ struct Result {
   enum class Kind : uint8_t {
     sum,            // One number, summed over the step's microbatches and ranks. Sums of one name are added up.
     rows,           // A row for each sample. Only a job that does not train gets them.
-    measured_rows,  // The same, but small enough that any job's evaluations get them.
+    measured_rows,  // The same, but any job's evaluations get them.
   };
 
   std::string name;

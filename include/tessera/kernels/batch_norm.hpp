@@ -45,9 +45,7 @@ struct GroupedBatch {
   static void operands(auto& own, auto&& visit) {
     visit("members", own.members, Access::read, indices(own.shape.outer, own.groups));
   }
-  std::string details() const {
-    return shape.details() + (members ? format_text(" groups={}", {groups}) : "");
-  }
+  std::string details() const { return shape.details() + (members ? format_text(" groups={}", {groups}) : ""); }
   bool operator==(const GroupedBatch&) const = default;
 };
 

@@ -51,7 +51,10 @@ struct Pointwise {
   KernelWork work() const {
     using enum Formula::Kind;
     const Formula::Kind kind = formula.kind;
-    return vector_work(kind == affine || kind == clamp || kind == abs ? 3 : kind == elu || kind == exp ? 30 : 500, count);
+    return vector_work(kind == affine || kind == clamp || kind == abs ? 3
+                       : kind == elu || kind == exp                   ? 30
+                                                                      : 500,
+                       count);
   }
   std::string details() const {
     return format_text("{}({}, {}) {} {}", {formula.name(), formula.p, formula.q, count, type}) +

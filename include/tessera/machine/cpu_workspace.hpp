@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/kernels/attention.hpp"
@@ -49,7 +50,7 @@ struct AttentionLayout {
   int64_t thread_floats = 0;
 };
 
-// Other convolutions go to oneDNN.
+// Other convolutions go to oneDNN, unless they have a WinogradLayout.
 inline bool suits_register_tile(const kernels::WindowShape& shape) {
   return !shape.has_depth() && !shape.is_dilated() && shape.groups == 1;
 }
@@ -70,6 +71,39 @@ struct ConvolutionLayout {
   int64_t shared_floats = 0;  // The weights as panels. They come before the threads' parts.
   int64_t padded = 0, pixel_offsets = 0, term_offsets = 0;
   int64_t by_pixel = 0, by_channel = 0;  // One panel of a piece's result, or of the gradient that reaches it.
+  int64_t bias = 0, weight_sums = 0;
+  int64_t thread_floats = 0;
+  int64_t floats = 0;
+};
+
+// Winograd's F(2x2, 3x3) turns each tile of 2x2 results into 16 matmuls, with 2.25 times fewer multiplications. Taps
+// along the depth are further terms of those. The samples of a 2-D image are the layers of one stack.
+struct WinogradLayout {
+  static constexpr int64_t positions = 16;
+
+  // Result i reads from i + origin on, with zeros outside [0, size).
+  struct Side {
+    int64_t size = 0, results = 0, origin = 0;
+    int64_t piece = 0;  // The most results in a piece of work.
+
+    int64_t pieces() const { return ceil_divide(results, piece); }
+  };
+
+  // Nothing for a convolution that it cannot take, or that would gain nothing.
+  static std::optional<WinogradLayout> of(const kernels::WindowShape& shape, ConvolutionLayout::Kind kind, int threads);
+
+  int64_t pieces() const { return stacks * layers.pieces() * rows.pieces() * columns.pieces(); }
+  int64_t layer_tiles() const { return rows.piece / 2 * (columns.piece / 2); }
+  int64_t terms() const { return depth_taps * sources; }
+
+  int64_t stacks = 0, depth_taps = 0;
+  int64_t sources = 0, results = 0;  // Channels.
+  Side layers, rows, columns;
+  int64_t parts = 0;
+  // From one position to the next: in the transformed inputs, the products and the weights.
+  int64_t input_pitch = 0, product_pitch = 0, weight_pitch = 0;
+  int64_t shared_floats = 0;  // The transformed weights. They come before the threads' parts.
+  int64_t pixels = 0, planes = 0, inputs = 0, products = 0, tile_offsets = 0, term_offsets = 0;
   int64_t bias = 0, weight_sums = 0;
   int64_t thread_floats = 0;
   int64_t floats = 0;

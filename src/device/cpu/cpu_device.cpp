@@ -7,10 +7,10 @@
 #include "../back_ends.hpp"
 #include "../host_memory.hpp"
 #include "kernels/run.hpp"
+#include "kernels/winograd.hpp"
 #include "mpi_communicator.hpp"
 #include "onednn/matmul.hpp"
 #include "onednn/windows.hpp"
-#include "tessera/machine/cpu_workspace.hpp"
 #include "parallel.hpp"
 #include "tessera/core/stopwatch.hpp"
 #include "tessera/device/reference.hpp"
@@ -165,7 +165,7 @@ class CpuDevice final : public Device {
   template <kernels::Windowed K>
   static void run_plainly(const K& k) {
     if constexpr (!std::is_same_v<K, kernels::Pooling> && !std::is_same_v<K, kernels::PoolingBackward>) {
-      if (suits_register_tile(k.shape)) return run_kernel(k);
+      if (has_own_code(k)) return run_kernel(k);
     }
     run_reference(k);
   }

@@ -17,7 +17,8 @@ void run(const kernels::MixModes& k) {
     return std::pair(real, real + 1);
   };
   const auto value = [](std::pair<float*, float*> parts) { return Complex(*parts.first, *parts.second); };
-  const int64_t results = k.result == Result::y ? k.samples * k.out : k.in * (k.result == Result::x ? k.samples : k.out);
+  const int64_t results =
+      k.result == Result::y ? k.samples * k.out : k.in * (k.result == Result::x ? k.samples : k.out);
   for (int64_t mode = 0; mode < k.modes; ++mode) {
     std::vector<Complex> sums(results);
     for (int64_t term = 0; term < k.samples * k.in * k.out; ++term) {

@@ -35,9 +35,11 @@ TensorId build_dropout(At at) {
   TensorType mask = at.graph.row_type(at.x());
   const int64_t axes = at.integer("mask_axes");
   if (axes > std::ssize(mask.shape))
-    refuse_layer("has mask_axes = {}, but {} gives samples of shape {}", axes, at.layer.inputs.front(), describe(mask.shape));
+    refuse_layer("has mask_axes = {}, but {} gives samples of shape {}", axes, at.layer.inputs.front(),
+                 describe(mask.shape));
   std::fill(mask.shape.begin() + axes, mask.shape.end(), 1);
-  const TensorId ones = ops::for_each_sample(at.graph, "ones", ops::table(at.graph, "one", mask, [](int64_t) { return 1; }));
+  const TensorId ones =
+      ops::for_each_sample(at.graph, "ones", ops::table(at.graph, "one", mask, [](int64_t) { return 1; }));
   return ops::product(at.graph, "",
                       std::array{at.x(), ops::dropout(at.graph, "mask", ones, at.real("rate"), at.request.seed)});
 }

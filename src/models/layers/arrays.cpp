@@ -8,14 +8,16 @@ template <bool trained>
 TensorId build_stored_array(At at) {
   Piece piece{.shape = at.list("shape"), .constant = at.real("value")};
   if (trained) piece.deviation = at.real("deviation");
-  if (piece.constant != 0 && piece.deviation != 0) refuse_layer("has a value and a deviation; it starts from one of the two");
+  if (piece.constant != 0 && piece.deviation != 0)
+    refuse_layer("has a value and a deviation; it starts from one of the two");
   if (!trained && !at.flag("persistent")) piece.form = Piece::Form::nothing;
   return ops::for_each_sample(at.graph, "", at.parameter("weight", {piece.shape, at.request.compute}, piece, trained));
 }
 
 TensorId build_pad(At at) {
   const auto mode = at.choice<ops::PaddingMode>(layer_key::padding_modes(), "padding_mode");
-  if (mode != ops::PaddingMode::zeros && at.real("value") != 0) refuse_layer("has a value, which needs padding_mode = zeros");
+  if (mode != ops::PaddingMode::zeros && at.real("value") != 0)
+    refuse_layer("has a value, which needs padding_mode = zeros");
   return ops::pad(at.graph, "", at.x(), at.list("sides"), mode, at.real("value"));
 }
 

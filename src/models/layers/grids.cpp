@@ -21,18 +21,18 @@ TensorId build_convolution(At at) {
   shape.insert(shape.end(), window.kernel.begin(), window.kernel.end());
   const int64_t fan_in = element_count(shape) / shape[0];
   const TensorId weight = at.uniform("weight", shape, fan_in);
-  const TensorId y =
-      transposed
-          ? ops::transposed_convolution(at.graph, "", at.x(), weight, window, at.for_axes("output_padding", axes), groups)
-          : ops::convolution(at.graph, "", at.x(), weight, window,
-                             at.choice<ops::PaddingMode>(layer_key::padding_modes(), "padding_mode"));
+  const TensorId y = transposed
+                         ? ops::transposed_convolution(at.graph, "", at.x(), weight, window,
+                                                       at.for_axes("output_padding", axes), groups)
+                         : ops::convolution(at.graph, "", at.x(), weight, window,
+                                            at.choice<ops::PaddingMode>(layer_key::padding_modes(), "padding_mode"));
   return at.flag("bias") ? ops::channel_bias(at.graph, "biased", y, at.uniform("bias", {out}, fan_in)) : y;
 }
 
 // It starts as in neuraloperator, where the two parts of a weight share its variance.
 TensorId build_spectral_convolution(At at) {
-  ops::FourierModes modes{at.for_axes("modes", at.grid_axes()), at.has("lowest_modes") ? at.list("lowest_modes") : Shape(),
-                          at.flag("odd_shift")};
+  ops::FourierModes modes{at.for_axes("modes", at.grid_axes()),
+                          at.has("lowest_modes") ? at.list("lowest_modes") : Shape(), at.flag("odd_shift")};
   modes.counts.back() = modes.counts.back() / 2 + 1;
   const int64_t in = at.x_shape()[1], out = at.integer("channels");
   const double deviation = std::sqrt(2 / static_cast<double>(in + out));
@@ -58,7 +58,8 @@ TensorId build_upsample(At at) {
   if (at.has("scale") == at.has("size")) refuse_layer("needs either scale or size");
   ops::Interpolation how{.mode = at.choice<ops::Interpolation::Mode>(interpolation_modes(), "mode"),
                          .align_corners = at.flag("align_corners")};
-  if (how.align_corners && how.mode != ops::Interpolation::Mode::linear) refuse_layer("has align_corners, which needs mode = linear");
+  if (how.align_corners && how.mode != ops::Interpolation::Mode::linear)
+    refuse_layer("has align_corners, which needs mode = linear");
   if (at.has("scale")) how.scales = at.for_axes<double>("scale", at.grid_axes());
   if (at.has("size")) how.sizes = at.for_axes("size", at.grid_axes());
   return ops::upsample(at.graph, "", at.x(), how);
@@ -96,7 +97,9 @@ LayerRows grid_rows() {
   const Key dilation = key("dilation", extent, "1", "Distance between the pixels of a window");
   const Key groups = key("groups", width(), "1", "Groups of channels; must divide their number");
   const Key ceil_mode = flag("ceil_mode", "false", "The last window may reach past the padding");
-  const auto sized = [](const char* fallback) { return key("size", {per_axis, 1, 1 << 24}, fallback, "Size of the output"); };
+  const auto sized = [](const char* fallback) {
+    return key("size", {per_axis, 1, 1 << 24}, fallback, "Size of the output");
+  };
   const auto plain = with_weights({channels, kernel, stride("1"), padding, dilation, groups, padding_mode(), bias()});
   const auto transposed = with_weights({channels, kernel, stride("1"), padding,
                                         key("output_padding", margin, "0", "Pixels added at the end of the output"),

@@ -33,9 +33,10 @@ size_t LayerBuilder::grid_axes() const {
 
 void LayerBuilder::require_axes(const std::string& key, size_t given, size_t axes) const {
   if (given == 1 || given == axes) return;
-  refuse_layer("has {} numbers for {}, but takes one, or one for each of the {} axes after the channels. {} gives samples "
-               "of shape {}",
-               given, key, axes, layer.inputs.front(), describe(graph.row_type(x()).shape));
+  refuse_layer(
+      "has {} numbers for {}, but takes one, or one for each of the {} axes after the channels. {} gives samples "
+      "of shape {}",
+      given, key, axes, layer.inputs.front(), describe(graph.row_type(x()).shape));
 }
 
 std::vector<std::string> LayerBuilder::names(const std::string& key) const {
@@ -67,9 +68,10 @@ TensorId LayerBuilder::parameter(const std::string& role, const TensorType& type
   piece.name = next_name(role);
   trained = trained && std::ranges::count(names("frozen"), role) == 0 && !is_frozen(request, piece.name);
   // Weight decay goes by the stored shape.
-  const ParameterGroup group = !trained                                                             ? ParameterGroup::frozen
-                               : piece.shape.size() > (piece.form == Piece::Form::complex ? 2U : 1U) ? ParameterGroup::matrices
-                                                                                                    : ParameterGroup::vectors;
+  const ParameterGroup group = !trained ? ParameterGroup::frozen
+                               : piece.shape.size() > (piece.form == Piece::Form::complex ? 2U : 1U)
+                                   ? ParameterGroup::matrices
+                                   : ParameterGroup::vectors;
   const auto [known, is_new] = stored_.try_emplace(piece.name);
   if (is_new) {
     known->second = graph.add_parameter(role, type, {piece}, trained ? std::nullopt : std::optional(group));
@@ -79,8 +81,8 @@ TensorId LayerBuilder::parameter(const std::string& role, const TensorType& type
   const auto first = std::ranges::find(graph.parameters, known->second, &Parameter::tensor);
   if (first == graph.parameters.end() || graph.type(first->tensor) != type || first->group != group ||
       first->pieces.front().shape != piece.shape) {
-    refuse_layer("shares {} with [layer.{}], which needs another shape, precision or value of frozen for it", piece.name,
-                 graph.sections[graph.tensors[known->second].section]);
+    refuse_layer("shares {} with [layer.{}], which needs another shape, precision or value of frozen for it",
+                 piece.name, graph.sections[graph.tensors[known->second].section]);
   }
   return known->second;
 }

@@ -15,7 +15,8 @@ TensorId gain_or_bias(At at, const std::string& role, const Shape& shape, bool l
 
 std::array<TensorId, 2> channel_gain_and_bias(At at) {
   const Shape channels{at.x_shape()[1]};
-  return {gain_or_bias(at, "weight", channels, at.flag("affine")), gain_or_bias(at, "bias", channels, at.flag("affine"))};
+  return {gain_or_bias(at, "weight", channels, at.flag("affine")),
+          gain_or_bias(at, "bias", channels, at.flag("affine"))};
 }
 
 template <bool centred>

@@ -27,9 +27,10 @@ TensorId build_attention(At at) {
   const Shape shape = at.graph.row_type(at.x()).shape;
   const int64_t heads = at.integer("heads");
   if (shape.size() != 2 || shape[1] % (3 * heads) != 0) {
-    refuse_layer("takes samples of shape [positions, features], with queries, keys and values for its {} heads side by "
-                 "side, but {} gives samples of shape {}",
-                 heads, at.layer.inputs.front(), describe(shape));
+    refuse_layer(
+        "takes samples of shape [positions, features], with queries, keys and values for its {} heads side by "
+        "side, but {} gives samples of shape {}",
+        heads, at.layer.inputs.front(), describe(shape));
   }
   return ops::attention(at.graph, "", at.x(), {.width = shape[1] / (3 * heads)},
                         {.causal = at.flag("causal"), .scale = at.has("score_scale") ? at.real("score_scale") : 0});

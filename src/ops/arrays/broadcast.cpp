@@ -163,7 +163,9 @@ TensorId product(Graph& graph, const std::string& name, std::span<const TensorId
 
 TensorId expand(Graph& graph, const std::string& name, TensorId x, Shape shape) {
   const TensorType row = graph.row_type(x);
-  const auto reaches = [](int64_t size, int64_t wanted) { return wanted == -1 || wanted == size || (size == 1 && wanted > 0); };
+  const auto reaches = [](int64_t size, int64_t wanted) {
+    return wanted == -1 || wanted == size || (size == 1 && wanted > 0);
+  };
   if (!std::ranges::equal(row.shape, shape, reaches)) {
     refuse_shape("has shape = {}, but {}; it needs as many axes, and only those of size 1 can grow", describe(shape),
                  describe_input(graph, x));

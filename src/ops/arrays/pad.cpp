@@ -35,11 +35,14 @@ TensorId pad(Graph& graph, const std::string& name, TensorId x, const Shape& sid
     // PyTorch wraps around what a crop leaves, but reflects the whole axis.
     const Range cropped{std::max<int64_t>(-before, 0), size + std::min<int64_t>(after, 0)};
     const Range kept = mode == PaddingMode::circular ? cropped : Range{0, size};
-    const int64_t most = mode == PaddingMode::circular ? kept.size() : mode == PaddingMode::reflect ? size - 1 : INT64_MAX;
+    const int64_t most = mode == PaddingMode::circular  ? kept.size()
+                         : mode == PaddingMode::reflect ? size - 1
+                                                        : INT64_MAX;
     if (cropped.empty() || std::max(before, after) > most) {
-      refuse_shape("pads an axis of {} by {} and {}, which {}; {}", size, before, after,
-                   cropped.empty() ? "leaves nothing of it" : fmt::format("is more than the {} that its mode allows", most),
-                   describe_input(graph, x));
+      refuse_shape(
+          "pads an axis of {} by {} and {}, which {}; {}", size, before, after,
+          cropped.empty() ? "leaves nothing of it" : fmt::format("is more than the {} that its mode allows", most),
+          describe_input(graph, x));
     }
     const auto terms = [=](int64_t output, const AxisMap::AddTerm& add) {
       if (const auto source = padded_from(output - before, kept, mode)) add(*source, 1);

@@ -56,7 +56,8 @@ TensorId reshape(Graph& graph, const std::string& name, TensorId x, Shape shape)
   const auto elements = static_cast<double>(row.elements());
   const auto open = std::ranges::count(shape, -1);
   if (known == 0 || open > 1 || (open == 0 ? known != elements : std::fmod(elements, known) != 0))
-    refuse_shape("has shape = {}, but {}, whose {} elements do not fit that", asked, describe_input(graph, x), elements);
+    refuse_shape("has shape = {}, but {}, whose {} elements do not fit that", asked, describe_input(graph, x),
+                 elements);
   std::ranges::replace(shape, -1, static_cast<int64_t>(elements / known));
   shape.insert(shape.begin(), graph.samples());
   return graph.add_node(name, std::make_shared<Reinterpret>(reshape_rule(graph.type(x).shape, shape), "reshape"), {x},

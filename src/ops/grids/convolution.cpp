@@ -124,7 +124,8 @@ TensorId transposed_convolution(Graph& graph, const std::string& name, TensorId 
     const kernels::WindowAxis axis = axis_of(window, i, y.shape[2 + i]);
     y.shape[2 + i] = (axis.size - 1) * axis.stride + axis.reach() + output_padding[i] - 2 * axis.padding;
     if (y.shape[2 + i] < 1)
-      refuse_shape("has padding of {}, which leaves no output, as {}", describe(window.padding), describe_input(graph, x));
+      refuse_shape("has padding of {}, which leaves no output, as {}", describe(window.padding),
+                   describe_input(graph, x));
   }
   const ChannelFactors channels(in, out, groups);
   const std::string rule = fmt::format("x[b,{0}{3}] w[{0},{1}{3}] -> y[b,{2}{3}]", channels.x,

@@ -103,7 +103,8 @@ TensorId max_pool(Graph& graph, const std::string& name, TensorId x, const Windo
   if (std::ranges::max(window.dilation) == 1) {
     Shape sides;
     for (const PooledAxis& axis : axes) sides.insert(sides.begin(), {0, axis.overhang()});
-    if (std::ranges::max(sides) > 0) x = pad(graph, step_name(name, "padded"), x, sides, PaddingMode::zeros, never_largest);
+    if (std::ranges::max(sides) > 0)
+      x = pad(graph, step_name(name, "padded"), x, sides, PaddingMode::zeros, never_largest);
     return plain_pool(graph, name, x, window, true);
   }
   std::vector<AxisMap> maps;
@@ -127,8 +128,8 @@ TensorId avg_pool(Graph& graph, const std::string& name, TensorId x, const Windo
   std::vector<AxisMap> maps;
   for (const PooledAxis& axis : axes) {
     const auto terms = [=](int64_t output, const AxisMap::AddTerm& add) {
-      const Range padded = intersect({axis.start(output), axis.start(output) + axis.kernel},
-                                     {-axis.padding, axis.size + axis.padding});
+      const Range padded =
+          intersect({axis.start(output), axis.start(output) + axis.kernel}, {-axis.padding, axis.size + axis.padding});
       const Range inside = intersect(padded, {0, axis.size});
       for (int64_t source = inside.begin; source < inside.end; ++source)
         add(source, 1 / static_cast<double>((counts_padding ? padded : inside).size()));

@@ -10,7 +10,7 @@ namespace {
 
 struct FourierAxis {
   int64_t size = 0, modes = 0;
-  Range kept;              // The modes that the grid has.
+  Range kept;             // The modes that the grid has.
   int64_t frequency = 0;  // Of the first of those.
 };
 
@@ -88,7 +88,8 @@ TensorId fourier_table(Graph& graph, const std::string& name, const FourierAxis&
   });
 }
 
-TensorId fourier(Graph& graph, const std::string& name, TensorId x, const std::vector<FourierAxis>& axes, bool to_grid) {
+TensorId fourier(Graph& graph, const std::string& name, TensorId x, const std::vector<FourierAxis>& axes,
+                 bool to_grid) {
   std::vector<TensorId> inputs{x};
   Shape grid{graph.samples(), graph.type(x).shape[1]}, spectrum{grid[0], grid[1], 2, 1};
   std::string grid_factors = "b,c", tables;
@@ -100,8 +101,8 @@ TensorId fourier(Graph& graph, const std::string& name, TensorId x, const std::v
     grid.push_back(axis.size);
     spectrum.back() *= axis.modes;
   }
-  const std::string rule = fmt::format("x[{}] {}-> y[{}]", to_grid ? "b,c,_,_" : grid_factors, tables,
-                                       to_grid ? grid_factors : "b,c,_,_");
+  const std::string rule =
+      fmt::format("x[{}] {}-> y[{}]", to_grid ? "b,c,_,_" : grid_factors, tables, to_grid ? grid_factors : "b,c,_,_");
   return graph.add_node(name, std::make_shared<Fourier>(rule, axes, to_grid), inputs,
                         {{to_grid ? grid : spectrum, DType::f32}});
 }
@@ -165,7 +166,8 @@ TensorId spectral_convolution(Graph& graph, const std::string& name, TensorId x,
   TensorType mixed = graph.type(x);
   mixed.shape[1] = graph.type(weight).shape.at(1);
   x = graph.add_node(step_name(name, "mixed"), std::make_shared<MixModes>(), {x, weight}, {mixed});
-  for (FourierAxis& axis : std::span(axes).first(axes.size() - 1)) axis.frequency -= modes.odd_shift ? axis.size % 2 : 0;
+  for (FourierAxis& axis : std::span(axes).first(axes.size() - 1))
+    axis.frequency -= modes.odd_shift ? axis.size % 2 : 0;
   if (type == DType::f32) return fourier(graph, name, x, axes, true);
   return cast(graph, name, fourier(graph, step_name(name, "grid"), x, axes, true), type);
 }

@@ -45,7 +45,8 @@ AxisMap interpolated_axis(const Interpolation& how, size_t axis, int64_t size) {
   const bool scaled = how.sizes.empty();
   const int64_t length = scaled ? static_cast<int64_t>(static_cast<double>(size) * how.scales[axis]) : how.sizes[axis];
   if (length < 1) refuse_shape("has a scale of {}, which leaves nothing of an axis of {}", how.scales[axis], size);
-  float step = scaled ? static_cast<float>(1 / how.scales[axis]) : static_cast<float>(size) / static_cast<float>(length);
+  float step =
+      scaled ? static_cast<float>(1 / how.scales[axis]) : static_cast<float>(size) / static_cast<float>(length);
   if (how.align_corners) step = length > 1 ? static_cast<float>(size - 1) / static_cast<float>(length - 1) : 0;
   if (how.mode != nearest_exact && length == size) step = 1;
   if (how.mode == nearest && length == 2 * size) step = 0.5F;
@@ -68,7 +69,8 @@ TensorId upsample(Graph& graph, const std::string& name, TensorId x, const Inter
   const size_t axes = std::max(scales.size(), interpolation.sizes.size());
   require_image(graph, x, axes);
   TensorType y = graph.type(x);
-  if (interpolation.mode == Interpolation::Mode::nearest && scales == std::vector(2, std::round(scales.empty() ? 0 : scales[0]))) {
+  if (interpolation.mode == Interpolation::Mode::nearest &&
+      scales == std::vector(2, std::round(scales.empty() ? 0 : scales[0]))) {
     const auto scale = static_cast<int64_t>(scales[0]);
     for (const size_t side : {2, 3}) y.shape.at(side) = checked_multiply(y.shape.at(side), scale);
     return graph.add_node(name, std::make_shared<Upsample>(scale), {x}, {y});

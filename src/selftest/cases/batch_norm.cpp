@@ -26,10 +26,10 @@ void add_batch_norms(Cases& cases, DType type) {
 
 void add_batch_statistics(Cases& cases) {
   for (const int64_t channels : {1, 300}) {
-    add(cases, each_with_operands(
-                   BatchStatistics{.entries = channels, .epsilon = 1e-2F, .mean = omitted, .variance = omitted},
-                   BatchStatistics{.entries = channels, .epsilon = 1e-2F, .sums = omitted},
-                   RunningStatistics{.groups = 4, .channels = channels, .momentum = 0.3F}));
+    add(cases,
+        each_with_operands(BatchStatistics{.entries = channels, .epsilon = 1e-2F, .mean = omitted, .variance = omitted},
+                           BatchStatistics{.entries = channels, .epsilon = 1e-2F, .sums = omitted},
+                           RunningStatistics{.groups = 4, .channels = channels, .momentum = 0.3F}));
   }
 }
 

@@ -112,8 +112,7 @@ void add_matmuls(Cases& cases) {
 void add_batched_matmuls(Cases& cases, DType type) {
   for (int form = 0; form < 8; ++form) {
     for (const auto& [batch, m, n, k] : {std::array<int64_t, 4>{1, 5, 3, 7}, {7, 13, 9, 34}, {3, 70, 130, 301}}) {
-      add(cases,
-          with_operands(BatchedMatmul{batch, m, n, k, (form & 1) != 0, (form & 2) != 0, (form & 4) != 0, type}));
+      add(cases, with_operands(BatchedMatmul{batch, m, n, k, (form & 1) != 0, (form & 2) != 0, (form & 4) != 0, type}));
     }
   }
   add_unaligned(cases, with_operands(BatchedMatmul{.batch = 3, .m = 8, .n = 16, .k = 16, .type = type}));

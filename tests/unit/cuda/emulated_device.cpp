@@ -135,7 +135,8 @@ void run_described(const cuda::WindowDescriptors& d, const cuda::WindowCall& at)
   const bool ranks_agree = d.stride.size() == axes && d.padding.size() == axes && d.x.size() == 2 + axes &&
                            d.y.size() == 2 + axes && d.filter.size() == 2 + axes;
   if (!ranks_agree) fail("the descriptors' ranks do not match");
-  kernels::WindowShape s{.samples = d.x[0], .channels = d.x[1], .out_channels = d.filter[0], .type = d.type, .groups = d.groups};
+  kernels::WindowShape s{
+      .samples = d.x[0], .channels = d.x[1], .out_channels = d.filter[0], .type = d.type, .groups = d.groups};
   bool sizes_agree = d.filter[1] * d.groups == s.channels && d.y[0] == s.samples && d.y[1] == s.out_channels;
   for (size_t i = 0; i < axes; ++i) {
     kernels::WindowAxis& axis = s.axes[3 - axes + i];

@@ -63,7 +63,9 @@ TEST_CASE("layers keep the file's order and get the defaults of torch.nn", "[dec
                             {"ceil_mode", false}}});
   CHECK(layers[2] == Layer{"block.drop", "dropout", {"pool"}, {{"rate", 0.5}, {"mask_axes", automatic}}});
   CHECK(layers[3] == Layer{"join", "concat", {"pool", "block.drop"}, {{"dim", 1}}});
-  CHECK(layers[4] == Layer{"head", "linear", {"join"}, {{"features", 10}, {"bias", true}, {"tensors", automatic}, {"frozen", none}}});
+  CHECK(
+      layers[4] ==
+      Layer{"head", "linear", {"join"}, {{"features", 10}, {"bias", true}, {"tensors", automatic}, {"frozen", none}}});
   CHECK(layers_with({"layer.block.drop.type=softmax"})[2].attributes.at("dim") == Attribute{-1});
   CHECK(layers_with({"layer.STEM.padding=1,2"})[0].attributes.at("padding") == Attribute{Shape{1, 2}});
   CHECK(layers_with({"layer.join.inputs=\"stem, input\""})[3].inputs == Words{"stem", "input"});
@@ -181,13 +183,15 @@ TEST_CASE("sections without a type amend the layers of model.init_from", "[deck]
   const Architecture model = own_architecture(network_with({}));
   const DeckValues source = Deck::parse(network_as_deck(model), "network.ini", {}, layer_kinds()).written();
   const auto amended = [&](const Words& overrides) {
-    Deck deck = deck_of("[model]\ninit_from = folder\n[data]\ninput_shape = 1,28,28\n[layer.head]\nfeatures = 3\n", overrides);
+    Deck deck =
+        deck_of("[model]\ninit_from = folder\n[data]\ninput_shape = 1,28,28\n[layer.head]\nfeatures = 3\n", overrides);
     deck.adopt_layers(source, "network.ini");
     return own_architecture(deck);
   };
   CHECK(amended({"layer.head.features=10"}) == model);
   CHECK(amended({}) == own_architecture(network_with({"layer.head.features=3"})));
-  CHECK(amended({"layer.block.drop.type=relu"}).network.layers[2] == Layer{"block.drop", "relu", {"pool"}, {{"inplace", false}}});
+  CHECK(amended({"layer.block.drop.type=relu"}).network.layers[2] ==
+        Layer{"block.drop", "relu", {"pool"}, {{"inplace", false}}});
   CHECK_ERROR(bad_input, amended({"layer.haed.bias=no"}), "network.ini has no [layer.haed]", "did you mean head?");
   CHECK_ERROR(bad_input, amended({"layer.head.kernel=2"}), "command line", "type linear");
   CHECK_ERROR(bad_input, deck_of("", {"model.init_from=folder", "layer.head.features=3"}).architecture(model, "a.h5"),
@@ -199,8 +203,9 @@ TEST_CASE("a key that a network does not use gets a warning", "[deck]") {
   CHECK(network_with({"data.format=hdf5", "data.normalize=both"}).warnings(model).empty());
   const Deck normed = deck_of(network_deck + "[layer.norm]\ntype = layer_norm", {"model.norm_epsilon=1e-3"});
   CHECK(normed.warnings(own_architecture(normed)).empty());
-  for (const std::string word : {"model.layers=2", "model.dropout=0.1", "model.init_std=1", "data.sequence_length=3",
-                                 "data.format=text", "model.norm_epsilon=1e-3", "data.normalize=targets", "model.norm_group=2", "model.reinitialize=head.*"}) {
+  for (const std::string word :
+       {"model.layers=2", "model.dropout=0.1", "model.init_std=1", "data.sequence_length=3", "data.format=text",
+        "model.norm_epsilon=1e-3", "data.normalize=targets", "model.norm_group=2", "model.reinitialize=head.*"}) {
     CHECK(network_with({word}).warnings(model).size() == 1);
   }
 }

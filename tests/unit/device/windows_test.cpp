@@ -9,6 +9,7 @@
 #include "device/cpu/parallel.hpp"
 #include "selftest/check_operands.hpp"
 #include "tessera/device/reference.hpp"
+#include "tessera/machine/cpu_workspace.hpp"
 #include "tessera/program/print.hpp"
 #include "tessera/selftest/check_cases.hpp"
 
@@ -121,6 +122,30 @@ TEST_CASE("convolutions in bands, of several panels, and with more terms than on
                                      {41, 5, 3, {{5, 3, 2, 1}, {4, 3, 1, 1}}, DType::bf16},
                                      {1, 233, 229, {{2, 3, 1, 1}, {2, 3, 1, 1}}, DType::bf16},
                                      {2, 130, 120, {{3, 3, 1, 1}, {2, 3, 1, 1}}, DType::f32}}) {
+      for (const Kernel& kernel : convolutions(shape)) {
+        const CheckResult result = check_kernel(*device, {kernel});
+        INFO(describe(kernel) << ": " << result.message);
+        CHECK(result.verdict == Verdict::passed);
+      }
+    }
+  }
+}
+
+TEST_CASE("Winograd's convolutions agree with the reference at any padding, width and team", "[device]") {
+  const cpu::VectorLevel best = cpu::vector_level();
+  for (const int threads : {1, 3}) {
+    cpu::vector_level() = threads == 1 ? cpu::VectorLevel::baseline : best;
+    const auto device = open_cpu_device({.threads = threads}, Job::world());
+    for (const WindowShape& shape : {WindowShape{3, 16, 17, {{37, 3, 1, 1}, {29, 3, 1, 1}}, DType::f32},
+                                     {3, 18, 16, {{6, 3, 1, 0}, {131, 3, 1, 3}}, DType::f32},
+                                     {25, 70, 66, {{7, 3, 1, 1}, {6, 3, 1, 1}}, DType::f32},
+                                     {2, 3, 20, {{11, 3, 1, 1}, {13, 3, 1, 1}, {12, 3, 1, 1}}, DType::f32},
+                                     {1, 17, 2, {{5, 3, 1, 0}, {6, 3, 1, 2}, {9, 3, 1, 0}}, DType::bf16},
+                                     {2, 2, 5, {{3, 2, 1, 3}, {4, 3, 1, 1}, {5, 3, 1, 1}}, DType::f32}}) {
+      using enum cpu::ConvolutionLayout::Kind;
+      CAPTURE(threads, shape.details());
+      for (const auto kind : {forward, input_gradient, weight_gradient})
+        CHECK(cpu::WinogradLayout::of(shape, kind, threads));
       for (const Kernel& kernel : convolutions(shape)) {
         const CheckResult result = check_kernel(*device, {kernel});
         INFO(describe(kernel) << ": " << result.message);

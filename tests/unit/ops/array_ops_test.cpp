@@ -96,7 +96,8 @@ TEST_CASE("op: matmul", "[ops]") {
   ops::matmul(graph, "op", a, graph.images({dozen, 2 * dozen}));
   check_op(graph, [](const Operands& in) {
     return matrix(samples * dozen, 2 * dozen, [&](int64_t row, int64_t c) {
-      return sum(dozen, [&](int64_t k) { return in[0][row * dozen + k] * in[1][(row - row % dozen + k) * 2 * dozen + c]; });
+      return sum(dozen,
+                 [&](int64_t k) { return in[0][row * dozen + k] * in[1][(row - row % dozen + k) * 2 * dozen + c]; });
     });
   });
 }

@@ -26,7 +26,8 @@ struct Sweep {
   double seen(const Values& x, int64_t plane, int64_t result, int64_t tap, double padding) const {
     int64_t pixel = 0, distance = 1;
     for (size_t i = image.size(); i-- > 0;) {
-      const int64_t place = result % out[i] * window.stride[i] - window.padding[i] + tap % window.kernel[i] * window.dilation[i];
+      const int64_t place =
+          result % out[i] * window.stride[i] - window.padding[i] + tap % window.kernel[i] * window.dilation[i];
       if (place < 0 || place >= image[i]) return padding;
       pixel += place * distance;
       distance *= image[i];
@@ -131,7 +132,8 @@ TEST_CASE("op: conv_transpose1d", "[ops]") {
       return sum(side * length, [&](int64_t source) {
         const int64_t tap = place + padding - source % length * stride;
         if (tap < 0 || tap >= taps) return 0.0;
-        return in[0][plane / side * side * length + source] * in[1][(source / length * side + plane % side) * taps + tap];
+        return in[0][plane / side * side * length + source] *
+               in[1][(source / length * side + plane % side) * taps + tap];
       });
     });
   });
@@ -147,7 +149,8 @@ TEST_CASE("op: batch_norm over all samples", "[ops]") {
   check_op(graph, [&](const Inputs& in) {
     return matrix(samples * side, area, [&](int64_t plane, int64_t i) {
       const int64_t c = plane % side;
-      const Values channel = matrix(samples, area, [&](int64_t b, int64_t j) { return in[0][(b * side + c) * area + j]; });
+      const Values channel =
+          matrix(samples, area, [&](int64_t b, int64_t j) { return in[0][(b * side + c) * area + j]; });
       return standardised(channel.data(), count, plane / side * area + i, 0.03) * in[1][c] + in[2][c];
     });
   });

@@ -4,6 +4,7 @@
 #include "../tiles/image_pieces.hpp"
 #include "../tiles/staging.hpp"
 #include "run.hpp"
+#include "winograd.hpp"
 
 // Vectors run along the result's channels, one panel of them at a time. Windows have no depth here.
 namespace tessera::cpu {
@@ -266,6 +267,7 @@ struct WeightSums {
 }  // namespace
 
 void run(const kernels::Convolution& k) {
+  if (const auto layout = winograd_layout(k)) return run_winograd(k, *layout);
   with_grouping(k.shape.type, [&]<class Group>(Group) {
     using T = typename Group::Element;
     Pass<Group>{.shape = k.shape,
@@ -283,6 +285,7 @@ void run(const kernels::Convolution& k) {
 }
 
 void run(const kernels::ConvolutionInputGradient& k) {
+  if (const auto layout = winograd_layout(k)) return run_winograd(k, *layout);
   const WindowAxis &rows = k.shape.rows(), &columns = k.shape.columns();
   for (int64_t row = 0; row < std::min(rows.stride, rows.size); ++row) {
     for (int64_t column = 0; column < std::min(columns.stride, columns.size); ++column) {
@@ -303,6 +306,7 @@ void run(const kernels::ConvolutionInputGradient& k) {
 }
 
 void run(const kernels::ConvolutionWeightGradient& k) {
+  if (const auto layout = winograd_layout(k)) return run_winograd(k, *layout);
   with_grouping(k.shape.type, [&]<class Group>(Group) { WeightSums<Group>{k}.run(); });
 }
 

@@ -5,6 +5,7 @@
 
 #include "../kernels/pooling.hpp"
 #include "../kernels/run.hpp"
+#include "../kernels/winograd.hpp"
 #include "../parallel.hpp"
 #include "primitive_sequence.hpp"
 #include "tessera/core/error.hpp"
@@ -139,8 +140,8 @@ class SliceBuilder {
 
   dnnl::convolution_forward::primitive_desc forward_convolution(const Accept& accept, const Description& own_bias) {
     return choose<dnnl::convolution_forward>(accept, std::tuple(), dnnl::prop_kind::forward_training, direct,
-                                             x(factors_), weight(factors_), own_bias, y(DType::f32), strides(),
-                                             gaps(), padding(), padding());
+                                             x(factors_), weight(factors_), own_bias, y(DType::f32), strides(), gaps(),
+                                             padding(), padding());
   }
   ForwardPooling::primitive_desc forward_pooling(const Accept& accept, dnnl::prop_kind purpose, bool maximum) {
     return choose<ForwardPooling>(accept, std::tuple(), purpose, pooling(maximum), x(DType::f32, plain_),
@@ -227,12 +228,12 @@ struct Windows::State {
   template <Windowed K>
   bool needs_library(const K& k) const {
     if constexpr (pools<K>) return !is_2x2(k.shape);
-    return !suits_register_tile(k.shape) || (bf16_in_library && is_bf16(k.shape.type));
+    return !has_own_code(k) || (bf16_in_library && is_bf16(k.shape.type));
   }
 
   template <Windowed K>
   bool uses_library(const K& k) {
-    return needs_library(k) && (pools<K> || !suits_register_tile(k.shape) || !prepared(k).slow);
+    return needs_library(k) && (pools<K> || !has_own_code(k) || !prepared(k).slow);
   }
 
   template <Windowed K>

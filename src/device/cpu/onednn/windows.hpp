@@ -8,8 +8,9 @@
 
 namespace tessera::cpu {
 
-// Convolution and pooling. Convolutions that do not suit the register tile, poolings other than 2x2, and with
-// `bf16_in_library` bf16 convolutions, go through oneDNN's primitives, which are kept for each shape and run on the whole team.
+// Convolution and pooling. Convolutions without code of their own, poolings other than 2x2, and with
+// `bf16_in_library` bf16 convolutions, go through oneDNN's primitives, which are kept for each shape and run on the
+// whole team.
 class Windows {
  public:
   explicit Windows(bool bf16_in_library);

@@ -40,7 +40,8 @@ TESSERA_DEVICE int64_t covering(const kernels::WindowAxis& side, int64_t place, 
   const int64_t start = place + side.padding - tap * side.dilation;
   if (start < 0) return -1;
   const Place window = place_of(start, side.stride);
-  return window.column == 0 && window.row * side.stride + side.reach() <= side.size + 2 * side.padding ? window.row : -1;
+  return window.column == 0 && window.row * side.stride + side.reach() <= side.size + 2 * side.padding ? window.row
+                                                                                                       : -1;
 }
 
 // Calls visit(tap, point) for each tap that `find` places on every side.

@@ -21,8 +21,9 @@ struct ResampleBody {
 
 template <class Launcher>
 void run(const kernels::Resample& k, Launcher& launcher) {
-  with_real_type(k.shape.type,
-                 [&]<class T>(T) { map_range<1>(launcher, ResampleBody<T>{k}, {0, k.out_shape().elements()}); });
+  with_real_type(k.shape.type, [&]<class T>(T) {
+    map_range<1>(launcher, ResampleBody<T>{k}, {0, k.out_shape().elements()});
+  });
 }
 
 }  // namespace tessera::cuda
