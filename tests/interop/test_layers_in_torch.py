@@ -126,6 +126,13 @@ def test_five_steps_then_evaluate_predict_and_the_way_back(case, tmp_path, name)
     assert relative_error(outputs, predictions) < TOLERANCE
 
 
+def test_another_grid_is_refused_where_the_layers_hold_its_size(case, tmp_path):
+    source = NETWORKS["tokens"].write_samples(tmp_path / "new.h5", np.ones((2, 2, 6, 6), np.float32))
+    files = ["--input", source, "--output", tmp_path / "out.h5"]
+    assert "[2, 6, 6]" in tessera("predict", case("tokens").deck, "--checkpoint", "initial", *files, status=2).stderr
+    assert list(tmp_path.iterdir()) == [source]
+
+
 @pytest.mark.parametrize("name", NETWORKS)
 def test_an_export_spells_out_every_key(case, name):
     written = read_description(case(name).deck.parent / "start/network.ini")
