@@ -1,6 +1,7 @@
 """Writes Fashion-MNIST (Zalando Research, MIT licence) as train.h5 and test.h5.
 
 /inputs is uint8 [N, 1, 28, 28], and /targets holds the class numbers, 0 to 9.
+--rgb and --scale make pictures that suit a network trained on photographs.
 """
 
 import argparse
@@ -42,7 +43,12 @@ def main() -> None:
         default=Path("/usr/share/datasets/fashion-mnist"),
         help="a folder with the four *-ubyte.gz files (default: %(default)s)",
     )
+    parser.add_argument("--rgb", action="store_true", help="write three equal channels")
+    parser.add_argument("--scale", type=int, default=1, help="repeat each pixel so many times along each side")
+    parser.add_argument("--train", type=int, help="keep only the first so many pictures for training")
     options = parser.parse_args()
+    if not 1 <= options.scale <= 8 or (options.train is not None and options.train < 1):
+        parser.error("--scale must be from 1 to 8, and --train at least 1")
     if not options.source.is_dir():
         parser.error(f"{options.source} does not exist; install Debian's dataset-fashion-mnist, or give --source")
     try:
@@ -51,8 +57,11 @@ def main() -> None:
             labels = read_idx(options.source / f"{prefix}-labels-idx1-ubyte.gz", 1)
             if len(images) != len(labels):
                 parser.error(f"{options.source}: {prefix} has {len(images)} images but {len(labels)} labels")
+            if prefix == "train":
+                images, labels = images[: options.train], labels[: options.train]
+            images = images.repeat(options.scale, 1).repeat(options.scale, 2)
             with new_hdf5_file(options.folder / name) as file:
-                file["inputs"] = images[:, np.newaxis]
+                file["inputs"] = images[:, np.newaxis].repeat(3 if options.rgb else 1, 1)
                 file["targets"] = labels
             print(f"{options.folder / name}: {len(images):,} images")
     except (OSError, ValueError) as error:

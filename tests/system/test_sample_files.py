@@ -140,6 +140,12 @@ def test_prepare_fashion_mnist(tmp_path):
     with h5py.File(tmp_path / "out/test.h5") as file:
         assert np.array_equal(file["inputs"], images[:2, np.newaxis])
         assert np.array_equal(file["targets"], images[:2, 0, 0] % 10)
+    options = ["--source", tmp_path, "--rgb", "--scale=2", "--train=1"]
+    assert run_script("prepare_fashion_mnist.py", tmp_path / "rgb", *options).returncode == 0
+    for name, count in {"train.h5": 1, "test.h5": 2}.items():
+        with h5py.File(tmp_path / "rgb" / name) as file:
+            assert np.array_equal(file["inputs"], np.kron(images[:count, np.newaxis], np.ones((3, 2, 2))))
+            assert np.array_equal(file["targets"], images[:count, 0, 0] % 10)
     (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(b"junk")
     result = run_script("prepare_fashion_mnist.py", tmp_path / "out", "--source", tmp_path)
     assert (result.returncode, "train-labels" in result.stderr) == (2, True)
