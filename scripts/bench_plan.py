@@ -241,6 +241,8 @@ def planning(bench: PlanBench, _models: list[str]) -> bool:
     print(f"Planning and verifying for H100s: the most over {', '.join(map(str, RANK_COUNTS))} ranks")
     within = True
     for deck in sorted((ROOT / "inputs").glob("*.ini")):
+        if deck.stem == "finetune-resnet":  # Its layers come from an import.
+            continue
         keys = [f"model.init_from={bench.folder}"] if "init_from" in deck.read_text() else []
         keys += ["model.family=llama"] if deck.stem == "check" else []
         costs = {ranks: planning_cost(bench, deck.stem, ranks, *keys) for ranks in RANK_COUNTS}

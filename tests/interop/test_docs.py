@@ -1,7 +1,8 @@
 """Runs the commands that the README, docs/ and the decks' comments show, in order, with a folder for each page.
 
 To keep this cheap, `train` is stopped after one step, a job of more than two ranks is planned rather than run, and
-downloads and the reader's own files are tiny stand-ins. Other people's programs are not run.
+downloads and the reader's own files are tiny stand-ins. Other people's programs are not run. The Python of
+some pages is run too, between their commands.
 """
 
 import json
@@ -16,6 +17,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import timm
+import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
 
@@ -23,6 +26,8 @@ from harness import ROOT, checkpoint_path, tessera, write_deck
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 COMMAND = r"(?:\S*bin/)?(?:tessera|mpirun|srun|sbatch|make|python3 scripts/\S+|hf download) "
+WITH_PYTHON = [ROOT / "docs/guide/surrogates.md", ROOT / "docs/guide/pytorch-models.md"]
+SMALLER = {"scripts/prepare_heat.py": ["--train=16", "--test=4"], "scripts/prepare_flow.py": ["--train=1", "--test=1"]}
 TEXT = "Which queue has GPUs? Use boost.\n" * 400
 CHATS = (json.dumps({"prompt": "Which queue has GPUs?", "completion": "Use boost."}) + "\n") * 600
 PAIRS = (json.dumps({"prompt": "Which queue has GPUs?", "chosen": "Use boost.", "rejected": "Use GPUs."}) + "\n") * 20
@@ -49,15 +54,17 @@ def examples(page):
     fenced = False
     for number, line in enumerate(lines):
         fenced ^= line.startswith("```")
-        if found := re.match(rf"(\$ {'|' if fenced else ''}|    |#   )({COMMAND}.*)", line):
+        if line == "```python" and page in WITH_PYTHON:
+            yield ["python3", "-c", "\n".join(takewhile(lambda text: text != "```", lines[number + 1 :]))], []
+        elif found := re.match(rf"(\$ {'|' if fenced else ''}|    |#   )({COMMAND}.*)", line):
             following = takewhile(lambda text: not text.startswith(("```", "$ ")), lines[number + 1 :])
             yield shlex.split(found[2], comments=True), list(following) if found[1] == "$ " else []
 
 
-def write_pictures(path):
+def write_pictures(path, shape=(1, 28, 28)):
     path.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(path, "w") as file:
-        file["inputs"] = np.random.default_rng(1).integers(256, size=(100, 1, 28, 28), dtype=np.uint8)
+        file["inputs"] = np.random.default_rng(1).integers(256, size=(100, *shape), dtype=np.uint8)
         file["targets"] = np.arange(100) % 10
 
 
@@ -141,11 +148,17 @@ def run(words):
             assert {word for word in rest if not re.search("=|^-", word)} <= set(re.findall(r"(?m)^([a-z-]+):", rules))
         case ["hf", "download", *_, "--local-dir", folder]:
             assert Path(folder, "config.json").is_file()
-        case ["python3", "scripts/prepare_fashion_mnist.py", folder]:  # tests/release runs it on the real pictures.
-            write_pictures(Path(folder, "train.h5"))
-            write_pictures(Path(folder, "test.h5"))
+        case ["python3", "scripts/prepare_fashion_mnist.py", folder, *options]:  # tests/release has the real pictures.
+            side = 28 * int(dict(pairwise(options)).get("--scale", 1))
+            for name in ("train.h5", "test.h5"):
+                write_pictures(Path(folder, name), (3 if "--rgb" in options else 1, side, side))
+        case ["python3", "-c", code]:
+            exec(code, {})
         case ["python3", *rest]:
-            smaller = ["--train=16", "--test=4"] if "heat" in rest[0] else []
+            smaller = SMALLER.get(rest[0], [])
+            if "resnet18.pt2" in rest and not Path("resnet18.pt2").exists():
+                program = torch.export.export(timm.create_model("resnet18").train(), (torch.randn(2, 3, 56, 56),))
+                torch.export.save(program, "resnet18.pt2")
             expanded = [word for pattern in rest for word in (Path().glob(pattern) if "*" in pattern else [pattern])]
             subprocess.run([sys.executable, *expanded, *smaller], check=True)
         case _:
@@ -163,6 +176,8 @@ def outline(line):
 )
 def test_the_commands_work(page, own_files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(own_files, tmp_path / "reader", symlinks=True))
+    create_model = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **keys: create_model(name, **keys))
     for words, shown in examples(page):
         print("$", shlex.join(words))
         printed = {outline(line) for line in run(words).splitlines()}

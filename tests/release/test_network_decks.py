@@ -6,8 +6,9 @@ import sys
 
 import h5py
 import numpy as np
+import pytest
 
-from harness import ROOT, tessera
+from harness import ROOT, relative_error, tessera
 
 
 def train_and_predict(folder, script, data, deck):
@@ -33,3 +34,18 @@ def test_the_surrogate_has_a_tenth_of_the_error_of_the_mean(tmp_path):
     error = np.sqrt(np.mean((fields - truth) ** 2))
     np.testing.assert_allclose(result["rmse"], [error], rtol=1e-3)
     assert error < 0.1 * np.sqrt(np.mean((truth - truth.mean(0)) ** 2))  # The mean field is better than one number.
+
+
+@pytest.mark.parametrize(("deck", "sizes"), [("flow.ini", [32]), ("flow-fno.ini", [32, 64])])
+def test_a_rollout_follows_the_flow_for_ten_frames(tmp_path, deck, sizes):
+    script = [sys.executable, ROOT / "scripts/prepare_flow.py"]
+    subprocess.run([*script, "data/flow"], cwd=tmp_path, check=True)
+    line = [ROOT / "inputs" / deck, "run.device=cpu"]
+    tessera("train", *line, cwd=tmp_path, timeout=1800)
+    for size in sizes:
+        subprocess.run([*script, str(size), f"--size={size}", "--train=1", "--frames=12"], cwd=tmp_path, check=True)
+        source = tmp_path / f"{size}/test/flow.hdf5"
+        tessera("predict", *line, "--input", source, "--output", "out.h5", "--rollout", 10, cwd=tmp_path)
+        with h5py.File(source) as test, h5py.File(tmp_path / "out.h5") as rollout:
+            truth = np.moveaxis(test["t1_fields/velocity"][:, -1], -1, 1)
+            assert relative_error(rollout["predictions"][::11, -1, 1:], truth) < 0.3  # Standing still gives 1.

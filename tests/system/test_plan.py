@@ -6,7 +6,7 @@ import pytest
 
 from equivalence import OPTIMIZERS, disagreements, run_baseline
 from harness import ROOT, read_summary, tessera, tessera_json, write_deck
-from tiny_networks import NETWORKS
+from tiny_networks import NETWORKS, write_classifier_folder
 from tiny_runs import assert_same_bits, read_state, tiny_deck
 
 H100 = f"parallel.cluster={ROOT}/inputs/clusters/dgx-h100.ini"
@@ -21,7 +21,9 @@ def read_plan(run):
 @pytest.mark.parametrize("deck", sorted((ROOT / "inputs").glob("*.ini")), ids=lambda deck: deck.stem)
 def test_every_shipped_deck_is_planned_without_its_files(tmp_path, deck):
     words = []
-    if "init_from" in deck.read_text():
+    if deck.stem == "finetune-resnet":
+        words.append(f"model.init_from={write_classifier_folder(tmp_path)}")
+    elif "init_from" in deck.read_text():
         sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
         config = {"model_type": "llama", "num_hidden_layers": 4, "vocab_size": 49152, "max_position_embeddings": 8192}
         (tmp_path / "config.json").write_text(json.dumps(config | sizes))
@@ -35,7 +37,7 @@ def test_every_shipped_deck_is_planned_without_its_files(tmp_path, deck):
     assert plan["mesh"]["pipeline"] * plan["mesh"]["data"] * plan["mesh"]["tensor"] == ranks
     assert 0 < plan["device_bytes"] == sum(plan["memory"]["device"].values()) < 72 << 30
     assert plan["step_seconds"] >= plan["busy_seconds"]["compute"] > 0
-    assert {path.name for path in tmp_path.iterdir()} <= {"config.json"}
+    assert {path.name for path in tmp_path.iterdir()} <= {"config.json", "network.ini"}
 
 
 def test_a_step_on_a_gpu_launches_little_but_products_and_attention():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from harness import ROOT, UNPRIVILEGED, checkpoint_path, read_metrics, read_summary, tessera, tessera_json, write_tokens
+from tiny_networks import write_classifier_folder
 from tiny_runs import SEQUENCE, VOCABULARY, assert_same_bits, read_state, tiny_deck
 
 
@@ -161,6 +162,7 @@ def test_every_example_deck_is_accepted(tmp_path, deck):
     for name, family in {"gpt2": "gpt2", "smollm2": "llama"}.items():
         (tmp_path / "models" / name).mkdir(parents=True)
         (tmp_path / "models" / name / "config.json").write_text(json.dumps({"model_type": family}))
+    write_classifier_folder(tmp_path / "models/resnet18")
     family = ["model.family=llama"] if deck.name == "check.ini" else []
     result = tessera("train", deck, *family, "data.train=absent.bin", cwd=tmp_path, status=2)
     assert "absent.bin" in result.stderr

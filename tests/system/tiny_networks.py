@@ -138,3 +138,13 @@ NETWORKS = {
 def read_predictions(path: Path) -> np.ndarray:
     with h5py.File(path) as file:
         return file["predictions"][...]
+
+
+def write_classifier_folder(folder: Path) -> Path:
+    """Stands in for an imported ResNet where no weights are read."""
+    keys = {"model.family": "network", "data.input_shape": (3, 56, 56), "data.target_shape": 1000}
+    keys |= {f"layer.conv1.{key}": value for key, value in conv(64).items()}
+    keys |= {"layer.pool.type": "mean", "layer.pool.dims": (2, 3), "layer.fc.type": "linear", "layer.fc.features": 1000}
+    folder.mkdir(parents=True, exist_ok=True)
+    write_deck(folder / "network.ini", keys)
+    return folder
