@@ -63,7 +63,8 @@ TEST_CASE("a rank's share is padded with rows that are not scored", "[data]") {
 TEST_CASE("derived feeds are added to a batch that has its samples", "[data]") {
   const TemporaryFolder folder;
   const TokenData data = open_tokens({folder.write("a", bytes_of(counting<uint16_t>(9)))}, DataFormat::uint16, 2);
-  BatchReader reader(data, {2, 1, 0, 1, 2, [](Batch& batch) { batch.feeds["copy"] = batch.feeds.at("tokens"); }}, {});
+  BatchReader reader(data, {2, 1, 0, 1, 2, 0, [](Batch& batch) { batch.feeds["copy"] = batch.feeds.at("tokens"); }},
+                     {});
   CHECK(reader.read(0).feed<int32_t>("copy") == Tokens{0, 1, 2, 3});
   CHECK(reader.read(1).feed<int32_t>("copy") == Tokens{4, 5, 6, 7});
 }

@@ -137,7 +137,7 @@ TEST_CASE("Winograd's convolutions agree with the reference at any padding, widt
     cpu::vector_level() = threads == 1 ? cpu::VectorLevel::baseline : best;
     const auto device = open_cpu_device({.threads = threads}, Job::world());
     for (const WindowShape& shape : {WindowShape{3, 16, 17, {{37, 3, 1, 1}, {29, 3, 1, 1}}, DType::f32},
-                                     {3, 18, 16, {{6, 3, 1, 0}, {131, 3, 1, 3}}, DType::f32},
+                                     {9, 18, 16, {{6, 3, 1, 0}, {131, 3, 1, 3}}, DType::f32},
                                      {25, 70, 66, {{7, 3, 1, 1}, {6, 3, 1, 1}}, DType::f32},
                                      {2, 3, 20, {{11, 3, 1, 1}, {13, 3, 1, 1}, {12, 3, 1, 1}}, DType::f32},
                                      {1, 17, 2, {{5, 3, 1, 0}, {6, 3, 1, 2}, {9, 3, 1, 0}}, DType::bf16},

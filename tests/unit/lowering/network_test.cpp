@@ -3,6 +3,8 @@
 
 #include "catch.hpp"
 #include "lowering/setup.hpp"
+#include "tessera/deck/deck.hpp"
+#include "tessera/models/layers.hpp"
 
 using namespace tessera;
 using namespace tessera::test;
@@ -29,11 +31,13 @@ Graph chain(std::vector<Layer> layers, LossKind loss, const Plan& plan, const st
   const Shape image = {channels, side, side};
   const Shape output = layers.back().type == "flatten" ? Shape{element_count(image)} : image;
   const Shape target = loss == LossKind::mse ? output : Shape(output.begin() + 1, output.end());
-  return build_model(
-      {.architecture = {.family = Family::network, .norm_epsilon = 1e-5, .network = {layers, loss, image, target}},
-       .samples = plan.microbatch_size * plan.mesh.data(),
-       .compute = plan.compute,
-       .freeze = freeze});
+  // A deck fills in the layers' other keys.
+  const std::string deck =
+      network_as_deck({.family = Family::network, .norm_epsilon = 1e-5, .network = {layers, loss, image, target}});
+  return build_model({.architecture = Deck::parse(deck, "chain.ini", {}, layer_kinds()).architecture({}, ""),
+                      .samples = plan.microbatch_size * plan.mesh.data(),
+                      .compute = plan.compute,
+                      .freeze = freeze});
 }
 
 int count_messages(const JobProgram& job) {

@@ -335,12 +335,12 @@ std::vector<int64_t> held_elements(const TensorType& type, const Sharding& shard
 }
 
 TensorId OneOp::images(Shape sample, DType type) {
-  sample.insert(sample.begin(), samples);
+  sample.insert(sample.begin(), samples());
   return add_tensor("x", {sample, type}, Role::activation);
 }
 
 TensorId OneOp::activation(int64_t width) {
-  const TensorId x = add_tensor("x", {{samples, sequence, width}, DType::f32}, Role::activation);
+  const TensorId x = add_tensor("x", {{samples(), sequence, width}, DType::f32}, Role::activation);
   tensors[x].leading = {Dimension::sample, Dimension::sequence};
   return x;
 }

@@ -17,7 +17,7 @@ inline constexpr StepValues step = {.step = 3, .target_weight = 0.25F};
 
 // A graph to which a test adds one node.
 struct OneOp : Graph {
-  explicit OneOp(int64_t sequence_length = 0) : Graph(samples, "test"), sequence(sequence_length) {}
+  explicit OneOp(int64_t sequence_length = 0) : Graph(test::samples, "test"), sequence(sequence_length) {}
   TensorId activation(int64_t width);
   TensorId images(Shape sample, DType type = DType::f32);
   TensorId weight(const Shape& shape);

@@ -14,6 +14,9 @@ namespace {
 
 constexpr int64_t lanes = 16, positions = WinogradLayout::positions;
 
+// The transforms write whole runs of lanes, also where the register tile is narrower.
+int64_t panel_channels() { return std::max(panel_width(), lanes); }
+
 template <size_t size>
 using Line = std::array<float, size>;
 
@@ -132,8 +135,8 @@ class Worker {
   template <class Body>
   void for_products(const Body& body) const {
     for (int64_t position = 0; position < positions; ++position) {
-      for (int64_t first = 0; first < results_; first += panel_width())
-        body(position, first, std::min(panel_width(), results_ - first));
+      for (int64_t first = 0; first < results_; first += panel_channels())
+        body(position, first, std::min(panel_channels(), results_ - first));
     }
   }
 
@@ -251,7 +254,7 @@ class Worker {
 // One position's [terms, panel] of the transformed weights, or of their gradient.
 Matrix<float> weight_panel(float* weights, const WinogradLayout& layout, int64_t position, int64_t first) {
   return {weights + position * layout.weight_pitch + first * layout.terms(),
-          std::min(panel_width(), whole_lines(layout.results))};
+          std::min(panel_channels(), whole_lines(layout.results))};
 }
 
 // The taps of one source channel, for a panel of results.
@@ -271,9 +274,9 @@ template <class Body>
 void for_tap_panels(const WinogradLayout& layout, const Body& body) {
   for_shares(layout.sources, layout.depth_taps * positions * layout.results, [&](Range sources) {
     PanelTaps taps;
-    for (int64_t first = 0; first < layout.results; first += panel_width()) {
+    for (int64_t first = 0; first < layout.results; first += panel_channels()) {
       for (int64_t source = sources.begin; source < sources.end; ++source)
-        body(source, first, std::min(panel_width(), layout.results - first), taps);
+        body(source, first, std::min(panel_channels(), layout.results - first), taps);
     }
   });
 }
