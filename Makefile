@@ -52,7 +52,7 @@ SETUP = CXX='$(CXX)' CPPFLAGS='$(CPPFLAGS)' MPI='$(MPI)' MPICC='$(MPICC)' HDF5='
 .PHONY: all clean help FORCE
 all: $(BUILD)/bin/tessera ## Build build/bin/tessera; installs nothing
 
-LIBRARY_SOURCES := $(filter-out src/cli/%,$(wildcard src/*/*.cpp)) $(filter-out src/cli/% src/device/%,$(wildcard src/*/*/*.cpp))
+LIBRARY_SOURCES := $(filter-out src/cli/%,$(wildcard src/*/*.cpp)) $(filter-out src/cli/% src/device/%,$(wildcard src/*/*/*.cpp src/*/*/*/*.cpp))
 CLI_SOURCES := $(wildcard src/cli/*.cpp src/cli/*/*.cpp)
 UNIT_SOURCES := $(wildcard tests/unit/*.cpp tests/unit/*/*.cpp)
 EXTRA_OBJECTS :=

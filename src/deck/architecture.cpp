@@ -6,6 +6,7 @@
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
 #include "text.hpp"
+#include "transformer.hpp"
 #include "values.hpp"
 #include "warnings.hpp"
 
@@ -15,25 +16,20 @@ namespace {
 using deck::Origin;
 using deck::Values;
 
-constexpr std::array<std::pair<const char*, int64_t Architecture::*>, 8> sizes{{
-    {"model.layers", &Architecture::layers},
-    {"model.width", &Architecture::width},
-    {"model.heads", &Architecture::heads},
-    {"model.kv_heads", &Architecture::kv_heads},
-    {"model.head_width", &Architecture::head_width},
-    {"model.ffn_width", &Architecture::ffn_width},
-    {"model.vocab_size", &Architecture::vocab_size},
-    {"model.context_length", &Architecture::context_length},
-}};
-
-constexpr std::array<std::string_view, 8> extensible_keys = {"model.context_length",
-                                                             "model.vocab_size",
-                                                             "model.rope_theta",
-                                                             "model.rope_scaling",
-                                                             "model.rope_factor",
-                                                             "model.rope_original_context",
-                                                             "model.rope_low_frequency_factor",
-                                                             "model.rope_high_frequency_factor"};
+const std::vector<std::string_view> extensible_keys = {"model.context_length",
+                                                       "model.vocab_size",
+                                                       "model.rope_theta",
+                                                       "model.rope_scaling",
+                                                       "model.rope_factor",
+                                                       "model.rope_original_context",
+                                                       "model.rope_low_frequency_factor",
+                                                       "model.rope_high_frequency_factor",
+                                                       "model.rope_attention_factor",
+                                                       "model.rope_beta_fast",
+                                                       "model.rope_beta_slow",
+                                                       "model.rope_truncate",
+                                                       "model.rope_short_factors",
+                                                       "model.rope_long_factors"};
 
 // Keys that a model does not use keep their defaults, so that equal models have equal decks.
 DeckValues without_unused(DeckValues values, const Architecture& model) {
@@ -48,17 +44,7 @@ DeckValues spell_out(const Architecture& model) {
   const auto put = [&](const char* key, auto value) { values[key] = fmt::format("{}", value); };
   const auto put_keyword = [&](const char* key, auto value) { put(key, find_key(key)->type.keyword_for(value)); };
   put_keyword("model.family", model.family);
-  for (const auto& [key, field] : sizes) put(key, model.*field);
-  put("model.qkv_bias", model.qkv_bias);
-  put("model.qk_norm", model.qk_norm);
-  put("model.tie_embeddings", model.tie_embeddings);
-  put("model.norm_epsilon", model.norm_epsilon);
-  put("model.rope_theta", model.rope_theta);
-  put_keyword("model.rope_scaling", model.rope_scaling.kind);
-  put("model.rope_factor", model.rope_scaling.factor);
-  put("model.rope_original_context", model.rope_scaling.original_context);
-  put("model.rope_low_frequency_factor", model.rope_scaling.low_frequency_factor);
-  put("model.rope_high_frequency_factor", model.rope_scaling.high_frequency_factor);
+  values.merge(deck::spell_transformer(model));
   put_keyword("model.loss", model.network.loss);
   put("model.fixed_grid", model.network.fixed_grid);
   put("data.input_shape", shape_value(model.network.input_shape));
@@ -77,42 +63,6 @@ DeckValues validated(const DeckValues& values, const std::string& origin) {
       valid[name] = deck::canonical_value(*key, value, origin);
   }
   return valid;
-}
-
-void check_heads(const Architecture& model, const Origin& origin) {
-  if (model.heads % model.kv_heads != 0) {
-    refuse("{}: model.kv_heads is {}, but must divide model.heads ({})", origin("model.kv_heads"), model.kv_heads,
-           model.heads);
-  }
-  if (model.family == Family::llama) {
-    if (model.head_width % 2 == 0) return;
-    refuse("{}: model.head_width (by default width/heads) is {}, but Llama's rotary positions need an even one",
-           origin("model.head_width"), model.head_width);
-  }
-  if (model.kv_heads != model.heads) {
-    refuse("{}: model.kv_heads is {}, but GPT-2 has as many as model.heads ({}); remove it, or use family llama",
-           origin("model.kv_heads"), model.kv_heads, model.heads);
-  }
-  if (model.head_width * model.heads != model.width) {
-    refuse("{}: model.head_width is {}, but in GPT-2 it is width/heads ({}/{}); remove it, or use family llama",
-           origin("model.head_width"), model.head_width, model.width, model.heads);
-  }
-}
-
-RopeScaling read_rope_scaling(const Values& values, const Origin& origin) {
-  RopeScaling scaling{.kind = values.choice<RopeScaling::Kind>("model.rope_scaling")};
-  if (scaling.kind == RopeScaling::Kind::none) return scaling;
-  deck::require_values(values, {"model.rope_factor"}, origin("model.rope_scaling"), "model.rope_scaling needs it");
-  scaling.factor = values.real("model.rope_factor");
-  if (scaling.kind == RopeScaling::Kind::linear) return scaling;
-  scaling.original_context = values.count("model.rope_original_context");
-  scaling.low_frequency_factor = values.real("model.rope_low_frequency_factor");
-  scaling.high_frequency_factor = values.real("model.rope_high_frequency_factor");
-  if (scaling.high_frequency_factor <= scaling.low_frequency_factor) {
-    refuse("{}: model.rope_high_frequency_factor is {}, but must be above model.rope_low_frequency_factor ({})",
-           origin("model.rope_high_frequency_factor"), scaling.high_frequency_factor, scaling.low_frequency_factor);
-  }
-  return scaling;
 }
 
 Architecture complete_network(const DeckValues& given, LayerKinds kinds, const Origin& origin) {
@@ -139,34 +89,8 @@ Architecture complete_network(const DeckValues& given, LayerKinds kinds, const O
 }
 
 Architecture complete_transformer(const DeckValues& given, const Origin& origin) {
-  deck::require_values(Values(given),
-                       {"model.family", "model.layers", "model.width", "model.heads", "model.vocab_size"}, origin(""),
-                       "describe the model in the deck, or name one in model.init_from");
-  Architecture model{.family = Values(given).choice<Family>("model.family")};
-  const bool gpt2 = model.family == Family::gpt2;
-  if (!gpt2) model.rope_scaling = read_rope_scaling(Values(given), origin);
-  const Values values(without_unused(given, model));
-  for (const auto& [key, field] : sizes) model.*field = values.count(key);
-  if (model.kv_heads == 0) model.kv_heads = model.heads;
-  if (model.head_width == 0) {
-    if (model.width % model.heads != 0) {
-      refuse("{}: model.heads is {}, but must divide model.width ({}){}", origin("model.heads"), model.heads,
-             model.width, gpt2 ? "" : " unless model.head_width is set");
-    }
-    model.head_width = model.width / model.heads;
-  }
-  if (model.ffn_width == 0) model.ffn_width = gpt2 ? 4 * model.width : round_up(ceil_divide(8 * model.width, 3), 256);
-  if (model.context_length == 0) {
-    deck::require_values(values, {"data.sequence_length"}, origin(""), "it is also the default context length");
-    model.context_length = values.count("data.sequence_length");
-  }
-  model.qkv_bias = values.flag("model.qkv_bias");
-  model.qk_norm = values.flag("model.qk_norm");
-  model.tie_embeddings = values.has("model.tie_embeddings") ? values.flag("model.tie_embeddings") : gpt2;
-  model.rope_theta = values.real("model.rope_theta");
-  model.norm_epsilon = values.real("model.norm_epsilon");
+  Architecture model = deck::read_transformer(given, origin);
   validated(spell_out(model), origin("") + ", with the defaults that follow from its other sizes");
-  check_heads(model, origin);
   return model;
 }
 
@@ -221,6 +145,8 @@ DeckValues extended(const Architecture& supplied, const DeckValues& given, const
     const auto own = given.find(std::string(key));
     if (own != given.end() && std::ranges::count(keys, "model.rope_scaling") > 0) values.insert(*own);
   }
+  if (const std::string kind = Values(values).text("model.rope_scaling"); kind == "yarn" || kind == "longrope")
+    values.emplace("model.rope_original_context", std::to_string(supplied.context_length));
   if (const int64_t size = Values(values).count("model.vocab_size"); size < supplied.vocab_size) {
     refuse("{}: model.vocab_size is {}, but model.extend can only add to the model's {} tokens",
            origin("model.vocab_size"), size, supplied.vocab_size);
@@ -255,9 +181,16 @@ Architecture Deck::architecture(const std::optional<Architecture>& supplied, con
   Architecture model = supplied ? complete_foreign(extended(*supplied, written(), origin_of), layer_kinds_, source)
                                 : complete(written(), layer_kinds_, origin_of);
   require_same_layers(written(), model, layer_kinds_, origin_of, supplied ? source : origin("model.family"));
+  // A pattern of layers may be written at any length.
+  const auto is_respelt = [&](const std::string& key) {
+    if (key != "model.layer_types" && key != "model.rope_layers") return false;
+    DeckValues own = spell_out(model);
+    own[key] = values.text(key);
+    return complete(own, layer_kinds_, origin_of) == model;
+  };
   for (const auto& [key, value] : supplied ? spell_out(model) : DeckValues{}) {
     if (!key.starts_with(deck::layer_prefix) && entries_.contains(key) &&
-        (values.has(key) || key == "model.rope_scaling") && values.text(key) != value) {
+        (values.has(key) || key == "model.rope_scaling") && values.text(key) != value && !is_respelt(key)) {
       refuse("{}: {} is {}, but {} has {}, and a model's architecture cannot change; remove the key or match it{}",
              origin(key), key, values.text(key), source, value,
              std::ranges::count(extensible_keys, key) > 0 ? ". A new run may name it in model.extend" : "");

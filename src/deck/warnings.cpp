@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "names.hpp"
+#include "transformer.hpp"
 #include "values.hpp"
 
 namespace tessera {
@@ -27,11 +28,12 @@ class Warnings {
     }
   }
 
-  void of_model(const Architecture& model) {
+  void of_model(const Architecture& model, bool lacks_weights) {
     for (const auto& [keys, reason] : deck::unused_keys(model)) unused(true, keys, reason);
     unused(!values_.has("model.init_from"), {"model.reinitialize"}, "without model.init_from");
     if (model.family == Family::network) return of_network(model.network);
-    unused(values_.has("model.init_from"), {"model.init_std"}, "when the weights come from model.init_from");
+    unused(values_.has("model.init_from") && !lacks_weights && !values_.has("model.reinitialize"), {"model.init_std"},
+           "when the weights come from model.init_from");
     unused(!values_.has("model.init_from"), {"model.extend"}, "without model.init_from");
     unused(!is("train.objective", "dpo"), {"train.dpo_beta"}, "unless train.objective is dpo");
     if (model.family == Family::gpt2 && spells_default("model.qkv_bias")) {
@@ -134,39 +136,25 @@ class Warnings {
 }  // namespace
 
 std::vector<deck::UnusedKeys> deck::unused_keys(const Architecture& model) {
-  const std::vector llama3{"model.rope_original_context", "model.rope_low_frequency_factor",
-                           "model.rope_high_frequency_factor"};
-  const std::vector rotary{"model.rope_theta", "model.rope_scaling", "model.rope_factor", llama3[0], llama3[1],
-                           llama3[2]};
+  std::vector<UnusedKeys> unused = unused_transformer_keys(model);
   if (model.family == Family::network) {
-    return {{{"model.layers", "model.width", "model.heads", "model.kv_heads", "model.head_width", "model.ffn_width",
-              "model.vocab_size", "model.context_length", "model.qkv_bias", "model.qk_norm", "model.tie_embeddings",
-              "model.tokenizer", "model.extend", "data.sequence_length", "data.packing", "train.dpo_beta"},
-             "on a network"},
-            {rotary, "on a network"},
-            {{"model.init_std"}, "on a network, which starts as in torch.nn"},
-            {{"model.dropout"}, "on a network; add layers of type dropout"}};
-  }
-  std::vector<UnusedKeys> unused{{{"model.loss", "model.norm_group", "model.fixed_grid", "data.inputs", "data.targets",
-                                   "data.channel_axis", "data.input_shape", "data.target_shape", "data.normalize",
-                                   "data.axes", "data.history", "data.lead", "data.loss_weights"},
-                                  "on a language model"}};
-  if (model.family == Family::gpt2) {
-    unused.push_back({rotary, "on GPT-2, which learns its positions"});
-    unused.push_back({{"model.qkv_bias"}, "on GPT-2, which has every bias"});
-    unused.push_back({{"model.qk_norm"}, "on GPT-2"});
-  } else if (model.rope_scaling.kind != RopeScaling::Kind::llama3) {
-    unused.push_back({llama3, "unless model.rope_scaling is llama3"});
-    if (model.rope_scaling.kind == RopeScaling::Kind::none)
-      unused.push_back({{"model.rope_factor"}, "without model.rope_scaling"});
+    unused.push_back({{"model.tokenizer", "model.extend", "data.sequence_length", "data.packing", "train.dpo_beta"},
+                      "on a network"});
+    unused.push_back({{"model.init_std"}, "on a network, which starts as in torch.nn"});
+    unused.push_back({{"model.dropout"}, "on a network; add layers of type dropout"});
+  } else {
+    unused.push_back({{"model.loss", "model.norm_group", "model.fixed_grid", "data.inputs", "data.targets",
+                       "data.channel_axis", "data.input_shape", "data.target_shape", "data.normalize", "data.axes",
+                       "data.history", "data.lead", "data.loss_weights"},
+                      "on a language model"});
   }
   return unused;
 }
 
-std::vector<std::string> Deck::warnings(const Architecture& architecture) const {
+std::vector<std::string> Deck::warnings(const Architecture& architecture, bool lacks_weights) const {
   Warnings found(*this, written());
   found.of_run();
-  found.of_model(architecture);
+  found.of_model(architecture, lacks_weights);
   found.of_lora();
   found.of_data();
   found.of_later_steps();

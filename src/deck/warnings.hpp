@@ -1,6 +1,6 @@
 #pragma once
 
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "tessera/deck/settings.hpp"
@@ -9,7 +9,7 @@ namespace tessera::deck {
 
 struct UnusedKeys {
   std::vector<const char*> keys;
-  std::string_view reason;  // Follows "has no effect".
+  std::string reason;  // Follows "has no effect".
 };
 
 // The keys that mean nothing to this model's family and kind of rotary scaling.

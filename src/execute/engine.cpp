@@ -73,14 +73,17 @@ void Engine::load(const RunSetup& setup) {
 }
 
 void Engine::load_initial_weights() {
-  const std::optional<std::filesystem::path>& source = settings_.model.init_from;
+  const ModelSettings& model = settings_.model;
   state_.reset();
   state_.initialise(settings_.run.seed, [&](const std::string& name) {
-    return !source || adapted_module(name) || matches_any(settings_.model.reinitialize, name);
+    return !model.is_pretrained() || adapted_module(name) || matches_any(model.reinitialize, name);
   });
-  if (source) {
-    note(fmt::format("weights {}", source->string()));
-    load_pretrained_weights(settings_.model, settings_.lora, family_, state_, job_);
+  const std::string source = model.init_from.value_or("");
+  if (model.lacks_weights)
+    warn(fmt::format("model.init_from: {} has no weights, so the model starts from random ones", source));
+  if (model.is_pretrained()) {
+    note(fmt::format("weights {}", source));
+    load_pretrained_weights(model, settings_.lora, family_, state_, job_);
   }
   run(entry::sync_weights);
 }

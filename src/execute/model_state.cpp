@@ -74,6 +74,8 @@ void ModelState::initialise(uint64_t seed, const std::function<bool(const std::s
       std::span<float> rest = values;
       for (const Range& run : piece.deviation > 0 ? held(tensor, within, rank_) : std::vector<Range>{}) {
         (piece.uniform ? fill_uniform : fill_normal)(key, piece.deviation, run.begin, rest.first(run.size()));
+        for (float& value : rest.first(piece.constant != 0 ? run.size() : 0))
+          value += static_cast<float>(piece.constant);
         rest = rest.subspan(run.size());
       }
       write(tensor, weights_slot, within, values);

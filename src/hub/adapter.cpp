@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "model_files.hpp"
+#include "multimodal.hpp"
 #include "safetensors_weights.hpp"
 #include "tessera/checkpoint/checkpoint_reader.hpp"
 #include "tessera/core/json.hpp"
@@ -69,7 +70,7 @@ std::string name_in_model(const StoredWeight& stored) {
   if (name.find(".lora_") != std::string::npos && !adapted_module(name))
     refuse("{}: tensor {} is not an adapter of a projection, which is all that Tessera applies", stored.file,
            stored.name);
-  return name;
+  return text_model_name(name);
 }
 
 // Fills in the targets and what it trained whole.
@@ -98,14 +99,15 @@ void survey(Adapter& adapter) {
 // Tessera applies every adapter in the file, and PEFT only those that these lists select.
 void require_selected(const json& config, const std::string& file, const std::string& module) {
   const auto names_it = [&](const json& name) {
-    return name.is_string() && ("." + module).ends_with("." + name.get<std::string>());
+    return name.is_string() && ("." + module).ends_with("." + text_model_name(name.get<std::string>()));
   };
   const auto is_its_layer = [&](const json& layer) {
     return module.find("." + layer.dump() + ".") != std::string::npos;
   };
   const json targets = json_member(config, "target_modules"), excluded = json_member(config, "exclude_modules");
   const json layers = json_member(config, "layers_to_transform");
-  const bool named_in_full = std::ranges::count(targets, json(module)) > 0;
+  const bool named_in_full =
+      std::ranges::count(targets, json(module)) + std::ranges::count(targets, json(multimodal_module_name(module))) > 0;
   const char* key = nullptr;
   if (is_set(layers) && !named_in_full && std::ranges::none_of(layers, is_its_layer)) key = "layers_to_transform";
   if (targets.is_array() && std::ranges::none_of(targets, names_it)) key = "target_modules";
@@ -251,7 +253,7 @@ void merge_adapters(StoredWeights& weights, double scale, Family family) {
 }
 
 PeftFiles peft_files(const Adapter& adapter, const StoredWeights& all, const Architecture& model,
-                     const std::string& base_name) {
+                     const std::string& base_name, bool multimodal) {
   const LoraSettings& settings = adapter.settings;
   StoredWeights tensors = adapter.tensors;
   std::set<std::string> saved;  // PEFT replaces whole modules.
@@ -269,6 +271,13 @@ PeftFiles peft_files(const Adapter& adapter, const StoredWeights& all, const Arc
   for (const auto& [name, weight] : all) {
     if (saved.contains(module_of(name))) tensors[name] = weight;
   }
+  // A vision tower has modules of the same short names.
+  const auto named = [&](const std::string& name) { return multimodal ? multimodal_module_name(name) : name; };
+  const auto all_named = [&](const auto& names) {
+    std::set<std::string> list;
+    std::ranges::transform(names, std::inserter(list, list.end()), named);
+    return list;
+  };
   const bool whole_alpha = settings.alpha == std::floor(settings.alpha);
   const json config = {{"peft_type", "LORA"},
                        {"task_type", "CAUSAL_LM"},
@@ -277,13 +286,13 @@ PeftFiles peft_files(const Adapter& adapter, const StoredWeights& all, const Arc
                        {"lora_alpha", whole_alpha ? json(static_cast<int64_t>(settings.alpha)) : json(settings.alpha)},
                        {"lora_dropout", settings.dropout},
                        {"use_rslora", settings.rslora},
-                       {"target_modules", shortened(settings.targets, all)},
-                       {"modules_to_save", saved.empty() ? json() : json(saved)},
+                       {"target_modules", multimodal ? all_named(settings.targets) : shortened(settings.targets, all)},
+                       {"modules_to_save", saved.empty() ? json() : json(all_named(saved))},
                        {"fan_in_fan_out", model.family == Family::gpt2},
                        {"bias", "none"},
                        {"inference_mode", true}};
   PeftFiles files{config.dump(2, ' ', false, json::error_handler_t::replace) + "\n"};
-  for (const auto& [name, weight] : tensors) files.tensors[peft_prefix + name] = weight;
+  for (const auto& [name, weight] : tensors) files.tensors[peft_prefix + named(name)] = weight;
   return files;
 }
 

@@ -42,6 +42,6 @@ struct PeftFiles {
   StoredWeights tensors;  // By their names in the file.
 };
 PeftFiles peft_files(const Adapter& adapter, const StoredWeights& all, const Architecture& model,
-                     const std::string& base_name);
+                     const std::string& base_name, bool multimodal);
 
 }  // namespace tessera

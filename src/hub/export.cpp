@@ -7,15 +7,17 @@
 
 #include "adapter.hpp"
 #include "model_files.hpp"
+#include "multimodal.hpp"
 #include "network_folder.hpp"
 #include "safetensors_weights.hpp"
 #include "tessera/checkpoint/checkpoint_reader.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/core/version.hpp"
 #include "tessera/data/normalization_file.hpp"
+#include "tessera/families/family.hpp"
+#include "tessera/families/huggingface_config.hpp"
 #include "tessera/hub/pretrained.hpp"
 #include "tessera/hub/weights_fingerprint.hpp"
-#include "tessera/models/huggingface_config.hpp"
 #include "tessera/models/layers.hpp"
 #include "tokenizer/generation_ids.hpp"
 #include "tokenizer/tokenizer_settings.hpp"
@@ -38,7 +40,7 @@ bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(pat
 bool may_be_exported(const std::string& name) {
   return name == config_file || name == generation_config_file || name == normalization_file || name == network_file ||
          name == constants_file || name == unused_file || name == adapter_config_file || is_tokenizer_file(name) ||
-         is_module_name(name);
+         is_module_name(name) || std::ranges::count(processor_files, name) > 0;
 }
 
 // The list has spaces between names, and must be UTF-8. A template's name may be anything.
@@ -61,15 +63,23 @@ std::string percent_decoded(std::string text) {
 }
 
 ModelFiles language_model_files(const CheckpointHeader& header, const Architecture& model, DType dtype) {
-  if (!model.qkv_bias && !model.qk_norm && model.width % model.heads != 0) {
-    warn(fmt::format("transformers 5 will not load a Llama whose {} heads do not divide its width of {}", model.heads,
-                     model.width));
+  const std::string_view type = description_of(model).model_type;
+  if ((type == "llama" || type == "gemma3_text") && model.width % model.heads != 0) {
+    warn(fmt::format("transformers 5 will not load a {} whose {} heads do not divide its width of {}",
+                     type == "llama" ? "Llama" : "Gemma 3", model.heads, model.width));
   }
   ModelFiles files = tokenizer_of(header.model_files);
   for (const char* name : {config_file, generation_config_file}) {
     if (header.model_files.contains(name)) files[name] = header.model_files.at(name);
   }
   add_tokenizers_ids(files, model.vocab_size);
+  if (is_multimodal_run(header.model_files)) {
+    for (const char* name : processor_files) {
+      if (header.model_files.contains(name)) files[name] = header.model_files.at(name);
+    }
+    replace_config(files, write_multimodal_config(model, dtype, files[config_file]));
+    return files;
+  }
   files.try_emplace(config_file, "{}");
   const auto dropout = header.deck.find("model.dropout");
   replace_config(files, write_huggingface_config(model, dropout == header.deck.end() ? 0 : std::stod(dropout->second),
@@ -128,16 +138,6 @@ SafetensorsMetadata metadata_of(const CheckpointHeader& header, const ModelFiles
   return metadata;
 }
 
-void write_weights(const StoredWeights& weights, const fs::path& path, DType dtype,
-                   const SafetensorsMetadata& metadata) {
-  File file(path, File::Mode::create);
-  int64_t end = 0;
-  write_safetensors(weights, dtype, metadata, [&](std::span<const std::byte> bytes) {
-    file.write(std::exchange(end, end + std::ssize(bytes)), bytes);
-  });
-  file.sync();
-}
-
 struct ExportedFolder {
   ModelFiles files;
   StoredWeights weights;
@@ -159,6 +159,7 @@ ExportedFolder whole_model(const fs::path& checkpoint, const CheckpointHeader& h
   if (const LoraSettings lora = lora_settings(header.deck); lora.rank > 0)
     merge_adapters(exported.weights, lora.scale(), model.family);
   add_zero_biases(model, exported.weights);
+  restore_multimodal_weights(header.model_files, checkpoint, exported.weights);
   return exported;
 }
 
@@ -183,7 +184,8 @@ ExportedFolder adapter_alone(const fs::path& checkpoint, const CheckpointHeader&
   }
   warn_unless_loadable(header.origin);
   const Architecture model = architecture_of(header.deck, layer_kinds());
-  PeftFiles peft = peft_files(*adapter, checkpoint_weights(checkpoint), model, header.origin.base);
+  PeftFiles peft = peft_files(*adapter, checkpoint_weights(checkpoint), model, header.origin.base,
+                              is_multimodal_run(header.model_files));
   ModelFiles files = language_model_files(header, model, DType::f32);
   files.erase(config_file);
   files[adapter_config_file] = peft.config;
@@ -206,7 +208,7 @@ void export_model(const fs::path& checkpoint, const fs::path& folder, const Expo
   const std::set<std::string> earlier = files_of_earlier_export(weights);
   require_room(folder, files, earlier);
   try {
-    write_weights(exported.weights, partial_path(weights), options.dtype, metadata_of(header, files));
+    write_safetensors_file(exported.weights, partial_path(weights), options.dtype, metadata_of(header, files));
   } catch (const Error&) {
     std::error_code ignored;
     fs::remove(partial_path(weights), ignored);

@@ -24,9 +24,10 @@ void add_unused_tensors(const std::string& file, StoredWeights& weights) {
   header.erase("__metadata__");
   for (const auto& [name, entry] : header.items()) {
     const auto [begin, end] = entry.at("data_offsets").get<std::array<size_t, 2>>();
-    weights.emplace(name, StoredWeight{.shape = entry.at("shape").get<Shape>(),
-                                       .dtype = entry.at("dtype").get<std::string>(),
-                                       .bytes = file.substr(sizeof length + length + begin, end - begin)});
+    weights.emplace(name,
+                    StoredWeight{.shape = entry.at("shape").get<Shape>(),
+                                 .dtype = entry.at("dtype").get<std::string>(),
+                                 .verbatim = in_memory(file.substr(sizeof length + length + begin, end - begin))});
   }
   for (const auto& [key, source] : notes.items()) {
     const auto found = source.is_string() ? weights.find(source.get<std::string>()) : weights.end();
@@ -39,7 +40,7 @@ StoredWeight as_counter(const StoredWeight& weight) {
   float count = 0;
   weight.read(0, {&count, 1});
   const auto bytes = same_bits<std::array<char, sizeof(int64_t)>>(static_cast<int64_t>(std::llround(count)));
-  return {.dtype = "I64", .bytes = {bytes.begin(), bytes.end()}};
+  return {.dtype = "I64", .verbatim = in_memory({bytes.begin(), bytes.end()})};
 }
 
 std::vector<Piece> pieces_of(const Architecture& model) {

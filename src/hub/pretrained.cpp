@@ -1,17 +1,19 @@
 #include "tessera/hub/pretrained.hpp"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "adapter.hpp"
 #include "model_files.hpp"
+#include "multimodal.hpp"
 #include "network_folder.hpp"
 #include "safetensors.hpp"
 #include "safetensors_weights.hpp"
 #include "tessera/core/log.hpp"
 #include "tessera/data/normalization_file.hpp"
 #include "tessera/data/token_file.hpp"
-#include "tessera/models/huggingface_config.hpp"
+#include "tessera/families/huggingface_config.hpp"
 #include "tessera/models/layers.hpp"
 #include "tessera/storage/files.hpp"
 #include "tokenizer/generation_ids.hpp"
@@ -146,6 +148,28 @@ std::optional<Architecture> supplied_architecture(const ModelSettings& model, bo
   return architecture;
 }
 
+bool has_only_config(const fs::path& source) {
+  std::error_code error;
+  if (!fs::is_directory(source, error) || is_bare_weights(source)) return false;
+  // Such a file shows that weights were meant: in another format, or from a download that was cut off.
+  const auto is_trace = [](const fs::directory_entry& entry) {
+    const std::string name = entry.path().filename();
+    return std::ranges::any_of(
+        std::array{".safetensors", ".bin", ".pt", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".incomplete"},
+        [&](const char* mark) { return name.find(mark) != std::string::npos; });
+  };
+  const auto has_trace = [&](const fs::path& folder) {
+    return std::ranges::any_of(fs::directory_iterator(folder, error), is_trace);
+  };
+  const bool names_weights = peek_json({{config_file, read_file(source / config_file, largest_config)}}, config_file)
+                                 .contains("transformers_weights");
+  return !names_weights && !has_trace(source) && !error && !has_trace(source / ".cache/huggingface/download");
+}
+
+std::optional<double> configured_init_std(const fs::path& folder) {
+  return initializer_range(read_file(folder / config_file, largest_config), folder / config_file);
+}
+
 std::optional<NetworkSource> network_source(const fs::path& source) {
   NetworkSource found{.file = source, .is_folder = is_folder(source, "model.init_from")};
   if (found.is_folder) {
@@ -183,6 +207,7 @@ ModelFiles files_to_store(ModelFiles files, const DeckValues& deck) {
 ModelFiles read_model_files(const ModelSettings& model) {
   const Pretrained source = model.init_from ? locate_pretrained(model) : Pretrained{};
   ModelFiles files = model.init_from ? read_files_of(source.base, "model.init_from") : ModelFiles{};
+  if (model.init_from && fs::is_directory(source.base)) record_multimodal_folder(source.base, files);
   // An adapter is often saved with the tokenizer and the chat template of its own training.
   if (!source.adapter.empty() && source.adapter != source.base &&
       has_tokenizer(read_files_of(source.adapter, "model.adapter")))

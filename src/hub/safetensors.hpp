@@ -31,6 +31,7 @@ class SafetensorsFile {
 
   // Elements `first` onwards. Refuses a type that it cannot read.
   void read(const std::string& name, int64_t first, std::span<float> values) const;
+  void read_bytes(int64_t offset, std::span<std::byte> bytes) const { file_.read(offset, bytes); }
 
  private:
   void require_no_gaps(int64_t data_start) const;

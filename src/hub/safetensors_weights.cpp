@@ -4,6 +4,7 @@
 #include <set>
 
 #include "model_files.hpp"
+#include "multimodal.hpp"
 #include "network_folder.hpp"
 #include "tessera/models/model.hpp"
 
@@ -18,12 +19,19 @@ bool is_buffer(const std::string& name) {
          name.ends_with("num_batches_tracked");
 }
 
-// By their names in the files.
+// By their names in the files, or those of a multimodal model's text model.
 StoredWeights all_weights_in(const fs::path& folder) {
   StoredWeights weights;
   for (auto& file : open_safetensors_folder(folder)) weights.merge(weights_in_file(std::move(file)));
   if (fs::exists(folder / constants_file))
     weights.merge(weights_in_file(std::make_shared<const SafetensorsFile>(folder / constants_file)));
+  if (is_bare_weights(folder)) return weights;
+  const bool multimodal = is_multimodal_folder(folder);
+  for (auto& [name, weight] : std::exchange(weights, {})) {
+    if (is_other_tensor(name, multimodal)) continue;
+    const auto [first, is_new] = weights.emplace(text_model_name(name), weight);
+    if (!is_new) refuse("{}: tensor {} is stored a second time as {}", weight.file, name, first->second.name);
+  }
   return weights;
 }
 
@@ -54,7 +62,7 @@ StoredWeights folder_weights(const fs::path& folder, const std::vector<StoredTen
   const std::set<std::string> unused = unused_tensors_in(folder);
   StoredWeights weights;
   for (const auto& [name, weight] : stored) {
-    const std::string where = fmt::format("{}: tensor {}", weight.file, name);
+    const std::string where = fmt::format("{}: tensor {}", weight.file, weight.name);
     auto found = wanted.find(name);
     // A model that was saved without its head, as the original GPT-2 was, lacks the prefix.
     for (const char* prefix : {"transformer.", "model."}) {
@@ -84,7 +92,7 @@ void write_safetensors(const StoredWeights& weights, DType dtype, const Safetens
   std::vector<std::pair<std::string, int64_t>> sizes;
   for (const auto& [name, weight] : weights) {
     sizes.emplace_back(
-        name, is_verbatim(weight) ? std::ssize(weight.bytes) : element_count(weight.shape) * size_of(type_of(weight)));
+        name, is_verbatim(weight) ? weight.verbatim.size : element_count(weight.shape) * size_of(type_of(weight)));
   }
   // Then each starts at a multiple of its elements' size.
   std::ranges::stable_sort(sizes, std::greater(), [](const auto& own) { return std::gcd(own.second, 8); });
@@ -105,13 +113,27 @@ void write_safetensors(const StoredWeights& weights, DType dtype, const Safetens
   std::vector<float> values;
   for (const auto& [name, size] : sizes) {
     const StoredWeight& weight = weights.at(name);
-    if (is_verbatim(weight)) put(weight.bytes);
+    for (int64_t first = 0; first < weight.verbatim.size; first += 4 * MiB) {
+      std::vector<std::byte> bytes(std::min(4 * MiB, weight.verbatim.size - first));
+      weight.verbatim.read(first, bytes);
+      append(bytes);
+    }
     for (const Range block : is_verbatim(weight) ? std::vector<Range>() : blocks_of({name, weight.shape}, MiB)) {
       values.resize(block.size());
       weight.read(block.begin, values);
       is_bf16(type_of(weight)) ? put(std::vector<BFloat16>(values.begin(), values.end())) : put(values);
     }
   }
+}
+
+void write_safetensors_file(const StoredWeights& weights, const fs::path& path, DType dtype,
+                            const SafetensorsMetadata& metadata) {
+  File file(path, File::Mode::create);
+  int64_t end = 0;
+  write_safetensors(weights, dtype, metadata, [&](std::span<const std::byte> bytes) {
+    file.write(std::exchange(end, end + std::ssize(bytes)), bytes);
+  });
+  file.sync();
 }
 
 fs::path list_of_weights(const fs::path& folder) {

@@ -15,6 +15,8 @@ StoredWeights folder_weights(const std::filesystem::path& folder, const std::vec
 // Gives `append` the bytes of a file with these weights, one piece after another.
 void write_safetensors(const StoredWeights& weights, DType dtype, const SafetensorsMetadata& metadata,
                        const std::function<void(std::span<const std::byte>)>& append);
+void write_safetensors_file(const StoredWeights& weights, const std::filesystem::path& path, DType dtype,
+                            const SafetensorsMetadata& metadata);
 // For messages: the file that lists the folder's tensors.
 std::filesystem::path list_of_weights(const std::filesystem::path& folder);
 

@@ -61,6 +61,13 @@ bool is_embedding(const std::string& name) {
          name == "embed_tokens.weight";
 }
 
+StoredWeight::Bytes in_memory(std::string bytes) {
+  const int64_t size = std::ssize(bytes);
+  return {size, [all = std::move(bytes)](int64_t first, std::span<std::byte> part) {
+            std::memcpy(part.data(), &all[first], part.size());
+          }};
+}
+
 bool hold_the_same(const StoredWeight& one, const StoredWeight& other) {
   if (one.shape != other.shape) return false;
   std::vector<float> first, second;

@@ -17,7 +17,12 @@ struct StoredWeight {
   std::string file, name;  // For messages.
   // In safetensors' terms, where an export must not choose it. `read` then gives the parts of C64.
   std::string dtype;
-  std::string bytes;  // What an export writes if there is no `read`.
+  // What an export writes if there is no `read`.
+  struct Bytes {
+    int64_t size = 0;
+    std::function<void(int64_t first, std::span<std::byte> bytes)> read;
+  };
+  Bytes verbatim;
 };
 // By the names that the model has.
 using StoredWeights = std::map<std::string, StoredWeight>;
@@ -25,6 +30,7 @@ using StoredWeights = std::map<std::string, StoredWeight>;
 inline constexpr const char* head_tensor = "lm_head.weight";
 bool is_embedding(const std::string& name);
 
+StoredWeight::Bytes in_memory(std::string bytes);
 bool hold_the_same(const StoredWeight& one, const StoredWeight& other);
 
 // With those of its base file, if it has one.

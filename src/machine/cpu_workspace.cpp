@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "tessera/machine/delta_layout.hpp"
 #include "tessera/machine/target.hpp"
 
 namespace tessera {
@@ -262,6 +263,13 @@ struct Grants {
   int64_t of(const AttentionBackward& k) const {
     return each_thread(AttentionLayout(k.geometry(), true).thread_floats);
   }
+  int64_t of(const DeltaRule& k) const {
+    return each_thread(DeltaLayout::on_thread(k.in.shape, false).thread_floats());
+  }
+  int64_t of(const DeltaRuleBackward& k) const {
+    return each_thread(DeltaLayout::on_thread(k.in.shape, true).thread_floats());
+  }
+  static int64_t of(const CausalConvolutionBackward&) { return 0; }
   int64_t of(const NormBackward& k) const { return column_sums(k.column_sums() * k.width); }
   int64_t of(const ActivateBackward& k) const { return column_sums(k.columns); }
   int64_t of(const ChannelSum& k) const { return k.shape.inner == 1 ? column_sums(k.shape.length) : 0; }

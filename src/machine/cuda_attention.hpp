@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tessera/kernels/attention.hpp"
+#include "tessera/kernels/sequences/attention.hpp"
 
 // How the CUDA back end runs attention: fused by cuDNN, or else blocked, from matmuls and row kernels.
 namespace tessera {

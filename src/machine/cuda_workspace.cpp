@@ -3,6 +3,7 @@
 #include "cuda_attention.hpp"
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/units.hpp"
+#include "tessera/machine/delta_layout.hpp"
 #include "tessera/machine/target.hpp"
 
 namespace tessera {
@@ -59,6 +60,11 @@ struct GpuGrants {
 
   int64_t of(const Attention& k) const { return attention_grant(k.geometry(), false, deterministic); }
   int64_t of(const AttentionBackward& k) const { return attention_grant(k.geometry(), true, deterministic); }
+  static int64_t of(const DeltaRule& k) { return DeltaLayout::on_gpu(k.in.shape, false).floats * float_bytes; }
+  static int64_t of(const DeltaRuleBackward& k) { return DeltaLayout::on_gpu(k.in.shape, true).floats * float_bytes; }
+  static int64_t of(const CausalConvolutionBackward& k) {
+    return k.window.elements() * float_bytes + column_sum_grant(k.window.tokens(), k.window.channels * k.window.taps);
+  }
   static int64_t of(const Matmul& k) { return matmul_grant(k); }
   static int64_t of(const BatchedMatmul& k) { return matmul_grant(k.member(0)); }
   static int64_t of(const BatchSums& k) { return k.workspace_bytes(); }

@@ -7,6 +7,7 @@
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/overloaded.hpp"
 #include "tessera/machine/cpu_workspace.hpp"
+#include "tessera/machine/delta_layout.hpp"
 
 namespace tessera {
 namespace {
@@ -21,6 +22,9 @@ constexpr double block_scale_efficiency = 0.85;
 
 // What its transforms leave of Winograd's 2.25 times fewer multiplications.
 constexpr double winograd_gain = 1.6;
+
+// The share of a CPU's fp32 rate that the delta rule's small products keep beside its other work.
+constexpr double delta_rule_efficiency = 0.7;
 
 double real(int64_t count) { return static_cast<double>(count); }
 
@@ -81,6 +85,16 @@ double attention_kernel_seconds(const K& kernel, double operations, const Proces
   return std::max(fused, blocked_seconds(geometry, backward, processor));
 }
 
+// On a GPU, each chunk takes three launches, and each matrix of the workspace passes through memory about four times.
+double delta_rule_seconds(const DeltaShape& shape, bool backward, double operations, const Processor& processor) {
+  const double products = operations / processor.fp32_rate / delta_rule_efficiency;
+  if (processor.kind == DeviceKind::cpu) return products;
+  const DeltaLayout layout = DeltaLayout::on_gpu(shape, backward);
+  const double blocks = real(shape.chunks()) / real(layout.chunks);
+  return products + (3 * real(shape.chunks()) + (backward ? 27 : 11) * std::ceil(blocks)) * processor.launch_seconds +
+         4 * blocks * real(layout.floats * size_of(DType::f32)) / processor.memory_bandwidth;
+}
+
 // Channels are padded to whole vectors, and the images are copied into another layout.
 double convolution_seconds(WindowShape shape, const Processor& processor) {
   const bool on_cpu = processor.kind == DeviceKind::cpu;
@@ -120,6 +134,8 @@ double matmul_seconds(const Kernel& kernel, const KernelWork& work, const Proces
       [&](const Attention& k) { return attention_kernel_seconds(k, operations, processor); },
       [&](const AttentionBackward& k) { return attention_kernel_seconds(k, operations, processor); },
       [&](const ConvolutionWeightGradient& k) { return weight_gradient_seconds(k.shape, processor); },
+      [&](const DeltaRule& k) { return delta_rule_seconds(k.in.shape, false, operations, processor); },
+      [&](const DeltaRuleBackward& k) { return delta_rule_seconds(k.in.shape, true, operations, processor); },
       [&](const Fp8Matmul& k) { return fp8_seconds(k, processor); },
       [&]<class K>(const K& k) {
         if constexpr (Windowed<K>) return convolution_seconds(k.shape, processor);

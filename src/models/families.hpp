@@ -4,8 +4,7 @@
 
 namespace tessera {
 
-Graph build_gpt2(const ModelRequest& request);
-Graph build_llama(const ModelRequest& request);
+Graph build_transformer(const ModelRequest& request);
 Graph build_network(const ModelRequest& request);
 
 }  // namespace tessera

@@ -13,7 +13,21 @@ int64_t shrunk(int64_t size, int64_t least, int64_t unit) {
   return std::min(size, round_up(least, std::gcd(size, unit)));
 }
 
-ModelRequest small_transformer(ModelRequest model, int64_t parts) {
+// What follows from the widths of the heads and the length of a row, once those have shrunk.
+void fit_positions(ModelRequest& model, const ModelRequest& real) {
+  Architecture& sizes = model.architecture;
+  const int64_t pairs =
+      std::max<int64_t>(real.architecture.rope_width() * sizes.head_width / real.architecture.head_width / 2, 1);
+  if (sizes.rope_fraction < 1)
+    sizes.rope_fraction = (static_cast<double>(2 * pairs) + 0.5) / static_cast<double>(sizes.head_width);
+  for (std::vector<double>* factors : {&sizes.rope_scaling.short_factors, &sizes.rope_scaling.long_factors})
+    factors->resize(factors->empty() ? 0 : sizes.rope_width() / 2, 1);
+  if (sizes.window > 0 && real.architecture.window < real.sequence)
+    sizes.window = std::max<int64_t>(model.sequence / 3, 1);
+}
+
+ModelRequest small_transformer(const ModelRequest& real, int64_t parts) {
+  ModelRequest model = real;
   Architecture& sizes = model.architecture;
   const int64_t group = shrunk(sizes.heads / sizes.kv_heads, 2, 1), halves = model.objective == Objective::dpo ? 2 : 1;
   sizes.kv_heads = shrunk(sizes.kv_heads, 2, parts);
@@ -23,12 +37,21 @@ ModelRequest small_transformer(ModelRequest model, int64_t parts) {
   sizes.width = sizes.family == Family::gpt2 ? sizes.heads * sizes.head_width : shrunk(sizes.width, 48, 8 * parts);
   sizes.ffn_width = shrunk(sizes.ffn_width, 80, 8 * parts);
   sizes.vocab_size = std::min<int64_t>(sizes.vocab_size, 251);
-  model.sequence = halves * shrunk(model.sequence / halves, 24, 2 * parts);
+  const bool chunked = std::ranges::count(sizes.layer_types, LayerType::linear) > 0;
+  if (chunked) {
+    const int64_t shared = shrunk(sizes.linear_value_heads / sizes.linear_key_heads, 2, 1);
+    sizes.linear_key_heads = shrunk(sizes.linear_key_heads, 1, parts);
+    sizes.linear_value_heads = shared * sizes.linear_key_heads;
+    sizes.linear_key_width = sizes.linear_value_width = 8;
+  }
+  // A state must pass from one chunk to the next.
+  model.sequence = halves * shrunk(model.sequence / halves, chunked ? kernels::DeltaShape::chunk + 8 : 24, 2 * parts);
   sizes.context_length = model.sequence / halves;
   model.lora.rank = model.lora.rank > 0 ? shrunk(model.lora.rank, 8, parts) : 0;
   model.dpo_beta = std::min(model.dpo_beta, 0.1);  // A large one saturates the loss, which then shows nothing.
   // So that attention is far from uniform.
   model.init_std = 1 / std::sqrt(static_cast<double>(sizes.width));
+  fit_positions(model, real);
   return model;
 }
 
@@ -39,9 +62,11 @@ ModelRequest small_fp8_transformer(const ModelRequest& real, int64_t parts) {
   const auto whole_blocks = [&](int64_t size) { return shrunk(size, 1, fp8_block * parts); };
   sizes.head_width = fp8_block * std::gcd(sizes.kv_heads, parts) / std::gcd(sizes.kv_heads, 2 * parts);
   sizes.width = sizes.family == Family::gpt2 ? sizes.heads * sizes.head_width : whole_blocks(real.architecture.width);
+  if (sizes.linear_key_heads > 0) sizes.linear_key_width = sizes.linear_value_width = fp8_block;
   sizes.ffn_width = whole_blocks(real.architecture.ffn_width);
   sizes.context_length = model.sequence = whole_blocks(real.sequence);
   model.init_std = 1 / std::sqrt(static_cast<double>(sizes.width));
+  fit_positions(model, real);
   return model;
 }
 

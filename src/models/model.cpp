@@ -6,12 +6,7 @@
 namespace tessera {
 
 Graph build_model(const ModelRequest& request) {
-  Graph graph;
-  switch (request.architecture.family) {
-    case Family::gpt2: graph = build_gpt2(request); break;
-    case Family::llama: graph = build_llama(request); break;
-    case Family::network: graph = build_network(request); break;
-  }
+  Graph graph = request.architecture.family == Family::network ? build_network(request) : build_transformer(request);
   check_freeze(graph, request);
   return graph;
 }

@@ -23,9 +23,13 @@ std::vector<SplitSize> split_sizes(const Architecture& sizes, const Settings& se
   if (sizes.kv_heads < sizes.heads) {
     split.push_back({"model.kv_heads", sizes.kv_heads, [&](int64_t count) { return sizes.heads % count == 0; }});
   } else {
-    const int64_t pair = sizes.family == Family::llama ? 2 : 1;  // RoPE turns pairs.
+    const int64_t pair = sizes.family == Family::gpt2 ? 1 : 2;  // RoPE turns pairs.
     split.push_back(
         {"model.heads", sizes.heads, [&, pair](int64_t count) { return sizes.width % (pair * count) == 0; }});
+  }
+  if (std::ranges::count(sizes.layer_types, LayerType::linear) > 0) {
+    split.push_back({"model.linear_key_heads", sizes.linear_key_heads,
+                     [&](int64_t count) { return sizes.linear_value_heads % count == 0; }});
   }
   split.push_back({"model.ffn_width", sizes.ffn_width});
   if (settings.parallel.sequence_parallel.value_or(false))

@@ -2,11 +2,16 @@
 
 #include <vector>
 
-#include "tessera/deck/settings.hpp"
+#include "tessera/families/architecture.hpp"
 
 namespace tessera {
 
-// For each pair of a head's features, the radians by which one position turns it.
-std::vector<double> rotary_frequencies(const Architecture& model);
+struct Rotary {
+  std::vector<double> frequencies;  // For each pair of a head's features, the radians by which one position turns it.
+  double amplitude = 1;
+};
+
+// For heads of which `width` features turn, and documents of up to `longest` tokens.
+Rotary rotary(int64_t width, double theta, const RopeScaling& scaling, int64_t longest);
 
 }  // namespace tessera

@@ -35,8 +35,8 @@ class Head : public Op {
   static Ref per_token(Emitter& at, const std::string& name) {
     return at.temporary(name, whole(at).tokens * size_of(DType::f32));
   }
-  Ref logits(Emitter& at) const {
-    return at.temporary("logits", block_tokens(at) * whole(at).out * size_of(whole(at).type));
+  Ref logits(Emitter& at, const char* name = "logits") const {
+    return at.temporary(name, block_tokens(at) * whole(at).out * size_of(whole(at).type));
   }
 
   Tokens tokens_in_order(Emitter& at) const {
@@ -71,6 +71,7 @@ class Head : public Op {
     const Ref result = sweep.gradients ? gradient_if_needed(at, x) : Ref{};
     const Ref dx = result && vocabulary_.skips_unscored ? at.temporary("dx", all.tokens * row_bytes(at)) : result;
     const Ref dw = sweep.gradients ? gradient_if_needed(at, weight) : Ref{};
+    const Ref capped = vocabulary_.logit_cap > 0 ? logits(at, "capped") : Ref{};
     for (int64_t first = 0; first < all.tokens; first += block) {
       LinearMatmuls part = all;
       part.tokens = std::min(block, all.tokens - first);
@@ -78,11 +79,20 @@ class Head : public Op {
       const Ref rows = sweep.tokens.x.advanced(offset);
       const Ref own_targets = sweep.tokens.targets.advanced(first * size_of(DType::i32));
       const auto multiply = [&](kernels::Matmul product) {
-        if (vocabulary_.skips_unscored) product.targets = own_targets;
+        if (vocabulary_.skips_unscored && !capped) product.targets = own_targets;
         at.emit(product);
       };
       const auto own = [&](const Ref& array) { return array ? array.advanced(first * size_of(DType::f32)) : Ref{}; };
-      if (!sweep.has_logits) multiply(part.forward(rows, w, sweep.logits));
+      const int64_t count = part.tokens * all.out;
+      const auto scale = [&](float factor, Ref in, Ref out) {
+        at.emit(kernels::Pointwise{{kernels::Formula::Kind::affine, factor}, count, all.type, in, {}, out});
+      };
+      if (!sweep.has_logits || capped) multiply(part.forward(rows, w, capped ? capped : sweep.logits));
+      if (capped) {
+        scale(1 / vocabulary_.logit_cap, capped, capped);
+        at.emit(kernels::Activate{ActivationFunction::tanh, count, all.type, capped, capped});
+        scale(vocabulary_.logit_cap, capped, sweep.logits);
+      }
       kernels::CrossEntropy loss{.rows = part.tokens,
                                  .columns = all.out,
                                  .classes = vocabulary_.classes,
@@ -96,6 +106,9 @@ class Head : public Op {
                                  .z_losses = own(sweep.z_losses)};
       if (split.parts > 1) share_log_sums(at, split, loss);
       at.emit(loss);
+      if (capped && sweep.gradients)
+        at.emit(
+            kernels::ActivateBackward{ActivationFunction::tanh, count, all.type, capped, sweep.logits, sweep.logits});
       if (dx) multiply(part.input_gradient(sweep.logits, w, dx.advanced(offset)));
       if (dw) multiply(part.weight_gradient(rows, sweep.logits, dw));
     }

@@ -173,6 +173,7 @@ std::vector<KernelCase> full_cases() {
     add_shard_kernels(cases, gpt2, 2048, 256, type);
     for (const Model& model : {gpt2, qwen}) add_other_kernels(cases, model, 2048, type);
     add_network_kernels(cases, 16, type);
+    add_once(cases, {delta_rules({1, 512, 4, 2, 128, 128, type}, true)});
   }
   add_block_matmuls(cases, qwen, 1024, DType::bf16);
   add_head(cases, qwen, 64, DType::bf16);
@@ -204,6 +205,7 @@ std::vector<KernelCase> timing_cases(int64_t tokens) {
   add_model(qwen, DType::bf16);
   for (const bool one_scale : {false, true}) add_fp8_kernels(cases, qwen, tokens, one_scale);
   add_shard_kernels(cases, qwen, tokens, tokens / 4, DType::bf16);
+  add_once(cases, {delta_rules({1, tokens, 16, 2, 128, 128, DType::bf16}, false)});
   add_model(gpt2, DType::f32);
   add_network_kernels(cases, 128, DType::f32);
   return cases;

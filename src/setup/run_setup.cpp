@@ -101,10 +101,16 @@ void choose_start(RunSetup& setup, const std::optional<std::filesystem::path>& c
       setup.deck.inherit(setup.header.deck, checkpoint->string());
     }
     setup.architecture = settle_architecture(setup);
+    const std::optional<std::filesystem::path> source = setup.settings.model.init_from;
+    const bool lacks_weights = source && !setup.settings.model.adapter && has_only_config(*source);
+    if (const auto deviation = lacks_weights && !checkpoint ? configured_init_std(*source) : std::nullopt)
+      setup.deck.replace_default("model.init_std", fmt::format("{}", *deviation), source->string());
     task_of(setup.architecture).inherit_settings(setup);
     setup.settings = setup.deck.settings(setup.training);
+    setup.settings.model.lacks_weights = lacks_weights;
   });
-  for (const std::string& warning : setup.deck.warnings(setup.architecture)) warn(warning);
+  for (const std::string& warning : setup.deck.warnings(setup.architecture, setup.settings.model.lacks_weights))
+    warn(warning);
   if (checkpoint) task_of(setup.architecture).complete_header(setup, job);
 }
 

@@ -26,14 +26,15 @@ TokenReadingModel model_at_start(const RunSetup& setup) {
     model.name = setup.checkpoint->string();
     model.files = stored_model_files(setup.header);
     // A run trained from scratch that resumes on the same data cannot have a tokenizer mismatch.
-    model.trained = !setup.training || settings.init_from || !unchanged("data.train") || !unchanged("data.format");
+    model.trained =
+        !setup.training || settings.is_pretrained() || !unchanged("data.train") || !unchanged("data.format");
     model.takes_tokenizer &= setup.training;
     reads_deck = setup.training && !unchanged("model.tokenizer");
     if (reads_deck) model.files = reread_model_files(settings, model.files);
   } else {
     model.name = settings.init_from ? "model.init_from = " + settings.init_from->string() : "the model";
     model.files = read_model_files(settings);
-    model.trained = settings.init_from.has_value();
+    model.trained = settings.is_pretrained();
   }
   if (reads_deck && settings.tokenizer) model.name = "model.tokenizer = " + settings.tokenizer->string();
   return model;

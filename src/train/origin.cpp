@@ -25,7 +25,7 @@ Origin origin_in_files(const ModelSettings& model) {
 
 Origin find_origin(const RunSetup& setup, const Job& job) {
   const Settings& settings = setup.settings;
-  if (!settings.model.init_from)
+  if (!settings.model.is_pretrained())
     return {.weights = fmt::format("seed {}, init_std {}", settings.run.seed, settings.model.init_std)};
   Origin origin;
   job.on_first_rank([&] { origin = origin_in_files(settings.model); });

@@ -21,6 +21,7 @@
 #include "tessera/core/progress.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/execute/engine.hpp"
+#include "tessera/hub/pretrained.hpp"
 #include "tessera/optim/learning_rate.hpp"
 #include "tessera/rundir/run_claim.hpp"
 #include "tessera/rundir/run_files.hpp"
@@ -211,6 +212,7 @@ class Trainer {
         validation_batches, job_);
     // At once, so that no save at the end of the job's time takes longer than the adapters do.
     if (header_.base.empty()) save_frozen_base(engine);
+    save_other_tensors();
     if (const std::optional<Ending> early = find_references(engine)) return *early;
     data_.start(settings_, engine.batch_layout());
     // The other run may remove the checkpoint that this one branches from.
@@ -240,6 +242,14 @@ class Trainer {
     header_.base = save_base(directory(), engine.state(), job_, [&] { require_claim(); });
     if (header_.base.empty()) return;
     note(fmt::format("saved {} in {:.2f} s", (directory() / "checkpoints" / header_.base).string(), watch.seconds()));
+  }
+
+  // Those of a multimodal model, once a run, so that its export does not need model.init_from.
+  void save_other_tensors() {
+    const TimeAccount::Charge charge(account_, Activity::checkpoints);
+    job_.on_first_rank([&] {
+      keep_other_tensors(header_.model_files, settings_.model, setup_.checkpoint, directory() / "checkpoints");
+    });
   }
 
   // A job that must stop meanwhile saves those that it has.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import ROOT
 
-ORDER = """core deck kernels machine program graph ops optim sharding pipeline models memory lowering analysis planner
+ORDER = """core families deck kernels machine program graph ops optim sharding pipeline models memory lowering analysis planner
 comm device storage data checkpoint hub rundir setup selftest measure execute train report cli""".split()  # noqa: SIM905
 
 

@@ -58,8 +58,8 @@ class Deck {
 
   // Comments that may have been meant as the rest of a path, one sentence each. Refuses one if that path exists.
   std::vector<std::string> comment_warnings() const;
-  // Keys that the deck sets to no effect, one sentence each.
-  std::vector<std::string> warnings(const Architecture& architecture) const;
+  // Keys that the deck sets to no effect, one sentence each. See ModelSettings::lacks_weights.
+  std::vector<std::string> warnings(const Architecture& architecture, bool lacks_weights = false) const;
 
   // Every key, with defaults filled in and the architecture spelt out: what a checkpoint stores.
   DeckValues resolved(const Architecture& architecture) const;

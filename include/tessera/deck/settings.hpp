@@ -5,11 +5,10 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "tessera/core/arithmetic.hpp"
-#include "tessera/core/shape.hpp"
+#include "tessera/families/architecture.hpp"
 
 // A deck's values with their types. An empty optional is `auto` or `none`. The defaults are in the key table.
 namespace tessera {
@@ -35,60 +34,8 @@ struct RunSettings {
   std::optional<uint64_t> scramble;  // A test mode: seeds a random legal order of streams, and poisons dead memory.
 };
 
-enum class Family : uint8_t { gpt2, llama, network };
-
-// How the rotary frequencies are stretched for a longer context.
-struct RopeScaling {
-  enum class Kind : uint8_t { none, linear, llama3 };
-  Kind kind{};
-  double factor = 1, low_frequency_factor = 1, high_frequency_factor = 4;
-  int64_t original_context = 0;
-  bool operator==(const RopeScaling&) const = default;
-};
-
-// The value of one of a layer's keys. A string is a keyword, a list of names, `auto` or `none`.
-using Attribute = std::variant<bool, int64_t, double, std::vector<int64_t>, std::vector<double>, std::string>;
-
-// A [layer.NAME] section with its defaults filled in.
-struct Layer {
-  std::string name;
-  std::string type;                             // The name of a LayerKind.
-  std::vector<std::string> inputs;              // Earlier layers' names, or `input`.
-  std::map<std::string, Attribute> attributes;  // One for each key of its type.
-  std::string origin;                           // For messages. It takes no part in comparisons.
-
-  bool operator==(const Layer& other) const {
-    return name == other.name && type == other.type && inputs == other.inputs && attributes == other.attributes;
-  }
-};
-
-enum class LossKind : uint8_t { cross_entropy, mse, l1, relative_l2 };
-constexpr bool is_regression(LossKind loss) { return loss != LossKind::cross_entropy; }
-
-struct Network {
-  std::vector<Layer> layers;
-  LossKind loss{};
-  Shape input_shape, target_shape;  // Of one sample, channels first. A classifier's one class number has no dimension.
-  bool fixed_grid = false;          // The layers hold sizes that suit only this input_shape.
-  bool operator==(const Network&) const = default;
-};
-
 // Whether a layer couples the samples of a batch.
 bool has_batch_statistics(const Network& network);
-
-// All that decides which tensors a model has and what it computes with them.
-struct Architecture {
-  Family family{};
-  int64_t layers = 0, width = 0, heads = 0, kv_heads = 0, head_width = 0, ffn_width = 0;
-  int64_t vocab_size = 0, context_length = 0;
-  bool qkv_bias = false;  // Llama family only: GPT-2 has every bias.
-  bool tie_embeddings = false;
-  double rope_theta = 0, norm_epsilon = 0;
-  bool qk_norm = false;  // Llama family only, like the next.
-  RopeScaling rope_scaling;
-  Network network;  // All that a network has, beside its family and `layers`, which counts them.
-  bool operator==(const Architecture&) const = default;
-};
 
 struct ModelSettings {
   std::optional<std::filesystem::path> init_from, adapter;
@@ -99,6 +46,9 @@ struct ModelSettings {
   std::vector<std::string> extend;        // Full keys.
   std::vector<std::string> reinitialize;  // Glob patterns of stored names.
   std::optional<int64_t> norm_group;
+  bool lacks_weights = false;  // init_from has only a configuration. That is found when a run starts.
+
+  bool is_pretrained() const { return init_from && !lacks_weights; }
 };
 
 struct LoraSettings {

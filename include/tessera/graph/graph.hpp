@@ -18,7 +18,7 @@ namespace tessera {
 struct Piece {
   std::string name;
   Shape shape;
-  // It starts as normal noise, or as the constant where the deviation is 0.
+  // It starts as the constant plus normal noise.
   double constant = 0, deviation = 0;
   bool uniform = false;  // Then the noise is uniform, from -deviation to deviation.
 

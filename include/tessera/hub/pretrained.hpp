@@ -26,6 +26,10 @@ Architecture read_pretrained_architecture(const std::filesystem::path& source);
 // An adapter may untie the head too.
 std::optional<Architecture> supplied_architecture(const ModelSettings& model, bool network);
 
+// A folder with a config.json and no trace of weights describes a model to train from scratch.
+bool has_only_config(const std::filesystem::path& source);
+std::optional<double> configured_init_std(const std::filesystem::path& folder);
+
 // The keys that describe a network, from a checkpoint or from a folder that has its layers.
 struct NetworkSource {
   std::filesystem::path file;
@@ -48,6 +52,11 @@ ModelFiles read_model_files(const ModelSettings& model);
 // The same for a run whose model.tokenizer has changed. `stored` stands in for the source, unless the source's own
 // tokenizer is wanted again.
 ModelFiles reread_model_files(const ModelSettings& model, const ModelFiles& stored);
+
+// Writes the tensors of a multimodal model that are no part of its text model into `folder`, unless they are there.
+// They come from beside the checkpoint that the job starts from, or else from model.init_from.
+void keep_other_tensors(const ModelFiles& files, const ModelSettings& model,
+                        const std::optional<std::filesystem::path>& checkpoint, const std::filesystem::path& folder);
 
 // Collective. Every weight is filled exactly once, or all ranks throw one SharedError. An adapter is merged, unless the
 // state has adapters: then it fills those, and any that it lacks are left as they are. So are the tensors

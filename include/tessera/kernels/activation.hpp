@@ -108,20 +108,25 @@ struct LeakyRelu {
   bool operator==(const LeakyRelu&) const = default;
 };
 
-// y[r,c] = silu(x[r,c]) * x[r,width+c]
+inline std::string unless_silu(ActivationFunction function) {
+  return function == ActivationFunction::silu ? "" : format_text(" {}", {function_name(function)});
+}
+
+// y[r,c] = f(x[r,c]) * x[r,width+c]. Another f than SiLU gives SwiGLU's relatives, such as GeGLU.
 struct SwiGlu {
   static constexpr const char* name = "swiglu";
   static constexpr Category category = Category::elementwise;
   int64_t rows = 0, width = 0;
   DType type{};
   Ref x, y;
+  ActivationFunction function = ActivationFunction::silu;
 
   static void operands(auto& k, auto&& visit) {
     visit("x", k.x, Access::read, reals(k.type, 2 * k.rows * k.width));
     visit("y", k.y, Access::write, reals(k.type, k.rows * k.width));
   }
   KernelWork work() const { return vector_work(35, rows * width); }
-  std::string details() const { return format_text("{}x{} {}", {rows, width, type}); }
+  std::string details() const { return format_text("{}x{} {}", {rows, width, type}) + unless_silu(function); }
   bool operator==(const SwiGlu&) const = default;
 };
 
@@ -131,6 +136,7 @@ struct SwiGluBackward {
   int64_t rows = 0, width = 0;
   DType type{};
   Ref x, dy, dx;
+  ActivationFunction function = ActivationFunction::silu;
 
   static void operands(auto& k, auto&& visit) {
     visit("x", k.x, Access::read, reals(k.type, 2 * k.rows * k.width));
@@ -139,7 +145,7 @@ struct SwiGluBackward {
   }
   std::pair<Ref, Ref> in_place() const { return {x, dx}; }
   KernelWork work() const { return vector_work(35, rows * width); }
-  std::string details() const { return format_text("{}x{} {}", {rows, width, type}); }
+  std::string details() const { return format_text("{}x{} {}", {rows, width, type}) + unless_silu(function); }
   bool operator==(const SwiGluBackward&) const = default;
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tessera/kernels/attention.hpp"
+#include "tessera/kernels/sequences/attention.hpp"
 
 // Norms of groups of channels. Gains, biases and statistics are f32.
 namespace tessera::kernels {
@@ -61,8 +61,9 @@ struct HeadNorm {
   AttentionShape shape;
   float epsilon = 0;
   Ref x, query_gain, key_gain, y;
-  Ref statistics;     // [tokens, heads + kv_heads]: rstd
-  Rotation rotation;  // Optional.
+  Ref statistics;         // [tokens, heads + kv_heads]: rstd
+  Rotation rotation;      // Optional.
+  float gain_offset = 0;  // Added to the stored gains.
 
   // What the rotation does, in place.
   Rope rope() const { return {shape, false, rotation, y, y}; }
@@ -76,7 +77,7 @@ struct HeadNorm {
     Rotation::operands(k.rotation, k.shape, visit);
   }
   KernelWork work() const { return {}; }
-  std::string details() const { return shape.details() + rotation.details(); }
+  std::string details() const { return shape.details() + rotation.details() + text_if(gain_offset != 0, " offset"); }
   bool operator==(const HeadNorm&) const = default;
 };
 
@@ -88,11 +89,12 @@ struct HeadNormBackward {
   Ref dx, dquery_gain, dkey_gain;  // Each is optional.
   Workspace workspace;
   Rotation rotation;  // Optional, with dx.
+  float gain_offset = 0;
 
   // With a rotation, it is these two.
   Rope rope() const { return {shape, true, rotation, dy, dx}; }
   HeadNormBackward after_rope() const {
-    return {shape, x, query_gain, key_gain, statistics, dx, dx, dquery_gain, dkey_gain, workspace};
+    return {shape, x, query_gain, key_gain, statistics, dx, dx, dquery_gain, dkey_gain, workspace, {}, gain_offset};
   }
 
   static void operands(auto& k, auto&& visit) {
@@ -110,7 +112,7 @@ struct HeadNormBackward {
   KernelWork work() const { return {}; }
   std::string details() const {
     return shape.details() + text_if(dx, " input") + text_if(dquery_gain, " queries") + text_if(dkey_gain, " keys") +
-           rotation.details();
+           rotation.details() + text_if(gain_offset != 0, " offset");
   }
   bool operator==(const HeadNormBackward&) const = default;
 };

@@ -7,12 +7,14 @@
 #include <vector>
 
 #include "tessera/kernels/activation.hpp"
-#include "tessera/kernels/attention.hpp"
-#include "tessera/kernels/batch_norm.hpp"
-#include "tessera/kernels/convolution.hpp"
 #include "tessera/kernels/elementwise.hpp"
 #include "tessera/kernels/embedding.hpp"
 #include "tessera/kernels/fp8.hpp"
+#include "tessera/kernels/grids/batch_norm.hpp"
+#include "tessera/kernels/grids/convolution.hpp"
+#include "tessera/kernels/grids/pooling.hpp"
+#include "tessera/kernels/grids/resample.hpp"
+#include "tessera/kernels/grids/spectral.hpp"
 #include "tessera/kernels/grouped_norms.hpp"
 #include "tessera/kernels/loss.hpp"
 #include "tessera/kernels/matmul.hpp"
@@ -20,12 +22,12 @@
 #include "tessera/kernels/norm.hpp"
 #include "tessera/kernels/optimizer.hpp"
 #include "tessera/kernels/pointwise.hpp"
-#include "tessera/kernels/pooling.hpp"
 #include "tessera/kernels/reduction.hpp"
-#include "tessera/kernels/resample.hpp"
+#include "tessera/kernels/sequences/attention.hpp"
+#include "tessera/kernels/sequences/causal_convolution.hpp"
+#include "tessera/kernels/sequences/delta_rule.hpp"
 #include "tessera/kernels/shards.hpp"
 #include "tessera/kernels/softmax.hpp"
-#include "tessera/kernels/spectral.hpp"
 #include "tessera/kernels/strided.hpp"
 
 namespace tessera {
@@ -40,7 +42,9 @@ using Any = OneOf<
     Activate, ActivateBackward, LeakyRelu, SwiGlu, SwiGluBackward,
     Rope, Attention, AttentionBackward,
     BatchSums, BatchStatistics, RunningStatistics, BatchNorm, BatchNormBackward,
+    CausalConvolution, CausalConvolutionBackward,
     Convolution, ConvolutionInputGradient, ConvolutionWeightGradient,
+    DeltaRule, DeltaRuleBackward,
     Zero, Convert, Add, Scale, AddChannels, Dropout,
     Embed, EmbedBackward,
     Quantize, Fp8Matmul,

@@ -18,8 +18,9 @@ struct Norm {
   Ref gain;
   Ref bias;  // Optional.
   Ref y;
-  Ref statistics;  // [rows,2]: mean, rstd
-  Fp8Rows narrow;  // Optional, in bf16. Then so is y.
+  Ref statistics;         // [rows,2]: mean, rstd
+  Fp8Rows narrow;         // Optional, in bf16. Then so is y.
+  float gain_offset = 0;  // Added to the stored gain.
 
   static void operands(auto& k, auto&& visit) {
     visit("x", k.x, Access::read, floats(k.rows * k.width));
@@ -35,7 +36,7 @@ struct Norm {
   KernelWork work() const { return vector_work(30, rows * width); }
   std::string details() const {
     return format_text("{}x{} {} {}", {rows, width, type, centred ? "layer" : "rms"}) + text_if(branch, " branch") +
-           text_if(bias, " bias") + narrow.details() + text_if(!y, " only");
+           text_if(bias, " bias") + narrow.details() + text_if(!y, " only") + text_if(gain_offset != 0, " offset");
   }
   bool operator==(const Norm&) const = default;
 };
@@ -56,6 +57,7 @@ struct NormBackward {
   Ref dx_sums;  // Added to: the column sums of dx, which are the gradient of a bias on the branch.
   Workspace workspace;
   Fp8Rows narrow;  // Of dx, in bf16.
+  float gain_offset = 0;
 
   static void operands(auto& k, auto&& visit) {
     visit("x", k.x, Access::read, floats(k.rows * k.width));
@@ -77,7 +79,8 @@ struct NormBackward {
   std::string details() const {
     return format_text("{}x{} {} {}", {rows, width, type, centred ? "layer" : "rms"}) + text_if(!dx, " no input") +
            text_if(!dgain, " no gain") + text_if(dresidual, " residual") + text_if(dbranch, " branch") +
-           text_if(dbias, " bias") + text_if(dx_sums, " sums") + narrow.details();
+           text_if(dbias, " bias") + text_if(dx_sums, " sums") + narrow.details() +
+           text_if(gain_offset != 0, " offset");
   }
   bool operator==(const NormBackward&) const = default;
 };

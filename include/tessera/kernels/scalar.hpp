@@ -163,14 +163,25 @@ TESSERA_SHARED float slope_of(kernels::Formula::Kind kind, float p, float q, flo
   return -sin(x);
 }
 
-TESSERA_SHARED float swiglu(float gate, float up) { return gate * sigmoid(gate) * up; }
+// dy times the slope at the input x.
+template <kernels::ActivationFunction function>
+TESSERA_SHARED float activate_backward_at(float x, float dy) {
+  return activate_backward<function>(kernels::slope_follows_from_output(function) ? activate<function>(x) : x, dy);
+}
+
+template <kernels::ActivationFunction function = kernels::ActivationFunction::silu>
+TESSERA_SHARED float swiglu(float gate, float up) {
+  return activate<function>(gate) * up;
+}
 
 struct SwiGluGradient {
   float gate, up;
 };
+template <kernels::ActivationFunction function = kernels::ActivationFunction::silu>
 TESSERA_SHARED SwiGluGradient swiglu_gradient(float gate, float up, float dy) {
-  const float open = sigmoid(gate);
-  return {dy * up * open * (1 + gate * (1 - open)), dy * gate * open};
+  const bool silu = function == kernels::ActivationFunction::silu;
+  return {activate_backward_at<function>(gate, dy * up),
+          silu ? dy * gate * sigmoid(gate) : dy * activate<function>(gate)};
 }
 
 // The random words of elements 4 * quad to 4 * quad + 3 of the sample at this position of the global batch.

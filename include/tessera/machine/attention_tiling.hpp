@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tessera/kernels/attention.hpp"
+#include "tessera/kernels/sequences/attention.hpp"
 
 namespace tessera {
 

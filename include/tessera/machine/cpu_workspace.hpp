@@ -4,9 +4,9 @@
 #include <optional>
 
 #include "tessera/core/arithmetic.hpp"
-#include "tessera/kernels/attention.hpp"
-#include "tessera/kernels/convolution.hpp"
+#include "tessera/kernels/grids/convolution.hpp"
 #include "tessera/kernels/matmul.hpp"
+#include "tessera/kernels/sequences/attention.hpp"
 
 // How the CPU's kernels divide their workspace. Each thread has a part of its own. Sizes and offsets count floats.
 namespace tessera::cpu {

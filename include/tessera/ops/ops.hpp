@@ -61,13 +61,16 @@ TensorId add(Graph& graph, const std::string& name, TensorId x, TensorId branch)
 
 TensorId layer_norm(Graph& graph, const std::string& name, TensorId x, TensorId gain, TensorId bias, double epsilon,
                     DType result);
-TensorId rms_norm(Graph& graph, const std::string& name, TensorId x, TensorId gain, double epsilon, DType result);
+// Of each run of features that is as long as the gain, such as a head. It multiplies by gain + gain_offset.
+TensorId rms_norm(Graph& graph, const std::string& name, TensorId x, TensorId gain, double epsilon, DType result,
+                  double gain_offset = 0);
 
 using kernels::ActivationFunction;
 TensorId activation(Graph& graph, const std::string& name, TensorId x, ActivationFunction function,
                     bool in_place = false);
-// Of the gate and the value, side by side.
-TensorId swiglu(Graph& graph, const std::string& name, TensorId x);
+// function(gate) * value, of the two side by side.
+TensorId swiglu(Graph& graph, const std::string& name, TensorId x,
+                ActivationFunction function = ActivationFunction::silu);
 // The mask is a function of the seed, the node's full name, the step and the element's global position.
 TensorId dropout(Graph& graph, const std::string& name, TensorId x, double rate, uint64_t seed);
 
@@ -76,11 +79,13 @@ struct Heads {
   int64_t group = 1;  // Query heads for each key and value head.
   int64_t width = 0;
 };
-// Pair j of a head turns by its position times inverse_frequencies[j].
-TensorId rope_table(Graph& graph, int64_t sequence, std::span<const double> inverse_frequencies);
+// Pair j of a head turns by its position times inverse_frequencies[j], and is multiplied by the amplitude. Features
+// past twice their number stay as they are.
+TensorId rope_table(Graph& graph, const std::string& name, int64_t sequence,
+                    std::span<const double> inverse_frequencies, double amplitude = 1);
 // An RMS norm of each query head and each key head. The gains are fp32 and as wide as a head.
 TensorId qk_norm(Graph& graph, const std::string& name, TensorId qkv, TensorId query_gain, TensorId key_gain,
-                 Heads heads, double epsilon);
+                 Heads heads, double epsilon, double gain_offset = 0);
 TensorId rope(Graph& graph, const std::string& name, TensorId qkv, TensorId table, Heads heads,
               TensorId positions = no_tensor);
 
@@ -94,12 +99,28 @@ struct AttentionOptions {
 TensorId attention(Graph& graph, const std::string& name, TensorId qkv, Heads heads,
                    const AttentionOptions& options = {});
 
+// Where each head has two halves of `width` features: those of the first, or of the second.
+TensorId half_of_heads(Graph& graph, const std::string& name, TensorId x, int64_t width, bool second);
+
+// function(a depthwise convolution of each token and those before it in its document). The weight is fp32
+// [features, 1, taps].
+TensorId causal_convolution(Graph& graph, const std::string& name, TensorId x, TensorId weight,
+                            const Segments& segments, ActivationFunction function, TensorId positions = no_tensor);
+struct DeltaHeads {
+  int64_t group = 1;  // Value heads for each query and key head.
+  int64_t key_width = 0, value_width = 0;
+};
+// As kernels::DeltaRule. The result and the two parameters are fp32.
+TensorId delta_rule(Graph& graph, const std::string& name, TensorId qkv, TensorId gates, TensorId log_rate,
+                    TensorId step_bias, DeltaHeads heads, TensorId positions = no_tensor);
+
 // The logits are x * weight^T. Rows of `weight` past `classes` are padding. A head works through the tokens in blocks
 // with about `logit_bytes` of logits.
 struct Vocabulary {
   int64_t classes = 0, logit_bytes = 0;
   // Puts the scored tokens first, for a back end whose GEMMs can then leave the others out.
   bool skips_unscored = false;
+  float logit_cap = 0;  // Above 0: each logit z becomes cap * tanh(z / cap).
 };
 // The summed cross-entropy against the target feed. The sum "z_loss" is minimised too, if its weight is above 0.
 TensorId output_head(Graph& graph, const std::string& name, TensorId x, TensorId weight, Vocabulary vocabulary,

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "best_fit.hpp"
-#include "tessera/kernels/attention.hpp"
+#include "tessera/kernels/sequences/attention.hpp"
 
 namespace tessera {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "tessera/kernels/attention.hpp"
+#include "tessera/kernels/sequences/attention.hpp"
 
 namespace tessera {
 

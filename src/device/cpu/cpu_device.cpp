@@ -6,8 +6,8 @@
 
 #include "../back_ends.hpp"
 #include "../host_memory.hpp"
+#include "kernels/grids/winograd.hpp"
 #include "kernels/run.hpp"
-#include "kernels/winograd.hpp"
 #include "mpi_communicator.hpp"
 #include "onednn/matmul.hpp"
 #include "onednn/windows.hpp"

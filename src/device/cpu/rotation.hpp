@@ -3,14 +3,14 @@
 #include <algorithm>
 
 #include "parallel.hpp"
-#include "tessera/kernels/attention.hpp"
+#include "tessera/kernels/sequences/attention.hpp"
 
 namespace tessera::cpu {
 
 template <class T>
 void turn_heads(const kernels::Rope& k, int64_t token) {
   const kernels::AttentionShape& shape = k.shape;
-  const int64_t half = shape.head_width / 2, turned = (shape.heads + shape.kv_heads) * shape.head_width;
+  const int64_t half = k.rotation.width(shape) / 2, turned = (shape.heads + shape.kv_heads) * shape.head_width;
   const float direction = k.inverse ? -1.0F : 1.0F;
   const float* cosines = k.rotation.angles(shape, token, token % shape.sequence);
   const T* in = k.in.as<T>() + token * shape.qkv_width();
@@ -24,6 +24,7 @@ void turn_heads(const kernels::Rope& k, int64_t token) {
       out[head + j] = T(low * cosine - high * sine);
       out[head + half + j] = T(high * cosine + low * sine);
     });
+    if (in != out) std::copy(in + head + 2 * half, in + head + shape.head_width, out + head + 2 * half);
   }
   if (in != out) std::copy(in + turned, in + shape.qkv_width(), out + turned);
 }

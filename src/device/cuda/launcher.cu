@@ -1,6 +1,6 @@
 #include "kernels/all.hpp"
-#include "kernels/attention_tiles.hpp"
-#include "kernels/documents.hpp"
+#include "kernels/sequences/attention_tiles.hpp"
+#include "kernels/sequences/documents.hpp"
 #include "kernels/trial.hpp"
 #include "launcher.hpp"
 

@@ -16,18 +16,6 @@ double gelu_tanh(double x) { return std::tanh(gelu_scale * (x + gelu_cubic * x *
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 double normal_below(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
 
-double activated(ActivationFunction function, double x) {
-  switch (function) {
-    case ActivationFunction::relu: return x <= 0 ? 0 : x;
-    case ActivationFunction::gelu: return x * normal_below(x);
-    case ActivationFunction::gelu_tanh: return x * (1 + gelu_tanh(x)) / 2;
-    case ActivationFunction::silu: return x * sigmoid(x);
-    case ActivationFunction::tanh: return std::tanh(x);
-    case ActivationFunction::sigmoid: return sigmoid(x);
-  }
-  return NAN;
-}
-
 double slope(ActivationFunction function, double saved) {
   switch (function) {
     case ActivationFunction::relu: return saved <= 0 ? 0 : 1;
@@ -45,6 +33,22 @@ double slope(ActivationFunction function, double saved) {
 }
 
 }  // namespace
+
+double activated(ActivationFunction function, double x) {
+  switch (function) {
+    case ActivationFunction::relu: return x <= 0 ? 0 : x;
+    case ActivationFunction::gelu: return x * normal_below(x);
+    case ActivationFunction::gelu_tanh: return x * (1 + gelu_tanh(x)) / 2;
+    case ActivationFunction::silu: return x * sigmoid(x);
+    case ActivationFunction::tanh: return std::tanh(x);
+    case ActivationFunction::sigmoid: return sigmoid(x);
+  }
+  return NAN;
+}
+
+double slope_at(ActivationFunction function, double x) {
+  return slope(function, slope_follows_from_output(function) ? activated(function, x) : x);
+}
 
 void run(const kernels::Activate& k) {
   const HostArray x(k.x, k.type), y(k.y, k.type);
@@ -78,7 +82,7 @@ void run(const kernels::SwiGlu& k) {
   for (int64_t r = 0; r < k.rows; ++r) {
     for (int64_t c = 0; c < k.width; ++c) {
       const double gate = x[2 * r * k.width + c], up = x[(2 * r + 1) * k.width + c];
-      y.set(r * k.width + c, gate * sigmoid(gate) * up);
+      y.set(r * k.width + c, activated(k.function, gate) * up);
     }
   }
 }
@@ -89,9 +93,9 @@ void run(const kernels::SwiGluBackward& k) {
   for (int64_t r = 0; r < k.rows; ++r) {
     for (int64_t c = 0; c < k.width; ++c) {
       const int64_t gate_at = 2 * r * k.width + c, up_at = gate_at + k.width;
-      const double gate = x[gate_at], up = x[up_at], s = sigmoid(gate), d = dy[r * k.width + c];
-      dx.set(gate_at, d * up * (s + gate * s * (1 - s)));
-      dx.set(up_at, d * gate * s);
+      const double gate = x[gate_at], up = x[up_at], d = dy[r * k.width + c];
+      dx.set(gate_at, d * up * slope_at(k.function, gate));
+      dx.set(up_at, d * activated(k.function, gate));
     }
   }
 }

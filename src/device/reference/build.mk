@@ -1,1 +1,1 @@
-LIBRARY_SOURCES += $(wildcard src/device/reference/*.cpp)
+LIBRARY_SOURCES += $(wildcard src/device/reference/*.cpp src/device/reference/*/*.cpp)

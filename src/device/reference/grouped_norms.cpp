@@ -84,7 +84,8 @@ void run(const kernels::HeadNorm& k) {
     double squares = 0;
     for (int64_t d = 0; d < width; ++d) squares += x[head.start + d] * x[head.start + d];
     const double rstd = 1 / std::sqrt(squares / static_cast<double>(width) + k.epsilon);
-    for (int64_t d = 0; d < width; ++d) y.set(head.start + d, x[head.start + d] * (head.is_value ? 1 : rstd * gain[d]));
+    for (int64_t d = 0; d < width; ++d)
+      y.set(head.start + d, x[head.start + d] * (head.is_value ? 1 : rstd * (gain[d] + k.gain_offset)));
     if (!head.is_value) statistics.set(head.statistic, rstd);
   }
   if (k.rotation.table) run_reference(k.rope());
@@ -110,10 +111,11 @@ void run(const kernels::HeadNormBackward& k) {
     for (int64_t d = 0; d < width; ++d) {
       const double term = dy[head.start + d] * x[head.start + d] * rstd;
       (head.is_query ? dquery_gain : dkey_gain)[d] += term;
-      through_variance += term * gain[d] / static_cast<double>(width);
+      through_variance += term * (gain[d] + k.gain_offset) / static_cast<double>(width);
     }
     for (int64_t d = 0; k.dx && d < width; ++d) {
-      dx.set(head.start + d, rstd * (dy[head.start + d] * gain[d] - x[head.start + d] * rstd * through_variance));
+      dx.set(head.start + d,
+             rstd * (dy[head.start + d] * (gain[d] + k.gain_offset) - x[head.start + d] * rstd * through_variance));
     }
   }
   add_into(k.dquery_gain, dquery_gain);

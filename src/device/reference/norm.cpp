@@ -43,7 +43,7 @@ void run(const kernels::Norm& k) {
     const double rstd = 1 / std::sqrt(variance + k.epsilon);
     for (int64_t c = 0; c < k.width; ++c) {
       if (k.sum) sum.set(start + c, row[c]);
-      const double result = (row[c] - mean) * rstd * gain[c] + (k.bias ? bias[c] : 0);
+      const double result = (row[c] - mean) * rstd * (gain[c] + k.gain_offset) + (k.bias ? bias[c] : 0);
       if (k.y) y.set(start + c, result);
       if (k.narrow.by_rows) narrow[start + c] = BFloat16(static_cast<float>(result));
     }
@@ -64,11 +64,12 @@ void run(const kernels::NormBackward& k) {
     const int64_t start = r * k.width;
     double through_mean = 0, through_variance = 0;
     for (int64_t c = 0; c < k.width; ++c) {
-      if (k.centred) through_mean += dy[start + c] * gain[c] / width;
-      through_variance += dy[start + c] * gain[c] * normalised(k, r, c) / width;
+      if (k.centred) through_mean += dy[start + c] * (gain[c] + k.gain_offset) / width;
+      through_variance += dy[start + c] * (gain[c] + k.gain_offset) * normalised(k, r, c) / width;
     }
     for (int64_t c = 0; c < k.width; ++c) {
-      const double inner = dy[start + c] * gain[c] - through_mean - normalised(k, r, c) * through_variance;
+      const double inner =
+          dy[start + c] * (gain[c] + k.gain_offset) - through_mean - normalised(k, r, c) * through_variance;
       const double gradient = statistics[2 * r + 1] * inner + (k.dresidual ? dresidual[start + c] : 0);
       dx.set(start + c, gradient);
       if (k.dbranch) dbranch.set(start + c, gradient);

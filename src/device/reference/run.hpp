@@ -16,6 +16,8 @@ struct Declared : K {
   friend void run(const K& k);
 };
 
+double activated(kernels::ActivationFunction function, double x);
+double slope_at(kernels::ActivationFunction function, double x);
 double log_sum_exp(std::span<const double> values);
 
 bool allows_update(const StepTotals& totals);

@@ -21,8 +21,9 @@ constexpr std::array id_keys{start_id_key, stop_id_key, "pad_token_id"};
 // The value is one id or a list.
 Ids ids_in(const ModelFiles& files, const char* name, const char* key) {
   const json config = peek_json(files, name);
+  const json& own = json_member(config, key);
   Ids ids;
-  for (const json& id : json_member(config, key)) {
+  for (const json& id : own.is_null() ? json_member(json_member(config, "text_config"), key) : own) {
     if (is_token_id(id)) ids.push_back(id.get<int64_t>());
   }
   return ids;

@@ -52,15 +52,17 @@ class Fuser {
           kernels::FusedMatmul{p->m, p->n, p->k, p->b_transposed, which, p->a, p->b, p->bias, beside, result};
       return true;
     };
-    constexpr auto tanh_form = kernels::ActivationFunction::gelu_tanh;
+    constexpr auto tanh_form = kernels::ActivationFunction::gelu_tanh, silu = kernels::ActivationFunction::silu;
     const Overloaded absorb{
         [&](const kernels::Activate& k) { return k.function == tanh_form && k.x == p->c && take(gelu, k.x, k.y); },
-        [&](const kernels::SwiGlu& k) { return k.x == p->c && k.rows == p->m && take(swiglu, k.x, k.y); },
+        [&](const kernels::SwiGlu& k) {
+          return k.function == silu && k.x == p->c && k.rows == p->m && take(swiglu, k.x, k.y);
+        },
         [&](const kernels::ActivateBackward& k) {
           return k.function == tanh_form && only_passed_on(p->c, k.dy) && take(gelu_gradient, k.saved, k.dx);
         },
         [&](const kernels::SwiGluBackward& k) {
-          return only_passed_on(p->c, k.dy) && k.rows == p->m && take(swiglu_gradient, k.x, k.dx);
+          return k.function == silu && only_passed_on(p->c, k.dy) && k.rows == p->m && take(swiglu_gradient, k.x, k.dx);
         },
         [&](const kernels::Add& k) {
           return k.type == DType::f32 && only_passed_on(p->c, k.b) && take(residual, k.a, k.out);
@@ -72,7 +74,8 @@ class Fuser {
   bool rotation(Item& kept, const Item& next) const {
     auto* norm = std::get_if<kernels::HeadNorm>(kept.kernel());
     const auto* rope = std::get_if<kernels::Rope>(next.kernel());
-    if (norm == nullptr || rope == nullptr || norm->shape != rope->shape || !only_passed_on(norm->y, rope->in))
+    if (norm == nullptr || rope == nullptr || norm->shape != rope->shape || rope->rotation.partial > 0 ||
+        !only_passed_on(norm->y, rope->in))
       return false;
     norm->rotation = rope->rotation;
     norm->y = rope->out;
@@ -82,7 +85,7 @@ class Fuser {
   bool rotation_gradient(Item& kept, const Item& next) const {
     const auto* rope = std::get_if<kernels::Rope>(kept.kernel());
     const auto* norm = std::get_if<kernels::HeadNormBackward>(next.kernel());
-    if (norm == nullptr || rope == nullptr || norm->shape != rope->shape || !norm->dx ||
+    if (norm == nullptr || rope == nullptr || norm->shape != rope->shape || rope->rotation.partial > 0 || !norm->dx ||
         !only_passed_on(rope->out, norm->dy))
       return false;
     kernels::HeadNormBackward fused = *norm;

@@ -32,12 +32,14 @@ void join_quantizers(KernelList& list) {
 
 // Each of these returns whether `producer` now does all that `next` did.
 bool absorb_into_swiglu(Kernel& producer, Quantize next, bool read_elsewhere) {
+  constexpr auto silu = kernels::ActivationFunction::silu;
   const Ref wide = read_elsewhere ? next.x : Ref{};
-  if (const auto* forward = std::get_if<kernels::SwiGlu>(&producer); forward != nullptr && forward->y == next.x) {
+  if (const auto* forward = std::get_if<kernels::SwiGlu>(&producer);
+      forward != nullptr && forward->function == silu && forward->y == next.x) {
     next.source = Quantize::Source::swiglu;
     next.x = forward->x;
   } else if (const auto* back = std::get_if<kernels::SwiGluBackward>(&producer);
-             back != nullptr && back->dx == next.x) {
+             back != nullptr && back->function == silu && back->dx == next.x) {
     next.source = Quantize::Source::swiglu_gradient;
     next.x = back->x;
     next.dy = back->dy;

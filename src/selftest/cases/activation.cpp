@@ -43,7 +43,16 @@ void add_leaky_relus(Cases& cases, DType type) {
   });
 }
 
-void add_swiglus(Cases& cases, DType type) { add_row_cases(cases, type, swiglus); }
+void add_swiglus(Cases& cases, DType type) {
+  add_row_cases(cases, type, swiglus);
+  using enum ActivationFunction;
+  for (const ActivationFunction function : {relu, gelu, gelu_tanh, tanh, sigmoid}) {
+    for (const int64_t width : {7, 48}) {
+      add(cases, each_with_operands(SwiGlu{.rows = 5, .width = width, .type = type, .function = function},
+                                    SwiGluBackward{.rows = 5, .width = width, .type = type, .function = function}));
+    }
+  }
+}
 
 }  // namespace
 

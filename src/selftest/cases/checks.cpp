@@ -1,5 +1,7 @@
 #include "checks.hpp"
 
+#include <numeric>
+
 #include <cmath>
 
 namespace tessera::check {
@@ -61,6 +63,19 @@ void add_line_cases(Cases& cases, DType type, Kernels (*make)(const kernels::Lin
   }
   add(cases, make({9, 12, 8, type}), 50);
   add_unaligned(cases, make({2, 4, 16, type}));
+}
+
+void mark_documents(std::span<int32_t> positions, int64_t sequence) {
+  for (int64_t sample = 0; sample < std::ssize(positions) / sequence; ++sample) {
+    const std::span<int32_t> row = positions.subspan(sample * sequence, sequence);
+    for (int64_t start = 0, document = sample; start < sequence; ++document) {
+      const int64_t longest = document % 3 == 2 ? 3 : std::max<int64_t>(sequence * 2 / 3, 1);
+      const int64_t length = std::min(1 + row[start] % longest, sequence - start);
+      std::iota(row.begin() + start, row.begin() + start + length, 0);
+      start += length;
+    }
+    row.back() = 0;
+  }
 }
 
 void vary_targets(std::span<int32_t> targets, int64_t classes) {

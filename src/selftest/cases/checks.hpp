@@ -85,6 +85,8 @@ void move_x_off_centre(const K& k, Inputs& inputs) {
   inputs.transform(k.x, [](double x) { return x + 0.5; });
 }
 
+// Turns random numbers into each token's place in its document, with long and short documents in every row.
+void mark_documents(std::span<int32_t> positions, int64_t sequence);
 // Puts the last class, the first, and `unscored` among random targets.
 void vary_targets(std::span<int32_t> targets, int64_t classes);
 // So that the largest of several values is often not the only one.

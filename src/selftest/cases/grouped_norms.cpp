@@ -51,6 +51,9 @@ void add_head_norms(Cases& cases, DType type) {
                                               .rotation = none}));
   }
   add(cases, head_norms(aligned, {.position_limit = 9}));
+  add(cases,
+      each_with_operands(HeadNorm{.shape = aligned, .epsilon = 1e-2F, .rotation = none, .gain_offset = 1},
+                         HeadNormBackward{.shape = aligned, .rotation = {.positions = omitted}, .gain_offset = 1}));
   add_unaligned(cases, head_norms(aligned));
 }
 

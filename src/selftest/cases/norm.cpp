@@ -56,6 +56,12 @@ void add_norms(Cases& cases, DType type) {
     both(6, 40, {.centred = centred, .bias = bias, .branch = branch, .residual = true});
     add(cases, norm_backward(6, 40, type, {.centred = centred, .bias = bias, .branch = branch, .sums = true}));
   }
+  for (const int64_t width : {7, 48}) {
+    Norm forward = norm(6, width, type, {});
+    NormBackward backward = norm_backward(6, width, type, {});
+    forward.gain_offset = backward.gain_offset = 1;
+    add(cases, Kernels{forward, backward});
+  }
   // Some of the input, the gain and the bias are frozen.
   for (int bits = 1; bits < 7; ++bits) {
     NormBackward frozen = norm_backward(70, 40, type, {.centred = true, .bias = (bits & 1) != 0, .sums = bits == 5});

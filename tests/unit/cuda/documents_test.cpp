@@ -1,4 +1,4 @@
-#include "device/cuda/kernels/documents.hpp"
+#include "device/cuda/kernels/sequences/documents.hpp"
 
 #include <random>
 #include <set>

@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "device/cuda/kernels/all.hpp"
-#include "device/cuda/kernels/attention_tiles.hpp"
+#include "device/cuda/kernels/sequences/attention_tiles.hpp"
 #include "emulator.hpp"
 #include "tessera/core/units.hpp"
 #include "tessera/device/reference.hpp"

@@ -148,7 +148,7 @@ TEST_CASE("op: rope, by index and by a feed of positions", "[ops]") {
   for (const bool packed : {false, true}) {
     OneOp graph(sequence);
     const TensorId qkv = graph.activation(qkv_width);
-    const TensorId table = ops::rope_table(graph, sequence, std::array{1.0, 1 / std::sqrt(theta)});
+    const TensorId table = ops::rope_table(graph, "table", sequence, std::array{1.0, 1 / std::sqrt(theta)});
     ops::rope(graph, "op", qkv, table, heads, packed ? ops::position_feed(graph, sequence) : no_tensor);
     check_op(graph, [&](const std::vector<Values>& in) {
       return matrix(tokens, qkv_width, [&](int64_t t, int64_t c) {
@@ -273,7 +273,7 @@ TEST_CASE("op: output_head, over several blocks and with padded classes", "[ops]
 
 TEST_CASE("RoPE's angles stay exact far into a sequence", "[ops]") {
   OneOp graph(1);
-  ops::rope_table(graph, 100002, std::array{1.0, 0.01});
+  ops::rope_table(graph, "table", 100002, std::array{1.0, 0.01});
   const std::vector<std::byte> table = graph.constants[0].compute();
   const auto* last = reinterpret_cast<const float*>(table.data()) + int64_t{100001} * 4;
   CHECK(std::abs(last[1] - std::cos(1000.01)) < 1e-7);

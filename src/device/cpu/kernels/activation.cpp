@@ -42,25 +42,29 @@ void run(const kernels::LeakyRelu& k) {
 
 void run(const kernels::SwiGlu& k) {
   with_real_type(k.type, [&]<class T>(T) {
-    for_rows(k.rows, k.width, [&](int64_t row) {
-      const T* gate = k.x.as<T>() + 2 * row * k.width;
-      const T* up = gate + k.width;
-      T* y = k.y.as<T>() + row * k.width;
-      for_lanes(k.width, [=](int64_t c) { y[c] = T(scalar::swiglu(float(gate[c]), float(up[c]))); });
+    with_function(k.function, [&]<class C>(C) {
+      for_rows(k.rows, k.width, [&](int64_t row) {
+        const T* gate = k.x.as<T>() + 2 * row * k.width;
+        const T* up = gate + k.width;
+        T* y = k.y.as<T>() + row * k.width;
+        for_lanes(k.width, [=](int64_t c) { y[c] = T(scalar::swiglu<C::value>(float(gate[c]), float(up[c]))); });
+      });
     });
   });
 }
 
 void run(const kernels::SwiGluBackward& k) {
   with_real_type(k.type, [&]<class T>(T) {
-    for_rows(k.rows, k.width, [&](int64_t row) {
-      const T* x = k.x.as<T>() + 2 * row * k.width;
-      const T* dy = k.dy.as<T>() + row * k.width;
-      T* dx = k.dx.as<T>() + 2 * row * k.width;
-      for_lanes(k.width, [=, width = k.width](int64_t c) {
-        const auto gradient = scalar::swiglu_gradient(float(x[c]), float(x[width + c]), float(dy[c]));
-        dx[c] = T(gradient.gate);
-        dx[width + c] = T(gradient.up);
+    with_function(k.function, [&]<class C>(C) {
+      for_rows(k.rows, k.width, [&](int64_t row) {
+        const T* x = k.x.as<T>() + 2 * row * k.width;
+        const T* dy = k.dy.as<T>() + row * k.width;
+        T* dx = k.dx.as<T>() + 2 * row * k.width;
+        for_lanes(k.width, [=, width = k.width](int64_t c) {
+          const auto gradient = scalar::swiglu_gradient<C::value>(float(x[c]), float(x[width + c]), float(dy[c]));
+          dx[c] = T(gradient.gate);
+          dx[width + c] = T(gradient.up);
+        });
       });
     });
   });

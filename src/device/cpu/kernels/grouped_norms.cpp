@@ -60,7 +60,7 @@ void normalise_heads(const kernels::HeadNorm& k, int64_t token) {
     const float squares = sum_lanes(width, [=](int64_t d) { return float(x[d]) * float(x[d]); });
     const float rstd = 1 / std::sqrt(squares / static_cast<float>(width) + k.epsilon);
     const float* gain = (head < k.shape.heads ? k.query_gain : k.key_gain).as<float>();
-    for_lanes(width, [=](int64_t d) { y[d] = T(float(x[d]) * rstd * gain[d]); });
+    for_lanes(width, [=, offset = k.gain_offset](int64_t d) { y[d] = T(float(x[d]) * rstd * (gain[d] + offset)); });
     k.statistics.as<float>()[token * heads + head] = rstd;
   }
   std::copy_n(x, k.shape.kv_heads * width, y);
@@ -83,11 +83,13 @@ void differentiate_heads(const kernels::HeadNormBackward& k, int64_t token, floa
     const bool is_query = head < k.shape.heads;
     for_lanes(width, [=, dgain = dgains + (is_query ? 0 : width)](int64_t d) { dgain[d] += float(dy[d]) * unit(d); });
     if (!k.dx) continue;
-    const float* gain = (is_query ? k.query_gain : k.key_gain).as<float>();
+    const auto gain = [stored = (is_query ? k.query_gain : k.key_gain).as<float>(), offset = k.gain_offset](int64_t d) {
+      return stored[d] + offset;
+    };
     const float along =
-        sum_lanes(width, [=](int64_t d) { return float(dy[d]) * gain[d] * unit(d); }) / static_cast<float>(width);
+        sum_lanes(width, [=](int64_t d) { return float(dy[d]) * gain(d) * unit(d); }) / static_cast<float>(width);
     for_lanes(width, [=, dx = k.dx.as<T>() + start](int64_t d) {
-      dx[d] = T((float(dy[d]) * gain[d] - unit(d) * along) * rstd);
+      dx[d] = T((float(dy[d]) * gain(d) - unit(d) * along) * rstd);
     });
   }
   if (k.dx && k.dx.address != k.dy.address)

@@ -24,7 +24,9 @@ void normalise_row(const kernels::Norm& k, int64_t row) {
   k.statistics.as<float>()[2 * row] = mean;
   k.statistics.as<float>()[2 * row + 1] = rstd;
 
-  const auto scaled = [=, gain = k.gain.as<float>()](int64_t c) { return (x[c] - mean) * rstd * gain[c]; };
+  const auto scaled = [=, gain = k.gain.as<float>(), offset = k.gain_offset](int64_t c) {
+    return (x[c] - mean) * rstd * (gain[c] + offset);
+  };
   const auto write = [&](auto result) {
     if (k.y) for_lanes(k.width, [=, y = k.y.as<T>() + start](int64_t c) { y[c] = T(result(c)); });
     write_narrow_row(k.narrow, k.rows, k.width, row, result);
@@ -40,7 +42,9 @@ void differentiate_row(const kernels::NormBackward& k, int64_t row, float* dgain
   const float rstd = k.statistics.as<float>()[2 * row + 1];
   const T* dy = k.dy.as<T>() + start;
   const auto unit = [=, x = k.x.as<float>() + start](int64_t c) { return (x[c] - mean) * rstd; };
-  const auto dunit = [=, gain = k.gain.as<float>()](int64_t c) { return float(dy[c]) * gain[c]; };
+  const auto dunit = [=, gain = k.gain.as<float>(), offset = k.gain_offset](int64_t c) {
+    return float(dy[c]) * (gain[c] + offset);
+  };
 
   if (k.dgain) for_lanes(k.width, [=](int64_t c) { dgain[c] += float(dy[c]) * unit(c); });
   if (k.dbias) add_to(k.width, dy, dbias);

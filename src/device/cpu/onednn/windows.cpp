@@ -3,9 +3,9 @@
 #include <array>
 #include <list>
 
-#include "../kernels/pooling.hpp"
+#include "../kernels/grids/pooling.hpp"
+#include "../kernels/grids/winograd.hpp"
 #include "../kernels/run.hpp"
-#include "../kernels/winograd.hpp"
 #include "../parallel.hpp"
 #include "primitive_sequence.hpp"
 #include "tessera/core/error.hpp"

@@ -6,7 +6,7 @@
 
 #include "../cublas/gemm.hpp"
 #include "tessera/core/arithmetic.hpp"
-#include "tessera/kernels/attention.hpp"
+#include "tessera/kernels/sequences/attention.hpp"
 
 // How the blocked attention path cuts its work to fit a workspace, and the GEMMs of each piece.
 namespace tessera::cuda {

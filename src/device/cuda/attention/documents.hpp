@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "tessera/kernels/attention.hpp"
+#include "tessera/kernels/sequences/attention.hpp"
 
 // Packed rows in the terms of cuDNN's ragged attention. Nothing here calls cuDNN.
 namespace tessera::cuda {

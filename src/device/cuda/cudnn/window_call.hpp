@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "tessera/kernels/convolution.hpp"
+#include "tessera/kernels/grids/convolution.hpp"
 
 // Convolution and pooling in the terms of cuDNN's calls.
 namespace tessera::cuda {

@@ -86,7 +86,7 @@ void run(const kernels::LeakyRelu& k, Launcher& launcher) {
 // Where the gate of y's element `index` is in x.
 TESSERA_DEVICE int64_t gate_index(int64_t index, int64_t width) { return index + place_of(index, width).row * width; }
 
-template <class T>
+template <class T, kernels::ActivationFunction function>
 struct SwiGluBody {
   kernels::SwiGlu k;
 
@@ -95,16 +95,27 @@ struct SwiGluBody {
     const T* x = k.x.as<T>() + gate_index(index, k.width);
     const Floats<N> gate = load<N>(x);
     const Floats<N> up = load<N>(x + k.width);
-    store(k.y.as<T>() + index, generate<N>([&](int i) { return scalar::swiglu(gate[i], up[i]); }));
+    store(k.y.as<T>() + index, generate<N>([&](int i) { return scalar::swiglu<function>(gate[i], up[i]); }));
   }
 };
 
-template <class Launcher>
-void run(const kernels::SwiGlu& k, Launcher& launcher) {
-  map_rows<SwiGluBody>(launcher, k, k.type, k.rows, k.width, aligned(k.x, k.y));
+// As map_rows, for a body of one type and one function.
+template <template <class, kernels::ActivationFunction> class Body, class K, class Launcher>
+void map_activated_rows(Launcher& launcher, const K& k, int64_t rows, int64_t columns, bool operands_aligned) {
+  with_real_type(k.type, [&]<class T>(T) {
+    with_function(k.function, [&]<class C>(C) {
+      map<pack_size<T>>(launcher, Body<T, C::value>{k}, rows * columns,
+                        operands_aligned && columns % pack_size<T> == 0);
+    });
+  });
 }
 
-template <class T>
+template <class Launcher>
+void run(const kernels::SwiGlu& k, Launcher& launcher) {
+  map_activated_rows<SwiGluBody>(launcher, k, k.rows, k.width, aligned(k.x, k.y));
+}
+
+template <class T, kernels::ActivationFunction function>
 struct SwiGluBackwardBody {
   kernels::SwiGluBackward k;
 
@@ -116,7 +127,7 @@ struct SwiGluBackwardBody {
     const Floats<N> dy = load<N>(k.dy.as<T>() + index);
     TESSERA_UNROLL
     for (int i = 0; i < N; ++i) {
-      const scalar::SwiGluGradient gradient = scalar::swiglu_gradient(gate[i], up[i], dy[i]);
+      const scalar::SwiGluGradient gradient = scalar::swiglu_gradient<function>(gate[i], up[i], dy[i]);
       gate[i] = gradient.gate;
       up[i] = gradient.up;
     }
@@ -127,7 +138,7 @@ struct SwiGluBackwardBody {
 
 template <class Launcher>
 void run(const kernels::SwiGluBackward& k, Launcher& launcher) {
-  map_rows<SwiGluBackwardBody>(launcher, k, k.type, k.rows, k.width, aligned(k.x, k.dy, k.dx));
+  map_activated_rows<SwiGluBackwardBody>(launcher, k, k.rows, k.width, aligned(k.x, k.dy, k.dx));
 }
 
 }  // namespace tessera::cuda

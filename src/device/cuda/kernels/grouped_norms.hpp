@@ -122,7 +122,7 @@ struct HeadNormBody {
     if (head.gain == nullptr) return team.each(width, [&](int64_t d) { y[d] = T(x(d)); });
     const float rstd =
         1 / sqrtf(team.sum(width, [&](int64_t d) { return x(d) * x(d); }) / static_cast<float>(width) + k.epsilon);
-    const auto normalised = [&](int64_t d) { return x(d) * rstd * head.gain[d]; };
+    const auto normalised = [&](int64_t d) { return x(d) * rstd * (head.gain[d] + k.gain_offset); };
     team.each(width, [&](int64_t d) { y[d] = T(head.turned<T>(d, width, 1, normalised)); });
     team.write(k.statistics.as<float>() + head.statistic, rstd);
   }
@@ -147,9 +147,9 @@ struct HeadNormBackwardBody {
     if (head.gain == nullptr) return team.each(width, [&](int64_t d) { dx[d] = T(given(d)); });
     const float rstd = k.statistics.as<float>()[head.statistic];
     const auto unit = [&](int64_t d) { return element<T>(k.x, head.start + d) * rstd; };
-    const float along =
-        team.sum(width, [&](int64_t d) { return dy(d) * head.gain[d] * unit(d); }) / static_cast<float>(width);
-    team.each(width, [&](int64_t d) { dx[d] = T((dy(d) * head.gain[d] - unit(d) * along) * rstd); });
+    const float along = team.sum(width, [&](int64_t d) { return dy(d) * (head.gain[d] + k.gain_offset) * unit(d); }) /
+                        static_cast<float>(width);
+    team.each(width, [&](int64_t d) { dx[d] = T((dy(d) * (head.gain[d] + k.gain_offset) - unit(d) * along) * rstd); });
   }
 };
 

@@ -7,6 +7,12 @@
 
 namespace tessera::cuda {
 
+template <int N, class K>
+TESSERA_DEVICE Floats<N> gain_at(const K& k, int64_t column) {
+  const Floats<N> stored = load<N>(k.gain.template as<float>() + column);
+  return generate<N>([&](int i) { return stored[i] + k.gain_offset; });
+}
+
 template <class K>
 TESSERA_DEVICE StripWriter narrow_writer(const K& k) {
   return {k.narrow.matrix(k.rows, k.width), k.narrow.by_rows.address, k.narrow.range.template as<Fp8Range>()};
@@ -52,7 +58,7 @@ struct NormKernel {
 
     StripWriter writer = narrow_writer(k);
     share.axis(values, read, [&](const Floats<N>& x, int64_t column) {
-      const Floats<N> gain = load<N>(k.gain.as<float>() + column);
+      const Floats<N> gain = gain_at<N>(k, column);
       const Floats<N> bias = k.bias ? load<N>(k.bias.as<float>() + column) : Floats<N>{};
       const auto y = narrowed<T>(generate<N>([&](int i) { return (x[i] - mean) * rstd * gain[i] + bias[i]; }));
       if (!narrow || k.y) write_aligned(k.y.as<T>() + start + column, y);
@@ -121,7 +127,7 @@ struct NormBackwardKernel {
     // The sums of dy * gain, and of that times the normalised input.
     Floats<2> totals{};
     share.axis(inputs, read, [&](const Inputs& in, int64_t column) {
-      const Floats<N> gain = load<N>(k.gain.as<float>() + column);
+      const Floats<N> gain = gain_at<N>(k, column);
       const Floats<N> dy = widen(in.dy);
       for (int i = 0; i < N; ++i) {
         totals[0] += dy[i] * gain[i];
@@ -133,7 +139,7 @@ struct NormBackwardKernel {
     const float slope = totals[1] / static_cast<float>(k.width);
 
     const auto finish = [&](const Inputs& in, int64_t column, Sums sum) {
-      const Floats<N> gain = load<N>(k.gain.as<float>() + column);
+      const Floats<N> gain = gain_at<N>(k, column);
       const Floats<N> dy = widen(in.dy);
       const Floats<N> dx = generate<N>([&](int i) {
         const float normalised = (in.x.word[i] - mean) * rstd;

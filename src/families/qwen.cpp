@@ -1,0 +1,47 @@
+#include "descriptions.hpp"
+
+namespace tessera::families {
+namespace {
+
+// Without layer_types, the window is for the layers from max_window_layers on.
+void read_windowed_layers(const Config& config, Architecture& model) {
+  if (config.has("layer_types")) return;
+  model.layer_types.assign(std::min(config.count("max_window_layers", 28), model.layers), LayerType::full);
+  model.layer_types.resize(model.layers, LayerType::sliding);
+}
+
+}  // namespace
+
+FamilyDescription qwen2() {
+  return {.model_type = "qwen2",
+          .class_name = "Qwen2ForCausalLM",
+          .defaults = {.family = Family::llama,
+                       .layers = 32,
+                       .width = 4096,
+                       .heads = 32,
+                       .kv_heads = 32,
+                       .ffn_width = 22016,
+                       .vocab_size = 151936,
+                       .context_length = 32768,
+                       .qkv_bias = true,
+                       .rope_theta = 1e4,
+                       .norm_epsilon = 1e-6,
+                       .window = 4096},
+          .keys = common_keys({window_key}),
+          .listed_layers = LayerType::sliding,
+          .switches_window = true,
+          .read_more = read_windowed_layers};
+}
+
+FamilyDescription qwen3() {
+  FamilyDescription type = qwen2();
+  type.model_type = "qwen3";
+  type.class_name = "Qwen3ForCausalLM";
+  type.defaults.head_width = 128;
+  type.defaults.qkv_bias = false;
+  type.defaults.qk_norm = true;
+  type.keys.push_back(attention_bias_key);
+  return type;
+}
+
+}  // namespace tessera::families
