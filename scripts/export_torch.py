@@ -116,7 +116,7 @@ def main() -> None:
     except (OSError, ValueError) as fault:
         print(f"error: {fault}", file=sys.stderr)
         sys.exit(2)
-    print(f"{options.output}: agrees with the network to {error:.1g}")
+    print(f"{options.output}: agrees with the network to " + (f"{error:.1g}" if error else "within rounding"))
 
 
 if __name__ == "__main__":

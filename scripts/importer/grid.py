@@ -1,10 +1,13 @@
 """Follows the input's grid axes through the layers, to find out whether the network suits other grids."""
 
 from collections.abc import Sequence
-from math import prod
+from math import isclose, pi, prod
 from typing import Any
 
 from importer.values import Draft
+
+# The factors that a smaller one gives are common in any module.
+SMALLEST_TELLING_SIZE = 8
 
 
 def _reshape(layer: Draft, grid: set[int]) -> set[int] | None:
@@ -72,13 +75,23 @@ def _follow(layer: Draft, grids: Sequence[set[int]], grid_sizes: set[int]) -> se
     return grid - {1} if "channels" in keys or layer.type == "coordinates" else grid
 
 
+def _scales_by_grid(layer: Draft, grid: Sequence[int]) -> bool:
+    """Whether a factor is a size or a spacing of the grid, as in a finite difference on a domain of 1 or 2 pi."""
+    factor = layer.keys.get("factor") if layer.type == "affine" else None
+    if not isinstance(factor, float) or not grid:
+        return False
+    per_length = [size / length for size in grid if size >= SMALLEST_TELLING_SIZE for length in (1, 2 * pi)]
+    usual = [value for n in per_length for value in (n, n / 2, n * n)] + [prod(grid)] * bool(per_length)
+    return any(isclose(abs(factor), value**sign, rel_tol=1e-6) for value in usual for sign in (1, -1))
+
+
 def first_sized_layer(source: Draft, layers: Sequence[Draft]) -> Draft | None:
     """The first layer that holds a size of the example's grid. Reshapes are freed of such sizes where they can be."""
     grids = {source: set(range(2, len(source.shape) + 1))}
     sizes, first = set(source.shape[1:]), None
     for layer in layers:
         grid = _follow(layer, [grids[other] for other in layer.inputs], sizes)
-        if grid is None:
+        if grid is None or _scales_by_grid(layer, source.shape[1:]):
             first = first or layer
         grids[layer] = grid or set()
         sizes.update(map(layer.size, grids[layer]))

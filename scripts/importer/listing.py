@@ -85,8 +85,19 @@ def _names(layers: Sequence[Draft], state: Iterable[str]) -> dict[Draft, str]:
     return names
 
 
+def _fresh_start(values: Tensor) -> dict[str, object]:
+    """For model.reinitialize. The graph does not say how a free parameter began, so it begins on its present scale."""
+    values = values.detach().double()
+    mean, spread = float(values.mean()), float(values.std(correction=0))
+    if abs(mean) < spread:
+        return {"deviation": float(f"{spread:.3g}")}
+    return {"value": float(f"{mean:.3g}")} if mean else {}
+
+
 def _keys(layer: Draft, name: str) -> dict[str, object]:
     keys, complete = dict(layer.keys), complete_keys(layer.type, layer.keys)
+    if layer.type == "parameter":
+        keys |= _fresh_start(layer.tensors[0].tensor)
     if layer.tensors:
         names = [entry.name for entry in layer.tensors]
         if names != list(stored_names(name, layer.type, complete).values()):

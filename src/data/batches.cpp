@@ -60,8 +60,8 @@ std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, 
       if (!sample) continue;
       slots.push_back({*sample, &batch, row});
       indices_in_batch[row] = static_cast<int32_t>(place);
-      if (layout.sample_group > 0)
-        groups[row] = static_cast<int32_t>(place % layout.grouped_samples() / layout.sample_group);
+      groups[row] =
+          layout.sample_group > 0 ? static_cast<int32_t>(place % layout.grouped_samples() / layout.sample_group) : 0;
     }
     if (!layout.repeated_in_padding.empty() && held < rows) {
       if (const auto leader = sample_at(first, data.samples(), order))

@@ -181,6 +181,8 @@ Architecture Deck::architecture(const std::optional<Architecture>& supplied, con
   Architecture model = supplied ? complete_foreign(extended(*supplied, written(), origin_of), layer_kinds_, source)
                                 : complete(written(), layer_kinds_, origin_of);
   require_same_layers(written(), model, layer_kinds_, origin_of, supplied ? source : origin("model.family"));
+  if (supplied && model.family == Family::network && sets("model.fixed_grid"))
+    model.network.fixed_grid = values.flag("model.fixed_grid");
   // A pattern of layers may be written at any length.
   const auto is_respelt = [&](const std::string& key) {
     if (key != "model.layer_types" && key != "model.rope_layers") return false;

@@ -28,6 +28,8 @@ bool may_be_cut_short(const deck::Assignment& line) {
 }  // namespace
 
 Deck Deck::read(const std::filesystem::path& file, std::span<const std::string> overrides, LayerKinds kinds) {
+  if (std::error_code ignored; std::filesystem::is_directory(file / "checkpoints", ignored))
+    refuse("{0}: is a run directory; give the run's deck, with run.directory={0}", file.string());
   std::ifstream stream(file, std::ios::binary);
   std::string text(deck::largest_deck + 1, '\0');
   stream.read(text.data(), std::ssize(text));

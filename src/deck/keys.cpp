@@ -320,7 +320,7 @@ std::vector<Key> make_keys() {
       {"parallel.microbatch_size", count(1, 1 << 24), "auto", free,
        "The most samples in one microbatch of one data rank"},
       {"parallel.stage_layers", {ValueKind::counts, 0, 4096}, "auto", free,
-       "Blocks in each stage, such as 2,3,3,2. The first stage also holds the embedding, and the last the head",
+       "Blocks in each stage, or a network's layers, such as 2,3,3,2. The first stage also holds the embedding, and the last the head",
        "balanced by cost"},
       {"parallel.cluster", path, "auto", free,
        "A cluster file, such as `tessera profile` writes. It gives the planner its rates, and `tessera plan` the "

@@ -97,7 +97,7 @@ Number within_range(const Written& value, std::optional<Number> number) {
 size_t match_word(const Written& value, std::string_view word, const std::vector<std::string_view>& words) {
   const auto found = std::ranges::find(words, word);
   if (found != words.end()) return found - words.begin();
-  const std::string_view guess = nearest(word, words);
+  const std::string_view guess = word == "mae" && value.key.name == "model.loss" ? "l1" : nearest(word, words);
   value.reject_type(guess.empty() ? "" : fmt::format("Did you mean {}?", guess));
 }
 

@@ -83,7 +83,7 @@ void Engine::load_initial_weights() {
     warn(fmt::format("model.init_from: {} has no weights, so the model starts from random ones", source));
   if (model.is_pretrained()) {
     note(fmt::format("weights {}", source));
-    load_pretrained_weights(model, settings_.lora, family_, state_, job_);
+    load_pretrained_weights(model, settings_.lora, model_.compiled.graph, family_, state_, job_);
   }
   run(entry::sync_weights);
 }

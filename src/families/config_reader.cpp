@@ -123,6 +123,8 @@ Architecture parse_huggingface_config(const std::string& text, const std::string
   const Config own = config.child("text_config");
   if (own.empty()) config.reject("text_config", "it must describe the text model");
   Architecture model = read_text_model(own, own.has("model_type") ? type_of(own) : *inner);
+  if (model.logit_cap > 0)
+    own.reject("final_logit_softcapping", "transformers applies it only to a text model on its own");
   model.tie_embeddings = config.flag("tie_word_embeddings", model.tie_embeddings || inner->multimodal_ties);
   return model;
 }

@@ -73,6 +73,17 @@ void extend_tables(const ModelSettings& model, const StateShards& state, StoredW
   }
 }
 
+void forget_fresh_weights(const std::vector<std::string>& patterns, const Graph& graph, StoredWeights& weights) {
+  std::map<std::string, Shape> buffers;
+  for (const Parameter& parameter : graph.parameters) {
+    if (const Piece& piece = parameter.pieces.front(); piece.is_buffer) buffers[piece.name] = piece.shape;
+  }
+  std::erase_if(weights, [&](const auto& own) {
+    const auto buffer = buffers.find(own.first);
+    return matches_any(patterns, own.first) && (buffer == buffers.end() || buffer->second != own.second.shape);
+  });
+}
+
 void require_complete(const fs::path& source, const StoredWeights& weights, const StateShards& state,
                       const std::vector<std::string>& fresh) {
   const bool folder = fs::is_directory(source);
@@ -85,8 +96,10 @@ void require_complete(const fs::path& source, const StoredWeights& weights, cons
              description);
     }
     if (const StoredWeight& weight = found->second; weight.shape != shape) {
-      refuse("{}: tensor {} has shape {}, and {} implies {}. To start it fresh, name it in model.reinitialize",
-             weight.file, weight.name, describe(weight.shape), description, describe(shape));
+      refuse(
+          "{}: tensor {} has shape {}, and {} implies {}. Check the deck's sizes and data; or to start it fresh, name "
+          "it in model.reinitialize",
+          weight.file, weight.name, describe(weight.shape), description, describe(shape));
     }
   }
   for (const auto& [name, weight] : weights) {
@@ -97,8 +110,8 @@ void require_complete(const fs::path& source, const StoredWeights& weights, cons
 
 }  // namespace
 
-void load_pretrained_weights(const ModelSettings& model, const LoraSettings& lora, Family family, StateShards& state,
-                             const Job& job) {
+void load_pretrained_weights(const ModelSettings& model, const LoraSettings& lora, const Graph& graph, Family family,
+                             StateShards& state, const Job& job) {
   heartbeat("loading model.init_from");
   Pretrained source;
   std::optional<Adapter> adapter;
@@ -118,7 +131,7 @@ void load_pretrained_weights(const ModelSettings& model, const LoraSettings& lor
     StoredWeights weights = folder ? folder_weights(source.base, state.tensors(), model.reinitialize, job.rank())
                                    : checkpoint_weights(source.base);
     if (adapter) add_adapter(*adapter, lora, family, state, weights);
-    std::erase_if(weights, [&](const auto& own) { return matches_any(model.reinitialize, own.first); });
+    forget_fresh_weights(model.reinitialize, graph, weights);
     extend_tables(model, state, weights);
     require_complete(source.base, weights, state, model.reinitialize);
     load_stored_weights(weights, state, job.rank());

@@ -37,6 +37,10 @@ bool is_folder(const fs::path& source, const char* key) {
   if (source.extension() == ".safetensors" || source.filename() == config_file) {
     refuse("{}: {}: name the folder that holds this file", key, source.string());
   }
+  if (fs::is_regular_file(status) &&
+      (source.extension() == ".pt2" || source.extension() == ".pt" || source.extension() == ".pth"))
+    refuse("{}: {}: is PyTorch's. Name the folder that scripts/import_torch.py makes of a torch.export archive", key,
+           source.string());
   return fs::is_directory(status);
 }
 

@@ -23,8 +23,8 @@ constexpr double block_scale_efficiency = 0.85;
 // What its transforms leave of Winograd's 2.25 times fewer multiplications.
 constexpr double winograd_gain = 1.6;
 
-// The share of a CPU's fp32 rate that the delta rule's small products keep beside its other work.
-constexpr double delta_rule_efficiency = 0.7;
+// The share of the fp32 rate that the delta rule's small products keep. It fits a Zen 5, and is an estimate for a GPU.
+constexpr double delta_rule_efficiency = 0.6;
 
 double real(int64_t count) { return static_cast<double>(count); }
 

@@ -130,7 +130,10 @@ class NetworkData {
   void forget_replaced_ends(Normalization& stored) const {
     const std::vector<std::string>& fresh = setup_.settings.model.reinitialize;
     if (fresh.empty()) return;
-    const Graph graph = build_model({.architecture = setup_.architecture, .samples = 1, .sequence = 1});
+    Graph graph =
+        build_model({.architecture = setup_.architecture, .samples = 1, .sequence = 1, .reinitialize = fresh});
+    std::erase_if(graph.parameters, [](const Parameter& own) { return own.pieces.front().is_buffer; });
+    if (graph.parameters.empty()) return;
     if (matches_any(fresh, graph.parameters.front().pieces.front().name)) {
       stored.inputs = {};
       stored.input_means = {};
@@ -149,6 +152,13 @@ class NetworkData {
     std::vector<std::string> result = in_trained_order(trained, names, where, weights_);
     if (!trained.empty() && places_by_name(trained, names).empty()) {
       note(fmt::format("data    {} is {}, in the place of {}", key, fmt::join(names, ", "), list_datasets(trained)));
+      const bool targets = key == "data.targets";
+      if (stored_ && !(targets ? stored_->targets : stored_->inputs).empty()) {
+        warn(
+            fmt::format("{} keeps the mean and deviation of {}. For another quantity, name the {} layer's tensors in "
+                        "model.reinitialize of a new run, which measures them again",
+                        key, list_datasets(trained), targets ? "last" : "first"));
+      }
     }
     return result;
   }
@@ -279,7 +289,7 @@ void move_to_grid_of_files(RunSetup& setup, const std::optional<std::filesystem:
     setup.header.plan.clear();
   } catch (const Error& error) {
     refuse(
-        "{}: a sample's inputs have shape {}, channels first, but the network is built for {}, and takes no other "
+        "{}: a sample's inputs have shape {}, channels first, but the network is built for {}, and cannot take that "
         "grid: {}",
         request.key, describe(found), describe(trained), error.what());
   }

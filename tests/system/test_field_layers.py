@@ -158,4 +158,40 @@ def test_a_periodic_network_repeats_its_prediction_on_a_tiled_grid(tmp_path):
     losses = [tessera_json("evaluate", own, f"data.validation={tmp_path / name}.h5") for name in ("small", "tiled")]
     assert losses[1]["loss"] == pytest.approx(losses[0]["loss"], rel=1e-6)
     fixed = ["--checkpoint", "initial", "model.fixed_grid=true"]
-    assert "takes no other grid: its layers hold the sizes" in predict("tiled", *fixed, status=2).stderr
+    assert "cannot take that grid: its layers hold the sizes" in predict("tiled", *fixed, status=2).stderr
+
+
+def small_deck(folder, layers, **keys):
+    """From one field to another, both positive."""
+    with h5py.File(folder / "fields.h5", "w") as file:
+        file["x"] = np.random.default_rng(1).uniform(1, 2, (10, 1, 4, 4))
+        file["y"], file["large"] = file["x"][:] ** 2, 5000 + file["x"][:]
+    keys = {"run.directory": folder / "run", "model.family": "network", "model.loss": "mse"} | keys
+    keys |= {"data.train": folder / "fields.h5", "data.inputs": "/x", "data.targets": "/y"}
+    keys |= {"train.batch_size": 5, "train.steps": 2, "optimizer.type": "sgd", "optimizer.learning_rate": 0.01}
+    path = write_deck(folder / "small.ini", keys)
+    path.write_text(path.read_text() + layers)
+    return path
+
+
+def test_padding_stays_finite_in_logarithms_and_roots(tmp_path):
+    layers = "[layer.a]\ntype = conv2d\nchannels = 2\nkernel = 1\nbias = false\n[layer.b]\ntype = abs\n"
+    layers += "[layer.c]\ntype = power\nexponent = 0.5\n[layer.d]\ntype = log\n"
+    deck = small_deck(tmp_path, layers + "[layer.e]\ntype = conv2d\nchannels = 1\nkernel = 1\n")
+    tessera("train", deck)
+    tessera("train", deck, f"run.directory={tmp_path}/padded", "parallel.microbatch_size=3")
+    padded, whole = read_metrics(tmp_path / "padded"), read_metrics(tmp_path / "run")
+    assert padded["grad_norm"] == pytest.approx(whole["grad_norm"], rel=1e-5)
+
+
+def test_a_fresh_start_keeps_constants_and_measures_the_new_targets(tmp_path):
+    layers = "[layer.head]\ntype = conv2d\nchannels = 1\nkernel = 1\n[layer.scale]\ntype = constant\nshape = 1\n"
+    layers += "value = VALUE\n[layer.out]\ntype = multiply\ninputs = head, scale\n"
+    tessera("train", small_deck(tmp_path, layers.replace("VALUE", "3"), **{"data.normalize": "both"}))
+    tessera("export", tmp_path / "run", tmp_path / "export")
+    deck = small_deck(tmp_path, layers.replace("VALUE", "0"), **{"model.init_from": tmp_path / "export"})
+    for name, pattern in [("head", "head.*"), ("all", "*")]:
+        run = tmp_path / name
+        tessera("train", deck, f"run.directory={run}", f"model.reinitialize={pattern}", "data.targets=/large")
+        assert read_tensors(checkpoint_path(run, 2))["scale"] == [3]
+        assert read_metrics(run)["loss"][0] < 100

@@ -30,6 +30,7 @@ struct Piece {
     nothing,
   };
   Form form{};
+  bool is_buffer = false;  // Its values are part of the model's definition, and never start afresh.
 };
 
 // Its pieces end to end, then padding that is zero and stays so.
@@ -95,7 +96,7 @@ struct Result {
 // Every graph has these: each sample's place in the global batch, and the sum that training minimises.
 inline constexpr const char* sample_index_feed = "sample_index";
 inline constexpr const char* loss_result = "loss";
-// With batch norm: each sample's group within its microbatch, or `unscored` for padding.
+// `unscored` for padding. Otherwise 0, or with batch norm the sample's group within its microbatch.
 inline constexpr const char* sample_group_feed = "sample_group";
 // With preferences: each pair's log p(chosen) - log p(rejected), under the weights as they are and as they began.
 inline constexpr const char* log_ratio_result = "log_ratio";

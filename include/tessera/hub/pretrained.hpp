@@ -6,6 +6,7 @@
 #include "tessera/checkpoint/checkpoint.hpp"
 #include "tessera/data/normalization.hpp"
 #include "tessera/deck/settings.hpp"
+#include "tessera/graph/graph.hpp"
 
 // `source` is what model.init_from names: a Hugging Face folder or a Tessera checkpoint.
 namespace tessera {
@@ -60,8 +61,8 @@ void keep_other_tensors(const ModelFiles& files, const ModelSettings& model,
 
 // Collective. Every weight is filled exactly once, or all ranks throw one SharedError. An adapter is merged, unless the
 // state has adapters: then it fills those, and any that it lacks are left as they are. So are the tensors
-// that model.reinitialize names.
-void load_pretrained_weights(const ModelSettings& model, const LoraSettings& lora, Family family, StateShards& state,
-                             const Job& job);
+// that model.reinitialize names, other than buffers.
+void load_pretrained_weights(const ModelSettings& model, const LoraSettings& lora, const Graph& graph, Family family,
+                             StateShards& state, const Job& job);
 
 }  // namespace tessera

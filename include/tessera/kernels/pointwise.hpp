@@ -41,10 +41,18 @@ struct Pointwise {
   int64_t count = 0;
   DType type{};
   Ref x, dy, out;
+  // Optional i32 [samples]. The results of a sample with a negative number are 0, whatever the formula would give.
+  Ref sample_groups;
+  int64_t samples = 0;
+
+  TESSERA_SHARED bool is_padding(int64_t element) const {
+    return sample_groups && sample_groups.as<int32_t>()[element / (count / samples)] < 0;
+  }
 
   static void operands(auto& k, auto&& visit) {
     visit("x", k.x, Access::read, reals(k.type, k.count));
     visit("dy", k.dy, Access::read, reals(k.type, k.count));
+    visit("sample_groups", k.sample_groups, Access::read, indices(k.samples));
     visit("out", k.out, Access::write, reals(k.type, k.count));
   }
   std::pair<Ref, Ref> in_place() const { return {dy ? dy : x, out}; }
@@ -58,7 +66,7 @@ struct Pointwise {
   }
   std::string details() const {
     return format_text("{}({}, {}) {} {}", {formula.name(), formula.p, formula.q, count, type}) +
-           text_if(dy, " backward");
+           text_if(dy, " backward") + text_if(sample_groups, " padded");
   }
   bool operator==(const Pointwise&) const = default;
 };

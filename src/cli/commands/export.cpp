@@ -38,6 +38,11 @@ ExitStatus run_export(const Arguments& arguments) {
   job.agree([&] {
     dtype = chosen_dtype(arguments);
     which = chosen_step(arguments);
+    if (source.extension() == ".ini")
+      refuse("{}: export takes a run directory or a checkpoint, not a deck", source.string());
+    if (folder.extension() == ".onnx" || folder.extension() == ".pt2")
+      refuse("{}: export writes a folder; scripts/export_torch.py then turns a network's into such a file",
+             folder.string());
   });
   const fs::path checkpoint = checkpoint_at(source, which, job);
   const fs::path newest = checkpoint == source ? "" : checkpoint_of_step(source, checkpoint_steps(source, job).at(0));

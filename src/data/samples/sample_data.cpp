@@ -168,8 +168,11 @@ void SampleData::normalize_with(Normalization normalization) {
   const SampleFiles& files = *state_->files;
   const auto require = [&](const char* side, const std::vector<ChannelScale>& scales, const Shape& shape) {
     if (scales.empty() || std::ssize(scales) == shape.front()) return;
-    refuse("{}: {}: its {} have {} channels, but the checkpoint normalises {}", files.request().key, files.first_path(),
-           side, shape.front(), scales.size());
+    refuse(
+        "{}: {}: its {} have {} channels, but the checkpoint normalises {}. To train on other channels, name the {} "
+        "layer's tensors in model.reinitialize",
+        files.request().key, files.first_path(), side, shape.front(), scales.size(),
+        &scales == &normalization.inputs ? "first" : "last");
   };
   if (std::ssize(normalization.input_means) != files.layout().shapes.input.front()) normalization.input_means.clear();
   require("inputs", normalization.inputs, files.layout().shapes.input);

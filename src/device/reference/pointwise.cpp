@@ -36,7 +36,7 @@ void run(const kernels::Pointwise& k) {
   const HostArray x(k.x, k.type), dy(k.dy, k.type), out(k.out, k.type);
   for (int64_t i = 0; i < k.count; ++i) {
     const auto [value, slope] = formula_at(k.formula, x[i]);
-    out.set(i, k.dy ? dy[i] * slope : value);
+    out.set(i, k.is_padding(i) ? 0 : k.dy ? dy[i] * slope : value);
   }
 }
 

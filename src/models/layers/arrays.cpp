@@ -7,6 +7,7 @@ namespace {
 template <bool trained>
 TensorId build_stored_array(At at) {
   Piece piece{.shape = at.list("shape"), .constant = at.real("value")};
+  piece.is_buffer = !trained;
   if (trained) piece.deviation = at.real("deviation");
   if (piece.constant != 0 && piece.deviation != 0)
     refuse_layer("has a value and a deviation; it starts from one of the two");

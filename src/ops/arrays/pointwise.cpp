@@ -3,6 +3,12 @@
 namespace tessera::ops {
 namespace {
 
+// On a sample of padding it could give an infinity, which times that sample's gradient of 0 would be NaN.
+bool has_poles(const Formula& formula) {
+  using enum Formula::Kind;
+  return formula.kind == log || formula.kind == power || formula.kind == exp;
+}
+
 class Pointwise : public RuledOp {
  public:
   Pointwise(const std::string& rule, const Formula& formula) : RuledOp(rule), formula_(formula) {}
@@ -21,9 +27,11 @@ class Pointwise : public RuledOp {
     apply(at, formula_, at.input(0).ref, dy, dx);
   }
 
-  static void apply(Emitter& at, const Formula& formula, Ref x, Ref dy, Ref out) {
+  void apply(Emitter& at, const Formula& formula, Ref x, Ref dy, Ref out) const {
     const TensorType type = at.input(0).type;
-    at.emit(kernels::Pointwise{formula, type.elements(), type.dtype, x, dy, out});
+    const bool masked = has_poles(formula_);
+    at.emit(kernels::Pointwise{formula, type.elements(), type.dtype, x, dy, out, masked ? at.input(1).ref : Ref{},
+                               masked ? type.shape[0] : 0});
   }
 
   Formula formula_;
@@ -33,8 +41,11 @@ class Pointwise : public RuledOp {
 
 TensorId pointwise(Graph& graph, const std::string& name, TensorId x, const Formula& formula) {
   if (formula == Formula{Formula::Kind::power, 2}) return product(graph, name, std::array{x, x});
-  return graph.add_node(name, std::make_shared<Pointwise>(elementwise_rule(Factors(graph, x)), formula), {x},
-                        {graph.type(x)});
+  std::vector<TensorId> inputs = {x};
+  if (has_poles(formula)) inputs.push_back(graph.add_feed(sample_group_feed, {{}, DType::i32}));
+  const std::string rule =
+      fmt::format("x[{0}]{1} -> y[{0}]", Factors(graph, x).text(), has_poles(formula) ? " groups[b]" : "");
+  return graph.add_node(name, std::make_shared<Pointwise>(rule, formula), inputs, {graph.type(x)});
 }
 
 }  // namespace tessera::ops

@@ -20,12 +20,15 @@ void add_formulas(Cases& cases, DType type) {
                                  {Kind::abs},
                                  {Kind::sin},
                                  {Kind::cos}}) {
-    add(cases, each_with_operands(Pointwise{.formula = formula, .count = 1027, .type = type, .dy = omitted},
-                                  Pointwise{.formula = formula, .count = 1027, .type = type}));
+    for (const Ref& dy : {omitted, present})
+      add(cases, with_operands(
+                     Pointwise{.formula = formula, .count = 1027, .type = type, .dy = dy, .sample_groups = omitted}));
   }
+  add(cases, with_operands(Pointwise{.formula = {Kind::log}, .count = 5 * 37, .type = type, .samples = 5}));
 }
 
 void keep_within_domain(const Pointwise& k, Inputs& inputs) {
+  if (k.sample_groups) inputs.indices(k.sample_groups).back() = unscored;
   const auto [kind, p, q] = k.formula;
   if (kind == Formula::Kind::log || (kind == Formula::Kind::power && (p < 0 || p != std::round(p))))
     inputs.transform(k.x, [](double x) { return std::abs(x) + 0.25; });

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include "../parallel.hpp"
@@ -30,6 +31,9 @@ void run(const kernels::Pointwise& k) {
   with_real_type(k.type, [&]<class T>(T) {
     for_shares(k.count, 1,
                [&](Range range) { apply_any<T>(k, range, std::make_integer_sequence<int, Formula::kinds>()); });
+    for (int64_t first = 0; k.sample_groups && first < k.count; first += k.count / k.samples) {
+      if (k.is_padding(first)) std::fill_n(k.out.as<T>() + first, k.count / k.samples, T(0.0F));
+    }
   });
 }
 

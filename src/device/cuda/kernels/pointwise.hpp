@@ -14,8 +14,9 @@ struct PointwiseBody {
   TESSERA_DEVICE void at(int64_t index) const {
     const kernels::Formula& f = k.formula;
     const float x = element<T>(k.x, index);
-    k.out.as<T>()[index] = T(k.dy ? element<T>(k.dy, index) * scalar::slope_of(f.kind, f.p, f.q, x)
-                                  : scalar::value_of(f.kind, f.p, f.q, x));
+    k.out.as<T>()[index] = T(k.is_padding(index) ? 0.0F
+                             : k.dy              ? element<T>(k.dy, index) * scalar::slope_of(f.kind, f.p, f.q, x)
+                                                 : scalar::value_of(f.kind, f.p, f.q, x));
   }
 };
 
