@@ -104,7 +104,8 @@ void read_rope(const Config& config, const FamilyDescription& type, Architecture
     if (by_layer && !own.flag("truncate", true)) own.reject("truncate", "transformers ignores it for this model_type");
   }
   model.rope_theta = agreed(objects, "rope_theta", model.rope_theta);
-  model.rope_fraction = agreed(objects, fraction_key, model.rope_fraction);
+  // transformers saves its default beside the value in force, which is the inner one.
+  model.rope_fraction = agreed({older, newer}, fraction_key, config.positive(fraction_key, model.rope_fraction));
   if (model.rope_fraction > 1 || model.rope_width() == 0 || model.rope_width() % 2 != 0) {
     (newer.has(fraction_key) ? newer : config)
         .reject(model.rope_fraction == 1 ? "head_dim" : fraction_key,
