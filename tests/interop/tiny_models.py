@@ -67,7 +67,8 @@ class Problem:
 
     def batch(self, step: int) -> torch.Tensor:
         """The positions of a step's inputs."""
-        return torch.arange((step - 1) * BATCH * SEQUENCE, step * BATCH * SEQUENCE).view(BATCH, SEQUENCE)
+        size = BATCH * self.keys["data.sequence_length"]
+        return torch.arange((step - 1) * size, step * size).view(BATCH, -1)
 
     def backward(self, step: int, autocast: bool = False) -> float:
         """Leaves a step's gradients in the model, and returns its loss."""
@@ -88,19 +89,22 @@ class Problem:
 
 
 def make_problem(name: str, folder: Path, steps: int = STEPS) -> Problem:
-    model = build_model(name)
+    return problem_of(build_model(name), folder, steps)
+
+
+def problem_of(model: torch.nn.Module, folder: Path, steps: int = STEPS, sequence: int = SEQUENCE) -> Problem:
     model.save_pretrained(folder / "model")
     random = np.random.default_rng(2)
-    tokens = random.integers(VOCABULARY, size=steps * BATCH * SEQUENCE + 1)
+    tokens = random.integers(VOCABULARY, size=steps * BATCH * sequence + 1)
     # Samples range from wholly masked to wholly scored, so that a mean of means would be far off.
-    scored_share = random.choice([0.0, 0.2, 0.6, 1.0], size=steps * BATCH).repeat(SEQUENCE)
+    scored_share = random.choice([0.0, 0.2, 0.6, 1.0], size=steps * BATCH).repeat(sequence)
     mask = np.concatenate([[True], random.random(len(scored_share)) < scored_share])
     keys = {
         "run.directory": folder / "run",
         "run.device": "cpu",
         "model.init_from": folder / "model",
         "data.train": write_tokens(folder / "tokens.h5", tokens, mask),
-        "data.sequence_length": SEQUENCE,
+        "data.sequence_length": sequence,
         "data.shuffle": False,
         "train.steps": steps,
         "train.batch_size": BATCH,
