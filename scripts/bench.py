@@ -30,6 +30,7 @@ from benchmarks.workloads import (
     WEIGHT_DECAY,
     WORKLOADS,
     ChatTune,
+    Hybrid,
     Imported,
     Transformer,
     Workload,
@@ -64,6 +65,8 @@ def transformer_deck(shape: Transformer, folder: Path) -> list[str]:
     sizes = ["family", "layers", "width", "heads", "kv_heads", "ffn_width", "vocab_size", "tie_embeddings"]
     lines = ["[model]", *(f"{key} = {getattr(shape, key)}" for key in sizes)]
     lines += ["qkv_bias = true"] * shape.qkv_bias
+    if isinstance(shape, Hybrid):
+        lines += [f"{key} = {value}" for key, _, value in shape.own_keys]
     lines += ["[train]", "steps = 1e6", "[data]", f"sequence_length = {shape.sequence_length}"]
     if isinstance(shape, ChatTune):
         write_chats(shape, folder / "tokens")
@@ -110,10 +113,12 @@ def imported_deck(device: str, model: str, folder: Path) -> list[str]:
 
 
 def precisions_of(shape: Workload, options: argparse.Namespace) -> list[str]:
-    """Those that were asked for and suit the model. An FNO has only fp32."""
-    if not isinstance(shape, Imported):
-        return list(options.precisions)
-    return [name for name in options.precisions if not name.startswith("fp8")] if shape.convolves else ["fp32"]
+    """Those that were asked for and suit the model. An FNO has only fp32, and transformers' models have no fp8."""
+    if isinstance(shape, Imported) and not shape.convolves:
+        return ["fp32"]
+    return [
+        name for name in options.precisions if not (name.startswith("fp8") and isinstance(shape, Imported | Hybrid))
+    ]
 
 
 def speed_ratio(pairs: Pairs) -> float:
@@ -154,6 +159,9 @@ class Event:
     def peers(self) -> list[str]:
         if self.precision.startswith("fp8"):  # Only compiled do PyTorch's conversions to 8 bits cost little.
             return ["grouped-compile"] if self.is_chat else ["compile"]
+        if self.model == "unet3d" and self.options.device == "cpu":
+            # With channels last, PyTorch 2.11's inductor fails a stride assertion in aten.convolution.
+            return [name for name in MODES if not name.endswith("compile")] + CONTIGUOUS_MODES
         if isinstance(self.shape, Imported):
             return MODES + CONTIGUOUS_MODES * self.shape.convolves
         return CHAT_MODES if self.is_chat else [*MODES, "ceiling"]

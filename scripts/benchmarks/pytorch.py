@@ -13,7 +13,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks import imported
-from benchmarks.workloads import CEILING_SIDE, LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, Imported, Transformer, Workload
+from benchmarks.workloads import (
+    CEILING_SIDE,
+    LEARNING_RATE,
+    WEIGHT_DECAY,
+    WORKLOADS,
+    Hybrid,
+    Imported,
+    Transformer,
+    Workload,
+)
 
 
 def norm(shape: Transformer) -> nn.Module:
@@ -117,6 +126,12 @@ def build(shape: Workload, mode: str, samples: int, fp8: bool) -> tuple[nn.Modul
         if compiled:
             network.compile(dynamic=False, fullgraph=True)
         return network, [torch.randn(samples, 1, 28, 28), torch.randint(10, (samples,))]
+    batch = [torch.randint(shape.vocab_size, (samples, shape.sequence_length + 1))]
+    if isinstance(shape, Hybrid):
+        # A node that times only the other models need not have transformers.
+        from benchmarks.hybrids import HybridModel
+
+        return HybridModel(shape, compiled), batch
     model = Model(shape)
     if fp8:
         # A node that times only the other precisions need not have it.
@@ -128,7 +143,7 @@ def build(shape: Workload, mode: str, samples: int, fp8: bool) -> tuple[nn.Modul
         # The blocks share one compilation, which keeps it to seconds at any depth.
         for module in (*model.blocks, model.head):
             module.compile(dynamic=False, fullgraph=True)
-    return model, [torch.randint(shape.vocab_size, (samples, shape.sequence_length + 1))]
+    return model, batch
 
 
 def renew_targets(shape: Workload, targets: Tensor) -> None:

@@ -11,7 +11,7 @@ CEILING_SIDE = {"cpu": 4096, "cuda": 16384}  # Of the square product whose rate 
 
 @dataclass(frozen=True)
 class Transformer:
-    """Every model here has heads of width / heads."""
+    """Its heads are of width / heads, unless a subclass says otherwise."""
 
     family: str
     layers: int
@@ -55,6 +55,48 @@ class ChatTune(Transformer):
             prompt = max(round(length * generator.uniform(0.1, 0.6)), 1)
             chats.append((generator.choices(range(self.vocab_size), k=length), prompt))
         return chats
+
+
+@dataclass(frozen=True)
+class Hybrid(Transformer):
+    """A Gemma 3 or a Qwen3.5, whose peer is transformers' own model. Only some of its layers have full attention."""
+
+    head_width: int = 64
+    window: int = 0  # Gemma 3's.
+    linear_key_heads: int = 0  # These three are Qwen3.5's.
+    linear_value_heads: int = 0
+    linear_width: int = 0
+
+    @property
+    def own_keys(self) -> list[tuple[str, str, int]]:
+        """Each size that other workloads lack: its name in a deck, its name in config.json, and its value."""
+        keys = [("head_width", "head_dim", self.head_width)]
+        if self.family == "gemma3":
+            keys += [("window", "sliding_window", self.window)]
+            return [*keys, ("query_scalar", "query_pre_attn_scalar", self.head_width)]
+        return [
+            *keys,
+            ("linear_key_heads", "linear_num_key_heads", self.linear_key_heads),
+            ("linear_value_heads", "linear_num_value_heads", self.linear_value_heads),
+            ("linear_key_width", "linear_key_head_dim", self.linear_width),
+            ("linear_value_width", "linear_value_head_dim", self.linear_width),
+        ]
+
+    @property
+    def operations_per_step(self) -> int:
+        """Attention counts for the pairs that it sees, and DeltaNet for three products of a token with its state."""
+        queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
+        projections = 2 * self.width * (queries + keys)
+        full = projections + queries * self.sequence_length
+        if self.family == "gemma3":
+            period = 6
+            other = projections + queries * (2 * self.window - self.window**2 // self.sequence_length)
+        else:
+            period, full = 4, full + self.width * queries  # With its gate.
+            other = self.width * self.linear_width * (2 * self.linear_key_heads + 3 * self.linear_value_heads)
+            other += self.linear_value_heads * (2 * self.width + 3 * self.linear_width**2)
+        mixers = self.layers // period * (full - other) + self.layers * other
+        return 6 * self.units_per_step * (mixers + self.width * (3 * self.layers * self.ffn_width + self.vocab_size))
 
 
 @dataclass(frozen=True)
@@ -133,6 +175,58 @@ QWEN = Transformer(
     qkv_bias=True,
 )
 
+SMALL_GEMMA3 = Hybrid(
+    "gemma3", 6, 256, 4, 2, 512, 256, sequence_length=512, batch_size=4, microbatch_size=4, timed_steps=6, window=128
+)
+SMALL_QWEN3_5 = Hybrid(
+    "qwen3_5",
+    4,
+    256,
+    4,
+    2,
+    768,
+    256,
+    sequence_length=256,
+    batch_size=8,
+    microbatch_size=8,
+    timed_steps=6,
+    linear_key_heads=2,
+    linear_value_heads=4,
+    linear_width=64,
+)
+GEMMA3_1B = Hybrid(
+    "gemma3",
+    26,
+    1152,
+    4,
+    1,
+    6912,
+    262144,
+    sequence_length=2048,
+    batch_size=64,
+    microbatch_size=4,
+    timed_steps=2,
+    head_width=256,
+    window=512,
+)
+QWEN3_5_800M = Hybrid(
+    "qwen3_5",
+    24,
+    1024,
+    8,
+    2,
+    3584,
+    248320,
+    sequence_length=1024,
+    batch_size=64,
+    microbatch_size=4,
+    timed_steps=2,
+    head_width=256,
+    linear_key_heads=16,
+    linear_value_heads=16,
+    linear_width=128,
+)
+
 SMOLLM2 = ChatTune(
     "llama", 30, 576, 9, 3, 1536, 49152, sequence_length=1024, batch_size=2, microbatch_size=2, timed_steps=1
 )
@@ -158,6 +252,8 @@ WORKLOADS: dict[str, dict[str, Workload]] = {
     "cpu": {
         "gpt2-124m": GPT2,
         "small-llama": SMALL_LLAMA,
+        "gemma3": SMALL_GEMMA3,
+        "qwen3_5": SMALL_QWEN3_5,
         "fashion": Fashion(),
         "smollm2-chat": SMOLLM2,
         "smollm2-lora": replace(SMOLLM2, lora_rank=16),
@@ -168,6 +264,8 @@ WORKLOADS: dict[str, dict[str, Workload]] = {
     "cuda": {
         "gpt2-124m": replace(GPT2, sequence_length=1024, batch_size=512, microbatch_size=64, timed_steps=3),
         "qwen2.5-1.5b": QWEN,
+        "gemma3": GEMMA3_1B,
+        "qwen3_5": QWEN3_5_800M,
         "llama3-8b-lora": LLAMA3,
         "resnet18": replace(RESNET, batch_size=256, timed_steps=20),
         "unet3d": Imported("unet", (4, 128, 128, 128), 4, batch_size=2, timed_steps=10, widths=(32, 64, 128, 256)),
