@@ -18,6 +18,10 @@ part_check() {
 }
 
 part_models() {
+  # A layer of each kind. The window is shorter than the sequence, which ends within DeltaNet's third chunk.
+  local gemma3=(model.kv_heads=2 "model.layer_types=sliding,full" model.window=29 model.logit_cap=5)
+  local qwen3_5=(model.kv_heads=2 "model.layer_types=linear,full" model.linear_key_heads=2 model.linear_value_heads=4
+    model.linear_key_width=32 model.linear_value_width=48 data.sequence_length=150)
   queued "network fp32" network surrogate 1 fp32 1e-4
   queued "network bf16" network surrogate 1 bf16 2e-2
   queued "network on 2 tensor ranks" network surrogate 2 fp32 1e-4 parallel.tensor=2
@@ -28,6 +32,12 @@ part_models() {
   queued "llama" validated llama
   queued "qwen2" validated llama model.qkv_bias=true model.tie_embeddings=true
   queued "qwen3" validated llama model.qk_norm=true
+  queued "gemma3" validated gemma3 "${gemma3[@]}"
+  queued "gemma3 bf16" against_cpu gemma3 bf16 1e-2 "${gemma3[@]}" model.dropout=0
+  queued "packed gemma3" against_cpu gemma3 fp32 1e-4 "${gemma3[@]}" "${packed[@]}"
+  queued "qwen3.5" validated qwen3_5 "${qwen3_5[@]}"
+  queued "qwen3.5 bf16" against_cpu qwen3_5 bf16 1e-2 "${qwen3_5[@]}" model.dropout=0
+  queued "packed qwen3.5" against_cpu qwen3_5 fp32 1e-4 "${qwen3_5[@]}" "${packed[@]}"
   queued "traced and not deterministic" traced
   queued "a stall" stalled
 }
