@@ -12,7 +12,7 @@
 #include "temporary_folder.hpp"
 #include "tessera/data/normalization_file.hpp"
 #include "tessera/deck/deck.hpp"
-#include "tessera/models/huggingface_config.hpp"
+#include "tessera/families/huggingface_config.hpp"
 
 namespace tessera::test {
 namespace {

@@ -40,7 +40,7 @@ std::string safetensors_of(const std::vector<Raw>& tensors) {
 
 FakeState load(const fs::path& source, const std::vector<StoredTensor>& tensors) {
   FakeState state(tensors, {weights_slot});
-  load_pretrained_weights({.init_from = source}, {}, Family::llama, state, Job::world());
+  load_pretrained_weights({.init_from = source}, {}, Graph(1, "model"), Family::llama, state, Job::world());
   return state;
 }
 
@@ -82,7 +82,7 @@ TEST_CASE("a tensor larger than the staging loads in pieces, into any sharding",
   });
   for (const unsigned seed : {1, 2}) {
     FakeState state({{"a", {1100, 999}}}, {weights_slot}, seed);
-    load_pretrained_weights({.init_from = folder.path()}, {}, Family::llama, state, Job::world());
+    load_pretrained_weights({.init_from = folder.path()}, {}, Graph(1, "model"), Family::llama, state, Job::world());
     CHECK(state.is_filled());
   }
 }
