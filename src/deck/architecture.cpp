@@ -183,9 +183,10 @@ Architecture Deck::architecture(const std::optional<Architecture>& supplied, con
   require_same_layers(written(), model, layer_kinds_, origin_of, supplied ? source : origin("model.family"));
   if (supplied && model.family == Family::network && sets("model.fixed_grid"))
     model.network.fixed_grid = values.flag("model.fixed_grid");
-  // A pattern of layers may be written at any length.
+  // A pattern of layers may be written at any length, and a sparse model's widths stand in for one another.
   const auto is_respelt = [&](const std::string& key) {
-    if (key != "model.layer_types" && key != "model.rope_layers") return false;
+    const bool sparse_width = model.experts > 0 && (key == "model.ffn_width" || key.ends_with("expert_width"));
+    if (key != "model.layer_types" && !key.ends_with("_layers") && !sparse_width) return false;
     DeckValues own = spell_out(model);
     own[key] = values.text(key);
     return complete(own, layer_kinds_, origin_of) == model;

@@ -121,9 +121,10 @@ void Deck::inherit(const DeckValues& stored, const std::string& origin) {
        {"lora.rank", "lora.alpha", "lora.dropout", "lora.rslora", "lora.targets", "lora.also_train"}) {
     if (lora_settings(stored).rank > 0) replace_default(key, stored.at(key), origin);
   }
-  // It may have come from the config.json of model.init_from.
-  if (has("model.init_from") && stored.contains("model.init_std"))
-    replace_default("model.init_std", stored.at("model.init_std"), origin);
+  // These may have come from the config.json of model.init_from.
+  for (const char* key : {"model.init_std", "model.balance_weight"}) {
+    if (has("model.init_from") && stored.contains(key)) replace_default(key, stored.at(key), origin);
+  }
   // Versions before this key existed always packed as a stream.
   const auto packing = stored.find("data.packing");
   const bool pairs = deck::Values(written()).text("train.objective") == "dpo";

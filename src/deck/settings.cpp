@@ -49,6 +49,8 @@ ModelSettings model_of(const Values& values, const std::string& origin_of_extend
   model.extend = deck::extended_keys(values, origin_of_extend);
   if (model.init_from) model.reinitialize = values.list("model.reinitialize");
   read_optional(values, "model.norm_group", &Values::count, model.norm_group);
+  model.balance_weight = values.has("model.balance_weight") || model.init_from ? values.real("model.balance_weight")
+                                                                               : usual_balance_weight;
   return model;
 }
 
@@ -139,6 +141,7 @@ ParallelSettings parallel_settings(const Values& values) {
   read_optional(values, "parallel.pipeline", &Values::count, parallel.pipeline);
   read_optional(values, "parallel.data", &Values::count, parallel.data);
   read_optional(values, "parallel.tensor", &Values::count, parallel.tensor);
+  read_optional(values, "parallel.expert", &Values::count, parallel.expert);
   read_optional(values, "parallel.sequence_parallel", &Values::flag, parallel.sequence_parallel);
   read_optional(values, "parallel.random_strategies", &Values::seed, parallel.random_strategies);
   read_optional(values, "parallel.schedule", &Values::text, parallel.schedule);

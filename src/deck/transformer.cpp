@@ -23,36 +23,42 @@ struct FieldKey {
 
 // Every family has these, and the deck's defaults for them.
 const std::vector<FieldKey> size_keys = {{"model.layers", &Architecture::layers},
-                                     {"model.width", &Architecture::width},
-                                     {"model.heads", &Architecture::heads},
-                                     {"model.kv_heads", &Architecture::kv_heads},
-                                     {"model.head_width", &Architecture::head_width},
-                                     {"model.ffn_width", &Architecture::ffn_width},
-                                     {"model.vocab_size", &Architecture::vocab_size},
-                                     {"model.context_length", &Architecture::context_length},
-                                     {"model.norm_epsilon", &Architecture::norm_epsilon}};
+                                         {"model.width", &Architecture::width},
+                                         {"model.heads", &Architecture::heads},
+                                         {"model.kv_heads", &Architecture::kv_heads},
+                                         {"model.head_width", &Architecture::head_width},
+                                         {"model.ffn_width", &Architecture::ffn_width},
+                                         {"model.vocab_size", &Architecture::vocab_size},
+                                         {"model.context_length", &Architecture::context_length},
+                                         {"model.norm_epsilon", &Architecture::norm_epsilon}};
 
 // A family may vary these, and gives their defaults.
 const std::vector<FieldKey> option_keys = {{"model.qkv_bias", &Architecture::qkv_bias},
-                                       {"model.qk_norm", &Architecture::qk_norm},
-                                       {"model.tie_embeddings", &Architecture::tie_embeddings},
-                                       {"model.attention_bias", &Architecture::attention_bias},
-                                       {"model.mlp_bias", &Architecture::mlp_bias},
-                                       {"model.window", &Architecture::window},
-                                       {"model.query_scalar", &Architecture::query_scalar},
-                                       {"model.logit_cap", &Architecture::logit_cap},
-                                       {"model.attention_multiplier", &Architecture::attention_multiplier},
-                                       {"model.embedding_multiplier", &Architecture::embedding_multiplier},
-                                       {"model.residual_multiplier", &Architecture::residual_multiplier},
-                                       {"model.logit_divisor", &Architecture::logit_divisor},
-                                       {"model.linear_key_heads", &Architecture::linear_key_heads},
-                                       {"model.linear_value_heads", &Architecture::linear_value_heads},
-                                       {"model.linear_key_width", &Architecture::linear_key_width},
-                                       {"model.linear_value_width", &Architecture::linear_value_width},
-                                       {"model.linear_taps", &Architecture::linear_taps},
-                                       {"model.rope_theta", &Architecture::rope_theta},
-                                       {"model.window_rope_theta", &Architecture::window_rope_theta},
-                                       {"model.rope_fraction", &Architecture::rope_fraction}};
+                                           {"model.qk_norm", &Architecture::qk_norm},
+                                           {"model.tie_embeddings", &Architecture::tie_embeddings},
+                                           {"model.attention_bias", &Architecture::attention_bias},
+                                           {"model.mlp_bias", &Architecture::mlp_bias},
+                                           {"model.window", &Architecture::window},
+                                           {"model.query_scalar", &Architecture::query_scalar},
+                                           {"model.logit_cap", &Architecture::logit_cap},
+                                           {"model.attention_multiplier", &Architecture::attention_multiplier},
+                                           {"model.embedding_multiplier", &Architecture::embedding_multiplier},
+                                           {"model.residual_multiplier", &Architecture::residual_multiplier},
+                                           {"model.logit_divisor", &Architecture::logit_divisor},
+                                           {"model.linear_key_heads", &Architecture::linear_key_heads},
+                                           {"model.linear_value_heads", &Architecture::linear_value_heads},
+                                           {"model.linear_key_width", &Architecture::linear_key_width},
+                                           {"model.linear_value_width", &Architecture::linear_value_width},
+                                           {"model.linear_taps", &Architecture::linear_taps},
+                                           {"model.experts", &Architecture::experts},
+                                           {"model.active_experts", &Architecture::active_experts},
+                                           {"model.expert_width", &Architecture::expert_width},
+                                           {"model.shared_expert_width", &Architecture::shared_expert_width},
+                                           {"model.normalize_experts", &Architecture::normalizes_experts},
+                                           {"model.qkv_clip", &Architecture::qkv_clip},
+                                           {"model.rope_theta", &Architecture::rope_theta},
+                                           {"model.window_rope_theta", &Architecture::window_rope_theta},
+                                           {"model.rope_fraction", &Architecture::rope_fraction}};
 
 constexpr std::array<std::string_view, 3> layer_words = {"full", "sliding", "linear"};
 
@@ -89,6 +95,7 @@ void read_sizes(const Values& values, const Origin& origin, Architecture& model)
     require_values(values, {"data.sequence_length"}, origin(""), "it is also the default context length");
     model.context_length = values.count("data.sequence_length");
   }
+  model.expert_width = 0;
   // transformers' defaults for these two suit only one head width.
   if (model.query_scalar > 0) model.query_scalar = model.head_width;
   if (model.attention_multiplier > 0) model.attention_multiplier = 1 / std::sqrt(static_cast<double>(model.head_width));
@@ -189,9 +196,35 @@ RopeScaling read_rope_scaling(const DeckValues& given, const Origin& origin, con
   return scaling;
 }
 
-// Only llama has options that no one model_type has together.
+void read_experts(const DeckValues& given, const Origin& origin, Architecture& model) {
+  const Values values(given);
+  if (values.count("model.experts") > 0 && !varies(model.family, &Architecture::experts))
+    refuse("{}: model.experts needs family llama (as Mixtral and Qwen3 have it), olmoe or qwen3_5",
+           origin("model.experts"));
+  if (model.experts == 0) return;
+  if (model.active_experts == 0 || model.active_experts > model.experts) {
+    refuse("{}: model.active_experts is {}, but must be from 1 to model.experts ({})", origin("model.active_experts"),
+           model.active_experts, model.experts);
+  }
+  if (model.expert_width == 0) model.expert_width = model.ffn_width;
+  if (model.shared_expert_width == 0 && varies(model.family, &Architecture::shared_expert_width))
+    model.shared_expert_width = model.expert_width;
+  if (given.contains("model.expert_layers")) model.expert_layers = values.counts("model.expert_layers");
+}
+
+// A family may have options that no one model_type has together.
 void require_exportable(const Architecture& model, const Origin& origin) {
   if (find_description(model) != nullptr) return;
+  if (model.family == Family::olmoe)
+    refuse("{}: olmoe has experts in every block; for a dense model use family olmo2", origin("model.family"));
+  if (model.experts > 0) {
+    refuse(
+        "{}: no model of transformers has experts with this deck's other options. A mixture has no model.qkv_bias or "
+        "model.mlp_bias, and "
+        "no pattern of windows. model.attention_bias, model.expert_layers and model.normalize_experts = false need a "
+        "llama with model.qk_norm",
+        origin("model.experts"));
+  }
   if (model.mlp_bias && (model.qkv_bias || model.qk_norm))
     refuse("{}: model.mlp_bias cannot go with model.qkv_bias or model.qk_norm, as no model of transformers has both",
            origin("model.mlp_bias"));
@@ -219,6 +252,7 @@ Architecture read_transformer(const DeckValues& given, const Origin& origin) {
   if (type.lists_rope_layers && given.contains("model.rope_layers"))
     model.rope_layers = values.counts("model.rope_layers");
   read_layer_types(given, origin, model);
+  read_experts(given, origin, model);
   check_heads(model, origin);
   if (model.linear_key_heads > 0 && model.linear_value_heads % model.linear_key_heads != 0) {
     refuse("{}: model.linear_key_heads is {}, but must divide model.linear_value_heads ({})",
@@ -244,6 +278,7 @@ DeckValues spell_transformer(const Architecture& model) {
   for (const LayerType type : model.layer_types) types.push_back(layer_words.at(static_cast<int>(type)));
   put_list("model.layer_types", types);
   put_list("model.rope_layers", model.rope_layers);
+  put_list("model.expert_layers", model.expert_layers);
   const RopeScaling& scaling = model.rope_scaling;
   put("model.rope_scaling", keyword("model.rope_scaling", scaling.kind));
   put("model.rope_factor", scaling.factor);
@@ -266,6 +301,7 @@ std::vector<UnusedKeys> unused_transformer_keys(const Architecture& model) {
     for (const auto& [key, value] : spell_transformer(model)) {
       if (key != "model.norm_epsilon") all.keys.push_back(find_key(key)->name.c_str());
     }
+    all.keys.insert(all.keys.end(), {"model.balance_weight", "parallel.expert"});
     return {all};
   }
   const FamilyDescription& type = description_of(model.family);
@@ -279,11 +315,17 @@ std::vector<UnusedKeys> unused_transformer_keys(const Architecture& model) {
   const std::string not_rotary = on_family + ", which learns its positions";
   for (const auto& [key, field] : option_keys) {
     const std::string_view name = key;
+    if (name.find("expert") != std::string_view::npos && name != "model.experts" && model.experts == 0) {
+      unless(false, {key}, "without model.experts");
+      continue;
+    }
     unless(varies(model.family, field), {key},
            type.always_biased && name.ends_with("_bias") ? on_family + ", which has every bias"
            : name == "model.rope_theta"                  ? not_rotary
                                                          : on_family);
   }
+  unless(model.experts > 0, {"model.expert_layers", "model.balance_weight", "parallel.expert"},
+         "without model.experts");
   unless(type.gates_mlp, {"model.activation"}, on_family);
   unless(listed_layers(model.family).has_value(), {"model.layer_types"}, on_family);
   unless(type.lists_rope_layers, {"model.rope_layers"}, on_family);

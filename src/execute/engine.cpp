@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "job_plan.hpp"
 #include "step_sampler.hpp"
@@ -92,7 +93,7 @@ BatchLayout Engine::batch_layout() const {
   const Plan& plan = model_.plan;
   return {.batch_size = settings_.train.batch_size,
           .ranks = plan.mesh.data(),
-          .rank = plan.mesh.position(only(data_axis), job_.rank()),
+          .rank = plan.mesh.position(plan.mesh.batch_axes(), job_.rank()),
           .microbatches = plan.microbatches,
           .microbatch_size = plan.microbatch_size,
           .sample_group = plan.sample_group,
@@ -115,7 +116,15 @@ StepOutcome Engine::train(const Batch& batch, const StepValues& values, const Ba
   }
   ++steps_;
   scales_.run([&] { run_step(account); });
-  return {{ports_.sums(), counts.scored, counts.weight}, std::sqrt(ports_.gradient_squares())};
+  const Sums sums = ports_.sums();
+  StepOutcome outcome{{sums, counts.scored, counts.weight}, std::sqrt(ports_.gradient_squares())};
+  for (const std::vector<double>& loads : ports_.lists(expert_loads_result)) {
+    const double mean = std::reduce(loads.begin(), loads.end()) / static_cast<double>(loads.size());
+    outcome.expert_loads.push_back(mean > 0 ? std::ranges::max(loads) / mean : 0);
+  }
+  if (const int64_t layers = std::ssize(outcome.expert_loads); layers > 0)
+    outcome.balance_loss = sums.at(balance_result) / static_cast<double>(settings_.train.batch_size * layers);
+  return outcome;
 }
 
 void Engine::run_step(TimeAccount& account) {
@@ -178,7 +187,7 @@ Scores Engine::evaluate(const DataSource& data, const Evaluation& what) {
 Outputs Engine::outputs_of(const char* result, Range samples, int microbatch) const {
   const Mesh& mesh = model_.plan.mesh;
   const bool last_stage = model_.compiled.output_pipeline_ranks.at(microbatch) == mesh.pipeline_rank_of(job_.rank());
-  if (!last_stage || mesh.position(~only(data_axis), job_.rank()) != 0) return {output_shape(result)};
+  if (!last_stage || mesh.position(~mesh.batch_axes(), job_.rank()) != 0) return {output_shape(result)};
   const BatchLayout layout = batch_layout();
   const Range own = layout.samples_of(microbatch);
   const Range held = intersect(samples, {samples.begin + own.begin, samples.begin + own.end});

@@ -88,9 +88,20 @@ std::span<Fp8Range> Ports::ranges(TensorId tensor) const {
 Sums Ports::sums() const {
   Sums sums;
   for (const Result& result : model_.graph.results) {
-    if (result.kind == Result::Kind::sum) sums[result.name] += *reinterpret_cast<double*>(host_address(result.tensor));
+    if (result.kind == Result::Kind::sum && model_.graph.type(result.tensor).shape.empty())
+      sums[result.name] += *reinterpret_cast<double*>(host_address(result.tensor));
   }
   return sums;
+}
+
+std::vector<std::vector<double>> Ports::lists(const std::string& result) const {
+  std::vector<std::vector<double>> found;
+  for (const Result& own : model_.graph.results) {
+    if (own.name != result) continue;
+    const auto* first = reinterpret_cast<const double*>(host_address(own.tensor));
+    found.emplace_back(first, first + model_.graph.type(own.tensor).elements());
+  }
+  return found;
 }
 
 double Ports::gradient_squares() const {

@@ -60,6 +60,11 @@ double Config::positive(const char* key) const {
   return at(key).get<double>();
 }
 
+double Config::number(const char* key, double fallback) const {
+  if (has(key) && at(key) != 0 && !is_positive(at(key))) reject(key, "it must be a number of 0 or more");
+  return has(key) ? at(key).get<double>() : fallback;
+}
+
 bool Config::flag(const char* key, bool fallback) const {
   if (!has(key)) return fallback;
   if (!at(key).is_boolean()) reject(key, "it must be true or false");
@@ -90,6 +95,13 @@ std::vector<size_t> Config::choices(const char* key, const std::vector<std::stri
     if (indices.emplace_back(index_among(words, item)) == words.size()) reject(key, only(words));
   }
   return indices;
+}
+
+std::vector<int64_t> Config::counts(const char* key) const {
+  if (!has(key)) return {};
+  if (!at(key).is_array() || !std::ranges::all_of(at(key), &json::is_number_unsigned))
+    reject(key, "it must be a list of whole numbers from 0");
+  return at(key).get<std::vector<int64_t>>();
 }
 
 std::vector<int64_t> Config::switches(const char* key, int64_t length) const {

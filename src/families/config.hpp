@@ -28,6 +28,7 @@ class Config {
   int64_t size(const char* key, int64_t fallback) const { return count(key, fallback, 1); }
   double positive(const char* key, double fallback) const;
   double positive(const char* key) const;
+  double number(const char* key, double fallback) const;  // 0 or more.
   bool flag(const char* key, bool fallback) const;
   // Empty for anything but a string.
   std::string text(const char* key) const;
@@ -39,6 +40,8 @@ class Config {
   std::vector<size_t> choices(const char* key, const std::vector<std::string_view>& words, int64_t length) const;
   // It may have more, as transformers allows.
   std::vector<int64_t> switches(const char* key, int64_t length) const;
+  // Whole numbers, in a list of any length.
+  std::vector<int64_t> counts(const char* key) const;
 
  private:
   const nlohmann::json& at(const char* key) const;

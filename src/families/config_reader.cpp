@@ -43,10 +43,10 @@ void read_layer_types(const Config& config, const FamilyDescription& type, Archi
     model.rope_layers.assign(std::min(config.size("no_rope_layer_interval", 4), model.layers + 1), 1);
     model.rope_layers.back() = 0;
   }
-  if (!type.listed_layers) return;
-  const LayerType other = *type.listed_layers;
   const bool switched_off = type.switches_window && !config.flag("use_sliding_window", false);
   if (switched_off) model.window = 0;
+  if (!type.listed_layers) return;
+  const LayerType other = *type.listed_layers;
   if (!config.has("layer_types")) {
     if (type.period_key != nullptr && config.has(type.period_key))
       model.layer_types = families::full_after(other, std::min(config.size(type.period_key, 0), model.layers + 1));
@@ -58,6 +58,18 @@ void read_layer_types(const Config& config, const FamilyDescription& type, Archi
     model.layer_types.push_back(index == 0 ? LayerType::full : other);
   if (model.window == 0 && std::ranges::count(model.layer_types, LayerType::sliding) > 0)
     config.reject("layer_types", switched_off ? "use_sliding_window is not true" : "there is no sliding_window");
+}
+
+void read_experts(const Config& config, const FamilyDescription& type, Architecture& model) {
+  if (model.active_experts > model.experts)
+    config.reject("num_experts_per_tok",
+                  fmt::format("a token cannot take {} of {} experts", model.active_experts, model.experts));
+  if (!type.lists_dense_layers) return;
+  const int64_t step = config.size("decoder_sparse_step", 1);
+  const std::vector<int64_t> dense = config.counts("mlp_only_layers");
+  model.expert_layers.resize(model.layers);
+  for (int64_t layer = 0; layer < model.layers; ++layer)
+    model.expert_layers[layer] = (layer + 1) % step == 0 && std::ranges::count(dense, layer) == 0 ? 1 : 0;
 }
 
 void require_standard_code(const Config& config, const FamilyDescription& type) {
@@ -90,6 +102,7 @@ Architecture read_text_model(const Config& config, const FamilyDescription& type
   if (model.head_width == 0) model.head_width = model.width / model.heads;
   model.activation = read_activation(config, type);
   read_layer_types(config, type, model);
+  read_experts(config, type, model);
   if (type.names.positions == nullptr) read_rope(config, type, model);
   if (type.read_more != nullptr) type.read_more(config, model);
   simplify(model);
@@ -133,9 +146,16 @@ bool is_multimodal_config(const std::string& text, const std::string& file) {
   return wrapped_by(parse(text, file)) != nullptr;
 }
 
-std::optional<double> initializer_range(const std::string& text, const std::string& file) {
-  const Config whole = parse(text, file), config = wrapped_by(whole) != nullptr ? whole.child("text_config") : whole;
-  return config.has("initializer_range") ? std::optional(config.positive("initializer_range")) : std::nullopt;
+TrainingHints training_hints(const std::string& text, const std::string& file) {
+  const Config whole = parse(text, file);
+  const FamilyDescription* inner = wrapped_by(whole);
+  const Config config = inner != nullptr ? whole.child("text_config") : whole;
+  const FamilyDescription& type = inner != nullptr ? *inner : type_of(config);
+  TrainingHints hints;
+  if (config.has("initializer_range")) hints.init_std = config.positive("initializer_range");
+  if (type.defaults.experts > 0 && config.flag("output_router_logits", false))
+    hints.balance_weight = config.number("router_aux_loss_coef", type.usual_balance_weight);
+  return hints;
 }
 
 }  // namespace tessera

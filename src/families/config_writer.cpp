@@ -57,6 +57,7 @@ void write_layer_types(const Architecture& model, const FamilyDescription& type,
     if (type.listed_layers)
       config["layer_types"].push_back(layer_type_names.at(static_cast<int>(model.layer_type(layer))));
     if (type.lists_rope_layers) config["no_rope_layers"].push_back(model.has_rope(layer) ? 1 : 0);
+    if (type.lists_dense_layers && !model.is_sparse(layer)) config["mlp_only_layers"].push_back(layer);
   }
   if (type.switches_window) config["use_sliding_window"] = model.window > 0;
   // transformers makes the sliding layers' mask even if there are none.

@@ -17,10 +17,13 @@ bool has_key(const FamilyDescription& type, const Field& field) {
 
 // Within its family, where the others tell the types apart.
 bool can_hold(const FamilyDescription& type, const Architecture& model) {
-  const std::array<Field, 5> optional = {&Architecture::qkv_bias, &Architecture::qk_norm, &Architecture::attention_bias,
-                                         &Architecture::mlp_bias, &Architecture::window};
+  const std::array<Field, 6> optional = {&Architecture::qkv_bias,       &Architecture::qk_norm,
+                                         &Architecture::attention_bias, &Architecture::mlp_bias,
+                                         &Architecture::window,         &Architecture::normalizes_experts};
   const auto fits = [&](const Field& field) { return has_key(type, field) || same_in(field, model, type.defaults); };
-  return std::ranges::all_of(optional, fits) && (type.listed_layers || model.layer_types.size() == 1);
+  return std::ranges::all_of(optional, fits) && (type.listed_layers || model.layer_types.size() == 1) &&
+         (type.defaults.experts > 0) == (model.experts > 0) &&
+         (type.lists_dense_layers || model.expert_layers.size() == 1);
 }
 
 template <class T>
@@ -30,6 +33,18 @@ void shorten_pattern(std::vector<T>& pattern, int64_t layers) {
   int64_t period = 1;
   while (!std::equal(all.begin() + period, all.end(), all.begin())) ++period;
   pattern.assign(all.begin(), all.begin() + period);
+}
+
+void simplify_experts(Architecture& model) {
+  shorten_pattern(model.expert_layers, model.layers);
+  if (model.experts == 0 || model.expert_layers == std::vector<int64_t>{0}) {
+    model.experts = model.active_experts = model.expert_width = model.shared_expert_width = 0;
+    model.normalizes_experts = true;
+    model.expert_layers = {1};
+    return;
+  }
+  if (model.expert_width == 0) model.expert_width = model.ffn_width;
+  if (model.expert_layers.size() == 1) model.ffn_width = model.expert_width;
 }
 
 }  // namespace
@@ -56,8 +71,9 @@ std::vector<LayerType> families::full_after(LayerType others, int64_t period) {
 
 std::span<const FamilyDescription> family_descriptions() {
   using namespace families;
-  static const std::vector all = {gpt2(),  llama(), qwen2(),   qwen3(),   mistral(), ministral(), gemma3(),
-                                  olmo2(), olmo3(), smollm3(), granite(), phi3(),    qwen3_5()};
+  static const std::vector all = {gpt2(),    llama(),     qwen2(),  qwen3(),   mixtral(),    qwen3_moe(),
+                                  mistral(), ministral(), gemma3(), olmo2(),   olmo3(),      olmoe(),
+                                  smollm3(), granite(),   phi3(),   qwen3_5(), qwen3_5_moe()};
   return all;
 }
 
@@ -104,6 +120,7 @@ void simplify(Architecture& model) {
   shorten_pattern(model.layer_types, model.layers);
   shorten_pattern(model.rope_layers, model.layers);
   if (std::ranges::count(model.layer_types, LayerType::sliding) == 0) model.window = 0;
+  simplify_experts(model);
   if (model.attention_bias) model.qkv_bias = false;
   RopeScaling& scaling = model.rope_scaling;
   if (std::abs(scaling.attention_factor - scaling.implied_attention_factor()) < 1e-12) scaling.attention_factor = 0;

@@ -31,4 +31,27 @@ FamilyDescription ministral() {
   return type;
 }
 
+// It is of the llama family, so that a llama with experts can be exported.
+FamilyDescription mixtral() {
+  FamilyDescription type = mistral();
+  type.model_type = "mixtral";
+  type.class_name = "MixtralForCausalLM";
+  Architecture& sizes = type.defaults;
+  sizes.family = Family::llama;
+  sizes.rope_theta = 1e6;
+  sizes.norm_epsilon = 1e-5;
+  sizes.window = 0;
+  sizes.experts = 8;
+  sizes.active_experts = 2;
+  type.keys.insert(type.keys.end(),
+                   {{"num_local_experts", &Architecture::experts, false, "num_experts"}, active_experts_key});
+  type.names.mixture = "block_sparse_moe";
+  type.names.expert = {"w1", "w3", "w2"};
+  type.multimodal_type = nullptr;
+  type.read_more = [](const Config& config, Architecture& /*model*/) {
+    if (config.number("router_jitter_noise", 0) > 0) config.reject("router_jitter_noise", "Tessera supports only 0");
+  };
+  return type;
+}
+
 }  // namespace tessera::families

@@ -44,4 +44,29 @@ FamilyDescription olmo3() {
   return type;
 }
 
+FamilyDescription olmoe() {
+  return {.model_type = "olmoe",
+          .class_name = "OlmoeForCausalLM",
+          .defaults = {.family = Family::olmoe,
+                       .layers = 16,
+                       .width = 2048,
+                       .heads = 16,
+                       .ffn_width = 2048,
+                       .vocab_size = 50304,
+                       .context_length = 4096,
+                       .rope_theta = 1e4,
+                       .norm_epsilon = 1e-5,
+                       .qk_norm = true,
+                       .experts = 64,
+                       .active_experts = 8,
+                       .normalizes_experts = false},
+          .keys = common_keys({attention_bias_key,
+                               experts_key,
+                               active_experts_key,
+                               normalizes_experts_key,
+                               {"clip_qkv", &Architecture::qkv_clip, true}}),
+          .norms_heads_together = true,
+          .usual_balance_weight = 0.01};
+}
+
 }  // namespace tessera::families

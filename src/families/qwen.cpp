@@ -44,4 +44,26 @@ FamilyDescription qwen3() {
   return type;
 }
 
+FamilyDescription qwen3_moe() {
+  FamilyDescription type = qwen3();
+  type.model_type = "qwen3_moe";
+  type.class_name = "Qwen3MoeForCausalLM";
+  Architecture& sizes = type.defaults;
+  sizes.layers = 24;
+  sizes.width = 2048;
+  sizes.kv_heads = 4;
+  sizes.head_width = 0;
+  sizes.ffn_width = 6144;
+  sizes.layer_types = {LayerType::sliding};
+  sizes.experts = 128;
+  sizes.active_experts = 8;
+  sizes.expert_width = 768;
+  sizes.normalizes_experts = false;
+  type.keys.insert(type.keys.end(), {experts_key, active_experts_key, expert_width_key, normalizes_experts_key});
+  type.listed_layers.reset();
+  type.lists_dense_layers = true;
+  type.read_more = nullptr;
+  return type;
+}
+
 }  // namespace tessera::families

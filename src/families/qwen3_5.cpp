@@ -45,4 +45,24 @@ FamilyDescription qwen3_5() {
           }};
 }
 
+FamilyDescription qwen3_5_moe() {
+  FamilyDescription type = qwen3_5();
+  type.model_type = "qwen3_5_moe_text";
+  type.class_name = "Qwen3_5MoeForCausalLM";
+  type.multimodal_type = "qwen3_5_moe";
+  Architecture& sizes = type.defaults;
+  sizes.layers = 40;
+  sizes.width = 2048;
+  sizes.kv_heads = 2;
+  sizes.experts = 256;
+  sizes.active_experts = 8;
+  sizes.expert_width = sizes.shared_expert_width = 512;
+  std::erase_if(type.keys, [](const ConfigKey& key) { return key.field == Field(&Architecture::ffn_width); });
+  type.keys.insert(type.keys.end(), {{"num_experts", &Architecture::experts},
+                                     active_experts_key,
+                                     expert_width_key,
+                                     {"shared_expert_intermediate_size", &Architecture::shared_expert_width}});
+  return type;
+}
+
 }  // namespace tessera::families

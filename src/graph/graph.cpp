@@ -35,7 +35,7 @@ TensorId Graph::add_feed(const std::string& name, const TensorType& row, Feed fe
 
 void Graph::add_result(const std::string& name, Result::Kind kind, TensorId tensor) {
   if (kind == Result::Kind::sum) {
-    if (type(tensor) != TensorType{{}, DType::f64}) fail("the sum {} is not one fp64 number", name);
+    if (type(tensor).dtype != DType::f64) fail("the sum {} is not in fp64", name);
     tensors[tensor].role = Role::result;
   }
   results.push_back({name, kind, tensor});

@@ -25,7 +25,10 @@ class Shortener {
           fixed_[source] = true;
       }
     }
-    for (const Result& result : whole.results) fixed_[whole.tensors[result.tensor].section] = true;
+    for (const Result& result : whole.results) {
+      if (result.kind != Result::Kind::sum || result.name == loss_result)
+        fixed_[whole.tensors[result.tensor].section] = true;
+    }
   }
 
   ShortGraph run(int most, int least_nodes) {

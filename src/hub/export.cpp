@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "adapter.hpp"
+#include "expert_names.hpp"
 #include "model_files.hpp"
 #include "multimodal.hpp"
 #include "network_folder.hpp"
@@ -159,6 +160,7 @@ ExportedFolder whole_model(const fs::path& checkpoint, const CheckpointHeader& h
   if (const LoraSettings lora = lora_settings(header.deck); lora.rank > 0)
     merge_adapters(exported.weights, lora.scale(), model.family);
   add_zero_biases(model, exported.weights);
+  if (!header.model_files.contains(stacked_experts_mark)) unstack_experts(model, exported.weights);
   restore_multimodal_weights(header.model_files, checkpoint, exported.weights);
   return exported;
 }

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "adapter.hpp"
+#include "expert_names.hpp"
 #include "model_files.hpp"
 #include "multimodal.hpp"
 #include "network_folder.hpp"
@@ -170,8 +171,9 @@ bool has_only_config(const fs::path& source) {
   return !names_weights && !has_trace(source) && !error && !has_trace(source / ".cache/huggingface/download");
 }
 
-std::optional<double> configured_init_std(const fs::path& folder) {
-  return initializer_range(read_file(folder / config_file, largest_config), folder / config_file);
+TrainingHints configured_hints(const fs::path& source) {
+  if (std::error_code ignored; !fs::is_directory(source, ignored) || is_bare_weights(source)) return {};
+  return training_hints(read_file(source / config_file, largest_config), source / config_file);
 }
 
 std::optional<NetworkSource> network_source(const fs::path& source) {
@@ -211,7 +213,10 @@ ModelFiles files_to_store(ModelFiles files, const DeckValues& deck) {
 ModelFiles read_model_files(const ModelSettings& model) {
   const Pretrained source = model.init_from ? locate_pretrained(model) : Pretrained{};
   ModelFiles files = model.init_from ? read_files_of(source.base, "model.init_from") : ModelFiles{};
-  if (model.init_from && fs::is_directory(source.base)) record_multimodal_folder(source.base, files);
+  if (model.init_from && fs::is_directory(source.base)) {
+    record_multimodal_folder(source.base, files);
+    record_stacked_experts(source.base, files);
+  }
   // An adapter is often saved with the tokenizer and the chat template of its own training.
   if (!source.adapter.empty() && source.adapter != source.base &&
       has_tokenizer(read_files_of(source.adapter, "model.adapter")))

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <set>
 
+#include "expert_names.hpp"
 #include "model_files.hpp"
 #include "multimodal.hpp"
 #include "network_folder.hpp"
@@ -32,6 +33,7 @@ StoredWeights all_weights_in(const fs::path& folder) {
     const auto [first, is_new] = weights.emplace(text_model_name(name), weight);
     if (!is_new) refuse("{}: tensor {} is stored a second time as {}", weight.file, name, first->second.name);
   }
+  stack_experts(weights);
   return weights;
 }
 

@@ -8,6 +8,21 @@
 
 namespace tessera::lowering {
 
+Sharding with_whole_matrices(const Parameter& parameter, Sharding sharding) {
+  const bool stacked = !parameter.pieces.front().matrix.empty();
+  for (Layout& layout : sharding) layout = stacked && layout.splits(0) ? layout : Layout::replicated();
+  return sharding;
+}
+
+std::vector<Shape> matrices_in(const Parameter& parameter, const Sharding& sharding, const Mesh& mesh) {
+  std::vector<Shape> shapes;
+  for (const Piece& piece : parameter.pieces) {
+    const int64_t count = element_count(piece.shape) / element_count(piece.matrix_shape());
+    shapes.insert(shapes.end(), count / mesh.size(axes_splitting(sharding, 0)), piece.matrix_shape());
+  }
+  return shapes;
+}
+
 void StateWriter::update_matrices(const std::vector<int>& chunks) {
   const CompiledModel& model = context_.model;
   std::vector<std::vector<size_t>> parameters(state_.chunks.size());
@@ -24,7 +39,7 @@ void StateWriter::update_matrices(const std::vector<int>& chunks) {
       const Parameter& parameter = model.graph.parameters[index];
       shardings.push_back(context_.sharded.shardings[parameter.tensor]);
       shapes.push_back({std::ssize(parameter.pieces)});
-      for (const Piece& piece : parameter.pieces) shapes.push_back(piece.shape);
+      for (const Piece& piece : parameter.pieces) shapes.insert(shapes.end(), {piece.shape, piece.matrix});
     }
     size_t& round = open_rounds.try_emplace(form, rounds.size()).first->second;
     if (round < rounds.size() && std::ssize(rounds[round]) == chunk_at(chunk).ranks) round = rounds.size();
@@ -85,19 +100,20 @@ Ref StateWriter::exchange_directions(const Chunk& chunk, Ref directions) {
   return received;
 }
 
-// The ranks that split the parameter each work on all of it, and keep their own parts.
+// The ranks that split a matrix each work on all of it, and keep their own parts.
 void StateWriter::transform_parameter(const Parameter& parameter, Ref shard) {
   const Sharding& sharding = context_.sharded.shardings[parameter.tensor];
   const TensorType type = context_.model.graph.type(parameter.tensor);
-  const Ref whole = convert(parameter.tensor, shard, sharding, {});
+  const Sharding wanted = with_whole_matrices(parameter, sharding);
+  const Mesh& mesh = context_.sharded.plan.mesh;
+  const Ref whole = convert(parameter.tensor, shard, sharding, wanted);
   Ref matrix = whole;
-  for (const Piece& piece : parameter.pieces) {
-    transform_matrix(parameter.group, piece.shape, type.dtype, matrix);
-    matrix = matrix.advanced(element_count(piece.shape) * size_of(type.dtype));
+  for (const Shape& shape : matrices_in(parameter, wanted, mesh)) {
+    transform_matrix(parameter.group, shape, type.dtype, matrix);
+    matrix = matrix.advanced(element_count(shape) * size_of(type.dtype));
   }
   if (whole == shard) return;
-  const Copy back{convert(parameter.tensor, whole, {}, sharding), shard,
-                  shard_type(type, sharding, context_.sharded.plan.mesh).bytes()};
+  const Copy back{convert(parameter.tensor, whole, wanted, sharding), shard, shard_type(type, sharding, mesh).bytes()};
   unplaced.program.instructions.push_back({compute_stream, back});
 }
 

@@ -72,7 +72,7 @@ class PortWriter {
     if (&result == &graph_.result(loss_result)) {
       layout_.places[result.tensor] = {PortLayout::totals, offsetof(StepTotals, loss)};
     } else {
-      append(result.tensor, PortLayout::totals, sizeof(double));
+      append(result.tensor, PortLayout::totals, bytes(result.tensor));
     }
   }
 

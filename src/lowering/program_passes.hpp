@@ -120,4 +120,9 @@ void place_buffers(UnplacedProgram& unplaced);
 // Adds the records and waits that make the streams behave as if the instructions ran one after another.
 void order_streams(Program& program);
 
+// In which a matrix rule works on the parameter: only a stack of experts stays split.
+Sharding with_whole_matrices(const Parameter& parameter, Sharding sharding);
+// Those of a rank, in such a sharding.
+std::vector<Shape> matrices_in(const Parameter& parameter, const Sharding& sharding, const Mesh& mesh);
+
 }  // namespace tessera::lowering

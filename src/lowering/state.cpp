@@ -71,7 +71,7 @@ std::vector<ParameterShard> shards_of(const ShardedGraph& sharded) {
       kind.copied_gradient = axes_with(sharded.shardings[parameter.gradient], Layout::Kind::replicated, mesh);
     shards.push_back({kind, type.elements(), graph.tensors[parameter.tensor].section});
     if (parameter.group == ParameterGroup::hidden)
-      std::ranges::transform(parameter.pieces, std::back_inserter(shards.back().pieces), &Piece::shape);
+      shards.back().pieces = matrices_in(parameter, with_whole_matrices(parameter, sharding), mesh);
   }
   return shards;
 }

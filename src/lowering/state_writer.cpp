@@ -166,7 +166,7 @@ void StateWriter::drop_repeated_sums() {
   for (auto first = repeated.begin(), end = first; first != repeated.end(); first = end) {
     end = std::find_if(first, repeated.end(), [&](const auto& sum) { return sum.second != first->second; });
     keep_first(first->second, port(PortLayout::totals).advanced(first->first),
-               std::distance(first, end) * size_of(DType::f64));
+               (end == repeated.end() ? port_bytes(PortLayout::totals) : end->first) - first->first);
   }
 }
 

@@ -256,6 +256,10 @@ struct Grants {
   int64_t of(const BatchedMatmul& k) const {
     return k.batch < threads ? of(k.member(0)) : each_thread(MatmulLayout(k.member(0), 1).thread_floats);
   }
+  int64_t of(const GroupedMatmul& k) const {
+    return each_thread(MatmulLayout(k.sizes(k.dispatch.room()), 1).thread_floats);
+  }
+  static int64_t of(const SortChoices&) { return 0; }
   static int64_t of(const BatchSums& k) { return k.workspace_bytes() / size_of(DType::f32); }
   int64_t of(const FusedMatmul& k) const { return k.passing_bytes() / size_of(DType::f32) + of(k.product()); }
   int64_t of(const Fp8Matmul& k) const { return (k.m + k.n) * k.k / 2 + of(k.widened()); }

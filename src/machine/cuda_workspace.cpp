@@ -67,6 +67,9 @@ struct GpuGrants {
   }
   static int64_t of(const Matmul& k) { return matmul_grant(k); }
   static int64_t of(const BatchedMatmul& k) { return matmul_grant(k.member(0)); }
+  // For CUTLASS's description of each expert's product.
+  static int64_t of(const GroupedMatmul& k) { return 64 * k.dispatch.experts; }
+  static int64_t of(const SortChoices& k) { return k.dispatch.room() * size_of(DType::i32); }
   static int64_t of(const BatchSums& k) { return k.workspace_bytes(); }
   static int64_t of(const FusedMatmul& k) { return k.passing_bytes() + matmul_grant(k.product()); }
   static int64_t of(const Fp8Matmul& k) { return fp8_matmul_grant(k); }

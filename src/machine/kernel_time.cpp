@@ -26,6 +26,10 @@ constexpr double winograd_gain = 1.6;
 // The share of the fp32 rate that the delta rule's small products keep. It fits a Zen 5, and is an estimate for a GPU.
 constexpr double delta_rule_efficiency = 0.6;
 
+// The share of a GPU's rate that CUTLASS's grouped products reach, and that the plain ones do in fp32. Both are
+// estimates.
+constexpr double grouped_efficiency = 0.55, plain_grouped_efficiency = 0.1;
+
 double real(int64_t count) { return static_cast<double>(count); }
 
 double matmul_rate(DType type, const Processor& processor) {
@@ -118,6 +122,18 @@ double weight_gradient_seconds(WindowShape shape, const Processor& processor) {
   return 2 * processor.launch_seconds + widening + convolution_seconds(shape, in_tf32);
 }
 
+// Each expert's last tile is half empty, on average.
+double grouped_seconds(const GroupedMatmul& k, const KernelWork& work, const Processor& processor) {
+  const Traffic traffic = work.traffic.value_or(Traffic{});
+  const double bytes = traffic.read + traffic.written + traffic.updated;
+  if (processor.kind == DeviceKind::cpu) return dense_seconds(work.matmul_operations, bytes, k.type, processor);
+  const double half_tile = k.result == GroupedMatmul::Result::weight ? 16 : 64;
+  const double padded =
+      work.matmul_operations * (1 + half_tile * real(k.dispatch.experts) / real(k.dispatch.usual_rows));
+  return dense_seconds(padded / (is_bf16(k.type) ? grouped_efficiency : plain_grouped_efficiency), bytes, k.type,
+                       processor);
+}
+
 double fp8_seconds(const Fp8Matmul& k, const Processor& processor) {
   const double operations = k.work().matmul_operations, factor_elements = real((k.m + k.n) * k.k);
   if (processor.fp8_rate > 0)
@@ -136,6 +152,7 @@ double matmul_seconds(const Kernel& kernel, const KernelWork& work, const Proces
       [&](const ConvolutionWeightGradient& k) { return weight_gradient_seconds(k.shape, processor); },
       [&](const DeltaRule& k) { return delta_rule_seconds(k.in.shape, false, operations, processor); },
       [&](const DeltaRuleBackward& k) { return delta_rule_seconds(k.in.shape, true, operations, processor); },
+      [&](const GroupedMatmul& k) { return grouped_seconds(k, work, processor); },
       [&](const Fp8Matmul& k) { return fp8_seconds(k, processor); },
       [&]<class K>(const K& k) {
         if constexpr (Windowed<K>) return convolution_seconds(k.shape, processor);

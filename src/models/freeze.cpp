@@ -53,11 +53,8 @@ void require_matches(const char* key, const std::vector<std::string>& patterns, 
 std::vector<std::string> projections_of(const Graph& graph) {
   std::vector<std::string> modules;
   for (const Parameter& parameter : graph.parameters) {
-    const int section = graph.tensors[parameter.tensor].section;
     for (const Piece& piece : parameter.pieces) {
-      if (section > 0 && section + 1 < std::ssize(graph.sections) && piece.shape.size() == 2 &&
-          !adapted_module(piece.name))
-        modules.push_back(piece.name.substr(0, piece.name.rfind('.')));
+      if (piece.is_projection) modules.push_back(piece.name.substr(0, piece.name.rfind('.')));
     }
   }
   return modules;
@@ -70,8 +67,9 @@ void check_targets(const Graph& graph, const ModelRequest& request) {
     std::set<std::string> known;
     for (const std::string& module : modules) known.insert(module.substr(module.rfind('.') + 1));
     refuse(
-        "lora.targets: {} is no projection in this model's blocks, which have {}. To train the embedding or the head, "
-        "name its weight in lora.also_train",
+        "lora.targets: {} is no projection in this model's blocks, which have {}. To train the embedding, the head, a "
+        "router or experts, "
+        "name the weight in lora.also_train",
         target, fmt::join(known, ", "));
   }
   if (std::ranges::none_of(modules, [&](const std::string& module) { return is_adapted(request, module); }))

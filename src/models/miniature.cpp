@@ -36,6 +36,10 @@ ModelRequest small_transformer(const ModelRequest& real, int64_t parts) {
   sizes.head_width = std::min<int64_t>(sizes.head_width, sizes.head_width % 8 == 0 ? 16 : 10);
   sizes.width = sizes.family == Family::gpt2 ? sizes.heads * sizes.head_width : shrunk(sizes.width, 48, 8 * parts);
   sizes.ffn_width = shrunk(sizes.ffn_width, 80, 8 * parts);
+  // With every expert active, no rounding can change a token's choice. The self-test covers the choosing.
+  sizes.active_experts = sizes.experts = shrunk(sizes.experts, 2, parts);
+  sizes.expert_width = shrunk(sizes.expert_width, 16, 8 * parts);
+  sizes.shared_expert_width = shrunk(sizes.shared_expert_width, 16, 8 * parts);
   sizes.vocab_size = std::min<int64_t>(sizes.vocab_size, 251);
   const bool chunked = std::ranges::count(sizes.layer_types, LayerType::linear) > 0;
   if (chunked) {
@@ -64,6 +68,7 @@ ModelRequest small_fp8_transformer(const ModelRequest& real, int64_t parts) {
   sizes.width = sizes.family == Family::gpt2 ? sizes.heads * sizes.head_width : whole_blocks(real.architecture.width);
   if (sizes.linear_key_heads > 0) sizes.linear_key_width = sizes.linear_value_width = fp8_block;
   sizes.ffn_width = whole_blocks(real.architecture.ffn_width);
+  sizes.shared_expert_width = whole_blocks(real.architecture.shared_expert_width);
   sizes.context_length = model.sequence = whole_blocks(real.sequence);
   model.init_std = 1 / std::sqrt(static_cast<double>(sizes.width));
   fit_positions(model, real);

@@ -31,7 +31,9 @@ std::vector<SplitSize> split_sizes(const Architecture& sizes, const Settings& se
     split.push_back({"model.linear_key_heads", sizes.linear_key_heads,
                      [&](int64_t count) { return sizes.linear_value_heads % count == 0; }});
   }
-  split.push_back({"model.ffn_width", sizes.ffn_width});
+  // Experts that do not divide stay whole, or are dealt out.
+  if (sizes.experts == 0 || sizes.expert_layers.size() > 1) split.push_back({"model.ffn_width", sizes.ffn_width});
+  if (sizes.shared_expert_width > 0) split.push_back({"model.shared_expert_width", sizes.shared_expert_width});
   if (settings.parallel.sequence_parallel.value_or(false))
     split.push_back({"data.sequence_length", settings.data.sequence_length});
   return split;
@@ -92,6 +94,7 @@ GraphSource model_source(const Deck& deck, const Settings& settings, const Archi
                            .objective = settings.train.objective,
                            .dpo_beta = settings.train.dpo_beta,
                            .z_loss = settings.train.z_loss,
+                           .balance_weight = settings.model.balance_weight,
                            .fp8 = settings.run.fp8,
                            .hidden_group = settings.optimizer.kind == OptimizerKind::muon,
                            .weighs_targets = !settings.data.axes.loss_weights.empty(),
@@ -111,7 +114,8 @@ GraphSource model_source(const Deck& deck, const Settings& settings, const Archi
           architecture.family != Family::network,
           deck.resolved(architecture),
           miniatures,
-          has_batch_statistics(architecture.network) ? model.norm_group : 0};
+          has_batch_statistics(architecture.network) ? model.norm_group : 0,
+          architecture.experts};
 }
 
 }  // namespace tessera

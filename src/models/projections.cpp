@@ -19,12 +19,18 @@ ops::Segments segments_of(Shape sizes) {
 TensorId Projections::parameter(const std::string& name, DType type, std::vector<Piece> pieces) {
   Shape shape = pieces.front().shape;
   for (const Piece& piece : std::span(pieces).subspan(1)) shape[0] += piece.shape[0];
+  const bool of_matrices = pieces.front().matrix_shape().size() == 2;
   const TensorId tensor = add_parameter(graph_, request_, name, {shape, type}, std::move(pieces));
   ParameterGroup& group = graph_.parameters.back().group;
   // The first section's matrices are tables, and a convolution's taps are no matrix.
-  if (request_.hidden_group && group == ParameterGroup::matrices && graph_.sections.size() > 1 && shape.size() == 2)
+  if (request_.hidden_group && group == ParameterGroup::matrices && graph_.sections.size() > 1 && of_matrices)
     group = ParameterGroup::hidden;
   return tensor;
+}
+
+double Projections::deviation(bool into_residual) const {
+  const auto branches = 2 * static_cast<double>(request_.architecture.layers);
+  return into_residual ? request_.init_std / std::sqrt(branches) : request_.init_std;
 }
 
 TensorId Projections::project(const std::string& name, const std::vector<Module>& modules, TensorId x,
@@ -45,15 +51,14 @@ TensorId Projections::project(const std::string& name, const std::vector<Module>
 TensorId Projections::multiply(const std::string& name, const std::vector<Module>& modules, TensorId x,
                                ProjectionOptions options) {
   const int64_t in = graph_.type(x).columns();
-  const auto branches = 2 * static_cast<double>(request_.architecture.layers);
-  const double deviation = options.into_residual ? request_.init_std / std::sqrt(branches) : request_.init_std;
   std::vector<Piece> weights, biases;
   std::vector<Placed> placed;
   Shape sizes;
   for (const auto& [stored, parts] : modules) {
     const int64_t out = std::reduce(parts.begin(), parts.end());
-    weights.push_back(
-        {stored + ".weight", order_ == ops::WeightOrder::out_in ? Shape{out, in} : Shape{in, out}, 0, deviation});
+    weights.push_back({stored + ".weight", order_ == ops::WeightOrder::out_in ? Shape{out, in} : Shape{in, out}, 0,
+                       deviation(options.into_residual)});
+    weights.back().is_projection = true;
     biases.push_back({stored + ".bias", {out}});
     placed.push_back({stored, out, {std::ssize(sizes), std::ssize(sizes) + std::ssize(parts)}});
     sizes.insert(sizes.end(), parts.begin(), parts.end());
@@ -91,7 +96,7 @@ void Projections::require_whole_blocks(int64_t in, const std::vector<Placed>& mo
   const Architecture& sizes = request_.architecture;
   require(request_.sequence, "data.sequence_length");
   require(sizes.width, "model.width");
-  require(sizes.ffn_width, "model.ffn_width");
+  if (sizes.experts == 0) require(sizes.ffn_width, "model.ffn_width");
   require(sizes.heads * sizes.head_width, "model.heads times model.head_width");
   require(in, "the input of " + modules.front().stored);
   int64_t out = 0;

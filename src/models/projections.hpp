@@ -31,6 +31,8 @@ class Projections {
                    ProjectionOptions options = {});
   // Of several tensors that share their other dimensions, stacked along the first.
   TensorId parameter(const std::string& name, DType type, std::vector<Piece> pieces);
+  // Of a new matrix.
+  double deviation(bool into_residual) const;
 
  private:
   // A module, and where it lies among the segments of a fused projection.

@@ -6,6 +6,7 @@
 
 #include "families.hpp"
 #include "freeze.hpp"
+#include "mixture.hpp"
 #include "projections.hpp"
 #include "rotary.hpp"
 #include "tessera/families/family.hpp"
@@ -38,7 +39,8 @@ class TransformerBuilder {
       const bool linear = model_.layer_type(layer_) == LayerType::linear;
       x = add_branch("attention", x, names_.attention_norm, names_.attention_result_norm,
                      linear ? &TransformerBuilder::delta_net : &TransformerBuilder::attention);
-      x = add_branch("ffn", x, names_.mlp_norm, names_.mlp_result_norm, &TransformerBuilder::mlp);
+      x = add_branch("ffn", x, names_.mlp_norm, names_.mlp_result_norm,
+                     model_.is_sparse(layer_) ? &TransformerBuilder::mixture : &TransformerBuilder::mlp);
     }
     graph_.begin_section("head");
     add_head(scaled("divided", norm("norm", names_.final_norm, x), 1 / model_.logit_divisor), table);
@@ -129,6 +131,8 @@ class TransformerBuilder {
       const TensorId key_gain = gain("attention.k_norm", stored("self_attn.k_norm"), heads.width, gain_offset());
       x = ops::qk_norm(graph_, "attention.qk_norm", x, query_gain, key_gain, heads, model_.norm_epsilon, gain_offset());
     }
+    if (const auto limit = static_cast<float>(model_.qkv_clip); limit > 0)
+      x = ops::pointwise(graph_, "attention.clipped", x, {ops::Formula::Kind::clamp, -limit, limit});
     if (names_.positions == nullptr && model_.has_rope(layer_))
       x = ops::rope(graph_, "attention.rope", x, rope_table(), heads, positions_);
     // A window that holds the whole row is none, and leaves the faster kernels.
@@ -176,6 +180,10 @@ class TransformerBuilder {
                           : ops::activation(graph_, "ffn.gelu", x, ActivationFunction::gelu_tanh);
     return projections_.project("ffn.down", {{stored(names_.mlp_down), {model_.width}}}, x,
                                 {.biased = mlp_bias_, .into_residual = true});
+  }
+
+  TensorId mixture(TensorId x) {
+    return add_mixture(graph_, request_, projections_, stored("mlp."), x, function_of(model_.activation));
   }
 
   void add_head(TensorId x, TensorId table) {

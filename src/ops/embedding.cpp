@@ -77,6 +77,9 @@ TensorId sequence_feed(Graph& graph, const std::string& name, int64_t sequence, 
 TensorId token_feed(Graph& graph, int64_t sequence, int64_t vocabulary) {
   return sequence_feed(graph, "tokens", sequence, {.classes = vocabulary});
 }
+TensorId real_token_feed(Graph& graph, int64_t sequence) {
+  return sequence_feed(graph, "real_tokens", sequence, {.classes = 2});
+}
 TensorId position_feed(Graph& graph, int64_t sequence) {
   return sequence_feed(graph, "positions", sequence, {.holds_positions = true});
 }

@@ -40,10 +40,11 @@ void warn_of_schedule(const OptimizerSettings& optimizer, int64_t last_step, int
 }
 
 StepValues step_values(const OptimizerSettings& optimizer, int64_t step, int64_t moments_start, double rate,
-                       double total_weight) {
+                       double total_weight, int64_t samples) {
   StepValues values{.step = step,
                     .learning_rate = static_cast<float>(rate),
-                    .target_weight = total_weight > 0 ? static_cast<float>(1 / total_weight) : 0};
+                    .target_weight = total_weight > 0 ? static_cast<float>(1 / total_weight) : 0,
+                    .sample_weight = 1 / static_cast<float>(samples)};
   make_optimizer(optimizer)->complete(values, step - moments_start);
   return values;
 }

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <numeric>
 
 #include "parts.hpp"
@@ -83,7 +84,8 @@ OptimizerSettings revealing(OptimizerSettings optimizer) {
 
 Plan small_steps(const PlannedModel& model) {
   Plan plan = model.plan;
-  const int64_t unit = std::gcd(plan.microbatch_size, ranks_that_split(plan, 1, is_sample));
+  const int64_t unit =
+      std::gcd(plan.microbatch_size, ranks_that_split(plan, std::popcount(plan.mesh.batch_axes()), is_sample));
   plan.microbatch_size = std::min(plan.microbatch_size, std::max<int64_t>(unit, 2));
   // Enough to fill the pipeline, and for a loop to turn.
   const int enough = 4 * plan.mesh.pipeline + Plan().least_looped_microbatches;

@@ -152,9 +152,8 @@ void allow_for_libraries(const PlanRequest& request, int64_t library_bytes, Plan
   } else if (!budget.allows(model.compiled) || (budget.device_bytes() > limit && shaped)) {
     // The rehearsal has measured this mesh's communicators.
     std::vector<Plan> configs = list_parallel_configs(request);
-    std::erase_if(configs, [&mesh = model.plan.mesh](const Plan& config) {
-      return config.mesh.data() != mesh.data() || config.mesh.tensor() != mesh.tensor();
-    });
+    std::erase_if(configs,
+                  [&mesh = model.plan.mesh](const Plan& config) { return config.mesh.sizes() != mesh.sizes(); });
     PlannedModel revised = search_plans(request, configs, model.rates, library_bytes);
     revised.measured = model.measured;
     revised.warnings = std::move(model.warnings);

@@ -69,6 +69,9 @@ Markup curve_cards(const History& history) {
   cards += both("Accuracy", Range::fraction, history.accuracy, history.validation_accuracy);
   cards += both("Margin", Range::linear, history.margin, history.validation_margin);
   cards += plot_card("Z-loss", steps, Range::fitted, {named_curve("training", history.z_loss, 0)});
+  cards += plot_card("Balance loss", steps, Range::linear, {named_curve("training", history.balance_loss, 0)});
+  cards += plot_card("Busiest expert", steps, Range::from_zero,
+                     {named_curve("its tokens over the mean", history.expert_load, 4)});
   cards += plot_card("Gradient norm", steps, Range::fitted, {named_curve("before clipping", history.grad_norm, 3)});
   cards +=
       plot_card("Throughput", steps, Range::from_zero,
@@ -76,6 +79,14 @@ Markup curve_cards(const History& history) {
                                                    : named_curve("tokens a second", history.tokens_per_second, 2)});
   return cards +=
          plot_card("Learning rate", steps, Range::from_zero, {named_curve("of each step", history.learning_rate, 5)});
+}
+
+Markup expert_load_card(const std::vector<double>& loads) {
+  Series series;
+  for (const double load : loads) series.push_back({static_cast<double>(series.size() + 1), load});
+  const Extent layers{.last = static_cast<double>(std::max<size_t>(loads.size(), 1)), .unit = "sparse layer"};
+  return plot_card("Busiest expert of each layer", layers, Range::from_zero,
+                   {named_curve("its tokens over the mean, in the last steps", series, 4)});
 }
 
 Markup overlaid_cards(std::span<const Run> runs) {
@@ -121,6 +132,8 @@ Markup overlaid_cards(std::span<const Run> runs) {
   overlay("Training margin", Range::linear, &History::margin);
   overlay("Validation margin", Range::linear, &History::validation_margin);
   overlay("Z-loss", Range::fitted, &History::z_loss);
+  overlay("Balance loss", Range::linear, &History::balance_loss);
+  overlay("Busiest expert", Range::from_zero, &History::expert_load);
   overlay("Gradient norm", Range::fitted, &History::grad_norm);
   overlay("Tokens a second", Range::from_zero, &History::tokens_per_second);
   if (!all_have_tokens) overlay("Samples a second", Range::from_zero, &History::samples_per_second);

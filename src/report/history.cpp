@@ -30,7 +30,9 @@ void read_metrics(const std::filesystem::path& file, History& history) {
                          column("tokens_seen", history.tokens_seen),
                          column("margin", history.margin),
                          column("validation_margin", history.validation_margin),
-                         column("z_loss", history.z_loss)};
+                         column("z_loss", history.z_loss),
+                         column("balance_loss", history.balance_loss),
+                         column("expert_load", history.expert_load)};
   constexpr size_t most_entries_drawn = 64;
   history.validation_losses.resize(std::min(table.entries, most_entries_drawn));
   for (int64_t entry = 0; entry < std::ssize(history.validation_losses); ++entry)

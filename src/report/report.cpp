@@ -47,7 +47,8 @@ Markup heading(const Run& run) {
 std::string describe_mesh(Field mesh) {
   if (!mesh) return "";
   return fmt::format("{} pipeline × {} data × {} tensor", mesh["pipeline"].text(), mesh["data"].text(),
-                     mesh["tensor"].text());
+                     mesh["tensor"].text()) +
+         (mesh["expert"].count() > 1 ? fmt::format(", with experts over {}", mesh["expert"].count()) : "");
 }
 
 bool has_pipeline(Field plan) { return plan["mesh"]["pipeline"].count() > 1 || plan["virtual_stages"].count() > 1; }
@@ -187,7 +188,11 @@ std::string tessera::report_page(const std::filesystem::path& directory, bool pi
   if (plan) cards += pipeline_card(plan);
   cards += deck_card(run.deck);
   cards += jobs_card(run.history.jobs);
+  std::vector<double> loads;
+  for (const Field& load : summary["expert_loads"].items()) loads.push_back(load.number());
+  Markup curves = curve_cards(run.history);
+  curves += expert_load_card(loads);
   const Markup body("{}<main>{}<div class='cards'>\n{}</div>{}<div class='cards'>\n{}</div></main>", heading(run),
-                    result_tiles(run), curve_cards(run.history), channel_cards(run), cards);
+                    result_tiles(run), curves, channel_cards(run), cards);
   return page(run.name, body).html();
 }

@@ -142,6 +142,8 @@ void MetricsFile::append(const StepMetrics& row) {
   cells.set("tokens_seen", row.tokens_seen ? std::to_string(*row.tokens_seen) : "");
   cells.set("margin", cell(row.margin));
   cells.set("z_loss", cell(row.z_loss));
+  cells.set("balance_loss", cell(row.balance_loss));
+  cells.set("expert_load", row.expert_loads.empty() ? "" : cell(std::ranges::max(row.expert_loads)));
   if (row.validation) cells.set(*row.validation);
   const std::string line = cells.line();
   file_->write(std::ssize(text_), std::as_bytes(std::span(line)));

@@ -53,7 +53,7 @@ Bytes random_operand(const KernelCase& test, const Operand& operand, int64_t byt
     case Content::index: return random_indices(key, operand.elements);
     case Content::part: return bytes_of<int32_t>({test.part});
     // The learning rate is so large that an error in the update shows in the weights.
-    case Content::step_values: return bytes_of<StepValues>({{7, 0.5F, 1.9F, 1.8F, 0.125F}});
+    case Content::step_values: return bytes_of<StepValues>({{7, 0.5F, 1.9F, 1.8F, 0.125F, 0.25F}});
     case Content::fp8: return random_fp8(key, operand.elements.matrix, bytes);
     case Content::range: return bytes_of<Fp8Range>({{.scale = 0x1p-5F, .largest = 0.5F}});
     case Content::real:

@@ -173,7 +173,8 @@ std::vector<KernelCase> full_cases() {
     add_shard_kernels(cases, gpt2, 2048, 256, type);
     for (const Model& model : {gpt2, qwen}) add_other_kernels(cases, model, 2048, type);
     add_network_kernels(cases, 16, type);
-    add_once(cases, {delta_rules({1, 512, 4, 2, 128, 128, type}, true)});
+    add_once(cases,
+             {delta_rules({1, 512, 4, 2, 128, 128, type}, true), expert_kernels({512, 8, 2, 1024}, 2048, 768, type)});
   }
   add_block_matmuls(cases, qwen, 1024, DType::bf16);
   add_head(cases, qwen, 64, DType::bf16);

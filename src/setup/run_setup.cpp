@@ -93,6 +93,17 @@ RunSetup read_deck(const std::filesystem::path& file, std::span<const std::strin
   return setup;
 }
 
+void take_hints(RunSetup& setup, const std::filesystem::path& source, bool lacks_weights) {
+  TrainingHints hints = configured_hints(source);
+  if (!lacks_weights) hints.init_std.reset();
+  if (lacks_weights && setup.architecture.experts > 0 && !hints.balance_weight)
+    hints.balance_weight = usual_balance_weight;
+  for (const auto& [key, value] :
+       {std::pair("model.init_std", hints.init_std), {"model.balance_weight", hints.balance_weight}}) {
+    if (value) setup.deck.replace_default(key, fmt::format("{}", *value), source.string());
+  }
+}
+
 void choose_start(RunSetup& setup, const std::optional<std::filesystem::path>& checkpoint, const Job& job) {
   setup.checkpoint = checkpoint;
   job.agree([&] {
@@ -103,8 +114,7 @@ void choose_start(RunSetup& setup, const std::optional<std::filesystem::path>& c
     setup.architecture = settle_architecture(setup);
     const std::optional<std::filesystem::path> source = setup.settings.model.init_from;
     const bool lacks_weights = source && !setup.settings.model.adapter && has_only_config(*source);
-    if (const auto deviation = lacks_weights && !checkpoint ? configured_init_std(*source) : std::nullopt)
-      setup.deck.replace_default("model.init_std", fmt::format("{}", *deviation), source->string());
+    if (source && !checkpoint) take_hints(setup, *source, lacks_weights);
     task_of(setup.architecture).inherit_settings(setup);
     setup.settings = setup.deck.settings(setup.training);
     setup.settings.model.lacks_weights = lacks_weights;

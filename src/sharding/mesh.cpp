@@ -14,6 +14,28 @@ Mesh Mesh::with(const MeshAxis& axis) const {
   return wider;
 }
 
+std::optional<Mesh> Mesh::dealing(int ranks) const {
+  Mesh dealt = *this;
+  if (data() % ranks != 0) {
+    if (ranks % tensor() != 0 || data() % (ranks / tensor()) != 0) return std::nullopt;
+    dealt.axes.back().deals_experts = true;
+    ranks /= tensor();
+  }
+  if (ranks == 1) return dealt;
+  if (ranks == data()) {
+    dealt.axes.front().deals_experts = true;
+    return dealt;
+  }
+  dealt.axes.front().size /= ranks;
+  return dealt.with({.name = "expert", .size = ranks, .factors = "eb", .deals_experts = true, .splits_batch = true});
+}
+
+Axes Mesh::axes_where(bool MeshAxis::*flag) const {
+  Axes found = 0;
+  for (int axis = 0; axis < axis_count(); ++axis) found |= axes[axis].*flag ? only(axis) : 0;
+  return found;
+}
+
 int Mesh::size(Axes along) const {
   int ranks = 1;
   for (int axis = 0; axis < axis_count(); ++axis) ranks *= has_axis(along, axis) ? axes[axis].size : 1;

@@ -48,7 +48,9 @@ Axes axes_splitting(const Sharding& sharding, int dimension) {
 
 Sharding rows_sharding(const Mesh& mesh) {
   Sharding sharding;
-  if (mesh.data() > 1) sharding[data_axis] = Layout::split(0);
+  for (int axis = 0; axis < mesh.axis_count(); ++axis) {
+    if (has_axis(mesh.batch_axes() & mesh.wide_axes(), axis)) sharding[axis] = Layout::split(0);
+  }
   return sharding;
 }
 

@@ -63,9 +63,11 @@ void add_strategies(std::vector<Strategy>& found, Strategy strategy, const Mesh&
                     bool partial) {
   if (axis == mesh.axis_count()) return found.push_back(strategy);
   const MeshAxis& own = mesh.axes[axis];
-  add_strategies(found, strategy, mesh, axis + 1, extents, partial);
+  const bool deals = own.deals_experts && extents.contains(FactorRule::expert);
+  if (!deals) add_strategies(found, strategy, mesh, axis + 1, extents, partial);
   if (own.size == 1) return;
   for (const auto& [factor, extent] : extents) {
+    if ((factor == FactorRule::expert) != deals) continue;
     if (extent % own.size != 0 || (!own.factors.empty() && own.factors.find(factor) == std::string::npos)) continue;
     Extents left = extents;
     left[factor] /= own.size;
@@ -81,7 +83,9 @@ char megatron_factor(const Graph& graph, const Node& node, const std::vector<Lay
                      int ranks, bool sequence_parallel) {
   const auto is_partial = [&](TensorId input) { return layouts[input].kind == Layout::Kind::partial; };
   if (std::ranges::all_of(node.inputs, is_partial) && takes_partial_sums(graph, node)) return FactorRule::partial;
-  const auto divides = [&](char factor) { return factor != whole && extents[factor] % ranks == 0; };
+  const auto divides = [&](char factor) {
+    return factor != whole && factor != FactorRule::expert && extents[factor] % ranks == 0;
+  };
   const Layout& arriving = layouts[node.inputs.front()];
   const FactorRule::Operand& first = node.rule.inputs.front();
   if (arriving.kind == Layout::Kind::split) {
@@ -142,8 +146,10 @@ std::vector<Strategy> megatron_strategies(const Graph& graph, const Mesh& mesh, 
   for (const Node& node : graph.nodes) {
     Strategy& strategy = strategies.emplace_back();
     if (mesh.data() > 1) strategy.factors[data_axis] = FactorRule::sample;
-    if (mesh.size(~only(data_axis)) == 1) continue;
+    if (mesh.size(~only(data_axis)) == 1 && mesh.expert() == 1) continue;
     Extents extents = extents_of(graph, node);
+    const auto deals = [&](int axis) { return mesh.axes[axis].deals_experts && extents.contains(FactorRule::expert); };
+    if (deals(data_axis)) strategy.factors[data_axis] = FactorRule::expert;
     for (int axis = data_axis + 1; axis < tensor_axis; ++axis) {
       const MeshAxis& own = mesh.axes[axis];
       const auto factor = std::ranges::find_if(
@@ -153,8 +159,9 @@ std::vector<Strategy> megatron_strategies(const Graph& graph, const Mesh& mesh, 
       extents[*factor] /= own.size;
     }
     if (mesh.tensor() == 1) continue;
-    strategy.factors[tensor_axis] =
-        megatron_factor(graph, node, layouts, std::move(extents), mesh.tensor(), sequence_parallel);
+    strategy.factors[tensor_axis] = deals(tensor_axis) ? FactorRule::expert
+                                                       : megatron_factor(graph, node, layouts, std::move(extents),
+                                                                         mesh.tensor(), sequence_parallel);
     layouts[node.outputs.front()] = strategy.output(node, 0)[tensor_axis];
   }
   return strategies;

@@ -75,6 +75,14 @@ std::string describe_accuracy(std::optional<double> accuracy) {
   return accuracy ? fmt::format("  accuracy {:5.1f}%", 100 * *accuracy) : "";
 }
 
+constexpr double steps_of_expert_loads = 10;
+
+std::string describe_experts(const StepMetrics& row) {
+  return row.balance_loss
+             ? fmt::format("  balance {:.3f}  busiest {:.2f}x", *row.balance_loss, std::ranges::max(row.expert_loads))
+             : "";
+}
+
 std::string describe_margin(std::optional<double> margin) {
   return margin ? fmt::format("  margin {:6.3f}", *margin) : "";
 }
@@ -140,6 +148,10 @@ void RunReport::add(const StepMetrics& row) {
   all_.add(row);
   unprinted_.add(row);
   loss_ = row.loss;
+  expert_loads_.resize(row.expert_loads.size());
+  for (size_t layer = 0; layer < expert_loads_.size(); ++layer)
+    expert_loads_[layer] +=
+        (row.expert_loads[layer] - expert_loads_[layer]) / std::min(all_.steps, steps_of_expert_loads);
   if (row.validation) validation_loss_ = row.validation->loss;
   if (all_.steps == 1 || row.step == facts_.last_step || row.validation ||
       since_line_.seconds() >= seconds_between_lines)
@@ -169,10 +181,10 @@ void RunReport::print_progress(const StepMetrics& row) {
   if (const std::optional<double> share = mfu(recent.operations / recent.seconds))
     speed += fmt::format("  MFU {:2.0f}%", 100 * *share);
   const std::string last = std::to_string(facts_.last_step);
-  note(fmt::format("step {:>{}}/{}  loss {:>7}{}{}  {}  {:>6} left{}", row.step, last.size(), last,
-                   format_loss(row.loss), describe_margin(row.margin), describe_accuracy(row.accuracy), speed,
-                   format_duration(pace * static_cast<double>(facts_.last_step - row.step)),
-                   describe_validation(row.validation)));
+  note(fmt::format(
+      "step {:>{}}/{}  loss {:>7}{}{}  {}  {:>6} left{}", row.step, last.size(), last, format_loss(row.loss),
+      describe_margin(row.margin), describe_accuracy(row.accuracy) + describe_experts(row), speed,
+      format_duration(pace * static_cast<double>(facts_.last_step - row.step)), describe_validation(row.validation)));
   if (row.validation) print_entries(*row.validation);
   since_line_ = {};
 }
@@ -197,23 +209,24 @@ void RunReport::finish(const Ending& ending, const TimingTable& timing, std::opt
   const double seconds = median(step_seconds_);
   const double rate = seconds > 0 ? all_.operations / all_.steps / seconds : 0;
   const int64_t step = facts_.first_step + std::ssize(step_seconds_);
-  const Json summary = {{"status", status},
-                        {"cause", ending.cause},
-                        {"step", step},
-                        {"loss", or_null(loss_)},
-                        {"validation_loss", or_null(validation_loss_)},
-                        {"best_step", or_null(best_step)},
-                        {"step_seconds", seconds},
-                        {"save_seconds", median(save_seconds_)},
-                        {"device_bytes", facts_.device_bytes},
-                        {"host_bytes", facts_.host_bytes},
-                        {"snapshot_bytes", snapshot_bytes_},
-                        {"offload_bytes_per_step", facts_.offload_bytes},
-                        {"ranks", facts_.ranks},
-                        {"model_flops_per_second", rate},
-                        {"mfu", seconds > 0 ? or_null(mfu(rate)) : Json()},
-                        {"predicted_step_seconds", facts_.predicted_seconds},
-                        {"timing", json_of(timing)}};
+  Json summary = {{"status", status},
+                  {"cause", ending.cause},
+                  {"step", step},
+                  {"loss", or_null(loss_)},
+                  {"validation_loss", or_null(validation_loss_)},
+                  {"best_step", or_null(best_step)},
+                  {"step_seconds", seconds},
+                  {"save_seconds", median(save_seconds_)},
+                  {"device_bytes", facts_.device_bytes},
+                  {"host_bytes", facts_.host_bytes},
+                  {"snapshot_bytes", snapshot_bytes_},
+                  {"offload_bytes_per_step", facts_.offload_bytes},
+                  {"ranks", facts_.ranks},
+                  {"model_flops_per_second", rate},
+                  {"mfu", seconds > 0 ? or_null(mfu(rate)) : Json()},
+                  {"predicted_step_seconds", facts_.predicted_seconds},
+                  {"timing", json_of(timing)}};
+  if (!expert_loads_.empty()) summary["expert_loads"] = expert_loads_;
   write_summary(directory_, summary);
   if (!step_seconds_.empty() && !timing.rows.empty()) note(format_table(timing));
   if (ending.status == ExitStatus::interrupted) {

@@ -68,6 +68,7 @@ class RunReport {
   Stopwatch since_start_, since_line_;
   Throughput all_, unprinted_;
   std::optional<double> loss_, validation_loss_;  // The last ones.
+  std::vector<double> expert_loads_;              // By sparse layer, as a running mean of recent steps.
 };
 
 }  // namespace tessera

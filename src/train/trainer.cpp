@@ -372,7 +372,9 @@ class Trainer {
     const int64_t scored = counts.scored;
     const double rate = learning_rate(settings_.optimizer, step, header_.decay_end);
     const StepOutcome outcome = engine.train(
-        batch, step_values(settings_.optimizer, step, header_.moments_start, rate, counts.weight), counts, account_);
+        batch,
+        step_values(settings_.optimizer, step, header_.moments_start, rate, counts.weight, settings_.train.batch_size),
+        counts, account_);
 
     const double seconds = watch.seconds();
     const double samples_per_second = static_cast<double>(settings_.train.batch_size) / seconds;
@@ -386,6 +388,8 @@ class Trainer {
                     .accuracy = outcome.metric("accuracy"),
                     .margin = outcome.metric("margin"),
                     .z_loss = outcome.metric("z_loss"),
+                    .balance_loss = outcome.balance_loss,
+                    .expert_loads = outcome.expert_loads,
                     .operations = work_.operations(counts)};
     if (header_.tokens_seen) {
       row.tokens_per_second = static_cast<double>(counts.tokens) / seconds;

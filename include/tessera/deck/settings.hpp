@@ -37,6 +37,8 @@ struct RunSettings {
 // Whether a layer couples the samples of a batch.
 bool has_batch_statistics(const Network& network);
 
+inline constexpr double usual_balance_weight = 0.01;  // For a model that starts from random weights.
+
 struct ModelSettings {
   std::optional<std::filesystem::path> init_from, adapter;
   std::optional<std::filesystem::path> tokenizer;
@@ -46,6 +48,7 @@ struct ModelSettings {
   std::vector<std::string> extend;        // Full keys.
   std::vector<std::string> reinitialize;  // Glob patterns of stored names.
   std::optional<int64_t> norm_group;
+  double balance_weight = 0;
   bool lacks_weights = false;  // init_from has only a configuration. That is found when a run starts.
 
   bool is_pretrained() const { return init_from && !lacks_weights; }
@@ -120,7 +123,7 @@ struct OptimizerSettings {
 enum class ShardingChoice : uint8_t { automatic, megatron, solver };
 
 struct ParallelSettings {
-  std::optional<int> pipeline, data, tensor;
+  std::optional<int> pipeline, data, tensor, expert;
   ShardingChoice sharding{};
   std::optional<bool> sequence_parallel;
   int tensor_chunks = 1;

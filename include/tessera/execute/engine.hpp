@@ -34,6 +34,8 @@ struct Scores {
 
 struct StepOutcome : Scores {
   double gradient_norm = 0;
+  std::optional<double> balance_loss;  // The mean over samples and layers.
+  std::vector<double> expert_loads;    // By sparse layer: the busiest expert's tokens over the mean.
 };
 
 // All ranks call it together, for each microbatch. Each sample's outputs go to one rank; the others get no values.

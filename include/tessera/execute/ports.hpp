@@ -28,6 +28,8 @@ class Ports {
 
   // Of the last program, over all ranks.
   Sums sums() const;
+  // Each sum of this name that has several numbers. `sums` leaves those out.
+  std::vector<std::vector<double>> lists(const std::string& result) const;
   double gradient_squares() const;
   // These rows of a result, counted through the rank's microbatches.
   std::vector<float> rows(const std::string& result, Range wanted) const;

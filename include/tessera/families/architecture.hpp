@@ -10,7 +10,20 @@
 
 namespace tessera {
 
-enum class Family : uint8_t { gpt2, llama, mistral, gemma3, olmo2, olmo3, smollm3, granite, phi3, qwen3_5, network };
+enum class Family : uint8_t {
+  gpt2,
+  llama,
+  mistral,
+  gemma3,
+  olmo2,
+  olmo3,
+  olmoe,
+  smollm3,
+  granite,
+  phi3,
+  qwen3_5,
+  network
+};
 
 // How the rotary frequencies are stretched for a longer context.
 struct RopeScaling {
@@ -85,9 +98,14 @@ struct Architecture {
   double embedding_multiplier = 1, residual_multiplier = 1, logit_divisor = 1;
   double logit_cap = 0;
   int64_t linear_key_heads = 0, linear_value_heads = 0, linear_key_width = 0, linear_value_width = 0, linear_taps = 0;
+  double qkv_clip = 0;
+  int64_t experts = 0, active_experts = 0, expert_width = 0, shared_expert_width = 0;
+  bool normalizes_experts = true;
+  std::vector<int64_t> expert_layers = {1};  // It repeats, with 0 where a layer has a plain MLP.
 
   LayerType layer_type(int64_t layer) const { return layer_types[layer % layer_types.size()]; }
   bool has_rope(int64_t layer) const { return rope_layers[layer % rope_layers.size()] != 0; }
+  bool is_sparse(int64_t layer) const { return experts > 0 && expert_layers[layer % expert_layers.size()] != 0; }
   int64_t rope_width() const { return static_cast<int64_t>(static_cast<double>(head_width) * rope_fraction); }
   bool operator==(const Architecture&) const = default;
 };

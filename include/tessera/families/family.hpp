@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <span>
 #include <string>
@@ -35,6 +36,9 @@ struct ModuleNames {
   std::vector<const char*> qkv = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"};
   std::vector<const char*> mlp_up = {"mlp.gate_proj", "mlp.up_proj"};
   const char *attention_out = "self_attn.o_proj", *mlp_down = "mlp.down_proj";
+  // On disk. In memory a mixture is always `mlp`, and its experts' matrices are stacked.
+  const char* mixture = "mlp";
+  std::array<const char*, 3> expert = {"gate_proj", "up_proj", "down_proj"};
 };
 
 // A model_type of transformers. Several may share a Family, such as llama, qwen2 and qwen3.
@@ -59,7 +63,7 @@ struct FamilyDescription {
   std::optional<LayerType> listed_layers;
   const char* period_key = nullptr;  // Without layer_types, the last layer of each such period has full attention.
   bool switches_window = false;      // By use_sliding_window.
-  bool lists_rope_layers = false;
+  bool lists_rope_layers = false, lists_dense_layers = false;
   bool turns_part_of_heads = false;
   // Above 0: its only RoPE scaling is LongRoPE, whose original context has a key of its own with this default.
   int64_t longrope_context = 0;
@@ -67,6 +71,7 @@ struct FamilyDescription {
   const char* multimodal_type = nullptr;
   bool multimodal_ties = false;
   const char* published_code = nullptr;  // A class that auto_map may name, because transformers has the same.
+  double usual_balance_weight = 0.001;   // For an absent router_aux_loss_coef.
 
   // Reads and checks what the members above cannot say.
   void (*read_more)(const Config& config, Architecture& model) = nullptr;

@@ -13,7 +13,12 @@ namespace tessera {
 // A multimodal configuration gives its text model.
 Architecture parse_huggingface_config(const std::string& text, const std::string& file);
 bool is_multimodal_config(const std::string& text, const std::string& file);
-std::optional<double> initializer_range(const std::string& text, const std::string& file);
+
+// What a configuration says of training.
+struct TrainingHints {
+  std::optional<double> init_std, balance_weight;
+};
+TrainingHints training_hints(const std::string& text, const std::string& file);
 
 // In both spellings. Token ids are taken from `source_config`, which may be empty.
 std::string write_huggingface_config(const Architecture& architecture, double dropout, DType dtype,

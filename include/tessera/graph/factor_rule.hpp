@@ -17,6 +17,7 @@ namespace tessera {
 struct FactorRule {
   static constexpr char whole = '_', partial = '+';
   static constexpr char sample = 'b', sequence = 's';  // Every op has these letters for these dimensions.
+  static constexpr char expert = 'e';                  // Split by just those axes of the mesh that deal out experts.
 
   struct Dimension {
     char factor = whole;

@@ -30,7 +30,11 @@ struct Piece {
     nothing,
   };
   Form form{};
-  bool is_buffer = false;  // Its values are part of the model's definition, and never start afresh.
+  bool is_buffer = false;      // Its values are part of the model's definition, and never start afresh.
+  bool is_projection = false;  // LoRA can adapt its module.
+  Shape matrix;                // Of experts: the shape of each of the matrices that it stacks.
+
+  const Shape& matrix_shape() const { return matrix.empty() ? shape : matrix; }
 };
 
 // Its pieces end to end, then padding that is zero and stays so.
@@ -82,7 +86,7 @@ struct Feed {
 
 struct Result {
   enum class Kind : uint8_t {
-    sum,            // One number, summed over the step's microbatches and ranks. Sums of one name are added up.
+    sum,            // Numbers, summed over the step's microbatches and ranks. Sums of one name are added up.
     rows,           // A row for each sample. Only a job that does not train gets them.
     measured_rows,  // The same, but any job's evaluations get them.
   };
@@ -98,6 +102,9 @@ inline constexpr const char* sample_index_feed = "sample_index";
 inline constexpr const char* loss_result = "loss";
 // `unscored` for padding. Otherwise 0, or with batch norm the sample's group within its microbatch.
 inline constexpr const char* sample_group_feed = "sample_group";
+// With experts, for each layer: its samples' balance losses, and the tokens that chose each expert.
+inline constexpr const char* balance_result = "balance_loss";
+inline constexpr const char* expert_loads_result = "expert_loads";
 // With preferences: each pair's log p(chosen) - log p(rejected), under the weights as they are and as they began.
 inline constexpr const char* log_ratio_result = "log_ratio";
 inline constexpr const char* reference_feed = "reference";

@@ -34,6 +34,7 @@ struct GraphSource {
   // Above 0: training couples each run of so many samples, which must therefore lie in one microbatch. A miniature
   // couples all of a microbatch.
   int64_t sample_group = 0;
+  int64_t experts = 0;  // Of a sparse block.
 };
 
 }  // namespace tessera

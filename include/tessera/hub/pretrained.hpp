@@ -6,6 +6,7 @@
 #include "tessera/checkpoint/checkpoint.hpp"
 #include "tessera/data/normalization.hpp"
 #include "tessera/deck/settings.hpp"
+#include "tessera/families/huggingface_config.hpp"
 #include "tessera/graph/graph.hpp"
 
 // `source` is what model.init_from names: a Hugging Face folder or a Tessera checkpoint.
@@ -29,7 +30,8 @@ std::optional<Architecture> supplied_architecture(const ModelSettings& model, bo
 
 // A folder with a config.json and no trace of weights describes a model to train from scratch.
 bool has_only_config(const std::filesystem::path& source);
-std::optional<double> configured_init_std(const std::filesystem::path& folder);
+// Empty unless it is a folder with a config.json.
+TrainingHints configured_hints(const std::filesystem::path& source);
 
 // The keys that describe a network, from a checkpoint or from a folder that has its layers.
 struct NetworkSource {

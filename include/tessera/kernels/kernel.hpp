@@ -26,6 +26,7 @@
 #include "tessera/kernels/sequences/attention.hpp"
 #include "tessera/kernels/sequences/causal_convolution.hpp"
 #include "tessera/kernels/sequences/delta_rule.hpp"
+#include "tessera/kernels/sequences/experts.hpp"
 #include "tessera/kernels/shards.hpp"
 #include "tessera/kernels/softmax.hpp"
 #include "tessera/kernels/strided.hpp"
@@ -47,6 +48,7 @@ using Any = OneOf<
     DeltaRule, DeltaRuleBackward,
     Zero, Convert, Add, Scale, AddChannels, Dropout,
     Embed, EmbedBackward,
+    Route, Balance, RouteBackward, SortChoices, SpreadTokens, GroupedMatmul, ExpertGate,
     Quantize, Fp8Matmul,
     GroupNorm, GroupNormBackward, HeadNorm, HeadNormBackward,
     LogSumExp, CrossEntropy, ScoredFirst, PreferenceLoss, RegressionLoss,

@@ -11,6 +11,7 @@ struct StepValues {
   float first_correction = 1;   // 1 / (1 - beta1^step)
   float second_correction = 1;  // 1 / sqrt(1 - beta2^step)
   float target_weight = 0;      // 1 / the global batch's scored targets, or 0 without any.
+  float sample_weight = 0;      // 1 / its samples.
 };
 
 // What a step adds up over microbatches and ranks. In memory, a graph's other sums follow it.

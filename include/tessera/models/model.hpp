@@ -22,7 +22,7 @@ struct ModelRequest {
   bool skips_unscored = false;  // As in ops::Vocabulary.
   LoraSettings lora;
   Objective objective{};
-  double dpo_beta = 0, z_loss = 0;
+  double dpo_beta = 0, z_loss = 0, balance_weight = 0;
   std::optional<Fp8Scaling> fp8;  // For the blocks' products.
   bool hidden_group = false;      // The blocks' matrices are in ParameterGroup::hidden.
   bool weighs_targets = false;    // A regression has the feed of weights.

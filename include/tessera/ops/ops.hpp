@@ -114,6 +114,22 @@ struct DeltaHeads {
 TensorId delta_rule(Graph& graph, const std::string& name, TensorId qkv, TensorId gates, TensorId log_rate,
                     TensorId step_bias, DeltaHeads heads, TensorId positions = no_tensor);
 
+// 1 for each token, and 0 for padding.
+TensorId real_token_feed(Graph& graph, int64_t sequence);
+struct Routing {
+  int64_t active = 0;
+  bool normalizes = false;
+  double balance_weight = 0;  // On this layer's mean balance loss.
+};
+// As kernels::Route, of the fp32 logits x * weight^T. In training it adds to the sums "balance_loss" and
+// "expert_loads".
+TensorId route(Graph& graph, const std::string& name, TensorId x, TensorId weight, const Routing& routing);
+// The sum of gated MLPs, each times a token's weight for it. A token has at most `active` weights that are not 0.
+// `up` is [experts, gates and then values, features], and `down` is [experts, features, hidden features].
+// A rank with only some of the experts works through the tokens in rounds of about `round_bytes` of scratch.
+TensorId experts(Graph& graph, const std::string& name, TensorId x, TensorId weights, TensorId up, TensorId down,
+                 int64_t active, ActivationFunction function, int64_t round_bytes);
+
 // The logits are x * weight^T. Rows of `weight` past `classes` are padding. A head works through the tokens in blocks
 // with about `logit_bytes` of logits.
 struct Vocabulary {

@@ -15,6 +15,6 @@ void warn_of_schedule(const OptimizerSettings& optimizer, int64_t last_step, int
 
 // The moments were zero after step `moments_start`, so their bias is corrected from there.
 StepValues step_values(const OptimizerSettings& optimizer, int64_t step, int64_t moments_start, double rate,
-                       double total_weight);
+                       double total_weight, int64_t samples = 1);
 
 }  // namespace tessera

@@ -25,8 +25,9 @@ struct StepMetrics {
   int64_t scored_targets = 0;
   std::optional<double> accuracy;  // A classifier's, or DPO's.
   std::optional<int64_t> tokens_seen;
-  std::optional<double> margin, z_loss;
-  double operations = 0;  // The model's FLOPs. They are not in the file.
+  std::optional<double> margin, z_loss, balance_loss;
+  std::vector<double> expert_loads;  // By sparse layer. The file has the largest.
+  double operations = 0;             // The model's FLOPs. They are not in the file.
 };
 
 // metrics.csv, with each step exactly once across restarts.

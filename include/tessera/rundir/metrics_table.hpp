@@ -13,10 +13,10 @@ namespace tessera {
 
 // New ones are only ever added at the end. They are followed by validation_loss_1 and so on, if the validation data has
 // several entries.
-inline constexpr auto metrics_columns =
-    std::to_array<std::string_view>({"step", "loss", "grad_norm", "learning_rate", "step_seconds", "samples_per_second",
-                                     "validation_loss", "tokens_per_second", "scored_targets", "accuracy",
-                                     "validation_accuracy", "tokens_seen", "margin", "validation_margin", "z_loss"});
+inline constexpr auto metrics_columns = std::to_array<std::string_view>(
+    {"step", "loss", "grad_norm", "learning_rate", "step_seconds", "samples_per_second", "validation_loss",
+     "tokens_per_second", "scored_targets", "accuracy", "validation_accuracy", "tokens_seen", "margin",
+     "validation_margin", "z_loss", "balance_loss", "expert_load"});
 
 std::vector<std::string> metrics_column_names(size_t entries);
 // The first line, with its end.

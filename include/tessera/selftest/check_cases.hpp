@@ -43,6 +43,7 @@ Kernels elementwise_kernels(int64_t rows, int64_t columns, DType type);
 kernels::Dropout dropout(int64_t samples, int64_t rows, int64_t columns, float rate, DType type);
 kernels::Dropout shard_of(kernels::Dropout local, int64_t whole_columns);
 
+Kernels expert_kernels(const kernels::Dispatch& dispatch, int64_t width, int64_t hidden, DType type);
 Kernels delta_rules(const kernels::DeltaShape& shape, bool packed);
 kernels::Rope rope(const kernels::AttentionShape& shape, bool inverse = false);
 

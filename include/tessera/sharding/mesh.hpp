@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "tessera/graph/layout.hpp"
@@ -15,6 +17,8 @@ struct MeshAxis {
   // The letters of factor rules that it may split, the preferred one first. Empty: any. Without such a list, each axis
   // would multiply the solver's options by the number of an op's factors.
   std::string factors;
+  bool deals_experts = false;  // Then an op with experts splits them along it. No other axis splits them.
+  bool splits_batch = false;   // As a part of the data axis.
 };
 
 // Ranks as a grid. The pipeline rank varies slowest, and the ranks that have the same one share a program. The last
@@ -26,11 +30,18 @@ struct Mesh {
 
   // NOLINTNEXTLINE(google-explicit-constructor): {2} and {2, 4, 8} are both meshes.
   Mesh(int pipeline_ranks = 1, int data = 1, int tensor = 1)
-      : pipeline(pipeline_ranks), axes{{"data", data}, {"tensor", tensor}} {}
+      : pipeline(pipeline_ranks), axes{{.name = "data", .size = data, .splits_batch = true}, {"tensor", tensor}} {}
   // With another axis before the tensor axis.
   Mesh with(const MeshAxis& axis) const;
+  // With experts dealt out among so many ranks: neighbouring data ranks, or else the tensor ranks of those. Where they
+  // are only some of the data ranks, they become an axis of their own. Nothing if the number does not suit.
+  std::optional<Mesh> dealing(int ranks) const;
 
-  int data() const { return axes.front().size; }
+  Axes batch_axes() const { return axes_where(&MeshAxis::splits_batch); }
+  int data() const { return size(batch_axes()); }
+  int expert() const { return size(axes_where(&MeshAxis::deals_experts)); }
+  // What tells the meshes of one pipeline rank apart.
+  std::tuple<int, int, int> sizes() const { return {data(), tensor(), expert()}; }
   int tensor() const { return axes.back().size; }
   int tensor_axis() const { return axis_count() - 1; }
   int axis_count() const { return static_cast<int>(axes.size()); }
@@ -50,6 +61,7 @@ struct Mesh {
   std::vector<std::vector<int>> groups(Axes along, std::span<const int> pipeline_ranks = {}) const;
 
  private:
+  Axes axes_where(bool MeshAxis::*flag) const;
   int index_of(int rank) const { return indices.empty() ? rank : indices[rank]; }
 };
 

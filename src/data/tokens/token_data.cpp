@@ -141,6 +141,7 @@ struct TokenData::Stream {
       const int64_t inputs = std::max<int64_t>(document.size() - 1, 0);
       scored += read(document, rest_of("tokens", first), rest_of("targets", first));
       number_from(inputs);
+      std::ranges::fill(rest_of("real_tokens", first).first(inputs), 1);
       batch.tokens += inputs;
       batch.attended += inputs * (inputs + 1) / 2;
       first += inputs;
@@ -235,6 +236,7 @@ int64_t TokenData::first_sample_from(int64_t item) const {
 Batch TokenData::padding(int64_t rows) const {
   const int64_t size = rows * row_length();
   Batch batch{.feeds = {{"tokens", std::vector<int32_t>(size)}, {"targets", std::vector<int32_t>(size, unscored)}}};
+  batch.feeds["real_tokens"] = std::vector<int32_t>(size);
   if (stream_->request.pairs) batch.feeds["scored"] = std::vector<int32_t>(rows, unscored);
   if (!stream_->has_positions()) return batch;
   batch.feeds["positions"] = std::vector<int32_t>(size);

@@ -60,13 +60,19 @@ ifneq ($(cutlass_object),)
 EXTRA_OBJECTS += $(cutlass_object)
 $(cutlass_object): NVCC_CODE := -gencode arch=compute_90a,code=sm_90a -DNDEBUG -isystem $(CUTLASS)
 else
-LIBRARY_SOURCES += $(cuda_folder)/cutlass/without_cutlass.cpp
+LIBRARY_SOURCES += $(cuda_folder)/cutlass/without_gated_gemm.cpp
 endif
 
 # Later cards compile the newest architecture's PTX when the program starts.
 newest_architecture := $(lastword $(CUDA_ARCHITECTURES))
 NVCC_CODE := $(foreach sm,$(CUDA_ARCHITECTURES),-gencode arch=compute_$(sm),code=sm_$(sm)) \
   -gencode arch=compute_$(newest_architecture),code=compute_$(newest_architecture)
+ifneq ($(wildcard $(CUTLASS)/cutlass/cutlass.h),)
+EXTRA_OBJECTS += $(BUILD)/obj/$(cuda_folder)/cutlass/grouped_gemm.cu.o
+$(BUILD)/obj/$(cuda_folder)/cutlass/grouped_gemm.cu.o: private NVCC_CODE += -DNDEBUG -isystem $(CUTLASS)
+else
+LIBRARY_SOURCES += $(cuda_folder)/cutlass/without_grouped_gemm.cpp
+endif
 NVCC_FLAGS = -ccbin $(CXX) -std=c++20 -O2 -lineinfo --expt-relaxed-constexpr -Iinclude $(CPPFLAGS) $(NVCC_CODE) \
   -Xptxas -warn-spills,-warn-lmem-usage $(if $(WERROR),-Werror all-warnings)
 $(patsubst %,$(BUILD)/obj/%.o,$(filter $(cuda_folder)/%,$(LIBRARY_SOURCES)) $(cuda_tests)) $(EXTRA_OBJECTS): $(BUILD)/records/nvcc

@@ -14,6 +14,7 @@
 #include "cublas/gemm_tuner.hpp"
 #include "cudnn/cudnn_library.hpp"
 #include "cutlass/gated_products.hpp"
+#include "cutlass/grouped_gemm.hpp"
 #include "launcher.hpp"
 #include "nccl_communicator.hpp"
 #include "pinned_pieces.hpp"
@@ -205,6 +206,8 @@ class CudaDevice final : public Device {
                                         [&](const kernels::Fp8Matmul& k) { return prepare_fp8(k, queue); },
                                         [&](const auto&) { return attention_.prepare(kernel, queue, plain); }},
                              kernel);
+    if (std::holds_alternative<kernels::GroupedMatmul>(kernel) && !groups_in_cutlass(kernel))
+      choice = "the experts' products run in a slow kernel; the fast one needs CUTLASS, bf16 and widths that 8 divides";
     const int64_t refusals = cudnn_.refusals();
     launch(kernel, compute_stream);
     synchronize();
@@ -214,6 +217,7 @@ class CudaDevice final : public Device {
   }
 
   std::string fast_path(const Kernel& kernel) override {
+    if (groups_in_cutlass(kernel)) return grouped_gemm_path;
     if (const auto* gemm = std::get_if<kernels::Matmul>(&kernel)) return blas_.path_of(gemm_of(*gemm));
     if (const auto* batch = std::get_if<kernels::BatchedMatmul>(&kernel)) return blas_.path_of(gemm_of(*batch));
     if (const auto* fused = std::get_if<kernels::FusedMatmul>(&kernel))
@@ -229,6 +233,7 @@ class CudaDevice final : public Device {
   std::set<std::string> slow_paths() const override { return tuner_.slow_paths(); }
 
   void avoid(const std::set<std::string>& paths) override {
+    avoids_grouped_gemm_ = paths.contains(grouped_gemm_path);
     blas_.avoid(paths);
     forget_choices();
     cudnn_.avoid(paths);
@@ -246,6 +251,8 @@ class CudaDevice final : public Device {
   void launch(const Kernel& kernel, Stream stream) override {
     cudaStream_t queue = queues_->stream(stream);
     if (stream == host_stream) return launch_on_host(kernel, queue);
+    if (groups_in_cutlass(kernel))
+      return queue_grouped_gemm(std::get<kernels::GroupedMatmul>(kernel), free_multiprocessors(), queue);
     if (!attention_.launch(kernel, queue) && !gated_.launch(kernel, queue))
       launch_on_gpu(kernel, queue, limits_, blas_, cudnn_);
   }
@@ -287,6 +294,11 @@ class CudaDevice final : public Device {
   // Products that start a block on every multiprocessor would need two waves beside a receive that waits.
   int free_multiprocessors() const {
     return limits_.multiprocessors - queues_->pipeline_links * multiprocessors_of_link;
+  }
+
+  bool groups_in_cutlass(const Kernel& kernel) const {
+    const auto* grouped = std::get_if<kernels::GroupedMatmul>(&kernel);
+    return grouped != nullptr && !avoids_grouped_gemm_ && suits_grouped_gemm(*grouped);
   }
 
   void forget_choices() {
@@ -341,6 +353,7 @@ class CudaDevice final : public Device {
   GatedProducts gated_{blas_, tuner_, capability()};
   CudnnWindows cudnn_{target_.deterministic};
   FusedAttention attention_;
+  bool avoids_grouped_gemm_ = false;
 };
 
 }  // namespace

@@ -78,7 +78,7 @@ Batch MiniatureRun::batch_of(uint64_t seed) const {
   std::vector<int32_t> own;
   for (int64_t start = 0; start < std::ssize(samples); start += run) {
     std::shuffle(samples.begin() + start, samples.begin() + start + run, random);
-    const auto first = samples.begin() + start + plan_.mesh.position(only(data_axis), rank_) * (rows / runs);
+    const auto first = samples.begin() + start + plan_.mesh.position(plan_.mesh.batch_axes(), rank_) * (rows / runs);
     own.insert(own.end(), first, first + rows / runs);
   }
   samples = std::move(own);
@@ -121,7 +121,7 @@ Trial MiniatureRun::train(uint64_t seed, double noise) {
     entry_point == std::string_view(entry::train) ? scales.run(program) : program();
     trial.losses.push_back(ports_.sums().at(loss_result) / static_cast<double>(samples));
   };
-  run(entry::train, step_values(optimizer, 1, 0, optimizer.learning_rate, static_cast<double>(samples)));
+  run(entry::train, step_values(optimizer, 1, 0, optimizer.learning_rate, static_cast<double>(samples), samples));
   trial.gradient_norm = std::sqrt(ports_.gradient_squares());
   const auto unclipped = static_cast<float>(std::max(trial.gradient_norm / optimizer.clip_norm, 1.0));
   for (size_t tensor = 0; tensor < state_.tensors().size(); ++tensor) {
@@ -132,7 +132,7 @@ Trial MiniatureRun::train(uint64_t seed, double noise) {
     for (float& value : trial.gradients.emplace_back(read(tensor, *first))) value *= unclipped;
   }
   // These show that the update has reached the weights that kernels read.
-  run(entry::train, step_values(optimizer, 2, 0, optimizer.learning_rate, static_cast<double>(samples)));
+  run(entry::train, step_values(optimizer, 2, 0, optimizer.learning_rate, static_cast<double>(samples), samples));
   executor_.run(own(entry::sync_weights));
   run(entry::evaluate, {});
   return trial;

@@ -21,10 +21,12 @@ struct SectionRun {
   }
 };
 
-// No later pass needs what such an item writes, so it is never among those that are repeated.
-bool only_updates_state(const Item& item, const KernelList& list) {
+// No later pass needs what such an item writes, so it is never among those that are repeated. The last section's
+// results may be read again, as a network's outputs are.
+bool only_keeps_records(const Item& item, const KernelList& list, bool in_last_section) {
   return std::ranges::all_of(operands_of(item), [&](const Operand& operand) {
-    return !is_produced(operand) || list.values[operand.ref.slot].role == Role::state;
+    const Role role = list.values[operand.ref.slot].role;
+    return !is_produced(operand) || role == Role::state || (role == Role::result && !in_last_section);
   });
 }
 
@@ -33,7 +35,7 @@ std::map<int, int> find_section_runs(const KernelList& list, const ShardedGraph&
   Recomputed wanted = sharded.plan.recomputed;
   for (const Item& item : list.items) {
     if (item.pass == Pass::forward && wanted.contains(item.section) && !is_repeatable(item, list) &&
-        !only_updates_state(item, list))
+        !only_keeps_records(item, list, item.section + 1 == std::ssize(sharded.stage_of)))
       wanted.erase(item.section);
   }
   std::map<int, int> firsts;

@@ -57,10 +57,14 @@ StatePrices::StatePrices(const PricedModel& model, const Mesh& mesh, const MeshL
     const StateAmount amount = {elements, std::min(weights / real(chunk_bytes), 1.0), elements};
     kinds_[kind].matrix_elements += elements;
     const MatrixRule* rule = optimizer != nullptr ? optimizer->matrix_rule(shard.kind.group) : nullptr;
+    double each = 0;  // Experts' matrices are many, and alike.
     for (size_t piece = 0; rule != nullptr && piece < shard.pieces.size(); ++piece) {
-      const Routine routine = rule->transform(shard.pieces[piece], shard.kind.compute, {});
-      for (const Kernel& kernel : routine.kernels)
-        kinds_[kind].matrix_seconds += kernel_seconds(kernel, links.rates().device);
+      if (piece == 0 || shard.pieces[piece] != shard.pieces[piece - 1]) {
+        each = 0;
+        for (const Kernel& kernel : rule->transform(shard.pieces[piece], shard.kind.compute, {}).kernels)
+          each += kernel_seconds(kernel, links.rates().device);
+      }
+      kinds_[kind].matrix_seconds += each;
     }
     const SectionSeconds seconds = seconds_of(kind, amount);
     const int section = model.short_section(readers[parameter].front());

@@ -72,9 +72,10 @@ class PlanReader {
 
   static Mesh mesh_in(const json& object) {
     const auto size = [&](const char* axis) { return static_cast<int>(whole(object.at("mesh"), axis, 1, 1 << 20)); };
-    Mesh mesh(size("pipeline"));
-    for (MeshAxis& axis : mesh.axes) axis.size = size(axis.name.c_str());
-    return mesh;
+    const int experts = object.at("mesh").contains("expert") ? size("expert") : 1;
+    const std::optional<Mesh> mesh = Mesh(size("pipeline"), size("data"), size("tensor")).dealing(experts);
+    if (!mesh) refuse("its mesh cannot deal out experts among {} ranks", experts);
+    return *mesh;
   }
 
   // A key that only one side has comes from another version, and is skipped. read_strategies compares the ops.

@@ -41,7 +41,8 @@ std::string seconds(double time) {
 
 std::string mesh_of(const Json& plan) {
   const Json& mesh = plan["mesh"];
-  return fmt::format("{} x {} x {}", text(mesh["pipeline"]), text(mesh["data"]), text(mesh["tensor"]));
+  return fmt::format("{} x {} x {}", text(mesh["pipeline"]), text(mesh["data"]), text(mesh["tensor"])) +
+         (mesh["expert"] == 1 ? "" : ", expert " + text(mesh["expert"]));
 }
 
 std::string schedule_of(const Json& plan) {

@@ -28,9 +28,7 @@ Json json_of(const Cluster& cluster) {
 }
 
 Json json_of(const Mesh& mesh) {
-  Json sizes = {{"pipeline", mesh.pipeline}};
-  for (const MeshAxis& axis : mesh.axes) sizes[axis.name] = axis.size;
-  return sizes;
+  return {{"pipeline", mesh.pipeline}, {"data", mesh.data()}, {"tensor", mesh.tensor()}, {"expert", mesh.expert()}};
 }
 
 Json json_of(const MemoryCost& a, const MemoryCost& b = {}) {

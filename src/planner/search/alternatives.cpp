@@ -72,9 +72,7 @@ std::vector<Alternative> list_alternatives(const Candidate& winner, const std::d
     return std::tuple(plan.schedule, plan.stage_starts.size(), plan.microbatch_size, sharding_of(candidate),
                       memory_of(candidate));
   };
-  const auto mesh_of = [](const Candidate& candidate) {
-    return std::pair(candidate.layout->plan().mesh.data(), candidate.layout->plan().mesh.tensor());
-  };
+  const auto mesh_of = [](const Candidate& candidate) { return candidate.layout->plan().mesh.sizes(); };
   std::set kinds = {kind_of(winner)};
   std::set meshes = {mesh_of(winner)};
   std::vector<Alternative> list;

@@ -53,7 +53,7 @@ const MeshLinks& Catalogue::links(const Mesh& mesh) {
   std::vector<int>& nodes = nodes_[mesh.ranks()];
   for (const int each = nodes.empty() ? node_ranks() : 1; std::ssize(nodes) < mesh.ranks();)
     nodes.push_back(static_cast<int>(nodes.size()) / each);
-  return links_.try_emplace({mesh.pipeline, mesh.data(), mesh.tensor()}, mesh, nodes, rates).first->second;
+  return links_.try_emplace({mesh.pipeline, mesh.sizes()}, mesh, nodes, rates).first->second;
 }
 
 Budget Catalogue::budget(const Plan& config, Sharder sharder, Fill fill) const {
@@ -101,10 +101,11 @@ PricedModel* Catalogue::add_model(const Graph& graph, Plan plan, std::vector<Str
 
 std::vector<PricedModel*> Catalogue::regular(const Plan& config, int64_t microbatch_size) {
   const Mesh& mesh = config.mesh;
-  std::vector<PricedModel*>& models = regular_[{mesh.data(), mesh.tensor(), microbatch_size}];
+  std::vector<PricedModel*>& models = regular_[{mesh.sizes(), microbatch_size}];
   if (!models.empty()) return models;
-  std::vector<PricedModel*>& shared = regular_[{0, mesh.tensor(), microbatch_size}];
-  if (mesh.data() > 1 && !shared.empty() && std::ranges::all_of(shared, &PricedModel::suits_any_data_axis))
+  std::vector<PricedModel*>& shared = regular_[{{0, mesh.tensor(), 1}, microbatch_size}];
+  const bool shares = mesh.data() > 1 && mesh.expert() == 1;
+  if (shares && !shared.empty() && std::ranges::all_of(shared, &PricedModel::suits_any_data_axis))
     return models = shared;
 
   const ParallelSettings& parallel = request.settings.parallel;
@@ -118,7 +119,7 @@ std::vector<PricedModel*> Catalogue::regular(const Plan& config, int64_t microba
     if (std::vector<Strategy> whole = megatron_strategies(graph, mesh, false); whole != models.front()->strategies)
       models.push_back(add_model(graph, plan, std::move(whole), Sharder::whole_sequence));
   }
-  if (mesh.data() > 1) shared = models;
+  if (shares) shared = models;
   return models;
 }
 
@@ -176,6 +177,7 @@ std::vector<PricedModel*> Catalogue::solved(const Plan& config, int64_t microbat
 
 PricedModel* Catalogue::ported(const PricedModel& solution, const Plan& config, int64_t microbatch_size) {
   const Mesh& mesh = config.mesh;
+  if (mesh.expert() > 1) return nullptr;
   const auto [known, is_new] = ported_.try_emplace({&solution, mesh.data() > 1, microbatch_size});
   if (!is_new)
     return known->second != nullptr && (mesh.data() == 1 || known->second->suits_any_data_axis()) ? known->second
@@ -232,7 +234,7 @@ int64_t Catalogue::chunk_bytes(const Plan& plan, const PricedModel& model) {
   weights /= plan.mesh.pipeline;
   // Each chunk pays the latency, and the first and last overlap nothing. The two balance at the geometric mean.
   const auto gather = [&](int64_t bytes) {
-    return links(plan.mesh).along(only(data_axis), CollectiveKind::all_gather, bytes).seconds;
+    return links(plan.mesh).along(plan.mesh.batch_axes(), CollectiveKind::all_gather, bytes).seconds;
   };
   const double latency_bytes = plan.mesh.data() > 1 ? gather(0) * GiB / (gather(GiB) - gather(0)) : 0;
   const int64_t balanced = std::llround(std::sqrt(latency_bytes * static_cast<double>(weights)));
@@ -255,8 +257,8 @@ ParallelLayout Catalogue::layout(const Plan& config, PricedModel& model, bool fo
   plan.search_chunk_bytes = !request.settings.memory.chunk_size;
   const Mesh& mesh = plan.mesh;
   const StatePrices& state = states_
-                                 .try_emplace({&model, {mesh.pipeline, mesh.data(), mesh.tensor()}}, model, mesh,
-                                              links(mesh), optimizer_.get(), plan.chunk_bytes)
+                                 .try_emplace({&model, {mesh.pipeline, mesh.sizes()}}, model, mesh, links(mesh),
+                                              optimizer_.get(), plan.chunk_bytes)
                                  .first->second;
   const auto facts = [this, schedule, stages]() -> const ScheduleFacts& {
     const auto [known, is_new] =

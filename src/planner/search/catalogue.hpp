@@ -49,7 +49,8 @@ class Catalogue {
   PlannedModel lower(const Plan& plan, Sharder sharder, Entries entries);
 
  private:
-  using MeshKey = std::tuple<int, int, int>;
+  using MeshSizes = std::tuple<int, int, int>;
+  using MeshKey = std::pair<int, MeshSizes>;  // With the pipeline ranks.
   using ScheduleKey = std::tuple<std::string, int, int, int>;
 
   const MeshLinks& links(const Mesh& mesh);
@@ -65,7 +66,7 @@ class Catalogue {
   mutable std::map<std::pair<int64_t, Fill>, Budget> budgets_;  // By what libraries take.
   std::map<MeshKey, MeshLinks> links_;
   std::deque<PricedModel> models_;
-  std::map<std::tuple<int, int, int64_t>, std::vector<PricedModel*>> regular_;    // By data, tensor and size.
+  std::map<std::pair<MeshSizes, int64_t>, std::vector<PricedModel*>> regular_;    // By the microbatch's size too.
   std::map<std::tuple<const PricedModel*, bool, int64_t>, PricedModel*> ported_;  // The second is for a data axis.
   std::map<std::pair<const PricedModel*, MeshKey>, StatePrices> states_;
   std::map<ScheduleKey, StageRanks> holders_;

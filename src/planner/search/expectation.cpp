@@ -11,8 +11,8 @@ namespace {
 auto likeness(const Candidate& candidate) {
   const Plan& plan = candidate.layout->plan();
   const PlacementOptions& own = candidate.recipe.placement;
-  return std::tuple(plan.mesh.data(), plan.mesh.tensor(), plan.schedule, own.policy, own.prefer_whole_copies,
-                    own.shard_param_frac, own.max_prefetch, candidate.estimate.offloads);
+  return std::tuple(plan.mesh.sizes(), plan.schedule, own.policy, own.prefer_whole_copies, own.shard_param_frac,
+                    own.max_prefetch, candidate.estimate.offloads);
 }
 
 std::tuple<bool, bool, bool, bool> broad_likeness(const Candidate& candidate) {

@@ -38,6 +38,29 @@ std::vector<Mesh> meshes_allowed(const PlanRequest& request, int ranks) {
          pins.size() < 3 ? "a multiple of " : "", product, pins.size() > 1 ? "one of them" : "it");
 }
 
+// Dealing out experts gathers every token on each of those ranks, which only pays within a node.
+std::vector<Mesh> with_experts(const PlanRequest& request, const std::vector<Mesh>& meshes, int node_ranks) {
+  const int64_t experts = request.model.experts;
+  const std::optional<int> pin = request.settings.parallel.expert;
+  if (experts == 0) return meshes;
+  if (pin && experts % *pin != 0)
+    refuse("{}: parallel.expert is {}, but must divide model.experts ({})", request.deck.origin("parallel.expert"),
+           *pin, experts);
+  std::vector<Mesh> dealt;
+  for (const Mesh& mesh : meshes) {
+    int most = std::max(node_ranks / mesh.tensor(), 1);
+    while (mesh.data() % most != 0 || experts % most != 0) --most;
+    if (!pin && most > 1) dealt.push_back(mesh);
+    if (const std::optional<Mesh> own = mesh.dealing(pin.value_or(most))) dealt.push_back(*own);
+  }
+  if (!dealt.empty()) return dealt;
+  refuse(
+      "{}: parallel.expert is {}, but must divide the data ranks, or be the tensor ranks times such a divisor. On {} "
+      "rank(s), this deck "
+      "allows no such mesh",
+      request.deck.origin("parallel.expert"), pin.value_or(1), meshes.front().ranks());
+}
+
 std::string split_group_objection(const PlanRequest& request, const Plan& plan) {
   return fmt::format(
       "{}: parallel.microbatch_size is {}, but batch norm takes its statistics over {} samples, which {} data rank(s) "
@@ -92,7 +115,7 @@ std::vector<Plan> list_parallel_configs(const PlanRequest& request, const GraphO
   std::string objection;
   bool about_pipeline = false;
   std::set<int> pipelines;
-  for (const Mesh& mesh : meshes_allowed(request, ranks)) {
+  for (const Mesh& mesh : with_experts(request, meshes_allowed(request, ranks), plan.cluster.node_devices)) {
     plan.mesh = mesh;
     pipelines.insert(mesh.pipeline);
     const bool must_divide = !parallel.random_strategies && !uses_solver(parallel);

@@ -67,7 +67,7 @@ class LeanSearch {
   // Activations are split by the tensor axis alone, so one solution serves every mesh with that axis.
   std::vector<PricedModel*> solutions(const Plan& plan) {
     const int tensor = plan.mesh.tensor();
-    if (tensor == 1 || !uses_solver(catalogue_.request.settings.parallel)) return {};
+    if (tensor == 1 || plan.mesh.expert() > 1 || !uses_solver(catalogue_.request.settings.parallel)) return {};
     if (!solutions_.contains(tensor)) solutions_[tensor] = catalogue_.solved_for_memory(plan, plan.microbatch_size);
     std::vector<PricedModel*> models;
     for (const PricedModel* solution : solutions_[tensor]) {
@@ -79,8 +79,9 @@ class LeanSearch {
   Budget budget_of(const ParallelLayout& layout) const {
     return catalogue_.budget(layout.plan(), layout.model().sharder, fill_);
   }
-  static std::tuple<int, int, Sharder> kind_of(const ParallelLayout& layout) {
-    return {layout.plan().mesh.pipeline, layout.plan().mesh.tensor(), layout.model().sharder};
+  static std::tuple<int, int, int, Sharder> kind_of(const ParallelLayout& layout) {
+    return {layout.plan().mesh.pipeline, layout.plan().mesh.tensor(), layout.plan().mesh.expert(),
+            layout.model().sharder};
   }
 
   // Once lowering has used up its effort, other layouts are taken to miss their estimates as the known ones did.
@@ -124,16 +125,16 @@ class LeanSearch {
 
   Catalogue& catalogue_;
   Fill fill_;
-  std::map<int, std::vector<PricedModel*>> solutions_;    // By tensor ranks.
-  int64_t lowered_ = 0;                                   // In effort.
-  std::map<std::tuple<int, int, Sharder>, double> gaps_;  // As shares of the budget.
+  std::map<int, std::vector<PricedModel*>> solutions_;         // By tensor ranks.
+  int64_t lowered_ = 0;                                        // In effort.
+  std::map<std::tuple<int, int, int, Sharder>, double> gaps_;  // As shares of the budget.
 };
 
 }  // namespace
 
 PlannedModel leanest_plan(Catalogue& catalogue, const std::vector<Plan>& configs, Fill fill) {
   std::vector<Plan> plainest = configs;
-  const auto axes = [](const Plan& config) { return std::pair(config.mesh.data(), config.mesh.tensor()); };
+  const auto axes = [](const Plan& config) { return config.mesh.sizes(); };
   plainest.erase(std::ranges::unique(plainest, {}, axes).begin(), plainest.end());
   return LeanSearch(catalogue, fill).run(plainest, true).value();
 }

@@ -27,7 +27,7 @@ class Search {
         backward_(request_.training ? Backward::whole : Backward::none),
         trials_(catalogue, agenda_, fill) {
     for (const Plan& config : configs) {
-      MeshSearch& mesh = meshes_[{-config.mesh.data(), config.mesh.pipeline}];
+      MeshSearch& mesh = meshes_[{-config.mesh.data(), config.mesh.pipeline, config.mesh.expert()}];
       for (const int64_t size : catalogue.microbatch_sizes(config)) mesh.configs[size].push_back(&config);
     }
     PricedModel& first =
@@ -286,7 +286,7 @@ class Search {
   void port(const PricedModel& solution, const Mesh& source, SampleSeconds each) {
     std::string splits = std::to_string(source.tensor());
     for (const Strategy& strategy : solution.strategies) splits += strategy.factors[source.tensor_axis()];
-    if (source.tensor() == 1 || !ported_.insert(splits).second) return;
+    if (source.tensor() == 1 || source.expert() > 1 || !ported_.insert(splits).second) return;
     for (auto& [sizes, mesh] : meshes_) {
       for (const auto& [size, configs] : mesh.configs) {
         const Plan& config = *configs.front();
@@ -331,7 +331,7 @@ class Search {
   Backward backward_;
   bool layered_ = false;
   double sample_seconds_ = 0;  // 0 without the solver.
-  std::map<std::pair<int, int>, MeshSearch> meshes_;
+  std::map<std::tuple<int, int, int>, MeshSearch> meshes_;
   Agenda agenda_;
   Trials trials_;
   std::array<int64_t, Agenda::kind_count> efforts_{};

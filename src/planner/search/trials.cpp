@@ -25,13 +25,14 @@ Merit Trials::merit(double seconds, const Plan& config, int64_t size, Sharder sh
   const int virtual_stages = config.virtual_stages.value_or(1);
   const bool staged = mesh.pipeline * virtual_stages > 1;
   return {seconds,
-          {.axes = std::popcount(mesh.wide_axes()) + (mesh.pipeline > 1 ? 1 : 0),
+          {.axes = std::popcount(mesh.wide_axes()) + (mesh.expert() > 1 && mesh.axis_count() == 2 ? 1 : 0) +
+                   (mesh.pipeline > 1 ? 1 : 0),
            .schedule = staged ? 1 + plainness_of(config.schedule_request()) : 0,
            .virtual_stages = virtual_stages,
            .splits_layers = mesh.tensor() > 1,
            .oversized = size > catalogue_.outline.useful_samples},
           sharder == Sharder::solver ? tuning::handicap_of_solver : 1,
-          {mesh.data(), mesh.tensor()}};
+          mesh.sizes()};
 }
 
 Merit Trials::merit(double seconds, const ParallelLayout& layout, bool offloads, bool moves) const {
@@ -106,7 +107,7 @@ bool Trials::has_room(ParallelLayout& layout) {
 
 // Moving state and recomputing only add work, so they wait until all in place has failed to fit.
 void Trials::open_layout(const std::shared_ptr<ParallelLayout>& layout) {
-  listed_meshes_.emplace(layout->plan().mesh.data(), layout->plan().mesh.tensor());
+  listed_meshes_.insert(layout->plan().mesh.sizes());
   if (!has_room(*layout)) return add_recipes(layout);
   const Recipe in_place{catalogue_.placements(budget_of(*layout)).front()};
   add_candidate({layout, in_place, layout->least_amounts()}, [this, layout] { add_recipes(layout); });

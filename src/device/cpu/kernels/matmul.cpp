@@ -271,6 +271,26 @@ void run(const kernels::BatchedMatmul& k) {
   });
 }
 
+// The threads share out the work of all experts evenly, however those are loaded. A thread's share of an expert is some
+// rows of its result.
+void run(const kernels::GroupedMatmul& k) {
+  const MatmulLayout layout(k.sizes(k.dispatch.room()), 1);
+  const int64_t used = k.dispatch.used(), parts = parts_for(used * k.out * ceil_divide(k.in, 16));
+  for_parts(parts, [&](int64_t part) {
+    const Range own = share(used, parts, part);
+    for (int64_t expert = 0; expert < k.dispatch.experts; ++expert) {
+      const int32_t* first = k.dispatch.offsets.as<int32_t>() + expert;
+      const Range rows{first[0], first[1]}, common = intersect(own, rows);
+      if (common.empty()) continue;
+      kernels::Matmul product = k.member(expert);
+      product.workspace = k.workspace;
+      const auto scaled = [&](int64_t row) { return (row - rows.begin) * product.m / rows.size(); };
+      const Range results{scaled(common.begin), scaled(common.end)};
+      if (!results.empty()) compute_rectangle(product, layout, part, results, {0, product.n});
+    }
+  });
+}
+
 void run(const kernels::FusedMatmul& k) {
   k.run_apart([](const auto& part) { run_kernel(part); });
 }

@@ -1,4 +1,4 @@
-// The only file that includes CUTLASS, which is slow to compile.
+// CUTLASS is slow to compile, so only the .cu files of this folder include it.
 #include "gated_gemm.hpp"
 #include "tessera/kernels/scalar.hpp"
 

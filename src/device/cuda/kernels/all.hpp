@@ -20,6 +20,7 @@
 #include "sequences/attention.hpp"
 #include "sequences/causal_convolution.hpp"
 #include "sequences/delta_rule.hpp"
+#include "sequences/experts.hpp"
 #include "shards.hpp"
 #include "softmax.hpp"
 #include "strided.hpp"

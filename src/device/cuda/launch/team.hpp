@@ -41,6 +41,13 @@ struct Team : Members {
   TESSERA_DEVICE float sum(int64_t count, Term term) const {
     return fold(count, 0.0F, term, [](float a, float b) { return a + b; });
   }
+  template <class Term>
+  TESSERA_DEVICE float largest(int64_t count, Term term) const {
+    return fold(count, -FLT_MAX, term, [](float a, float b) { return fmaxf(a, b); });
+  }
+  TESSERA_DEVICE void add(double* to, double value) const {
+    if (Members::member() == 0) *to += value;
+  }
   TESSERA_DEVICE void write(float* to, float value) const {
     if (Members::member() == 0) *to = value;
   }

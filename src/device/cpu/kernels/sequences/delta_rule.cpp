@@ -1,22 +1,11 @@
 #include "../../../delta/backward.hpp"
+#include "../../lane_team.hpp"
 #include "../../tiles/register_tiles.hpp"
 #include "../../tiles/staging.hpp"
 #include "../run.hpp"
 
 namespace tessera::cpu {
 namespace {
-
-struct Lanes {
-  template <class Visit>
-  static void each(int64_t count, Visit visit) {
-    for_lanes(count, visit);
-  }
-  template <class Term>
-  static float sum(int64_t count, Term term) {
-    return sum_lanes(count, term);
-  }
-  static void write(float* to, float value) { *to = value; }
-};
 
 // One thread, as the machine of the chunked rule.
 struct Core {
@@ -41,7 +30,7 @@ struct Core {
 
   template <class Body>
   static void lines(const Body& body, int64_t count, int64_t /*length*/) {
-    for (int64_t number = 0; number < count; ++number) body.line(Lanes{}, number);
+    for (int64_t number = 0; number < count; ++number) body.line(LaneTeam{}, number);
   }
 
   // Row i of T is that of the identity, plus N's times the rows of T above it.
