@@ -30,7 +30,8 @@ from benchmarks.workloads import (
     WEIGHT_DECAY,
     WORKLOADS,
     ChatTune,
-    Hybrid,
+    Published,
+    Sparse,
     Imported,
     Transformer,
     Workload,
@@ -41,7 +42,7 @@ MODES = ["eager", "compile", "ddp", "ddp-compile"]
 CONTIGUOUS_MODES = ["contiguous", "contiguous-compile"]  # The others have images with channels last.
 CHAT_MODES = ["packed", "grouped", "packed-compile", "grouped-compile"]
 PRECISIONS = ["fp32", "bf16", "fp8", "fp8-tensor"]
-EXTRAS = ["ceiling", "ranks", "launch", "documents", "offload"]
+EXTRAS = ["ceiling", "ranks", "launch", "documents", "offload", "looped", "dense"]
 MOST_CHAT_ROUNDS = 3  # Their steps are long.
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 # Otherwise glibc returns each large tensor to the kernel, and PyTorch pays for its pages again in every step.
@@ -65,8 +66,10 @@ def transformer_deck(shape: Transformer, folder: Path) -> list[str]:
     sizes = ["family", "layers", "width", "heads", "kv_heads", "ffn_width", "vocab_size", "tie_embeddings"]
     lines = ["[model]", *(f"{key} = {getattr(shape, key)}" for key in sizes)]
     lines += ["qkv_bias = true"] * shape.qkv_bias
-    if isinstance(shape, Hybrid):
+    if isinstance(shape, Published):
         lines += [f"{key} = {value}" for key, _, value in shape.own_keys]
+    if isinstance(shape, Sparse):
+        lines += ["qk_norm = true"]
     lines += ["[train]", "steps = 1e6", "[data]", f"sequence_length = {shape.sequence_length}"]
     if isinstance(shape, ChatTune):
         write_chats(shape, folder / "tokens")
@@ -117,7 +120,7 @@ def precisions_of(shape: Workload, options: argparse.Namespace) -> list[str]:
     if isinstance(shape, Imported) and not shape.convolves:
         return ["fp32"]
     return [
-        name for name in options.precisions if not (name.startswith("fp8") and isinstance(shape, Imported | Hybrid))
+        name for name in options.precisions if not (name.startswith("fp8") and isinstance(shape, Imported | Published))
     ]
 
 
@@ -164,6 +167,8 @@ class Event:
             return [name for name in MODES if not name.endswith("compile")] + CONTIGUOUS_MODES
         if isinstance(self.shape, Imported):
             return MODES + CONTIGUOUS_MODES * self.shape.convolves
+        if isinstance(self.shape, Sparse):
+            return [*MODES, "looped", "ceiling"]
         return CHAT_MODES if self.is_chat else [*MODES, "ceiling"]
 
     def tessera_command(self, folder: Path, ranks: int, threads: int) -> list[str]:
@@ -207,6 +212,7 @@ class Event:
                 contestant.command = self.tessera_command(Path(folder), ranks, threads)
                 contestant.command += ["data.packing=documents"] * (name == "documents")
                 contestant.command += ["memory.offload_optim_frac=1"] * (name == "offload")
+                contestant.command += ["model.experts=0"] * (name == "dense")
             try:
                 yield contestant
             finally:
@@ -267,6 +273,9 @@ class Event:
         if "documents" in self.options.against and self.is_chat:
             with self.entered("tessera") as packed, self.entered("documents") as documents:
                 parts.append(f"{speed_ratio(self.heat(packed, documents)):.2f}x data.packing = documents")
+        if "dense" in self.options.against and isinstance(self.shape, Sparse):
+            with self.entered("tessera") as sparse, self.entered("dense") as dense:
+                parts.append(f"{speed_ratio(self.heat(sparse, dense)):.0%} of a dense model of the same active size")
         if "offload" in self.options.against and self.options.device == "cuda":
             with self.entered("offload") as offloaded, self.entered("tessera") as resident:
                 parts.append(f"optimizer offloaded {speed_ratio(self.heat(offloaded, resident)):.2f}x resident")
@@ -326,7 +335,7 @@ def parse_options() -> argparse.Namespace:
     options.models = options.models or list(WORKLOADS[options.device])
     options.precisions = options.precisions or (PRECISIONS[1:] if on_gpu else ["fp32"] + ["bf16"] * native_bf16)
     options.against = options.against or CHAT_MODES + CONTIGUOUS_MODES + (
-        ["eager", "compile", "ceiling", "documents", "offload"] if on_gpu else MODES + EXTRAS
+        ["eager", "compile", "ceiling", "documents", "offload", "dense"] if on_gpu else MODES + EXTRAS
     )
     if unknown := set(options.models) - set(WORKLOADS[options.device]):
         parser.error(

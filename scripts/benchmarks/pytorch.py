@@ -18,7 +18,7 @@ from benchmarks.workloads import (
     LEARNING_RATE,
     WEIGHT_DECAY,
     WORKLOADS,
-    Hybrid,
+    Published,
     Imported,
     Transformer,
     Workload,
@@ -127,11 +127,11 @@ def build(shape: Workload, mode: str, samples: int, fp8: bool) -> tuple[nn.Modul
             network.compile(dynamic=False, fullgraph=True)
         return network, [torch.randn(samples, 1, 28, 28), torch.randint(10, (samples,))]
     batch = [torch.randint(shape.vocab_size, (samples, shape.sequence_length + 1))]
-    if isinstance(shape, Hybrid):
+    if isinstance(shape, Published):
         # A node that times only the other models need not have transformers.
-        from benchmarks.hybrids import HybridModel
+        from benchmarks.published import PublishedModel
 
-        return HybridModel(shape, compiled), batch
+        return PublishedModel(shape, compiled, mode == "looped"), batch
     model = Model(shape)
     if fp8:
         # A node that times only the other precisions need not have it.
@@ -221,7 +221,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("precision", choices=["fp32", "bf16", "fp8"])
     parser.add_argument(
-        "mode", choices=["eager", "compile", "ddp", "ddp-compile", "contiguous", "contiguous-compile", "ceiling"]
+        "mode", choices=["eager", "compile", "ddp", "ddp-compile", "contiguous", "contiguous-compile", "looped", "ceiling"]
     )
     parser.add_argument("threads", type=int)
     parser.add_argument("metrics", type=Path)

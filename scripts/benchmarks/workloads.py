@@ -58,10 +58,47 @@ class ChatTune(Transformer):
 
 
 @dataclass(frozen=True)
-class Hybrid(Transformer):
-    """A Gemma 3 or a Qwen3.5, whose peer is transformers' own model. Only some of its layers have full attention."""
+class Published(Transformer):
+    """A model whose peer is transformers' own."""
 
     head_width: int = 64
+
+    @property
+    def model_type(self) -> str:
+        return f"{self.family}_text"
+
+    @property
+    def own_keys(self) -> list[tuple[str, str, int]]:
+        """Each size that other workloads lack: its name in a deck, its name in config.json, and its value."""
+        return [("head_width", "head_dim", self.head_width)]
+
+
+@dataclass(frozen=True)
+class Sparse(Published):
+    """A Qwen3 with experts. Its ffn_width is that of a token's active experts together."""
+
+    experts: int = 0
+    active_experts: int = 0
+
+    @property
+    def model_type(self) -> str:
+        return "qwen3_moe"
+
+    @property
+    def own_keys(self) -> list[tuple[str, str, int]]:
+        return [
+            *super().own_keys,
+            ("experts", "num_experts", self.experts),
+            ("active_experts", "num_experts_per_tok", self.active_experts),
+            ("expert_width", "moe_intermediate_size", self.ffn_width // self.active_experts),
+            ("normalize_experts", "norm_topk_prob", True),
+        ]
+
+
+@dataclass(frozen=True)
+class Hybrid(Published):
+    """A Gemma 3 or a Qwen3.5. Only some of its layers have full attention."""
+
     window: int = 0  # Gemma 3's.
     linear_key_heads: int = 0  # These three are Qwen3.5's.
     linear_value_heads: int = 0
@@ -69,8 +106,7 @@ class Hybrid(Transformer):
 
     @property
     def own_keys(self) -> list[tuple[str, str, int]]:
-        """Each size that other workloads lack: its name in a deck, its name in config.json, and its value."""
-        keys = [("head_width", "head_dim", self.head_width)]
+        keys = super().own_keys
         if self.family == "gemma3":
             keys += [("window", "sliding_window", self.window)]
             return [*keys, ("query_scalar", "query_pre_attn_scalar", self.head_width)]
@@ -227,6 +263,10 @@ QWEN3_5_800M = Hybrid(
     linear_width=128,
 )
 
+SMALL_SPARSE = Sparse("llama", 4, 256, 4, 2, 768, 256, sequence_length=256, batch_size=32, microbatch_size=32, timed_steps=3, experts=16, active_experts=2)
+# Four blocks of Qwen3-30B-A3B's size, which fit one card with AdamW's state in PyTorch too.
+SPARSE_3B = Sparse("llama", 4, 2048, 16, 4, 6144, 32768, sequence_length=4096, batch_size=32, microbatch_size=2, timed_steps=3, head_width=128, experts=128, active_experts=8)
+
 SMOLLM2 = ChatTune(
     "llama", 30, 576, 9, 3, 1536, 49152, sequence_length=1024, batch_size=2, microbatch_size=2, timed_steps=1
 )
@@ -254,6 +294,7 @@ WORKLOADS: dict[str, dict[str, Workload]] = {
         "small-llama": SMALL_LLAMA,
         "gemma3": SMALL_GEMMA3,
         "qwen3_5": SMALL_QWEN3_5,
+        "sparse": SMALL_SPARSE,
         "fashion": Fashion(),
         "smollm2-chat": SMOLLM2,
         "smollm2-lora": replace(SMOLLM2, lora_rank=16),
@@ -266,6 +307,7 @@ WORKLOADS: dict[str, dict[str, Workload]] = {
         "qwen2.5-1.5b": QWEN,
         "gemma3": GEMMA3_1B,
         "qwen3_5": QWEN3_5_800M,
+        "sparse": SPARSE_3B,
         "llama3-8b-lora": LLAMA3,
         "resnet18": replace(RESNET, batch_size=256, timed_steps=20),
         "unet3d": Imported("unet", (4, 128, 128, 128), 4, batch_size=2, timed_steps=10, widths=(32, 64, 128, 256)),

@@ -22,6 +22,8 @@ part_models() {
   local gemma3=(model.kv_heads=2 "model.layer_types=sliding,full" model.window=29 model.logit_cap=5)
   local qwen3_5=(model.kv_heads=2 "model.layer_types=linear,full" model.linear_key_heads=2 model.linear_value_heads=4
     model.linear_key_width=32 model.linear_value_width=48 data.sequence_length=150)
+  # In bf16 a token takes every expert, so that rounding cannot change its choice.
+  local sparse=(model.experts=6 model.active_experts=2 model.expert_width=40)
   queued "network fp32" network surrogate 1 fp32 1e-4
   queued "network bf16" network surrogate 1 bf16 2e-2
   queued "network on 2 tensor ranks" network surrogate 2 fp32 1e-4 parallel.tensor=2
@@ -38,6 +40,10 @@ part_models() {
   queued "qwen3.5" validated qwen3_5 "${qwen3_5[@]}"
   queued "qwen3.5 bf16" against_cpu qwen3_5 bf16 1e-2 "${qwen3_5[@]}" model.dropout=0
   queued "packed qwen3.5" against_cpu qwen3_5 fp32 1e-4 "${qwen3_5[@]}" "${packed[@]}"
+  queued "experts" validated llama "${sparse[@]}"
+  queued "experts bf16" against_cpu llama bf16 1e-2 "${sparse[@]}" model.active_experts=6 model.dropout=0
+  queued "experts bf16 restart" same_bits llama bf16 "${sparse[@]}"
+  queued "experts dealt to 2 ranks" against_one_rank 2 llama "${sparse[@]}" parallel.expert=2
   queued "traced and not deterministic" traced
   queued "a stall" stalled
 }

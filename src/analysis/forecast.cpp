@@ -24,7 +24,8 @@ StepForecast forecast_step(const JobProgram& job, const Cluster& cluster, std::s
     }
     if (busy.compute > forecast.busiest.compute) forecast.busiest = busy;
   }
-  forecast.step_seconds += (turns - 1) * turn;
+  // The two are extrapolated apart, but no step is shorter than a rank's kernels.
+  forecast.step_seconds = std::max(forecast.step_seconds + (turns - 1) * turn, forecast.busiest.compute);
   return forecast;
 }
 

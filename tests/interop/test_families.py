@@ -30,6 +30,7 @@ from tiny_families import (
     load,
     logits_of,
     settings_of,
+    stored_names,
     take_steps,
     train,
 )
@@ -52,6 +53,7 @@ def test_five_steps_and_the_export(tmp_path, trained, layout):
     tessera("export", tmp_path / "run", tmp_path / "export")
     exported = load(tmp_path / "export")
     assert type(exported) is type(problem.model)
+    assert stored_names(tmp_path / "export") == stored_names(problem.keys["model.init_from"])
     assert relative_error(logits_of(exported, problem), logits_of(problem.model, problem)) < 1e-4
 
 
@@ -73,6 +75,7 @@ def test_the_deltanet_under_test_remembers_beyond_a_chunk(tmp_path):
         ("phi3-short", None),
         ("qwen3_5_text", None),
         ("qwen3_5_text", "tensor"),
+        ("mixtral", "expert"),
     ],
 )
 def test_packed_rows_are_their_documents_run_alone(tmp_path, name, layout):
@@ -109,6 +112,8 @@ def test_packed_rows_are_their_documents_run_alone(tmp_path, name, layout):
         ("gemma3_text", None, "pipeline"),
         ("olmo2", ["q_proj", "k_proj", "down_proj"], "tensor"),
         ("granite", None, None),
+        ("qwen3_moe", ["q_proj", "o_proj"], "tensor"),
+        ("qwen3_5_moe_text", ["q_proj", "in_proj_z", "shared_expert_gate"], None),
     ],
 )
 def test_lora_takes_pefts_steps(tmp_path, name, targets, layout):
@@ -206,6 +211,10 @@ def test_a_config_alone_trains_from_scratch(tmp_path, name):
         ("olmo2", {"attention_bias": True, "activation": "relu"}),
         ("olmo3", {"window": 5, "rope_scaling": "yarn", "rope_factor": 2, "rope_original_context": 8}),
         ("smollm3", {"mlp_bias": True}),
+        ("mixtral", {"family": "llama", "experts": 4, "active_experts": 2, "ffn_width": 20}),
+        ("qwen3_moe", {"family": "llama", "qk_norm": True, "experts": 4, "active_experts": 2, "expert_layers": [0, 1], "expert_width": 20}),
+        ("olmoe", {"kv_heads": 6, "experts": 5, "active_experts": 1, "expert_width": 12, "ffn_width": None}),
+        ("qwen3_5_moe_text", {"family": "qwen3_5", "linear_key_width": 4, "linear_value_width": 4, "experts": 3, "active_experts": 2, "expert_width": 12}),
         ("granite", {"embedding_multiplier": 3, "residual_multiplier": 0.6, "logit_divisor": 1.7}),
         (
             "phi3",
@@ -247,6 +256,9 @@ def test_a_deck_alone_trains_from_scratch(tmp_path, model_type, keys):
         ("gemma3_text", {"rope_parameters": {FULL: YARN, SLIDING: YARN}}, "sliding_attention.rope_type"),
         ("olmo3", {"rope_parameters": {FULL: YARN, SLIDING: YARN}}, "sliding_attention.rope_type"),
         ("granite", {"hidden_act": "mish"}, "hidden_act"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ("olmoe", {"num_experts_per_tok": 7}, "num_experts_per_tok"),
+        ("qwen3_moe", {"mlp_only_layers": [-1]}, "mlp_only_layers"),
         ("mistral", {"partial_rotary_factor": 0.4}, "partial_rotary_factor"),
     ],
 )
@@ -275,6 +287,7 @@ LARGE_MODELS = {
         },
     },
     "qwen3.5-9b": {"model_type": "qwen3_5", "text_config": {"model_type": "qwen3_5_text", "rope_theta": 1e7}},
+    "qwen3-30b-a3b": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True},
 }
 
 

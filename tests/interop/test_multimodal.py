@@ -38,6 +38,7 @@ TYPES = {
         {"vision_config": TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 42, "num_position_embeddings": 16}},
     ),
 }
+TYPES["qwen3_5_moe"] = ("qwen3_5_moe_text", TYPES["qwen3_5"][1])
 # The prefixes in published folders of gemma3 and mistral3, by those of the modules.
 OLDER_PREFIXES = {
     "model.language_model.": "language_model.model.",
@@ -107,6 +108,7 @@ def check_others_are_untouched(export, source):
         ("mistral3", "modules", True, None),
         ("qwen3_5", "modules", False, "tensor"),
         ("qwen3_5", "modules", True, None),
+        ("qwen3_5_moe", "modules", False, "expert"),
     ],
 )
 def test_five_steps_and_an_export_without_the_source(tmp_path, model_type, spelling, tied, layout):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import peft
 import pytest
+import safetensors
 import torch
 import transformers
 
@@ -15,6 +16,7 @@ from tiny_models import SEQUENCE, STEPS, VOCABULARY, Problem, problem_of
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 LONG_SEQUENCE = 150  # Two of DeltaNet's chunks, and part of a third.
+GAINS_FROM_ONE = ("Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
 COMMON = {
     "vocab_size": VOCABULARY,
     "num_hidden_layers": 3,
@@ -131,6 +133,17 @@ FAMILIES = {
         },
     },
 }
+# transformers' grouped products need widths that 4 divides.
+MIXTURE = {"hidden_size": 44, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "hidden_act": "gelu"}
+SPARSE_FAMILIES = {
+    "qwen3_moe": MIXTURE | {"mlp_only_layers": [1], "attention_bias": True, "use_sliding_window": True, "sliding_window": 5},
+    "qwen3_moe-normalized": MIXTURE | {"model_type": "qwen3_moe", "decoder_sparse_step": 2, "norm_topk_prob": True},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 3, "intermediate_size": 28, "hidden_size": 44, "sliding_window": 5},
+    # Its norms take the heads to be of width / heads.
+    "olmoe": {"num_experts": 6, "num_experts_per_tok": 2, "head_dim": 8, "hidden_size": 48, "intermediate_size": 12, "clip_qkv": 1.1, "attention_bias": True},
+    "qwen3_5_moe_text": FAMILIES["qwen3_5_text"] | MIXTURE | {"shared_expert_intermediate_size": 18},
+}
+FAMILIES |= SPARSE_FAMILIES
 ADAMW = {
     "optimizer.learning_rate": 3e-3,
     "optimizer.schedule": "constant",
@@ -150,7 +163,7 @@ def randomized(model: torch.nn.Module) -> torch.nn.Module:
     torch.manual_seed(1)
     for name, tensor in model.named_parameters():
         module = type(model.get_submodule(name.rpartition(".")[0])).__name__
-        is_gain = "Norm" in module and name.endswith("weight") and module not in ("Gemma3RMSNorm", "Qwen3_5RMSNorm")
+        is_gain = "Norm" in module and name.endswith("weight") and module not in GAINS_FROM_ONE
         torch.nn.init.normal_(tensor, mean=1.0 if is_gain else 0.0, std=0.5 if "conv1d" in name else 0.15)
         if name.endswith("A_log"):  # From heads that keep most of their state over a chunk to those that keep none.
             tensor.data += torch.linspace(-6, 0.5, len(tensor))
@@ -178,6 +191,11 @@ def load(folder: Path, automatic: type = transformers.AutoModelForCausalLM) -> t
     model, report = automatic.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
     assert not any(report.values()), report
     return model
+
+
+def stored_names(folder: Path) -> set[str]:
+    with safetensors.safe_open(Path(folder) / "model.safetensors", "pt") as file:
+        return set(file.keys())
 
 
 def logits_of(model: torch.nn.Module, problem: Problem) -> torch.Tensor:

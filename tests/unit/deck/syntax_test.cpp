@@ -105,7 +105,7 @@ TEST_CASE("a bad value is refused with its key and the cause", "[deck]") {
       {"data.shuffle", {"ture"}, "Did you mean true?"},
       {"data.shuffle", {"1"}, "true or false"},
       {"optimizer.type", {"adam"}, "Did you mean adamw?"},
-      {"model.family", {"bert", "none"}, "gpt2, llama or network"},
+      {"model.family", {"bert", "none"}, "gpt2, llama, mistral"},
       {"parallel.stage_layers", {"2,x", "2,-1", "2.5"}, "a list of whole numbers"},
       {"memory.placement", {"gemini"}, "auto or static"},
       {"memory.chunk_size", {"512M", "4.5", "-1GB", "GB", "1e300GB"}, "512MiB"},

@@ -119,6 +119,7 @@ TEST_CASE("every family survives a configuration and a checkpoint's deck, with e
       }
       if (changed && type.listed_layers) model.layer_types = {LayerType::full, *type.listed_layers};
       if (changed && type.longrope_context > 0) model.layer_types = {LayerType::sliding};
+      if (type.names.positions != nullptr) model.kv_heads = model.heads;
       simplify(model);
       CHECK(parse_huggingface_config(write_huggingface_config(model, 0, DType::f32, ""), "FILE") == model);
       CHECK(architecture_of(Deck::parse("", "FILE", {}, {}).resolved(model), {}) == model);

@@ -8,7 +8,7 @@ using namespace tessera::test;
 
 namespace {
 
-constexpr int64_t row_length = 6, row_tokens = samples * row_length;
+constexpr int64_t row_length = 12, row_tokens = samples * row_length;
 
 double logistic(double x) { return 1 / (1 + std::exp(-x)); }
 

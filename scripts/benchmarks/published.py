@@ -1,4 +1,4 @@
-"""transformers' Gemma 3 and Qwen3.5, as models for the contestants in pytorch.py.
+"""transformers' Gemma 3, Qwen3.5 and sparse Qwen3, as models for the contestants in pytorch.py.
 
 On a GPU, transformers takes DeltaNet's kernels from the packages fla and causal_conv1d, if they are installed.
 """
@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.workloads import Hybrid
+from benchmarks.workloads import Published
 
 
 class Head(nn.Module):
@@ -22,11 +22,12 @@ class Head(nn.Module):
         return functional.cross_entropy(self.projection(x).flatten(0, 1), targets.flatten())
 
 
-class HybridModel(nn.Module):
-    def __init__(self, shape: Hybrid, compiled: bool) -> None:
+class PublishedModel(nn.Module):
+    def __init__(self, shape: Published, compiled: bool, looped: bool) -> None:
+        """`looped` multiplies by one expert at a time, in place of PyTorch's grouped product."""
         super().__init__()
         config = transformers.AutoConfig.for_model(
-            f"{shape.family}_text",
+            shape.model_type,
             num_hidden_layers=shape.layers,
             hidden_size=shape.width,
             num_attention_heads=shape.heads,
@@ -39,7 +40,8 @@ class HybridModel(nn.Module):
             **{key: value for _, key, value in shape.own_keys},
         )
         automatic: Any = transformers.AutoModelForCausalLM
-        model = automatic.from_config(config, attn_implementation="sdpa").train()
+        choices = {"experts_implementation": "eager"} if looped else {}
+        model = automatic.from_config(config, attn_implementation="sdpa", **choices).train()
         # Tessera's starting decays. transformers' own are so fast that they give denormals, which slow a CPU.
         for name, tensor in model.named_parameters():
             if name.endswith("A_log"):
