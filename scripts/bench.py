@@ -167,6 +167,9 @@ class Event:
             return [name for name in MODES if not name.endswith("compile")] + CONTIGUOUS_MODES
         if isinstance(self.shape, Imported):
             return MODES + CONTIGUOUS_MODES * self.shape.convolves
+        if (self.model, self.precision, self.options.device) == ("qwen3_5", "bf16", "cpu"):
+            # The C++ that PyTorch 2.11's inductor writes for it does not compile.
+            return ["eager", "ddp", "ceiling"]
         if isinstance(self.shape, Sparse):
             return [*MODES, "looped", "ceiling"]
         return CHAT_MODES if self.is_chat else [*MODES, "ceiling"]

@@ -50,7 +50,8 @@ std::deque<Batch> read_group(const DataSource& data, const BatchLayout& layout, 
         usual.offset + index * layout.batch_size >= std::min(data.samples(), usual.end))
       break;
     const SampleOrder order = order_of_step(usual, index + 1);
-    Batch& batch = batches.emplace_back(data.padding(rows));
+    std::optional<Batch> of_part = layout.part ? data.padding_of_part(rows, *layout.part) : std::nullopt;
+    Batch& batch = batches.emplace_back(of_part ? std::move(*of_part) : data.padding(rows));
     std::vector<int32_t> indices_in_batch(rows), groups(rows, unscored);
     const int64_t first = usual.offset + index * layout.batch_size;
     for (int64_t row = 0; row < rows; ++row) {

@@ -61,6 +61,9 @@ class SplitSamples : public DataSource {
   }
 
   Batch padding(int64_t rows) const override { return whole_->padding(rows); }
+  std::optional<Batch> padding_of_part(int64_t rows, const SamplePart& part) const override {
+    return whole_->padding_of_part(rows, part);
+  }
   void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override {
     std::vector<BatchSlot> moved(slots.begin(), slots.end());
     for (BatchSlot& slot : moved) {

@@ -314,8 +314,9 @@ std::vector<Key> make_keys() {
 
       {"parallel.pipeline", count(1, 4096), "auto", free, "Ranks that hold different layers"},
       {"parallel.data", count(1, 1 << 24), "auto", free,
-       "Ranks that share out the batch. The product of pipeline, data and tensor is the rank count"},
+       "Ranks that share out the batch. The product of pipeline, data, context and tensor is the rank count"},
       {"parallel.tensor", count(1, 1 << 14), "auto", free, "Ranks that share each layer"},
+      {"parallel.context", count(1, 1 << 14), "auto", free, "Ranks that share each sample, along its sequence or an axis of its grid"},
       {"parallel.expert", count(1, 1 << 14), "auto", free, "Ranks among which a block's experts are dealt out. They are data ranks, or else also tensor ranks, and no further factor of the rank count"},
       {"parallel.sharding", shardings, "auto", free,
        "megatron splits samples on the data axis, and heads, features and vocabulary on the tensor axis. solver, like "

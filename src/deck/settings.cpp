@@ -141,6 +141,7 @@ ParallelSettings parallel_settings(const Values& values) {
   read_optional(values, "parallel.pipeline", &Values::count, parallel.pipeline);
   read_optional(values, "parallel.data", &Values::count, parallel.data);
   read_optional(values, "parallel.tensor", &Values::count, parallel.tensor);
+  read_optional(values, "parallel.context", &Values::count, parallel.context);
   read_optional(values, "parallel.expert", &Values::count, parallel.expert);
   read_optional(values, "parallel.sequence_parallel", &Values::flag, parallel.sequence_parallel);
   read_optional(values, "parallel.random_strategies", &Values::seed, parallel.random_strategies);

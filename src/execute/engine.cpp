@@ -91,6 +91,12 @@ void Engine::load_initial_weights() {
 
 BatchLayout Engine::batch_layout() const {
   const Plan& plan = model_.plan;
+  const Graph& graph = model_.compiled.graph;
+  std::optional<SamplePart> part;
+  if (graph.context.grid_rank > 0 &&
+      std::ranges::all_of(graph.feeds, [](const Feed& feed) { return !feed.streamed || feed.context_dimension; }))
+    part = {graph.context.grid_dimension - 2, plan.mesh.context(),
+            plan.mesh.position(plan.mesh.context_axes(), job_.rank())};
   return {.batch_size = settings_.train.batch_size,
           .ranks = plan.mesh.data(),
           .rank = plan.mesh.position(plan.mesh.batch_axes(), job_.rank()),
@@ -98,9 +104,9 @@ BatchLayout Engine::batch_layout() const {
           .microbatch_size = plan.microbatch_size,
           .sample_group = plan.sample_group,
           .derive = ports_.derivation(),
-          .repeated_in_padding = model_.compiled.graph.ranges.empty()
-                                     ? std::vector<std::string>()
-                                     : std::vector<std::string>{"tokens", "positions"}};
+          .repeated_in_padding =
+              graph.ranges.empty() ? std::vector<std::string>() : std::vector<std::string>{"tokens", "positions"},
+          .part = part};
 }
 
 Shape Engine::output_shape(const char* result) const {
@@ -146,11 +152,11 @@ void Engine::run_step(TimeAccount& account) {
   }
 }
 
-// All ranks of a data coordinate read the same samples.
+// All ranks of a data coordinate read the same samples, or their parts of them.
 BatchCounts Engine::counts_of(const Batch& batch) const {
   std::array totals = {batch.scored, batch.tokens, batch.attended};
   job_.sum(totals);
-  const int64_t copies = job_.size() / model_.plan.mesh.data();
+  const int64_t copies = job_.size() / model_.plan.mesh.data() / (batch.part ? batch.part->parts : 1);
   BatchCounts counts{totals[0] / copies, totals[1] / copies, totals[2] / copies};
   if (!weighs_) {
     counts.weight = static_cast<double>(counts.scored);
@@ -165,12 +171,15 @@ Scores Engine::evaluate(const DataSource& data, const Evaluation& what) {
   if (steps_ > 0) run(entry::sync_weights);
   const Range samples = intersect(what.samples, {0, data.samples()});
   const int64_t batch_size = settings_.train.batch_size;
-  BatchReader reader(data, batch_layout(), {.offset = samples.begin, .end = samples.end});
+  BatchLayout layout = batch_layout();
+  if (what.take_outputs) layout.part.reset();
+  BatchReader reader(data, layout, {.offset = samples.begin, .end = samples.end});
   Sums sums;
   Batch seen;
   for (int64_t index = 0; index < ceil_divide(samples.size(), batch_size); ++index) {
     Batch batch;
     job_.agree([&] { batch = reader.read(index); });
+    seen.part = batch.part;
     seen.scored += batch.scored;
     seen.weight += batch.weight;
     ports_.stage(batch, {});

@@ -12,7 +12,7 @@ namespace {
 struct DerivedFeed {
   std::string name, source;
   int64_t run = 0, source_run = 0;  // The values in one run of samples.
-  Feed::Derivation derive = nullptr;
+  Feed::Derivation derive;
 
   void add_to(Batch& batch) const {
     const std::span<const int32_t> from = batch.feed<int32_t>(source);
@@ -69,13 +69,24 @@ void Ports::stage(const Batch& batch, const StepValues& values) const {
     if (found == batch.feeds.end() && batch.lacks_targets && !feed.model_input) continue;
     if (found == batch.feeds.end()) fail("the model reads the feed {}, which its data lacks", tensor.name);
     const int64_t bytes = model_.ports.places.at(feed.tensor).stride * model_.ports.microbatches;
+    // Of whole samples, a context rank takes a piece of each line.
+    const int64_t parts = feed.context_dimension && !batch.part ? mesh_.context() : 1;
+    const Shape& shape = tensor.type.shape;
+    const int64_t piece =
+        parts == 1
+            ? bytes
+            : element_count(Shape(shape.begin() + static_cast<ptrdiff_t>(*feed.context_dimension), shape.end())) *
+                  size_of(tensor.type.dtype) / parts;
+    const int64_t own = parts == 1 ? 0 : mesh_.position(mesh_.context_axes(), rank_);
     const auto copy = [&]<class Element>(const std::vector<Element>& rows) {
       const DType type = std::is_integral_v<Element> ? DType::i32 : DType::f32;
-      if (type != tensor.type.dtype || std::ssize(rows) * size_of(type) != bytes) {
+      if (type != tensor.type.dtype || std::ssize(rows) * size_of(type) != parts * bytes) {
         fail("the data has {} values of {} for the feed {}, and the model reads {} of {}", rows.size(), name_of(type),
-             tensor.name, bytes / size_of(tensor.type.dtype), name_of(tensor.type.dtype));
+             tensor.name, parts * bytes / size_of(tensor.type.dtype), name_of(tensor.type.dtype));
       }
-      if (std::byte* place = host_address(feed.tensor)) std::memcpy(place, rows.data(), bytes);
+      std::byte* place = host_address(feed.tensor);
+      for (int64_t done = 0; place != nullptr && done < bytes; done += piece)
+        std::memcpy(place + done, &std::as_bytes(std::span(rows))[done * parts + own * piece], piece);
     };
     std::visit(copy, found->second);
   }

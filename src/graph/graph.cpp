@@ -6,6 +6,28 @@
 #include "tessera/graph/differentiate.hpp"
 
 namespace tessera {
+namespace {
+
+// The first operand that context ranks can share decides.
+char context_factor_of(const Graph& graph, const Node& node) {
+  for (const auto& [operands, tensors] :
+       {std::pair(&node.rule.inputs, &node.inputs), {&node.rule.outputs, &node.outputs}}) {
+    for (size_t index = 0; index < tensors->size(); ++index) {
+      const std::optional<size_t> dimension = graph.context_dimension(tensors->at(index));
+      const char factor = dimension ? operands->at(index).dimensions.at(*dimension).factor : FactorRule::whole;
+      if (factor != FactorRule::whole) return factor;
+    }
+  }
+  return node.op->context_factor();
+}
+
+bool has_parts(const FactorRule& rule) {
+  return std::ranges::any_of(rule.inputs, [](const FactorRule::Operand& input) {
+    return std::ranges::count(input.dimensions, FactorRule::part, &FactorRule::Dimension::factor) > 0;
+  });
+}
+
+}  // namespace
 
 Graph::Graph(int64_t samples, const std::string& first_section) : sections{first_section} {
   step = add_tensor("step", {{sizeof(StepValues) / sizeof(int32_t)}, DType::i32}, Role::feed);
@@ -30,6 +52,7 @@ TensorId Graph::add_feed(const std::string& name, const TensorType& row, Feed fe
   }
   feed.tensor = add_tensor(name, rows, Role::feed);
   tensors.back().section = 0;
+  if (feed.streamed) feed.context_dimension = context_dimension(feed.tensor);
   return feeds.emplace_back(feed).tensor;
 }
 
@@ -57,6 +80,16 @@ const Result& Graph::result(const std::string& name) const {
 const Feed* Graph::find_feed(TensorId tensor) const {
   const auto found = std::ranges::find(feeds, tensor, &Feed::tensor);
   return found == feeds.end() ? nullptr : &*found;
+}
+
+std::optional<size_t> Graph::context_dimension(TensorId tensor) const {
+  const Tensor& own = tensors.at(tensor);
+  const size_t rank = own.type.shape.size();
+  if (context.parts == 1 || rank < 2 || (own.role != Role::activation && own.role != Role::feed)) return std::nullopt;
+  const bool is_sequence = own.dimension(1) == Dimension::sequence;
+  if (!is_sequence && rank != context.grid_rank) return std::nullopt;
+  const size_t dimension = is_sequence ? 1 : context.grid_dimension;
+  return own.type.shape[dimension] % context.parts == 0 ? std::optional(dimension) : std::nullopt;
 }
 
 TensorType Graph::row_type(TensorId tensor) const {
@@ -109,6 +142,7 @@ TensorId Graph::add_node(const std::string& name, std::shared_ptr<const Op> op, 
     tensors.back().writer = static_cast<int>(nodes.size());
   }
   for (const TensorId input : node.inputs) ++tensors[input].readers;
+  if (context.parts > 1) node.context_factor = has_parts(node.rule) ? FactorRule::part : context_factor_of(*this, node);
   nodes.push_back(std::move(node));
   return nodes.back().outputs.front();
 }

@@ -29,7 +29,8 @@ void fit_positions(ModelRequest& model, const ModelRequest& real) {
 ModelRequest small_transformer(const ModelRequest& real, int64_t parts) {
   ModelRequest model = real;
   Architecture& sizes = model.architecture;
-  const int64_t group = shrunk(sizes.heads / sizes.kv_heads, 2, 1), halves = model.objective == Objective::dpo ? 2 : 1;
+  const int64_t group = shrunk(sizes.heads / sizes.kv_heads, 2, parts / std::gcd(sizes.kv_heads, parts)),
+                halves = model.objective == Objective::dpo ? 2 : 1;
   sizes.kv_heads = shrunk(sizes.kv_heads, 2, parts);
   sizes.heads = group * sizes.kv_heads;
   // Fast paths ask for multiples of 8, and RoPE for pairs.

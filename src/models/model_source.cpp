@@ -20,13 +20,12 @@ struct SplitSize {
 std::vector<SplitSize> split_sizes(const Architecture& sizes, const Settings& settings) {
   std::vector<SplitSize> split;
   if (sizes.family == Family::network) return split;  // A layer that does not divide stays whole.
-  if (sizes.kv_heads < sizes.heads) {
-    split.push_back({"model.kv_heads", sizes.kv_heads, [&](int64_t count) { return sizes.heads % count == 0; }});
-  } else {
-    const int64_t pair = sizes.family == Family::gpt2 ? 1 : 2;  // RoPE turns pairs.
-    split.push_back(
-        {"model.heads", sizes.heads, [&, pair](int64_t count) { return sizes.width % (pair * count) == 0; }});
-  }
+  // Key heads are repeated as need be. RoPE turns pairs.
+  const int64_t pair = sizes.family == Family::gpt2 ? 1 : 2;
+  split.push_back({"model.heads", sizes.heads, [&, pair](int64_t count) {
+                     return sizes.width % (pair * count) == 0 &&
+                            (sizes.kv_heads == sizes.heads || count % sizes.kv_heads == 0);
+                   }});
   if (std::ranges::count(sizes.layer_types, LayerType::linear) > 0) {
     split.push_back({"model.linear_key_heads", sizes.linear_key_heads,
                      [&](int64_t count) { return sizes.linear_value_heads % count == 0; }});
@@ -66,6 +65,12 @@ std::optional<std::string> tensor_objection(const Architecture& architecture, co
       std::string_view(split->key).starts_with("data.") ? ", or parallel.sequence_parallel may be false" : "");
 }
 
+Shape sample_sizes(const ModelRequest& model) {
+  const Shape& input = model.architecture.network.input_shape;
+  if (model.architecture.family != Family::network) return {model.sequence};
+  return input.empty() ? input : Shape(input.begin() + 1, input.end());
+}
+
 GraphSource::Build builder_of(const ModelRequest& model) {
   return [model](const GraphShape& shape) {
     ModelRequest request = model;
@@ -73,6 +78,8 @@ GraphSource::Build builder_of(const ModelRequest& model) {
     request.compute = shape.compute;
     request.logit_bytes = shape.logit_bytes;
     request.vocabulary_parts = shape.vocabulary_parts;
+    request.context_parts = shape.context_parts;
+    request.head_parts = shape.head_parts;
     request.skips_unscored = model.packed && shape.sizes_from_data;
     return build_model(request);
   };
@@ -115,7 +122,8 @@ GraphSource model_source(const Deck& deck, const Settings& settings, const Archi
           deck.resolved(architecture),
           miniatures,
           has_batch_statistics(architecture.network) ? model.norm_group : 0,
-          architecture.experts};
+          architecture.experts,
+          sample_sizes(model)};
 }
 
 }  // namespace tessera

@@ -98,6 +98,11 @@ class NetworkBuilder {
  private:
   void add_input() {
     const Shape input = network_.input_shape.empty() ? Shape{1} : network_.input_shape;
+    const auto divides = [&](int64_t size) { return size % request_.context_parts == 0; };
+    graph_.context.parts = request_.context_parts;
+    if (const auto axis = std::find_if(input.begin() + 1, input.end(), divides);
+        axis != input.end() && request_.context_parts > 1)
+      graph_.context = {request_.context_parts, input.size() + 1, static_cast<size_t>(axis - input.begin()) + 1};
     const TensorId feed = graph_.add_feed("inputs", {input, DType::f32}, {.streamed = true, .model_input = true});
     results_["input"] = request_.compute == DType::f32 ? feed : ops::cast(graph_, "cast", feed, request_.compute);
   }

@@ -29,7 +29,9 @@ ActivationFunction function_of(Activation activation) {
 
 class TransformerBuilder {
  public:
-  explicit TransformerBuilder(const ModelRequest& request) : request_(request) {}
+  explicit TransformerBuilder(const ModelRequest& request) : request_(request) {
+    graph_.context.parts = request.context_parts;
+  }
 
   Graph build() {
     const TensorId table = embedding_table();
@@ -71,8 +73,11 @@ class TransformerBuilder {
       const Piece stored{
           fmt::format("{}.weight", names_.positions), {model_.context_length, model_.width}, 0, request_.init_std};
       const TensorId places = projections_.parameter("position_table", DType::f32, {stored});
-      x = request_.packed ? ops::add(graph_, "placed", x, ops::embedding(graph_, "position_lookup", positions_, places))
-                          : ops::add_positions(graph_, "placed", x, places);
+      const TensorId rows = request_.packed ? ops::embedding(graph_, "position_lookup", positions_, places)
+                            : graph_.context_dimension(tokens_)
+                                ? ops::position_lookup(graph_, "position_lookup", tokens_, places)
+                                : no_tensor;
+      x = rows != no_tensor ? ops::add(graph_, "placed", x, rows) : ops::add_positions(graph_, "placed", x, places);
     }
     return dropout("input", x);
   }
@@ -106,7 +111,7 @@ class TransformerBuilder {
   }
 
   TensorId attention(TensorId x) {
-    const ops::Heads heads{model_.heads / model_.kv_heads, model_.head_width};
+    ops::Heads heads{model_.heads / model_.kv_heads, model_.head_width};
     const int64_t queries = model_.heads * heads.width, keys = model_.kv_heads * heads.width;
     const ProjectionOptions options{.biased = model_.qkv_bias || attention_bias_};
     const std::vector<Module> qkv = modules(names_.qkv, {family_.gates_attention ? 2 * queries : queries, keys, keys});
@@ -126,6 +131,10 @@ class TransformerBuilder {
     } else {
       x = projections_.project("attention.qkv", qkv, x, options);
     }
+    if (const int64_t times = key_repeats(); times > 1) {
+      x = ops::repeat_key_heads(graph_, "attention.repeated", x, heads, times);
+      heads.group /= times;
+    }
     if (model_.qk_norm && !family_.norms_heads_together) {
       const TensorId query_gain = gain("attention.q_norm", stored("self_attn.q_norm"), heads.width, gain_offset());
       const TensorId key_gain = gain("attention.k_norm", stored("self_attn.k_norm"), heads.width, gain_offset());
@@ -144,6 +153,15 @@ class TransformerBuilder {
     if (gate != no_tensor) x = gated("attention.gated", gate, x, ActivationFunction::sigmoid);
     return projections_.project("attention.out", {{stored(names_.attention_out), {model_.width}}}, x,
                                 {.biased = attention_bias_, .into_residual = true});
+  }
+
+  // So that tensor ranks can share the heads, and if possible context ranks too.
+  int64_t key_repeats() const {
+    const int64_t context = graph_.context_dimension(tokens_) ? request_.context_parts : 1;
+    for (const int64_t parts : {request_.head_parts * context, request_.head_parts}) {
+      if (model_.heads % parts == 0) return std::lcm(model_.kv_heads, parts) / model_.kv_heads;
+    }
+    return 1;
   }
 
   // New heads forget over about 1 to 1,000 tokens.

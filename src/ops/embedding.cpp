@@ -2,7 +2,8 @@
 #include <bit>
 #include <numeric>
 
-#include "common.hpp"
+#include "context/parts.hpp"
+#include "tessera/ops/arrays.hpp"
 
 namespace tessera::ops {
 namespace {
@@ -26,11 +27,14 @@ void sort_by_token(std::span<const int32_t> tokens, std::span<int32_t> order) {
   }
 }
 
-class Embedding : public Op {
+class Embedding : public RuledOp {
+ public:
+  using RuledOp::RuledOp;
+
+ private:
   enum Input { ids, order, table };
 
   std::string_view type() const override { return "embedding"; }
-  std::string rule() const override { return "ids[b,_] order[b,_] table[v,c] -> y[b,_,c]"; }
   Cost cost(std::span<const TensorType> inputs) const override {
     return per_element(inputs[ids], 0, static_cast<double>(inputs[table].columns()));
   }
@@ -50,7 +54,8 @@ class Embedding : public Op {
   void weight_gradient(Emitter& at) const override {
     if (!at.needs_gradient(table)) return;
     const View rows = at.input_gradient(table);
-    const int64_t tokens = at.input(order).run_samples * at.input(ids).type.columns();
+    const int64_t tokens =
+        (at.input(ids).splits[1].parts > 1 ? 1 : at.input(order).run_samples) * at.input(ids).type.columns();
     for (int64_t first = 0; first < at.input(ids).type.elements(); first += tokens) {
       const int64_t offset = first * size_of(DType::i32);
       at.emit(kernels::EmbedBackward{
@@ -65,6 +70,15 @@ class Embedding : public Op {
     }
   }
 };
+
+// With context ranks, `order` sorts each one's part of each sample on its own.
+TensorId add_lookup(Graph& graph, const std::string& name, TensorId ids, TensorId order, TensorId table,
+                    const std::string& positions) {
+  Shape shape = graph.type(ids).shape;
+  shape.push_back(graph.type(table).columns());
+  const std::string rule = fmt::format("ids[b,{0}] order[b,{0}] table[v,c] -> y[b,{0},c]", positions);
+  return graph.add_node(name, std::make_shared<Embedding>(rule), {ids, order, table}, {{shape, DType::f32}});
+}
 
 TensorId sequence_feed(Graph& graph, const std::string& name, int64_t sequence, Feed kind) {
   const TensorId feed = graph.add_feed(name, {{sequence}, DType::i32}, kind);
@@ -85,11 +99,30 @@ TensorId position_feed(Graph& graph, int64_t sequence) {
 }
 
 TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId table) {
+  Feed::Derivation derive = sort_by_token;
+  if (graph.context_dimension(ids)) {
+    derive = [length = graph.type(ids).columns() / graph.context.parts](std::span<const int32_t> tokens,
+                                                                        std::span<int32_t> order) {
+      for (int64_t first = 0; first < std::ssize(tokens); first += length)
+        sort_by_token(tokens.subspan(first, length), order.subspan(first, length));
+    };
+  }
   const TensorId order =
-      graph.add_feed(graph.tensors[ids].name + ".order", graph.row_type(ids), {.source = ids, .derive = sort_by_token});
-  Shape shape = graph.type(ids).shape;
-  shape.push_back(graph.type(table).columns());
-  return graph.add_node(name, std::make_shared<Embedding>(), {ids, order, table}, {{shape, DType::f32}});
+      graph.add_feed(graph.tensors[ids].name + ".order", graph.row_type(ids), {.source = ids, .derive = derive});
+  return add_lookup(graph, name, ids, order, table, positions_in_parts(graph, ids));
+}
+
+TensorId position_lookup(Graph& graph, const std::string& name, TensorId tokens, TensorId rows) {
+  const TensorType type = graph.type(tokens);
+  const auto counting = [&](const char* role, int64_t period) {
+    const TensorId own =
+        table(graph, step_name(name, role), type, [=](int64_t index) { return static_cast<double>(index % period); });
+    graph.tensors[own].leading = graph.tensors[tokens].leading;
+    return own;
+  };
+  const TensorId ids = counting("ids", type.columns());
+  return add_lookup(graph, name, ids, counting("order", type.columns() / graph.context.parts), rows,
+                    positions_in_parts(graph, tokens));
 }
 
 }  // namespace tessera::ops

@@ -1,4 +1,4 @@
-#include "common.hpp"
+#include "context/parts.hpp"
 #include "matmuls.hpp"
 
 // A head never holds all its logits. It forms those of a block of tokens, uses them and drops them. Ranks that split
@@ -169,53 +169,64 @@ class OutputHead : public Head {
 // A token's weight in the gradient depends on both whole replies, so a first sweep forms only the losses.
 class PreferenceHead : public Head {
  public:
-  PreferenceHead(Vocabulary vocabulary, double beta) : Head(vocabulary), beta_(static_cast<float>(beta)) {}
+  PreferenceHead(Vocabulary vocabulary, double beta, std::string positions)
+      : Head(vocabulary), beta_(static_cast<float>(beta)), positions_(std::move(positions)) {}
 
  private:
   enum Output { loss, margin, accuracy, log_ratio };
 
   std::string_view type() const override { return "preference_head"; }
   std::string rule() const override {
-    return "x[b,_,_] w[v,_] targets[b,_] step[_] scored[b] reference[b] -> loss[] margin[] accuracy[] log_ratio[b]";
+    return fmt::format(
+        "x[b,{0},_] w[v,_] targets[b,{0}] step[_] scored[b] reference[b] -> loss[] margin[] accuracy[] log_ratio[b]",
+        positions_);
   }
 
   void forward(Emitter& at) const override {
     const int64_t tokens = whole(at).tokens, pairs = at.input(x).type.shape[0];
     const int64_t bytes = pairs * size_of(DType::f32);
-    const Split split = at.input(weight).splits[0];
+    const Split split = at.input(weight).splits[0], context = at.input(x).splits[1];
+    const Exchange exchange(at, context, DType::f32);
+    const kernels::Interleaving rows = exchange.pieces(pairs, {tokens / pairs});
     const Sweep first{.tokens = tokens_in_order(at), .logits = logits(at), .losses = per_token(at, "losses")};
     run(at, first);
     const Ref losses = reordered(at, "losses", {.row_bytes = size_of(DType::f32), .inverse = true, .in = first.losses});
     const kernels::PreferenceLoss pair{
         .pairs = pairs,
-        .length = tokens / pairs / 2,
+        .length = context.parts * tokens / pairs / 2,
         .beta = beta_,
-        .token_losses = at.collective(CollectiveKind::all_reduce, DType::f32, tokens, losses, split),
+        .token_losses =
+            exchange.gather(rows, at.collective(CollectiveKind::all_reduce, DType::f32, tokens, losses, split)),
         .scored = at.input(scored).ref,
         .references = at.input(reference).ref,
         .log_ratios = at.output(log_ratio).ref,
         .losses = at.temporary("pair_losses", bytes),
         .margins = at.temporary("margins", bytes),
         .hits = at.temporary("hits", bytes),
-        .weights = trains(at) ? per_token(at, "weights") : Ref{}};
+        .weights = trains(at) ? at.temporary("weights", rows.whole_bytes()) : Ref{}};
     at.emit(pair);
-    // Ranks that split the vocabulary all have the whole results, which must count once.
+    // Ranks that split the vocabulary or a pair all have the whole results, which must count once.
     for (const Ref& result : {pair.log_ratios, pair.losses, pair.margins, pair.hits}) {
-      if (split.parts > 1) at.emit(kernels::KeepFirst{.bytes = bytes, .part = split.part, .data = result});
+      for (const Split& own : {split, context}) {
+        if (own.parts > 1) at.emit(kernels::KeepFirst{.bytes = bytes, .part = own.part, .data = result});
+      }
     }
     at.emit(kernels::Sum{.count = pairs, .in = pair.losses, .total = at.output(loss).ref});
     at.emit(kernels::Sum{.count = pairs, .in = pair.margins, .total = at.output(margin).ref});
     at.emit(kernels::Sum{.count = pairs, .in = pair.hits, .total = at.output(accuracy).ref});
     if (!trains(at)) return;
+    const Ref weights = context.parts > 1 ? per_token(at, "own_weights") : pair.weights;
+    if (context.parts > 1) at.emit(kernels::Slice{rows, context.part, pair.weights, weights});
     run(at, {.tokens = first.tokens,
              .logits = first.logits,
              .losses = per_token(at, "losses.again"),
              .gradients = true,
              .has_logits = block_tokens(at) == tokens,
-             .weights = reordered(at, "weights", {.row_bytes = size_of(DType::f32), .in = pair.weights})});
+             .weights = reordered(at, "weights", {.row_bytes = size_of(DType::f32), .in = weights})});
   }
 
   float beta_;
+  std::string positions_;  // In its rule.
 };
 
 TensorId target_feed(Graph& graph, TensorId x, Vocabulary vocabulary) {
@@ -243,7 +254,7 @@ TensorId preference_head(Graph& graph, const std::string& name, TensorId x, Tens
                                         graph.add_feed("scored", {{}, DType::i32}),
                                         graph.add_feed(reference_feed, {{}, DType::f32})};
   const TensorType per_pair = {{graph.type(x).shape[0]}, DType::f32};
-  graph.add_node(name, std::make_shared<PreferenceHead>(vocabulary, beta), inputs,
+  graph.add_node(name, std::make_shared<PreferenceHead>(vocabulary, beta, positions_in_parts(graph, x)), inputs,
                  {sum_type, sum_type, sum_type, per_pair});
   const std::vector<TensorId> outputs = graph.nodes.back().outputs;
   graph.add_result(loss_result, Result::Kind::sum, outputs[0]);

@@ -28,7 +28,7 @@ int64_t library_allowance(const PlanRequest& request, const Plan& plan, bool any
              among(2) + (mesh.wide_axes() != 0 ? among(mesh.ranks()) : 0);
   }
   const bool moves_matrices = request.training && request.settings.optimizer.kind == OptimizerKind::muon;
-  if (any_sharding || moves_matrices)
+  if (any_sharding || moves_matrices || mesh.context() > 1)
     bytes += (std::min(mesh.size(all_axes), plan.cluster.node_devices) - 1) * all_to_all_peer_bytes(kind);
   return device_defaults(kind).library_bytes + bytes;
 }
@@ -63,7 +63,13 @@ GraphShape shape_for(const PlanRequest& request, const Plan& plan) {
           .logit_bytes = device_defaults(plan.target.kind).logit_bytes,
           .vocabulary_parts = request.settings.parallel.random_strategies ? mesh.size(all_axes) : mesh.tensor(),
           // A GPU's libraries take their sizes from the host, which does not wait to learn them.
-          .sizes_from_data = plan.target.kind == DeviceKind::cpu};
+          .sizes_from_data = plan.target.kind == DeviceKind::cpu,
+          .context_parts = mesh.context(),
+          .head_parts = plan.repeats_key_heads ? mesh.tensor() : 1};
+}
+
+bool divides_sample(const PlanRequest& request, int ranks) {
+  return std::ranges::any_of(request.model.sample_sizes, [&](int64_t size) { return size % ranks == 0; });
 }
 
 Graph graph_for(const PlanRequest& request, const Plan& plan) {

@@ -115,7 +115,10 @@ std::optional<Miniature> miniature_from(const PlanRequest& request, const GraphS
   shape.samples = std::clamp<int64_t>(std::llround(usual_reference_work / work), 1, most_distinct_samples);
   while (batch % shape.samples != 0) --shape.samples;
   shape.sizes_from_data = false;
-  Graph whole = without_zeros(planner::shortened(build(shape), alone));
+  shape.context_parts = shape.head_parts = 1;
+  Graph whole = build(shape);
+  alone.strategies.resize(whole.nodes.size());
+  whole = without_zeros(planner::shortened(whole, alone));
   alone = {.compute = plan.compute,
            .microbatch_size = shape.samples,
            .microbatches = 1,

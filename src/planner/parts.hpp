@@ -41,6 +41,8 @@ Plan covering_batch(const Plan& plan, int64_t batch_size);
 int64_t least_microbatch_size(const Plan& plan);
 // Leaves out the repeated sections that the plan's stages do not need, and fits the plan to what is left.
 Graph shortened(const Graph& whole, Plan& plan);
+// Whether so many context ranks can share a sample evenly.
+bool divides_sample(const PlanRequest& request, int ranks);
 // Maps the ranks onto the mesh and lowers the graph.
 PlannedModel compile(const PlanRequest& request, Plan plan, Graph graph, Entries entries = Entries::all);
 // Simulates the step, records its times in the model, and returns its length.

@@ -27,6 +27,8 @@ inline constexpr int usual_virtual_stages = 4, most_virtual_stages = 16;
 inline constexpr double idle_worth_another_stage = 0.01;
 // So many of a network's input values count as one token of a microbatch.
 inline constexpr int numbers_as_a_token = 256;
+// Context ranks get no less of a sample than this share of an ample microbatch, unless the deck says so.
+inline constexpr int smallest_parts_in_microbatch = 16;
 // Of microbatch sizes within this ratio, only the one with least padding is listed.
 inline constexpr double like_microbatch_sizes = 1.04;
 // A microbatch of so many times the useful size is as fast, for each sample, as any.

@@ -77,6 +77,11 @@ std::vector<std::string> plan_warnings(const PlanRequest& request, const Planned
         "{}: parallel.tensor = {} does not divide all of the model's head and feature counts, so ranks may repeat work",
         request.deck.origin("parallel.tensor"), plan.mesh.tensor()));
   }
+  if (plan.mesh.context() > 1 && !divides_sample(request, plan.mesh.context())) {
+    warnings.push_back(fmt::format(
+        "{}: parallel.context = {} divides no axis of a sample's {}, so those ranks repeat work",
+        request.deck.origin("parallel.context"), plan.mesh.context(), describe(request.model.sample_sizes)));
+  }
   if (parallel.tensor && common_node_size(request.resources.nodes) % plan.mesh.tensor() != 0) {
     warnings.push_back(fmt::format(
         "groups of parallel.tensor = {} ranks reach across nodes, which is slow; let it divide a node's {} ranks",

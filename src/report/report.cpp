@@ -48,6 +48,7 @@ std::string describe_mesh(Field mesh) {
   if (!mesh) return "";
   return fmt::format("{} pipeline × {} data × {} tensor", mesh["pipeline"].text(), mesh["data"].text(),
                      mesh["tensor"].text()) +
+         (mesh["context"].count() > 1 ? fmt::format(", with each sample over {}", mesh["context"].count()) : "") +
          (mesh["expert"].count() > 1 ? fmt::format(", with experts over {}", mesh["expert"].count()) : "");
 }
 

@@ -14,6 +14,10 @@ Mesh Mesh::with(const MeshAxis& axis) const {
   return wider;
 }
 
+Mesh Mesh::sharing_samples(int ranks) const {
+  return ranks == 1 ? *this : with({.name = "context", .size = ranks, .splits_samples = true});
+}
+
 std::optional<Mesh> Mesh::dealing(int ranks) const {
   Mesh dealt = *this;
   if (data() % ranks != 0) {

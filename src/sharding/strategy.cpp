@@ -58,24 +58,36 @@ bool takes_partial_sums(const Graph& graph, const Node& node) {
   return std::ranges::any_of(node.rule.inputs, &FactorRule::Operand::linear);
 }
 
+// Takes its share from `extents`.
+char split_by_context(const Node& node, Extents& extents, int ranks) {
+  if (node.context_factor == whole || extents.at(node.context_factor) % ranks != 0) return whole;
+  extents[node.context_factor] /= ranks;
+  return node.context_factor;
+}
+
 // Appends each way to fill in the axes from this one on. `extents` are what the earlier axes have left.
-void add_strategies(std::vector<Strategy>& found, Strategy strategy, const Mesh& mesh, int axis, const Extents& extents,
-                    bool partial) {
+void add_strategies(std::vector<Strategy>& found, Strategy strategy, const Node& node, const Mesh& mesh, int axis,
+                    const Extents& extents, bool partial) {
   if (axis == mesh.axis_count()) return found.push_back(strategy);
   const MeshAxis& own = mesh.axes[axis];
+  if (own.splits_samples) {
+    Extents left = extents;
+    strategy.factors[axis] = split_by_context(node, left, own.size);
+    return add_strategies(found, strategy, node, mesh, axis + 1, left, partial);
+  }
   const bool deals = own.deals_experts && extents.contains(FactorRule::expert);
-  if (!deals) add_strategies(found, strategy, mesh, axis + 1, extents, partial);
+  if (!deals) add_strategies(found, strategy, node, mesh, axis + 1, extents, partial);
   if (own.size == 1) return;
   for (const auto& [factor, extent] : extents) {
-    if ((factor == FactorRule::expert) != deals) continue;
+    if ((factor == FactorRule::expert) != deals || factor == FactorRule::part) continue;
     if (extent % own.size != 0 || (!own.factors.empty() && own.factors.find(factor) == std::string::npos)) continue;
     Extents left = extents;
     left[factor] /= own.size;
     strategy.factors[axis] = factor;
-    add_strategies(found, strategy, mesh, axis + 1, left, partial);
+    add_strategies(found, strategy, node, mesh, axis + 1, left, partial);
   }
   strategy.factors[axis] = FactorRule::partial;
-  if (partial && own.factors.empty()) add_strategies(found, strategy, mesh, axis + 1, extents, partial);
+  if (partial && own.factors.empty()) add_strategies(found, strategy, node, mesh, axis + 1, extents, partial);
 }
 
 // `layouts` are the tensors' on the tensor axis.
@@ -84,7 +96,8 @@ char megatron_factor(const Graph& graph, const Node& node, const std::vector<Lay
   const auto is_partial = [&](TensorId input) { return layouts[input].kind == Layout::Kind::partial; };
   if (std::ranges::all_of(node.inputs, is_partial) && takes_partial_sums(graph, node)) return FactorRule::partial;
   const auto divides = [&](char factor) {
-    return factor != whole && factor != FactorRule::expert && extents[factor] % ranks == 0;
+    return factor != whole && factor != FactorRule::expert && factor != FactorRule::part &&
+           extents[factor] % ranks == 0;
   };
   const Layout& arriving = layouts[node.inputs.front()];
   const FactorRule::Operand& first = node.rule.inputs.front();
@@ -135,7 +148,7 @@ std::string Strategy::name(const Mesh& mesh) const {
 
 std::vector<Strategy> strategies_of(const Graph& graph, const Node& node, const Mesh& mesh) {
   std::vector<Strategy> strategies;
-  add_strategies(strategies, {}, mesh, 0, extents_of(graph, node), takes_partial_sums(graph, node));
+  add_strategies(strategies, {}, node, mesh, 0, extents_of(graph, node), takes_partial_sums(graph, node));
   return strategies;
 }
 
@@ -152,6 +165,7 @@ std::vector<Strategy> megatron_strategies(const Graph& graph, const Mesh& mesh, 
     if (deals(data_axis)) strategy.factors[data_axis] = FactorRule::expert;
     for (int axis = data_axis + 1; axis < tensor_axis; ++axis) {
       const MeshAxis& own = mesh.axes[axis];
+      if (own.splits_samples) strategy.factors[axis] = split_by_context(node, extents, own.size);
       const auto factor = std::ranges::find_if(
           own.factors, [&](char letter) { return extents.contains(letter) && extents[letter] % own.size == 0; });
       if (own.size == 1 || factor == own.factors.end()) continue;

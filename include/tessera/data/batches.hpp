@@ -25,6 +25,7 @@ struct BatchLayout {
   std::function<void(Batch&)> derive;
   // The i32 feeds in which padding repeats the global batch's first sample, so that it raises no maximum.
   std::vector<std::string> repeated_in_padding;
+  std::optional<SamplePart> part;  // All that this rank needs of each sample.
 
   // The places in the global batch of a microbatch's first rows.
   Range samples_of(int64_t microbatch) const;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <set>
 #include <span>
 #include <stop_token>
@@ -15,6 +16,12 @@
 
 namespace tessera {
 
+// One of several equal parts of a sample's grid.
+struct SamplePart {
+  size_t axis = 0;  // After the channels.
+  int64_t parts = 1, index = 0;
+};
+
 // One data rank's share of a global batch: an array for each feed, by its name, with a row for each sample.
 struct Batch {
   std::map<std::string, std::variant<std::vector<int32_t>, std::vector<float>>> feeds;
@@ -22,7 +29,8 @@ struct Batch {
   double weight = 0;     // The sum of their weights, with data.loss_weights.
   int64_t tokens = 0;    // Its input tokens, without padding.
   int64_t attended = 0;  // The pairs of them in which one sees the other, or itself.
-  bool lacks_targets = false;  // It is for a prediction, and has none of the feeds that only the loss reads.
+  bool lacks_targets = false;      // It is for a prediction, and has none of the feeds that only the loss reads.
+  std::optional<SamplePart> part;  // Its samples' grids are only this part.
 
   template <class Element>
   std::vector<Element>& feed(const std::string& name) {
@@ -101,6 +109,10 @@ class DataSource {
 
   // The rest serves BatchReader. This gives every feed of the source, with rows that are not scored.
   virtual Batch padding(int64_t rows) const = 0;
+  // The same for a batch that `fill` reads only a part of each sample for. Nothing if it cannot.
+  virtual std::optional<Batch> padding_of_part(int64_t /*rows*/, const SamplePart& /*part*/) const {
+    return std::nullopt;
+  }
   // `slots` are sorted by sample. Adds to each batch's `scored`. Once stopped, it may leave slots unfilled.
   virtual void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const = 0;
   // Up to how many samples it pays to ask for at once.

@@ -94,6 +94,7 @@ class SampleData : public DataSource {
   // has a 0 for each row that holds a sample. Normalisation makes a channel 0 if it was constant in training, so
   // "target_departures" has those channels' distances from their constants.
   Batch padding(int64_t rows) const override;
+  std::optional<Batch> padding_of_part(int64_t rows, const SamplePart& part) const override;
   void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override;
   int64_t samples_read_together() const override;
   ShuffleRuns shuffle_runs() const override;

@@ -123,7 +123,7 @@ struct OptimizerSettings {
 enum class ShardingChoice : uint8_t { automatic, megatron, solver };
 
 struct ParallelSettings {
-  std::optional<int> pipeline, data, tensor, expert;
+  std::optional<int> pipeline, data, tensor, context, expert;
   ShardingChoice sharding{};
   std::optional<bool> sequence_parallel;
   int tensor_chunks = 1;

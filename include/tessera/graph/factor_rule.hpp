@@ -18,6 +18,8 @@ struct FactorRule {
   static constexpr char whole = '_', partial = '+';
   static constexpr char sample = 'b', sequence = 's';  // Every op has these letters for these dimensions.
   static constexpr char expert = 'e';                  // Split by just those axes of the mesh that deal out experts.
+  // Counts the context ranks, which alone split it. The op itself exchanges what they need of one another.
+  static constexpr char part = 'p';
 
   struct Dimension {
     char factor = whole;

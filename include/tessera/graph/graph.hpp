@@ -70,7 +70,7 @@ struct Constant {
 // Data with a row for each sample, which the data axis splits. A Batch holds it under its tensor's name.
 struct Feed {
   // Gives the rows of a run of samples from the same rows of another feed.
-  using Derivation = void (*)(std::span<const int32_t> source, std::span<int32_t> derived);
+  using Derivation = std::function<void(std::span<const int32_t> source, std::span<int32_t> derived)>;
 
   TensorId tensor = no_tensor;
   // Large rows go to the device a microbatch at a time. Otherwise a whole step's go together.
@@ -78,10 +78,12 @@ struct Feed {
   bool model_input = false;  // An op's cost counts its gradient, as it would an activation's.
   // For a feed that the host derives, and that no data source has. See View::run_samples.
   TensorId source = no_tensor;
-  Derivation derive = nullptr;
+  Derivation derive;
   // What a check may make up for an i32 feed: numbers below `classes`, or each token's place in its document.
   int64_t classes = 1;
   bool holds_positions = false;
+  // Of a streamed feed: context ranks get only their parts along this dimension.
+  std::optional<size_t> context_dimension;
 };
 
 struct Result {
@@ -115,6 +117,13 @@ struct Node {
   std::shared_ptr<const Op> op;
   FactorRule rule;
   std::vector<TensorId> inputs, outputs;
+  char context_factor = FactorRule::whole;  // What the context ranks split, if it divides.
+};
+
+// How ranks share each sample: along its sequence, or along one axis of its grid.
+struct SampleSplit {
+  int64_t parts = 1;
+  size_t grid_rank = 0, grid_dimension = 0;  // Of tensors on the grid, counting the samples and the channels.
 };
 
 // A model for one device and one microbatch, with its nodes in the order in which they run.
@@ -131,6 +140,7 @@ struct Graph {
   std::vector<Result> results;
   TensorId step = no_tensor;         // StepValues.
   TensorId coordinates = no_tensor;  // For each set of Axes, the rank's position along them.
+  SampleSplit context;               // Set before any feed or node is added.
 
   Graph() = default;
   Graph(int64_t samples, const std::string& first_section);
@@ -158,6 +168,9 @@ struct Graph {
   const Result& result(const std::string& name) const;
   // Null for any other tensor.
   const Feed* find_feed(TensorId tensor) const;
+
+  // Nothing if there is only one part, or the tensor has no such dimension, or that does not divide.
+  std::optional<size_t> context_dimension(TensorId tensor) const;
 
   int64_t samples() const { return type(feeds.front().tensor).shape.front(); }
   TensorType type(TensorId tensor) const { return tensors.at(tensor).type; }

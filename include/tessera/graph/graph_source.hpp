@@ -17,6 +17,8 @@ struct GraphShape {
   int64_t logit_bytes = 0;       // For one block of an output head.
   int64_t vocabulary_parts = 1;  // A vocabulary is padded so that so many ranks can share it.
   bool sizes_from_data = false;  // Whether kernels can take their sizes from the data as they run.
+  int64_t context_parts = 1;     // The ranks that share each sample.
+  int64_t head_parts = 1;        // Key heads are repeated so that so many tensor ranks can share them.
 };
 
 // All that the planner knows of a model.
@@ -35,6 +37,7 @@ struct GraphSource {
   // couples all of a microbatch.
   int64_t sample_group = 0;
   int64_t experts = 0;  // Of a sparse block.
+  Shape sample_sizes;   // Its sequence or its grid, of which context ranks split one axis.
 };
 
 }  // namespace tessera

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "tessera/graph/factor_rule.hpp"
 #include "tessera/graph/layout.hpp"
 #include "tessera/graph/tensor.hpp"
 #include "tessera/program/program.hpp"
@@ -78,6 +79,8 @@ class Op {
   // The part of the backward cost that one input's gradient takes. 0 stands for equal parts, as in a GEMM.
   virtual double gradient_share(std::span<const TensorType> /*inputs*/, size_t /*input*/) const { return 0; }
   virtual Accounting accounting() const { return {}; }
+  // What context ranks split if the op needs whole samples.
+  virtual char context_factor() const { return FactorRule::whole; }
 
   virtual void forward(Emitter& at) const = 0;
   // The two halves of the backward pass are independent, so that a schedule may put off the second.

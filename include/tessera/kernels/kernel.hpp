@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tessera/kernels/activation.hpp"
+#include "tessera/kernels/borders.hpp"
 #include "tessera/kernels/elementwise.hpp"
 #include "tessera/kernels/embedding.hpp"
 #include "tessera/kernels/fp8.hpp"
@@ -42,7 +43,7 @@ using OneOf = std::variant<K...>;
 using Any = OneOf<
     Activate, ActivateBackward, LeakyRelu, SwiGlu, SwiGluBackward,
     Rope, Attention, AttentionBackward,
-    BatchSums, BatchStatistics, RunningStatistics, BatchNorm, BatchNormBackward,
+    BatchSums, PoolSums, BatchStatistics, RunningStatistics, BatchNorm, BatchNormBackward,
     CausalConvolution, CausalConvolutionBackward,
     Convolution, ConvolutionInputGradient, ConvolutionWeightGradient,
     DeltaRule, DeltaRuleBackward,
@@ -59,7 +60,7 @@ using Any = OneOf<
     Pointwise,
     Pooling, PoolingBackward, Upsample,
     ChannelSum, Sum,
-    Resample,
+    Resample, Borders,
     Regroup, Slice, KeepFirst, JoinRows, CropRows,
     Softmax, SoftmaxBackward, SoftmaxCrossEntropy,
     MixModes,

@@ -33,6 +33,7 @@ struct Plan {
   bool search_chunk_bytes = false;   // Then chunk_bytes is an upper bound.
   std::vector<Strategy> strategies;  // One for each node.
   int tensor_chunks = 1;             // Of tokens, in which a forward product overlaps its collective.
+  bool repeats_key_heads = true;     // For tensor ranks that outnumber them. Some saved plans do not.
   std::string schedule = "1f1b";
   std::optional<int> virtual_stages;
   std::vector<int> stage_starts = {0};  // Each stage's first section.

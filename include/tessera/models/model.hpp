@@ -15,8 +15,9 @@ struct ModelRequest {
   double init_std = 0;
   double dropout = 0;
   uint64_t seed = 0;
-  int64_t logit_bytes = 0;       // For one block of the output head.
-  int64_t vocabulary_parts = 1;  // The vocabulary is padded so that so many ranks can share it.
+  int64_t logit_bytes = 0;                    // For one block of the output head.
+  int64_t vocabulary_parts = 1;               // The vocabulary is padded so that so many ranks can share it.
+  int64_t context_parts = 1, head_parts = 1;  // As in GraphShape.
   std::vector<std::string> freeze, reinitialize;
   bool packed = false;          // A sample holds several documents, which the feed of positions marks.
   bool skips_unscored = false;  // As in ops::Vocabulary.

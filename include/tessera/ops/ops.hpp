@@ -114,6 +114,11 @@ struct DeltaHeads {
 TensorId delta_rule(Graph& graph, const std::string& name, TensorId qkv, TensorId gates, TensorId log_rate,
                     TensorId step_bias, DeltaHeads heads, TensorId positions = no_tensor);
 
+// The row of each token's place, where context ranks split the tokens. add_positions is quicker without them.
+TensorId position_lookup(Graph& graph, const std::string& name, TensorId tokens, TensorId rows);
+// Each key and value head becomes `times` heads, each with its share of the query heads.
+TensorId repeat_key_heads(Graph& graph, const std::string& name, TensorId qkv, Heads heads, int64_t times);
+
 // 1 for each token, and 0 for padding.
 TensorId real_token_feed(Graph& graph, int64_t sequence);
 struct Routing {

@@ -17,8 +17,9 @@ struct MeshAxis {
   // The letters of factor rules that it may split, the preferred one first. Empty: any. Without such a list, each axis
   // would multiply the solver's options by the number of an op's factors.
   std::string factors;
-  bool deals_experts = false;  // Then an op with experts splits them along it. No other axis splits them.
-  bool splits_batch = false;   // As a part of the data axis.
+  bool deals_experts = false;   // Then an op with experts splits them along it. No other axis splits them.
+  bool splits_batch = false;    // As a part of the data axis.
+  bool splits_samples = false;  // The context axis. It splits each op's context_factor, and has no other choice.
 };
 
 // Ranks as a grid. The pipeline rank varies slowest, and the ranks that have the same one share a program. The last
@@ -33,6 +34,8 @@ struct Mesh {
       : pipeline(pipeline_ranks), axes{{.name = "data", .size = data, .splits_batch = true}, {"tensor", tensor}} {}
   // With another axis before the tensor axis.
   Mesh with(const MeshAxis& axis) const;
+  // With so many context ranks, next to the tensor ranks. Call it after `dealing`.
+  Mesh sharing_samples(int ranks) const;
   // With experts dealt out among so many ranks: neighbouring data ranks, or else the tensor ranks of those. Where they
   // are only some of the data ranks, they become an axis of their own. Nothing if the number does not suit.
   std::optional<Mesh> dealing(int ranks) const;
@@ -40,8 +43,11 @@ struct Mesh {
   Axes batch_axes() const { return axes_where(&MeshAxis::splits_batch); }
   int data() const { return size(batch_axes()); }
   int expert() const { return size(axes_where(&MeshAxis::deals_experts)); }
+  Axes context_axes() const { return axes_where(&MeshAxis::splits_samples); }
+  int context() const { return size(context_axes()); }
   // What tells the meshes of one pipeline rank apart.
-  std::tuple<int, int, int> sizes() const { return {data(), tensor(), expert()}; }
+  using Sizes = std::tuple<int, int, int, int>;
+  Sizes sizes() const { return {data(), tensor(), expert(), context()}; }
   int tensor() const { return axes.back().size; }
   int tensor_axis() const { return axis_count() - 1; }
   int axis_count() const { return static_cast<int>(axes.size()); }

@@ -132,6 +132,14 @@ void count_targets(const BatchForm& form, const BatchSlot& slot, std::span<const
 
 }  // namespace
 
+BatchForm BatchForm::for_part(const SamplePart& own) const {
+  BatchForm form = *this;
+  form.part = own;
+  form.input_size /= own.parts;
+  form.target_size /= own.parts;
+  return form;
+}
+
 Batch BatchForm::padding(int64_t rows) const {
   Batch batch{.lacks_targets = !class_targets && !value_targets};
   batch.feeds["inputs"] = std::vector<float>(rows * input_size);
@@ -164,7 +172,7 @@ void BatchForm::fill(const SampleFiles& files, std::span<const BatchSlot> slots,
                      [](int64_t, int64_t) { return NAN; });
     if (slot.batch->feeds.contains("target_departures")) write_departures(*this, found, slot);
   };
-  files.read(samples, write, stop);
+  files.read(samples, write, stop, part);
   if (target_size == 0 || stop.stop_requested()) return;
   for (const BatchSlot& slot : slots) count_targets(*this, slot, weights_of(slot));
 }

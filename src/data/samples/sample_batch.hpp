@@ -13,6 +13,9 @@ struct BatchForm {
   LossKind loss{};
   Normalization normalization;
   WeightScale weight_scale;
+  SamplePart part;
+
+  BatchForm for_part(const SamplePart& own) const;
 
   // As DataSource's.
   Batch padding(int64_t rows) const;

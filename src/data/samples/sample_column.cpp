@@ -68,13 +68,24 @@ Shape RowAxes::row_shape() const {
   return sizes;
 }
 
+RowAxes RowAxes::cut(int64_t step, int64_t parts, int64_t index) const {
+  RowAxes box{shape, n, t, Shape(shape.size())};
+  int64_t own = 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    if (counts_rows(axis)) continue;
+    if (own == step && shape[axis] > 1) box.origin[axis] = index * (box.shape[axis] /= parts);
+    own *= shape[axis];
+  }
+  return box;
+}
+
 Shape RowAxes::index_of(int64_t row, int64_t offset) const {
   Shape index(shape.size());
   for (size_t axis = shape.size(); axis-- > 0;) {
     if (counts_rows(axis)) {
       index[axis] = static_cast<int>(axis) == n ? row / frames() : row % frames();
     } else {
-      index[axis] = offset % shape[axis];
+      index[axis] = offset % shape[axis] + (origin.empty() ? 0 : origin[axis]);
       offset /= shape[axis];
     }
   }
@@ -137,6 +148,12 @@ void SampleColumn::read_middle(int64_t row, int64_t limit, std::vector<double>& 
   }
   values.resize(values.size() + element_count(sizes));
   array_->read(start, sizes, std::span(values).last(element_count(sizes)));
+}
+
+void SampleColumn::read_box(const RowAxes& box, int64_t row, std::span<double> values) const {
+  Shape sizes = box.shape;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) sizes[axis] = box.counts_rows(axis) ? 1 : sizes[axis];
+  array_->read(box.index_of(row, 0), sizes, values);
 }
 
 void SampleColumn::read(std::span<const int64_t> rows,

@@ -26,11 +26,14 @@ struct RawRows {
 struct RowAxes {
   Shape shape;
   int n = -1, t = -1;
+  Shape origin;  // If `shape` is a box within the dataset: its corner.
 
   int64_t trajectories() const { return n < 0 ? 1 : shape[n]; }
   int64_t frames() const { return t < 0 ? 1 : shape[t]; }
   bool counts_rows(size_t axis) const { return static_cast<int>(axis) == n || static_cast<int>(axis) == t; }
   Shape row_shape() const;
+  // One part of each row, along the axis whose values lie `step` apart in a row. A step of 0 leaves it whole.
+  RowAxes cut(int64_t step, int64_t parts, int64_t index) const;
   // The index of the element at `offset` within a row.
   Shape index_of(int64_t row, int64_t offset) const;
 };
@@ -55,6 +58,7 @@ class SampleColumn {
   RawRows read_all() const;
   // Appends at most `limit` values from the middle of a row.
   void read_middle(int64_t row, int64_t limit, std::vector<double>& values) const;
+  void read_box(const RowAxes& box, int64_t row, std::span<double> values) const;
   // Calls `use` with each index into `rows`, which ascend strictly, and that row's values. It reads no chunk twice.
   // `use` returns whether to go on.
   void read(std::span<const int64_t> rows, const std::function<bool(size_t, std::span<const double>)>& use) const;

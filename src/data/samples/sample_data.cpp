@@ -216,8 +216,18 @@ Trajectories SampleData::trajectories() const {
 
 Batch SampleData::padding(int64_t rows) const { return state_->padding(rows); }
 
+// A relative error is counted by whole samples.
+std::optional<Batch> SampleData::padding_of_part(int64_t rows, const SamplePart& part) const {
+  if (!state_->value_targets || state_->loss == LossKind::relative_l2 || !state_->files->reads_in_parts(part))
+    return std::nullopt;
+  Batch batch = state_->for_part(part).padding(rows);
+  batch.part = part;
+  return batch;
+}
+
 void SampleData::fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const {
-  state_->fill(*state_->files, slots, stop);
+  if (slots.empty()) return;
+  state_->for_part(slots.front().batch->part.value_or(SamplePart{})).fill(*state_->files, slots, stop);
 }
 
 // A reader holds a whole window, so that it decompresses each chunk once or twice an epoch.

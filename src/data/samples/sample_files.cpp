@@ -147,8 +147,21 @@ const std::vector<SampleFiles::Contents>& SampleFiles::contents_of(const Part& p
   return contents;
 }
 
-void SampleFiles::read(std::span<const int64_t> samples, const Use& use, const std::stop_token& stop) const {
-  read_columns(columns_.size(), samples, use, stop);
+void SampleFiles::read(std::span<const int64_t> samples, const Use& use, const std::stop_token& stop,
+                       const SamplePart& piece) const {
+  read_columns(columns_.size(), samples, use, stop, piece);
+}
+
+// Samples that share a compressed chunk are better read together.
+bool SampleFiles::reads_in_parts(const SamplePart& piece) const {
+  if (kept_in_memory_ || compressed_run_ > 1 || layout_.shapes.target.size() != layout_.shapes.input.size())
+    return false;
+  return std::ranges::all_of(layout_.fields, [&](const Field& field) {
+    const Field& first = *std::ranges::find(layout_.fields, field.column, &Field::column);
+    const Shape& sample = field.side == Side::input ? layout_.shapes.input : layout_.shapes.target;
+    return field.sizes.size() + 1 >= sample.size() && field.sizes[axis_of(field, piece)] == sample[1 + piece.axis] &&
+           sample[1 + piece.axis] % piece.parts == 0 && step_along(field, piece) == step_along(first, piece);
+  });
 }
 
 // They are the first column, which may be an input too.
@@ -156,15 +169,15 @@ void SampleFiles::read_weights(std::span<const int64_t> samples, const Use& use)
   const auto use_weights = [&](const FieldValues& found) {
     if (found.field.side == Side::weight) use(found);
   };
-  read_columns(1, samples, use_weights, {});
+  read_columns(1, samples, use_weights, {}, {});
 }
 
 void SampleFiles::read_columns(size_t count, std::span<const int64_t> samples, const Use& use,
-                               const std::stop_token& stop) const {
+                               const std::stop_token& stop, const SamplePart& piece) const {
   for (auto first = samples.begin(); first != samples.end() && !stop.stop_requested();) {
     const Part& part = part_of(*first);
     const auto end = std::lower_bound(first, samples.end(), part.samples.end);
-    read_part(part, count, {first, end}, first - samples.begin(), use, stop);
+    read_part(part, count, {first, end}, first - samples.begin(), use, stop, piece);
     first = end;
     heartbeat();
   }
@@ -181,7 +194,7 @@ std::vector<double> SampleFiles::read_middle(int64_t sample, int64_t limit) cons
 }
 
 void SampleFiles::read_part(const Part& part, size_t count, std::span<const int64_t> samples, size_t first_index,
-                            const Use& use, const std::stop_token& stop) const {
+                            const Use& use, const std::stop_token& stop, const SamplePart& piece) const {
   struct Need {
     int64_t row;
     const Field* field;
@@ -190,10 +203,16 @@ void SampleFiles::read_part(const Part& part, size_t count, std::span<const int6
   const File& file = files_[part.file];
   const std::vector<SampleColumn> columns = kept_in_memory_ ? std::vector<SampleColumn>() : reopen(part);
   std::vector<double> room;
+  std::vector<Field> fields = layout_.fields;
+  std::vector<int64_t> split_steps(columns_.size());
+  for (Field& field : piece.parts > 1 ? std::span(fields) : std::span<Field>()) {
+    split_steps[field.column] = step_along(field, piece);
+    field.cut(axis_of(field, piece), piece.parts);
+  }
   for (size_t number = 0; number < count && !stop.stop_requested(); ++number) {
     // A frame serves several samples, as an input and as a target. The weights are the last field, and go first.
     std::vector<Need> needs;
-    for (auto field = layout_.fields.rbegin(); field != layout_.fields.rend(); ++field) {
+    for (auto field = fields.rbegin(); field != fields.rend(); ++field) {
       for (size_t index = 0; field->column == number && index < samples.size(); ++index)
         needs.push_back({row_of(part, samples[index], *field), &*field, first_index + index});
     }
@@ -203,7 +222,8 @@ void SampleFiles::read_part(const Part& part, size_t count, std::span<const int6
       if (rows.empty() || rows.back() != need.row) rows.push_back(need.row);
     }
     const std::string name = name_in_group(columns_[number].name, part.group.match);
-    const RowAxes& axes = kept_in_memory_ ? contents_of(part)[number].axes : columns[number].axes();
+    const RowAxes axes = kept_in_memory_ ? contents_of(part)[number].axes
+                                         : columns[number].axes().cut(split_steps[number], piece.parts, piece.index);
     auto next = needs.begin();
     const auto pass_on = [&](size_t index, std::span<const double> stored) {
       if (const std::string fault = describe_first_bad(stored, file.path, name, axes, rows[index]); !fault.empty())
@@ -220,6 +240,12 @@ void SampleFiles::read_part(const Part& part, size_t count, std::span<const int6
       std::vector<double> stored(element_count(columns_[number].stored));
       for (size_t index = 0; index < rows.size(); ++index) {
         contents.decode(rows[index], stored);
+        pass_on(index, stored);
+      }
+    } else if (split_steps[number] > 0) {
+      std::vector<double> stored(element_count(axes.row_shape()));
+      for (size_t index = 0; index < rows.size() && !stop.stop_requested(); ++index) {
+        columns[number].read_box(axes, rows[index], stored);
         pass_on(index, stored);
       }
     } else {

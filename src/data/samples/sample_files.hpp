@@ -58,7 +58,10 @@ class SampleFiles {
   // targets. No file is opened and no chunk is read
   // twice in one call.
   using Use = std::function<void(const FieldValues&)>;
-  void read(std::span<const int64_t> samples, const Use& use, const std::stop_token& stop = {}) const;
+  void read(std::span<const int64_t> samples, const Use& use, const std::stop_token& stop = {},
+            const SamplePart& piece = {}) const;
+  // Whether `read` can take such a part of the inputs' and the targets' grids, and gains by it.
+  bool reads_in_parts(const SamplePart& piece) const;
   // The same for the weights alone.
   void read_weights(std::span<const int64_t> samples, const Use& use) const;
   // At most `limit` values from the middle of each field of a sample, one field after another.
@@ -90,9 +93,15 @@ class SampleFiles {
   int64_t row_of(const Part& part, int64_t sample, const Field& field) const;
   std::vector<SampleColumn> reopen(const Part& part) const;
   const std::vector<Contents>& contents_of(const Part& part) const;
-  void read_columns(size_t count, std::span<const int64_t> samples, const Use& use, const std::stop_token& stop) const;
+  void read_columns(size_t count, std::span<const int64_t> samples, const Use& use, const std::stop_token& stop,
+                    const SamplePart& piece) const;
   void read_part(const Part& part, size_t count, std::span<const int64_t> samples, size_t first_index, const Use& use,
-                 const std::stop_token& stop) const;
+                 const std::stop_token& stop, const SamplePart& piece) const;
+  // How far apart the split axis's values lie in a stored frame. 0 if they are repeated along it.
+  int64_t step_along(const Field& field, const SamplePart& piece) const { return field.steps[axis_of(field, piece)]; }
+  size_t axis_of(const Field& field, const SamplePart& piece) const {
+    return field.sizes.size() + 1 + piece.axis - layout_.shapes.input.size();
+  }
 
   SampleRequest request_;
   std::vector<ColumnForm> columns_;

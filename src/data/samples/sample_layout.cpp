@@ -222,6 +222,12 @@ int64_t Field::stored_offset(int64_t index) const {
   return offset;
 }
 
+void Field::cut(size_t axis, int64_t parts) {
+  pixels /= parts;
+  sizes[axis] /= parts;
+  for (int64_t& step : steps) step /= steps[axis] > 0 && step > steps[axis] ? parts : 1;
+}
+
 std::span<const double> Field::arrange(std::span<const double> values, std::vector<double>& room) const {
   bool in_place = true;
   int64_t dense = 1;

@@ -32,6 +32,8 @@ struct Field {
   // The axes of [channels, pixels], with their steps in the stored frame. A step is 0 where values are repeated.
   Shape sizes, steps;
 
+  // Leaves one of so many parts along one of its axes, as a field of a stored frame that is cut likewise.
+  void cut(size_t axis, int64_t parts);
   // Where in the stored frame element `index` of [channels, pixels] lies.
   int64_t stored_offset(int64_t index) const;
   // `values` as [channels, pixels], in `room` if they had to move.

@@ -48,11 +48,20 @@ struct BalanceExpert {
       const int32_t* real = k.real.as<int32_t>() + sample * k.sequence;
       const float* p = k.probabilities.as<float>() + sample * k.sequence * experts + expert;
       const float* w = k.weights.as<float>() + sample * k.sequence * experts + expert;
+      float* counts = k.counts ? k.counts.as<float>() + 2 * (sample * experts + expert) : nullptr;
+      const bool counted = k.counts && k.slopes;
       const float chose =
-          team.sum(k.sequence, [=](int64_t t) { return real[t] != 0 && w[t * experts] != 0 ? 1.0F : 0.0F; });
+          counted ? counts[0]
+                  : team.sum(k.sequence, [=](int64_t t) { return real[t] != 0 && w[t * experts] != 0 ? 1.0F : 0.0F; });
       load += chose;
       if (k.loads) continue;
-      const float tokens = team.sum(k.sequence, [=](int64_t t) { return real[t] != 0 ? 1.0F : 0.0F; });
+      const float tokens =
+          counted ? counts[1] : team.sum(k.sequence, [=](int64_t t) { return real[t] != 0 ? 1.0F : 0.0F; });
+      if (!k.slopes) {
+        team.write(counts, chose);
+        team.write(counts + 1, tokens);
+        continue;
+      }
       const float likely = team.sum(k.sequence, [=](int64_t t) { return real[t] != 0 ? p[t * experts] : 0.0F; });
       const float slope = tokens > 0 ? static_cast<float>(experts) * chose / tokens / tokens : 0;
       team.write(k.slopes.as<float>() + sample * experts + expert, slope);

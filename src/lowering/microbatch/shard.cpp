@@ -1,5 +1,6 @@
 #include "tessera/sharding/shard.hpp"
 
+#include <bit>
 #include <numeric>
 
 #include "kernel_list.hpp"
@@ -14,6 +15,8 @@ ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const P
   std::vector<Sharding>& shardings = sharded.shardings;
   for (const Feed& feed : graph.feeds) {
     shardings[feed.tensor] = rows_sharding(plan.mesh);
+    if (const Axes context = plan.mesh.context_axes(); context != 0 && feed.context_dimension)
+      shardings[feed.tensor][std::countr_zero(context)] = Layout::split(static_cast<int>(*feed.context_dimension));
     if (feed.derive != nullptr) sharded.run_samples[feed.tensor] = plan.microbatch_size;
   }
   for (const Result& result : graph.results) {

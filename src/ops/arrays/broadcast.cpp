@@ -190,11 +190,13 @@ TensorId for_each_sample(Graph& graph, const std::string& name, TensorId values)
 TensorId table(Graph& graph, const std::string& name, const TensorType& type, std::function<double(int64_t)> value) {
   return graph.add_constant(name, type, [type, at = std::move(value)] {
     std::vector<std::byte> bytes;
-    with_real_type(type.dtype, [&]<class T>(T) {
+    const auto fill = [&]<class T>(T) {
+      using Exact = std::conditional_t<std::is_integral_v<T>, double, float>;
       std::vector<T> values(type.elements());
-      for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = T(static_cast<float>(at(i)));
+      for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = T(static_cast<Exact>(at(i)));
       bytes = constant_bytes<T>(values);
-    });
+    };
+    type.dtype == DType::i32 ? fill(int32_t{}) : with_real_type(type.dtype, fill);
     return bytes;
   });
 }

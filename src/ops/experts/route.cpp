@@ -1,22 +1,19 @@
-#include "../common.hpp"
+#include "../context/parts.hpp"
 #include "../matmuls.hpp"
 
 namespace tessera::ops {
 namespace {
 
-// It takes whole samples, since the balance loss is defined on each.
-class Route : public Op {
+// The balance loss is defined on whole samples, so only context ranks split them, and add up their counts.
+class Route : public RuledOp {
  public:
-  explicit Route(const Routing& routing) : routing_(routing) {}
+  Route(const std::string& rule, const Routing& routing) : RuledOp(rule), routing_(routing) {}
 
  private:
   enum Input { x, weight, real, step };
   enum Output { weights, probabilities, slopes, balance, loads };
 
   std::string_view type() const override { return "route"; }
-  std::string rule() const override {
-    return "x[b,_,_] w[_,_] real[b,_] step[_] -> weights[b,_,_] probabilities[b,_,_] slopes[b,_] balance[] loads[_]";
-  }
   Cost cost(std::span<const TensorType> inputs) const override {
     return matmuls_of(inputs[x], inputs[weight], WeightOrder::out_in).cost();
   }
@@ -40,6 +37,13 @@ class Route : public Op {
     kernels::Balance of_slopes{samples, y.type.shape[1], experts, at.input(real).ref, at.output(probabilities).ref,
                                y.ref};
     kernels::Balance of_loads = of_slopes;
+    if (const Split context = y.splits[1]; context.parts > 1) {
+      kernels::Balance of_counts = of_slopes;
+      of_counts.counts = at.temporary("counts", 2 * at.output(slopes).type.bytes());
+      at.emit(of_counts);
+      of_slopes.counts =
+          at.collective(CollectiveKind::all_reduce, DType::f32, 2 * samples * experts, of_counts.counts, context);
+    }
     of_slopes.slopes = at.output(slopes).ref;
     of_slopes.terms = terms;
     of_loads.loads = at.output(loads).ref;
@@ -79,9 +83,12 @@ TensorId route(Graph& graph, const std::string& name, TensorId x, TensorId weigh
   const Shape tokens = graph.type(x).shape;
   const int64_t count = graph.type(weight).shape[0];
   const TensorType rows{{tokens[0], tokens[1], count}, DType::f32};
-  const TensorId weights =
-      graph.add_node(name, std::make_shared<Route>(routing), {x, weight, real_token_feed(graph, tokens[1]), graph.step},
-                     {rows, rows, {{tokens[0], count}, DType::f32}, sum_type, {{count}, DType::f64}});
+  const std::string rule = fmt::format(
+      "x[b,{0},_] w[_,_] real[b,{0}] step[_] -> weights[b,{0},_] probabilities[b,{0},_] slopes[b,_] balance[] loads[_]",
+      positions_in_parts(graph, x));
+  const TensorId weights = graph.add_node(
+      name, std::make_shared<Route>(rule, routing), {x, weight, real_token_feed(graph, tokens[1]), graph.step},
+      {rows, rows, {{tokens[0], count}, DType::f32}, sum_type, {{count}, DType::f64}});
   const std::vector<TensorId> outputs = graph.nodes.back().outputs;
   graph.add_result(balance_result, Result::Kind::sum, outputs[3]);
   graph.add_result(expert_loads_result, Result::Kind::sum, outputs[4]);

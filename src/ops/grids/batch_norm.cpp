@@ -1,4 +1,4 @@
-#include "../common.hpp"
+#include "../context/parts.hpp"
 
 namespace tessera::ops {
 namespace {
@@ -67,8 +67,11 @@ class BatchNorm : public RuledOp {
     const Elements sums = kernel.batch.sums();
     kernel.sums = at.temporary("sums", sums.bytes());
     at.emit(kernel);
-    if (!kernel.batch.members || holds_whole_groups(at)) return kernel.sums;
-    return at.collective(CollectiveKind::all_reduce, sums.type, sums.count, kernel.sums, at.input(x).splits[0]);
+    if (!kernel.batch.members) return kernel.sums;
+    const Ref own = sum_over_grid(at, at.input(x), sums, kernel.sums);
+    return holds_whole_groups(at)
+               ? own
+               : at.collective(CollectiveKind::all_reduce, sums.type, sums.count, own, at.input(x).splits[0]);
   }
 
   // Every rank takes in all groups, in their order, so that the replicas stay equal.
@@ -94,7 +97,7 @@ TensorId batch_norm(Graph& graph, const std::string& name, TensorId x, TensorId 
   if (tracks) inputs.insert(inputs.end(), {running.updates, graph.add_feed(sample_group_feed, {{}, DType::i32})});
   const int64_t groups = tracks && group_size > 0 ? std::max<int64_t>(graph.samples() / group_size, 1) : 1;
   const std::string rule = fmt::format("x[{0}] gain[c] bias[c] mean[c] variance[c] {1}-> y[{0}] statistics[_,c,_]",
-                                       Factors(graph, x).whole_from(2).text(), tracks ? "updates[_] groups[b] " : "");
+                                       grid_in_parts(graph, x).text(), tracks ? "updates[_] groups[b] " : "");
   return graph.add_node(name, std::make_shared<BatchNorm>(rule, running, epsilon, group_size), inputs,
                         {in, {{groups, in.shape.at(1), 3}, DType::f32}});
 }

@@ -1,6 +1,6 @@
 #include <functional>
 
-#include "../common.hpp"
+#include "../context/halo_convolution.hpp"
 #include "windows.hpp"
 
 namespace tessera::ops {
@@ -13,8 +13,8 @@ bool is_pointwise(const Window& window) {
 // A transposed convolution is the input gradient of a plain one, whose image is then the output.
 class Conv : public RuledOp {
  public:
-  Conv(const std::string& rule, Window window, bool transposed, TensorType y)
-      : RuledOp(rule), window_(std::move(window)), transposed_(transposed), y_(std::move(y)) {}
+  Conv(const std::string& rule, Window window, bool transposed, TensorType y, const HaloSizes& halos)
+      : RuledOp(rule), window_(std::move(window)), transposed_(transposed), y_(std::move(y)), halos_(halos) {}
 
  private:
   enum Input { x, weight };
@@ -40,13 +40,20 @@ class Conv : public RuledOp {
                                               .dy = at.output_gradient(0).ref,
                                               .dweight = at.input_gradient(weight).ref};
     if (transposed_) std::swap(kernel.x, kernel.dy);
-    at.emit(kernel);
+    halos_.empty() ? at.emit(kernel) : with_halos(at).weight_gradient(kernel.x, kernel.dy, kernel.dweight);
   }
 
   void apply(Emitter& at, bool backwards, Ref in, Ref out) const {
     const Ref weights = at.input(weight).ref;
+    if (!halos_.empty())
+      return backwards ? with_halos(at).input_gradient(in, weights, out) : with_halos(at).forward(in, weights, out);
     if (backwards) return at.emit(kernels::ConvolutionInputGradient{shape(at), in, weights, out});
     at.emit(kernels::Convolution{shape(at), in, weights, out});
+  }
+
+  HaloConvolution with_halos(Emitter& at) const {
+    const View in = at.input(x), out = at.output(0);
+    return {at, shape(at), transposed_ ? out : in, transposed_ ? in : out, halos_};
   }
 
   kernels::WindowShape shape(const Emitter& at) const {
@@ -63,6 +70,7 @@ class Conv : public RuledOp {
   Window window_;
   bool transposed_;
   TensorType y_;
+  HaloSizes halos_;
 };
 
 // The channels in a rule. Groups are split whole.
@@ -84,15 +92,23 @@ void require_weights(const Graph& graph, TensorId x, TensorId weight, Shape want
 
 }  // namespace
 
-TensorId convolution(Graph& graph, const std::string& name, TensorId x, TensorId weight, const Window& window,
+TensorId convolution(Graph& graph, const std::string& name, TensorId x, TensorId weight, const Window& wanted,
                      PaddingMode mode) {
+  Window window = wanted;
   const bool any_axes = is_pointwise(window) && graph.type(x).shape.size() > 3;
   if (!any_axes) require_window_fits(graph, x, window);
-  if (mode != PaddingMode::zeros && std::ranges::max(window.padding) > 0) {
+  std::optional<HaloSizes> halos;
+  const bool pads_zeros = mode == PaddingMode::zeros || std::ranges::max(window.padding) == 0;
+  if (!is_pointwise(window) && (pads_zeros || mode == PaddingMode::circular))
+    halos = halos_of_window(graph, x, graph.type(x).shape, window_result(graph.type(x), 1, window).shape, window);
+  if (!pads_zeros) {
     Shape sides;
-    for (const int64_t padding : window.padding) sides.insert(sides.begin(), 2, padding);
-    return convolution(graph, name, pad(graph, step_name(name, "padded"), x, sides, mode), weight,
-                       {window.kernel, window.stride, Shape(window.kernel.size()), window.dilation});
+    for (size_t axis = 0; axis < window.padding.size(); ++axis) {
+      const bool wraps_by_halos = halos && halos->dimension == 2 + axis;
+      sides.insert(sides.begin(), 2, wraps_by_halos ? 0 : std::exchange(window.padding[axis], 0));
+    }
+    if (halos) halos->periodic = true;
+    x = pad(graph, step_name(name, "padded"), x, sides, mode);
   }
   const Shape given = graph.type(weight).shape;
   const int64_t in = graph.type(x).shape[1], out = given.empty() ? 1 : given[0];
@@ -102,11 +118,14 @@ TensorId convolution(Graph& graph, const std::string& name, TensorId x, TensorId
   TensorType y = any_axes ? graph.type(x) : window_result(graph.type(x), out, window);
   y.shape[1] = out;
   const ChannelFactors channels(in, out, groups);
-  const Factors pixels = is_pointwise(window) ? Factors(graph, x) : Factors(graph, x).whole_from(2);
+  const auto factors = [&](const TensorType& type, const std::string& own) {
+    return (is_pointwise(window) ? Factors(graph, x) : window_factors(graph, x, type, halos)).with(1, own).text();
+  };
   const std::string rule =
-      fmt::format("x[{}] w[{},{}{}] -> y[{}]", pixels.with(1, channels.x).text(), channels.y,
-                  ChannelFactors::within_group(channels.x), whole_axes(window), pixels.with(1, channels.y).text());
-  return graph.add_node(name, std::make_shared<Conv>(rule, window, false, y), {x, weight}, {y});
+      fmt::format("x[{}] w[{},{}{}] -> y[{}]", factors(graph.type(x), channels.x), channels.y,
+                  ChannelFactors::within_group(channels.x), whole_axes(window), factors(y, channels.y));
+  return graph.add_node(name, std::make_shared<Conv>(rule, window, false, y, halos.value_or(HaloSizes{})), {x, weight},
+                        {y});
 }
 
 TensorId transposed_convolution(Graph& graph, const std::string& name, TensorId x, TensorId weight,
@@ -128,9 +147,13 @@ TensorId transposed_convolution(Graph& graph, const std::string& name, TensorId 
                    describe_input(graph, x));
   }
   const ChannelFactors channels(in, out, groups);
-  const std::string rule = fmt::format("x[b,{0}{3}] w[{0},{1}{3}] -> y[b,{2}{3}]", channels.x,
-                                       ChannelFactors::within_group(channels.y), channels.y, whole_axes(window));
-  return graph.add_node(name, std::make_shared<Conv>(rule, window, true, y), {x, weight}, {y});
+  const std::optional<HaloSizes> halos = halos_of_window(graph, x, y.shape, graph.type(x).shape, window);
+  const std::string rule = fmt::format("x[{}] w[{},{}{}] -> y[{}]",
+                                       window_factors(graph, x, graph.type(x), halos).with(1, channels.x).text(),
+                                       channels.x, ChannelFactors::within_group(channels.y), whole_axes(window),
+                                       window_factors(graph, x, y, halos).with(1, channels.y).text());
+  return graph.add_node(name, std::make_shared<Conv>(rule, window, true, y, halos.value_or(HaloSizes{})), {x, weight},
+                        {y});
 }
 
 }  // namespace tessera::ops

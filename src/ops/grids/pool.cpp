@@ -2,50 +2,67 @@
 #include <numeric>
 
 #include "../arrays/axis_map.hpp"
-#include "../common.hpp"
+#include "../context/halos.hpp"
 #include "windows.hpp"
 
 namespace tessera::ops {
 namespace {
 
-class WindowPool : public Op {
+constexpr float never_largest = -std::numeric_limits<float>::infinity();
+
+// A rank with halos pools a copy of its pixels between them.
+class WindowPool : public RuledOp {
  public:
-  WindowPool(Window window, bool maximum) : window_(std::move(window)), maximum_(maximum) {}
+  WindowPool(const std::string& rule, Window window, bool maximum, const HaloSizes& halos)
+      : RuledOp(rule), window_(std::move(window)), maximum_(maximum), halos_(halos) {}
 
  private:
   std::string_view type() const override { return maximum_ ? "max_pool" : "avg_pool"; }
-  std::string rule() const override { return fmt::format("x[b,c{0}] -> y[b,c{0}]", whole_axes(window_)); }
   Cost cost(std::span<const TensorType> inputs) const override {
-    const auto taps = static_cast<double>(shape(inputs[0]).taps());
+    const auto taps = static_cast<double>(element_count(window_.kernel));
     return per_element(window_result(inputs[0], inputs[0].shape[1], window_), taps, taps);
   }
 
   void forward(Emitter& at) const override {
-    const View x = at.input(0);
-    at.emit(kernels::Pooling{.shape = shape(x.type), .maximum = maximum_, .x = x.ref, .y = at.output(0).ref});
+    at.emit(kernels::Pooling{
+        .shape = shape(at), .maximum = maximum_, .x = halos(at).extend(at.input(0).ref), .y = at.output(0).ref});
   }
 
   void input_gradient(Emitter& at) const override {
     if (!at.needs_gradient(0)) return;
-    const View x = at.input(0);
-    at.emit(kernels::PoolingBackward{.shape = shape(x.type),
+    const Halos own = halos(at);
+    const Ref dx = at.input_gradient(0).ref,
+              extended = halos_.empty() ? dx : own.buffer("extended", own.extended_length());
+    at.emit(kernels::PoolingBackward{.shape = shape(at),
                                      .maximum = maximum_,
-                                     .x = maximum_ ? x.ref : Ref{},
+                                     .x = maximum_ ? own.extend(at.input(0).ref) : Ref{},
                                      .y = maximum_ ? at.output(0).ref : Ref{},
                                      .dy = at.output_gradient(0).ref,
-                                     .dx = at.input_gradient(0).ref});
+                                     .dx = extended});
+    if (!halos_.empty()) own.add(own.send_back(extended, at.input(0).type.shape[halos_.dimension], dx), dx);
   }
 
-  kernels::WindowShape shape(const TensorType& x) const { return window_shape(x, x.shape[1], window_); }
+  Halos halos(Emitter& at) const { return {at, at.input(0), halos_, maximum_ ? never_largest : 0}; }
+  kernels::WindowShape shape(const Emitter& at) const {
+    TensorType x = at.input(0).type;
+    Window window = window_;
+    x.shape[halos_.dimension] += halos_.before + halos_.after;
+    if (!halos_.empty()) window.padding[halos_.dimension - 2] = 0;
+    return window_shape(x, x.shape[1], window);
+  }
 
   Window window_;
   bool maximum_;
+  HaloSizes halos_;
 };
 
 TensorId plain_pool(Graph& graph, const std::string& name, TensorId x, const Window& window, bool maximum) {
-  const TensorType in = graph.type(x);
-  return graph.add_node(name, std::make_shared<WindowPool>(window, maximum), {x},
-                        {window_result(in, in.shape[1], window)});
+  const TensorType in = graph.type(x), out = window_result(in, in.shape[1], window);
+  const std::optional<HaloSizes> halos = halos_of_window(graph, x, in.shape, out.shape, window);
+  const std::string rule = fmt::format("x[{}] -> y[{}]", window_factors(graph, x, in, halos).text(),
+                                       window_factors(graph, x, out, halos).text());
+  return graph.add_node(name, std::make_shared<WindowPool>(rule, window, maximum, halos.value_or(HaloSizes{})), {x},
+                        {out});
 }
 
 struct PooledAxis : kernels::WindowAxis {
@@ -98,7 +115,6 @@ std::optional<Window> even_window(const Graph& graph, TensorId x, const Shape& s
 }  // namespace
 
 TensorId max_pool(Graph& graph, const std::string& name, TensorId x, const Window& window, bool ceil_mode) {
-  constexpr double never_largest = -std::numeric_limits<double>::infinity();
   const std::vector<PooledAxis> axes = pooled_axes(graph, x, window, ceil_mode);
   if (std::ranges::max(window.dilation) == 1) {
     Shape sides;

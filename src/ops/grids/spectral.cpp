@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "../common.hpp"
+#include "../context/parts.hpp"
 #include "../shape_checks.hpp"
 
 namespace tessera::ops {
@@ -12,6 +12,7 @@ struct FourierAxis {
   int64_t size = 0, modes = 0;
   Range kept;             // The modes that the grid has.
   int64_t frequency = 0;  // Of the first of those.
+  int64_t parts = 1;      // Context ranks, each with its columns of the table.
 };
 
 // From real grids to spectra [2, modes...], or its transpose, which is the way back. Each is the other's gradient.
@@ -28,6 +29,7 @@ class Fourier : public RuledOp {
   Cost cost(std::span<const TensorType> inputs) const override {
     double operations = 0;
     for (const kernels::BatchedMatmul& step : steps(inputs[0], false)) operations += step.work().matmul_operations;
+    for (const FourierAxis& axis : axes_) operations *= static_cast<double>(axis.parts);
     return {operations, operations};
   }
 
@@ -43,12 +45,12 @@ class Fourier : public RuledOp {
     for (const FourierAxis& axis : axes_) inner *= axis.modes;
     for (const FourierAxis& axis : axes_) {
       const bool last = &axis == &axes_.back();
-      int64_t from = axis.size * (last ? 1 : 2), to = 2 * axis.modes;
+      int64_t from = axis.size / axis.parts * (last ? 1 : 2), to = 2 * axis.modes;
       if (to_grid) std::swap(from, to);
       inner /= axis.modes;
       all.push_back(last ? kernels::BatchedMatmul{1, outer, to, from, false, !to_grid, false, DType::f32}
                          : kernels::BatchedMatmul{outer, to, inner, from, to_grid, false, true, DType::f32});
-      outer *= axis.size;
+      outer *= axis.size / axis.parts;
     }
     return all;
   }
@@ -96,8 +98,9 @@ TensorId fourier(Graph& graph, const std::string& name, TensorId x, const std::v
   for (const FourierAxis& axis : axes) {
     const std::string own = fmt::format("table{}", inputs.size());
     inputs.push_back(fourier_table(graph, step_name(name, own), axis, &axis == &axes.back(), to_grid));
-    tables += own + "[_,_] ";
-    grid_factors += ",_";
+    const auto along = [&](int64_t size) { return axis.parts > 1 ? in_parts(graph, size) : "_"; };
+    tables += fmt::format("{}[_,{}] ", own, along(graph.type(inputs.back()).columns()));
+    grid_factors += "," + along(axis.size);
     grid.push_back(axis.size);
     spectrum.back() *= axis.modes;
   }
@@ -150,6 +153,7 @@ std::vector<FourierAxis> fourier_axes(const Graph& graph, TensorId x, const Four
     if (kept < all && !modes.lowest.empty())
       refuse_shape("has lowest_modes, so its {} modes must fit the grid, but {}", all, describe_input(graph, x));
     axes.push_back({size, all, {first, first + kept}, last ? 0 : modes.lowest.empty() ? -(kept / 2) : modes.lowest[i]});
+    if (graph.context_dimension(x) == 2 + i) axes.back().parts = graph.context.parts;
   }
   return axes;
 }

@@ -59,7 +59,7 @@ inline TensorType window_result(const TensorType& x, int64_t out_channels, const
   return y;
 }
 
-// For a rule: no rank can do without its neighbour's pixels, so a window's axes stay whole.
+// For a rule: those of a window's weights.
 inline std::string whole_axes(const Window& window) { return std::string(",_,_,_", 2 * window.kernel.size()); }
 
 }  // namespace tessera::ops

@@ -1,4 +1,4 @@
-#include "../common.hpp"
+#include "../context/split_attention.hpp"
 
 namespace tessera::ops {
 namespace {
@@ -62,6 +62,7 @@ class Attention : public Op {
 TensorId attention(Graph& graph, const std::string& name, TensorId qkv, Heads heads, const AttentionOptions& options) {
   const bool packed = options.positions != no_tensor;
   if (!options.causal && (packed || options.window > 0)) fail("only causal attention has documents or a window");
+  if (options.causal && graph.context_dimension(qkv) == 1) return split_attention(graph, name, qkv, heads, options);
   const kernels::AttentionShape shape = attention_shape(graph.type(qkv), heads);
   std::vector<TensorId> inputs = {qkv};
   if (packed) inputs.push_back(options.positions);

@@ -12,6 +12,7 @@ class CausalConvolution : public RuledOp {
   enum Input { x, weight, positions };
 
   std::string_view type() const override { return "causal_convolution"; }
+  char context_factor() const override { return 'c'; }
   Cost cost(std::span<const TensorType> inputs) const override {
     const auto taps = static_cast<double>(inputs[weight].columns());
     return per_element(inputs[x], 2 * taps, 4 * taps);
@@ -24,6 +25,7 @@ class CausalConvolution : public RuledOp {
   }
 
   void input_gradient(Emitter& at) const override {
+    if (!at.needs_gradient(x) && !at.needs_gradient(weight)) return;
     const View in = at.input(x);
     at.emit(kernels::CausalConvolutionBackward{.window = window(at),
                                                .function = function_,

@@ -23,6 +23,7 @@ class DeltaRule : public Op {
                        segmented('k', {heads_.group, heads_.group}), segmented('k', {heads_.group}),
                        packed_ ? " positions[b,_]" : "", segmented('k', {values}));
   }
+  char context_factor() const override { return 'k'; }
   // The recurrence's three products with the state. What the chunks add to that is not the model's work.
   Cost cost(std::span<const TensorType> inputs) const override {
     const double products = delta_shape(inputs[qkv], heads_).products(3, 0, 0).matmul_operations;
@@ -36,6 +37,9 @@ class DeltaRule : public Op {
 
   // The kernel gives all gradients together, so those that nobody needs go to temporaries.
   void input_gradient(Emitter& at) const override {
+    if (std::ranges::none_of(std::array{qkv, gates, log_rate, step_bias},
+                             [&](Input input) { return at.needs_gradient(input); }))
+      return;
     const kernels::DeltaInputs in = inputs(at);
     const auto gradient = [&](Input input, const char* name) {
       return at.needs_gradient(input) ? at.input_gradient(input).ref : at.temporary(name, at.input(input).type.bytes());

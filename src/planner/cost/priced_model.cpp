@@ -27,7 +27,8 @@ PricedModel::PricedModel(const Graph& graph, const Plan& plan, Sharder its_shard
   for (size_t node = graph.nodes.size(); node-- > 0;) plan_.strategies[short_.node_of[node]] = strategies[node];
   find_crossings(graph);
   for (const Feed& feed : graph.feeds) {
-    const auto bytes = static_cast<double>(graph.type(feed.tensor).bytes()) / plan.mesh.data();
+    const auto bytes = static_cast<double>(graph.type(feed.tensor).bytes()) / plan.mesh.data() /
+                       (feed.context_dimension ? plan.mesh.context() : 1);
     feed_bytes += feed.streamed ? 0 : bytes;
     const auto reader = std::ranges::find_if(graph.nodes, [&](const Node& node) {
       return feed.streamed && std::ranges::count(node.inputs, feed.tensor) > 0;

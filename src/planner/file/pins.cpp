@@ -23,6 +23,7 @@ void check_pins(const PlanRequest& request, const PlannedModel& model, const std
   require("parallel.pipeline", parallel.pipeline == plan.mesh.pipeline);
   require("parallel.data", parallel.data == plan.mesh.data());
   require("parallel.tensor", parallel.tensor == plan.mesh.tensor());
+  require("parallel.context", parallel.context == plan.mesh.context());
   if (request.model.experts > 0) require("parallel.expert", parallel.expert == plan.mesh.expert());
   require("parallel.sharding", parallel.sharding != ShardingChoice::megatron || model.sharding == "megatron");
   if (parallel.sequence_parallel && plan.mesh.tensor() > 1)

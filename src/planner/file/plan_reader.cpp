@@ -75,7 +75,7 @@ class PlanReader {
     const int experts = object.at("mesh").contains("expert") ? size("expert") : 1;
     const std::optional<Mesh> mesh = Mesh(size("pipeline"), size("data"), size("tensor")).dealing(experts);
     if (!mesh) refuse("its mesh cannot deal out experts among {} ranks", experts);
-    return *mesh;
+    return mesh->sharing_samples(object.at("mesh").contains("context") ? size("context") : 1);
   }
 
   // A key that only one side has comes from another version, and is skipped. read_strategies compares the ops.
@@ -93,7 +93,8 @@ class PlanReader {
 
   void read_parallel_config() {
     const Mesh& mesh = plan_.mesh = mesh_in(document_);
-    if (const int64_t ranks = int64_t{mesh.pipeline} * mesh.data() * mesh.tensor(); ranks != request_.resources.ranks())
+    if (const double ranks = 1.0 * mesh.pipeline * mesh.data() * mesh.context() * mesh.tensor();
+        ranks != request_.resources.ranks())
       refuse("it was made for {} rank(s), and this job has {}", ranks, request_.resources.ranks());
     plan_.schedule = document_.at("schedule");
     const auto stages = static_cast<int>(document_.at("stages").size());
@@ -102,6 +103,7 @@ class PlanReader {
     plan_.virtual_stages = stages / mesh.pipeline;
     if (document_.contains("virtual_stages") && document_.at("virtual_stages") != stages / mesh.pipeline)
       refuse("its virtual_stages disagrees with its {} stages", stages);
+    plan_.repeats_key_heads = document_.value("repeats_key_heads", false);
     if (!document_.value("may_loop", false)) plan_.least_looped_microbatches = INT32_MAX;
     if (plan_.tensor_chunks == 1 && document_.contains("tensor_chunks"))
       plan_.tensor_chunks = static_cast<int>(whole(document_, "tensor_chunks", 1, 16));

@@ -42,6 +42,7 @@ std::string seconds(double time) {
 std::string mesh_of(const Json& plan) {
   const Json& mesh = plan["mesh"];
   return fmt::format("{} x {} x {}", text(mesh["pipeline"]), text(mesh["data"]), text(mesh["tensor"])) +
+         (mesh["context"] == 1 ? "" : ", context " + text(mesh["context"])) +
          (mesh["expert"] == 1 ? "" : ", expert " + text(mesh["expert"]));
 }
 

@@ -28,7 +28,11 @@ Json json_of(const Cluster& cluster) {
 }
 
 Json json_of(const Mesh& mesh) {
-  return {{"pipeline", mesh.pipeline}, {"data", mesh.data()}, {"tensor", mesh.tensor()}, {"expert", mesh.expert()}};
+  return {{"pipeline", mesh.pipeline},
+          {"data", mesh.data()},
+          {"tensor", mesh.tensor()},
+          {"context", mesh.context()},
+          {"expert", mesh.expert()}};
 }
 
 Json json_of(const MemoryCost& a, const MemoryCost& b = {}) {
@@ -297,6 +301,7 @@ std::string write_plan(const PlanRequest& request, const PlannedModel& model) {
                    {"virtual_stages", std::ssize(plan.stage_starts) / plan.mesh.pipeline},
                    {"microbatch_size", plan.microbatch_size},
                    {"microbatches", plan.microbatches},
+                   {"repeats_key_heads", plan.repeats_key_heads},
                    {"may_loop", plan.least_looped_microbatches < INT32_MAX},
                    {"loop_turns", turns_of(model.step())},
                    {"recompute", recompute_word(plan, compiled.graph)},

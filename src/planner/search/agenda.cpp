@@ -93,7 +93,7 @@ bool Agenda::advance_anyway(Kind kind) {
   return true;
 }
 
-void Agenda::focus(std::optional<std::tuple<int, int, int>> mesh) {
+void Agenda::focus(std::optional<Mesh::Sizes> mesh) {
   focus_ = mesh;
   reopen();
 }

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "tessera/sharding/mesh.hpp"
+
 namespace tessera::planner {
 
 // Less is simpler, and an earlier field outweighs all later ones.
@@ -26,7 +28,7 @@ struct Merit {
   double seconds = 0;
   Simplicity simplicity;
   double handicap = 1;
-  std::tuple<int, int, int> mesh{};  // Its Mesh::sizes.
+  Mesh::Sizes mesh{};
 };
 
 // The work that a search has left, and the plans that it has simulated. Work is passed over only while its bound shows
@@ -44,7 +46,7 @@ class Agenda {
   // Does work of this kind even though it cannot matter. False if there is none.
   bool advance_anyway(Kind kind);
   // While it has a mesh, work on all others waits.
-  void focus(std::optional<std::tuple<int, int, int>> mesh);
+  void focus(std::optional<Mesh::Sizes> mesh);
   bool is_focused() const { return focus_.has_value(); }
   bool may_matter(const Merit& bound) const;
   bool has_work(Kind kind);
@@ -77,7 +79,7 @@ class Agenda {
   int64_t added_ = 0;
   std::vector<Merit> merits_;
   std::optional<int> choice_;
-  std::optional<std::tuple<int, int, int>> focus_;
+  std::optional<Mesh::Sizes> focus_;
   double slowest_allowed_ = 0;
 };
 

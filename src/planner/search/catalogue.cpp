@@ -103,7 +103,7 @@ std::vector<PricedModel*> Catalogue::regular(const Plan& config, int64_t microba
   const Mesh& mesh = config.mesh;
   std::vector<PricedModel*>& models = regular_[{mesh.sizes(), microbatch_size}];
   if (!models.empty()) return models;
-  std::vector<PricedModel*>& shared = regular_[{{0, mesh.tensor(), 1}, microbatch_size}];
+  std::vector<PricedModel*>& shared = regular_[{{0, mesh.tensor(), 1, mesh.context()}, microbatch_size}];
   const bool shares = mesh.data() > 1 && mesh.expert() == 1;
   if (shares && !shared.empty() && std::ranges::all_of(shared, &PricedModel::suits_any_data_axis))
     return models = shared;

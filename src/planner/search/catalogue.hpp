@@ -49,8 +49,7 @@ class Catalogue {
   PlannedModel lower(const Plan& plan, Sharder sharder, Entries entries);
 
  private:
-  using MeshSizes = std::tuple<int, int, int>;
-  using MeshKey = std::pair<int, MeshSizes>;  // With the pipeline ranks.
+  using MeshKey = std::pair<int, Mesh::Sizes>;  // With the pipeline ranks.
   using ScheduleKey = std::tuple<std::string, int, int, int>;
 
   const MeshLinks& links(const Mesh& mesh);
@@ -66,7 +65,7 @@ class Catalogue {
   mutable std::map<std::pair<int64_t, Fill>, Budget> budgets_;  // By what libraries take.
   std::map<MeshKey, MeshLinks> links_;
   std::deque<PricedModel> models_;
-  std::map<std::pair<MeshSizes, int64_t>, std::vector<PricedModel*>> regular_;    // By the microbatch's size too.
+  std::map<std::pair<Mesh::Sizes, int64_t>, std::vector<PricedModel*>> regular_;  // By the microbatch's size too.
   std::map<std::tuple<const PricedModel*, bool, int64_t>, PricedModel*> ported_;  // The second is for a data axis.
   std::map<std::pair<const PricedModel*, MeshKey>, StatePrices> states_;
   std::map<ScheduleKey, StageRanks> holders_;

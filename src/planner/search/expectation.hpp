@@ -18,7 +18,7 @@ class Shortfalls {
   double of(const Candidate& candidate) const;
 
  private:
-  std::map<std::tuple<decltype(Mesh().sizes()), std::string, std::string, bool, double, int, bool>, double> close_;
+  std::map<std::tuple<Mesh::Sizes, std::string, std::string, bool, double, int, bool>, double> close_;
   std::map<std::tuple<bool, bool, bool, bool>, double> broad_;
 };
 

@@ -12,16 +12,38 @@
 namespace tessera::planner {
 namespace {
 
-// Most data ranks first, then fewest pipeline ranks.
-std::vector<Mesh> meshes_allowed(const PlanRequest& request, int ranks) {
+// Unless the deck asks for it, samples are split only if they are large or too few, and only into large parts.
+std::vector<int> context_sizes(const PlanRequest& request, const GraphOutline& outline, int ranks) {
   const ParallelSettings& parallel = request.settings.parallel;
-  std::vector<Mesh> meshes;
+  if (parallel.context) return {*parallel.context};
+  const int64_t ample = device_defaults(request.resources.target.kind).microbatch_tokens;
+  std::vector<int> sizes = {1};
+  const bool wanted = 2 * outline.tokens >= ample || request.settings.train.batch_size < ranks;
+  if (!wanted || (parallel.pipeline && parallel.data && parallel.tensor)) return sizes;
+  for (int size = 2; size <= ranks && outline.tokens / size >= ample / tuning::smallest_parts_in_microbatch; ++size) {
+    if (ranks % size == 0 && divides_sample(request, size)) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+// The sizes of a mesh's axes, before experts are dealt out.
+struct MeshFactors {
+  int pipeline, data, context, tensor;
+};
+
+// Most data ranks first, then fewest context ranks, then fewest pipeline ranks.
+std::vector<MeshFactors> meshes_allowed(const PlanRequest& request, const GraphOutline& outline, int ranks) {
+  const ParallelSettings& parallel = request.settings.parallel;
+  const std::vector<int> contexts = context_sizes(request, outline, ranks);
+  std::vector<MeshFactors> meshes;
   for (int data = ranks; data >= 1; --data) {
-    for (int pipeline = 1; ranks % data == 0 && pipeline <= ranks / data; ++pipeline) {
-      const int tensor = ranks / data / pipeline;
-      if (pipeline * data * tensor == ranks && parallel.pipeline.value_or(pipeline) == pipeline &&
-          parallel.data.value_or(data) == data && parallel.tensor.value_or(tensor) == tensor) {
-        meshes.emplace_back(pipeline, data, tensor);
+    for (const int context : contexts) {
+      for (int pipeline = 1; ranks % data == 0 && pipeline <= ranks / data / context; ++pipeline) {
+        const int tensor = ranks / data / context / pipeline;
+        if (pipeline * data * context * tensor == ranks && parallel.pipeline.value_or(pipeline) == pipeline &&
+            parallel.data.value_or(data) == data && parallel.tensor.value_or(tensor) == tensor) {
+          meshes.push_back({pipeline, data, context, tensor});
+        }
       }
     }
   }
@@ -30,35 +52,39 @@ std::vector<Mesh> meshes_allowed(const PlanRequest& request, int ranks) {
   int64_t product = 1;
   for (const auto& [key, pin] :
        {std::pair("parallel.pipeline", parallel.pipeline), std::pair("parallel.data", parallel.data),
-        std::pair("parallel.tensor", parallel.tensor)}) {
+        std::pair("parallel.context", parallel.context), std::pair("parallel.tensor", parallel.tensor)}) {
     if (pin) pins.push_back(fmt::format("{} = {} ({})", key, *pin, request.deck.origin(key)));
     product *= pin.value_or(1);
   }
   refuse("{}, but the job has {} rank(s); start {}{}, or set {} to auto", fmt::join(pins, " and "), ranks,
-         pins.size() < 3 ? "a multiple of " : "", product, pins.size() > 1 ? "one of them" : "it");
+         !parallel.pipeline || !parallel.data || !parallel.tensor ? "a multiple of " : "", product,
+         pins.size() > 1 ? "one of them" : "it");
 }
 
 // Dealing out experts gathers every token on each of those ranks, which only pays within a node.
-std::vector<Mesh> with_experts(const PlanRequest& request, const std::vector<Mesh>& meshes, int node_ranks) {
+std::vector<Mesh> with_experts(const PlanRequest& request, const std::vector<MeshFactors>& meshes, int node_ranks) {
   const int64_t experts = request.model.experts;
-  const std::optional<int> pin = request.settings.parallel.expert;
-  if (experts == 0) return meshes;
+  const std::optional<int> pin = experts > 0 ? request.settings.parallel.expert : 1;
   if (pin && experts % *pin != 0)
     refuse("{}: parallel.expert is {}, but must divide model.experts ({})", request.deck.origin("parallel.expert"),
            *pin, experts);
   std::vector<Mesh> dealt;
-  for (const Mesh& mesh : meshes) {
-    int most = std::max(node_ranks / mesh.tensor(), 1);
-    while (mesh.data() % most != 0 || experts % most != 0) --most;
-    if (!pin && most > 1) dealt.push_back(mesh);
-    if (const std::optional<Mesh> own = mesh.dealing(pin.value_or(most))) dealt.push_back(*own);
+  int ranks = 0;
+  for (const auto& [pipeline, data, context, tensor] : meshes) {
+    const Mesh mesh(pipeline, data, tensor);
+    ranks = mesh.ranks() * context;
+    int most = std::max(node_ranks / (context * tensor), 1);
+    while (data % most != 0 || experts % most != 0) --most;
+    if (!pin && most > 1) dealt.push_back(mesh.sharing_samples(context));
+    if (const std::optional<Mesh> own = mesh.dealing(pin.value_or(most)))
+      dealt.push_back(own->sharing_samples(context));
   }
   if (!dealt.empty()) return dealt;
   refuse(
       "{}: parallel.expert is {}, but must divide the data ranks, or be the tensor ranks times such a divisor. On {} "
       "rank(s), this deck "
       "allows no such mesh",
-      request.deck.origin("parallel.expert"), pin.value_or(1), meshes.front().ranks());
+      request.deck.origin("parallel.expert"), pin.value_or(1), ranks);
 }
 
 std::string split_group_objection(const PlanRequest& request, const Plan& plan) {
@@ -92,7 +118,6 @@ GraphOutline::GraphOutline(const PlanRequest& request) {
   const Graph graph = graph_for(request, plan);
   sections = static_cast<int>(graph.sections.size());
   nodes = std::ssize(graph.nodes);
-  int64_t tokens = 1;
   for (const Node& node : graph.nodes) {
     for (const auto& [factor, extent] : node.rule.extents(graph.types(node.inputs), graph.types(node.outputs), "")) {
       if (factor != FactorRule::sample) extents.insert(extent);
@@ -115,7 +140,7 @@ std::vector<Plan> list_parallel_configs(const PlanRequest& request, const GraphO
   std::string objection;
   bool about_pipeline = false;
   std::set<int> pipelines;
-  for (const Mesh& mesh : with_experts(request, meshes_allowed(request, ranks), plan.cluster.node_devices)) {
+  for (const Mesh& mesh : with_experts(request, meshes_allowed(request, outline, ranks), plan.cluster.node_devices)) {
     plan.mesh = mesh;
     pipelines.insert(mesh.pipeline);
     const bool must_divide = !parallel.random_strategies && !uses_solver(parallel);

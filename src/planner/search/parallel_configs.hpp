@@ -13,6 +13,7 @@ struct GraphOutline {
   int sections = 0;
   int64_t nodes = 0;
   std::set<int64_t> extents;  // Of all factors but the samples.
+  int64_t tokens = 1;         // In a sample, or their worth in numbers.
   // The most samples in a microbatch that still make it faster.
   int64_t useful_samples = 1;
 };

@@ -64,13 +64,14 @@ class LeanSearch {
     double fullness = 0, mean = 0;
   };
 
-  // Activations are split by the tensor axis alone, so one solution serves every mesh with that axis.
+  // Activations are split by the tensor and context axes alone, so one solution serves every mesh with those.
   std::vector<PricedModel*> solutions(const Plan& plan) {
     const int tensor = plan.mesh.tensor();
     if (tensor == 1 || plan.mesh.expert() > 1 || !uses_solver(catalogue_.request.settings.parallel)) return {};
-    if (!solutions_.contains(tensor)) solutions_[tensor] = catalogue_.solved_for_memory(plan, plan.microbatch_size);
+    const std::pair axes(tensor, plan.mesh.context());
+    if (!solutions_.contains(axes)) solutions_[axes] = catalogue_.solved_for_memory(plan, plan.microbatch_size);
     std::vector<PricedModel*> models;
-    for (const PricedModel* solution : solutions_[tensor]) {
+    for (const PricedModel* solution : solutions_[axes]) {
       if (PricedModel* model = catalogue_.ported(*solution, plan, plan.microbatch_size)) models.push_back(model);
     }
     return models;
@@ -79,9 +80,9 @@ class LeanSearch {
   Budget budget_of(const ParallelLayout& layout) const {
     return catalogue_.budget(layout.plan(), layout.model().sharder, fill_);
   }
-  static std::tuple<int, int, int, Sharder> kind_of(const ParallelLayout& layout) {
+  static std::tuple<int, int, int, int, Sharder> kind_of(const ParallelLayout& layout) {
     return {layout.plan().mesh.pipeline, layout.plan().mesh.tensor(), layout.plan().mesh.expert(),
-            layout.model().sharder};
+            layout.plan().mesh.context(), layout.model().sharder};
   }
 
   // Once lowering has used up its effort, other layouts are taken to miss their estimates as the known ones did.
@@ -125,9 +126,9 @@ class LeanSearch {
 
   Catalogue& catalogue_;
   Fill fill_;
-  std::map<int, std::vector<PricedModel*>> solutions_;         // By tensor ranks.
-  int64_t lowered_ = 0;                                        // In effort.
-  std::map<std::tuple<int, int, int, Sharder>, double> gaps_;  // As shares of the budget.
+  std::map<std::pair<int, int>, std::vector<PricedModel*>> solutions_;  // By tensor ranks.
+  int64_t lowered_ = 0;                                                 // In effort.
+  std::map<std::tuple<int, int, int, int, Sharder>, double> gaps_;      // As shares of the budget.
 };
 
 }  // namespace

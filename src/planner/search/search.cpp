@@ -27,7 +27,8 @@ class Search {
         backward_(request_.training ? Backward::whole : Backward::none),
         trials_(catalogue, agenda_, fill) {
     for (const Plan& config : configs) {
-      MeshSearch& mesh = meshes_[{-config.mesh.data(), config.mesh.pipeline, config.mesh.expert()}];
+      MeshSearch& mesh =
+          meshes_[{-config.mesh.data(), config.mesh.pipeline, config.mesh.expert(), config.mesh.context()}];
       for (const int64_t size : catalogue.microbatch_sizes(config)) mesh.configs[size].push_back(&config);
     }
     PricedModel& first =
@@ -284,13 +285,13 @@ class Search {
 
   // A solution that beats Megatron's strategies may do so on any mesh with its tensor axis.
   void port(const PricedModel& solution, const Mesh& source, SampleSeconds each) {
-    std::string splits = std::to_string(source.tensor());
+    std::string splits = fmt::format("{} {}", source.tensor(), source.context());
     for (const Strategy& strategy : solution.strategies) splits += strategy.factors[source.tensor_axis()];
     if (source.tensor() == 1 || source.expert() > 1 || !ported_.insert(splits).second) return;
     for (auto& [sizes, mesh] : meshes_) {
       for (const auto& [size, configs] : mesh.configs) {
         const Plan& config = *configs.front();
-        if (config.mesh.tensor() != source.tensor()) break;
+        if (config.mesh.tensor() != source.tensor() || config.mesh.context() != source.context()) break;
         agenda_.add(Agenda::listing, perfect_merit(config, size), least_seconds(config, size, each) * delay_of(config),
                     [this, &solution, &config, &mesh = mesh, size = size] {
                       if (PricedModel* model = catalogue_.ported(solution, config, size)) add_layouts(mesh, *model);
@@ -331,7 +332,7 @@ class Search {
   Backward backward_;
   bool layered_ = false;
   double sample_seconds_ = 0;  // 0 without the solver.
-  std::map<std::tuple<int, int, int>, MeshSearch> meshes_;
+  std::map<Mesh::Sizes, MeshSearch> meshes_;
   Agenda agenda_;
   Trials trials_;
   std::array<int64_t, Agenda::kind_count> efforts_{};

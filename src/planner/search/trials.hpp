@@ -69,7 +69,7 @@ class Trials {
   std::map<const ParallelLayout*, int> times_cut_;
   std::set<std::tuple<const ParallelLayout*, bool, bool, bool>> cut_for_;
   std::map<const ParallelLayout*, double> fastest_of_;
-  std::set<std::tuple<int, int, int>> listed_meshes_;
+  std::set<Mesh::Sizes> listed_meshes_;
   std::map<Family, std::vector<std::shared_ptr<ParallelLayout>>> families_;
   std::set<std::tuple<Family, std::string, std::vector<int>>> nearby_;  // With the schedule and the cuts.
   Shortfalls shortfalls_;

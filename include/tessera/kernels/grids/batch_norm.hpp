@@ -95,6 +95,37 @@ struct BatchSums {
   bool operator==(const BatchSums&) const = default;
 };
 
+// For a group norm: gives each channel the sums of the `pool` channels that it shares its statistics with.
+struct PoolSums {
+  static constexpr const char* name = "pool_sums";
+  static constexpr Category category = Category::norm;
+  int64_t samples = 0, channels = 0, pool = 0;
+  Ref sums;
+  Ref gain;  // Optional: each channel's weight.
+  Ref pooled;
+
+  TESSERA_SHARED void compute(int64_t entry) const {
+    ChannelSums total{};
+    for (int64_t other = entry / pool * pool; other < (entry / pool + 1) * pool; ++other) {
+      const ChannelSums own = sums.as<ChannelSums>()[other];
+      const double weight = gain ? gain.as<float>()[other % channels] : 1;
+      total = {total.count + own.count, total.first + weight * own.first, total.second + weight * own.second};
+    }
+    pooled.as<ChannelSums>()[entry] = total;
+  }
+
+  static void operands(auto& k, auto&& visit) {
+    visit("sums", k.sums, Access::read, reals(DType::f64, 3 * k.samples * k.channels));
+    visit("gain", k.gain, Access::read, floats(k.channels));
+    visit("pooled", k.pooled, Access::write, reals(DType::f64, 3 * k.samples * k.channels));
+  }
+  KernelWork work() const { return {}; }
+  std::string details() const {
+    return format_text("{}x{} pool={}", {samples, channels, pool}) + text_if(gain, " gain");
+  }
+  bool operator==(const PoolSums&) const = default;
+};
+
 // From sums, or else from a running mean and variance.
 struct BatchStatistics {
   static constexpr const char* name = "batch_statistics";
@@ -198,19 +229,23 @@ struct BatchNormBackward {
   Ref x, statistics, gain, dy;
   Ref sums;  // Those with dy, over whole groups.
   Ref dx;
+  bool pooled = false;  // The sums are PoolSums', and so have the gains in them.
 
   // Of one plane.
   struct Rule {
-    float mean = 0, scale = 0, shift = 0, slope = 0;
-    TESSERA_SHARED float operator()(float x, float dy) const { return (dy - shift - (x - mean) * slope) * scale; }
+    float mean = 0, scale = 0, shift = 0, slope = 0, gain = 0;
+    TESSERA_SHARED float operator()(float x, float dy) const {
+      return (dy * gain - shift - (x - mean) * slope) * scale;
+    }
   };
   TESSERA_SHARED Rule rule_of(int64_t plane) const {
     const int64_t entry = batch.entry_of(plane);
     if (entry < 0) return {};
     const ChannelStatistics own = statistics.as<ChannelStatistics>()[entry];
     const ChannelSums total = sums.as<ChannelSums>()[entry];
-    return {own.mean, own.rstd * gain.as<float>()[plane % batch.shape.length],
-            static_cast<float>(total.first * own.share), static_cast<float>(total.second * own.share * own.rstd)};
+    const float factor = gain.as<float>()[plane % batch.shape.length];
+    return {own.mean, own.rstd * (pooled ? 1 : factor), static_cast<float>(total.first * own.share),
+            static_cast<float>(total.second * own.share * own.rstd), pooled ? factor : 1};
   }
 
   static void operands(auto& k, auto&& visit) {
@@ -224,7 +259,7 @@ struct BatchNormBackward {
   }
   std::pair<Ref, Ref> in_place() const { return {dy, dx}; }
   KernelWork work() const { return vector_work(6, batch.shape.elements()); }
-  std::string details() const { return batch.details(); }
+  std::string details() const { return batch.details() + text_if(pooled, " pooled"); }
   bool operator==(const BatchNormBackward&) const = default;
 };
 

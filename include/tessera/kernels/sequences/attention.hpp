@@ -110,6 +110,8 @@ struct AttentionGeometry {
     if (!form.causal) return static_cast<double>(keys());
     const auto all = static_cast<double>(keys());
     const double window = form.window > 0 ? std::min(static_cast<double>(form.window), all) : all;
+    // Queries apart from the keys are taken to be the last.
+    if (form.kv) return std::min(window, all - static_cast<double>(shape.sequence - 1) / 2);
     return window - window * (window - 1) / (2 * all);
   }
   KernelWork matmuls(int count) const {

@@ -37,6 +37,9 @@ struct Balance {
   Ref probabilities, weights;
   Ref slopes, terms;  // f32 [samples, experts]: the loss's slope by a real token's probability, and the sum's terms.
   Ref loads;          // In place of those two. f64 [experts], added to: the real tokens that chose each.
+  // Optional f32 [samples, experts, 2]: the real tokens that chose each, and all of them. It is written in place of the
+  // slopes and terms, or else read for them, so that ranks that share a sample can add theirs up.
+  Ref counts;
 
   static void operands(auto& k, auto&& visit) {
     visit("real", k.real, Access::read, indices(k.samples * k.sequence, 2));
@@ -44,11 +47,13 @@ struct Balance {
     visit("weights", k.weights, Access::read, floats(k.samples * k.sequence * k.experts));
     visit("slopes", k.slopes, Access::write, floats(k.samples * k.experts));
     visit("terms", k.terms, Access::write, floats(k.samples * k.experts));
+    visit("counts", k.counts, k.slopes ? Access::read : Access::write, floats(2 * k.samples * k.experts));
     visit("loads", k.loads, Access::update, reals(DType::f64, k.experts));
   }
   KernelWork work() const { return vector_work(60, samples * sequence * experts); }
   std::string details() const {
-    return format_text("{}x{}x{}", {samples, sequence, experts}) + text_if(loads, " loads");
+    return format_text("{}x{}x{}", {samples, sequence, experts}) + text_if(loads, " loads") +
+           text_if(counts, slopes ? " counted" : " counts");
   }
   bool operator==(const Balance&) const = default;
 };

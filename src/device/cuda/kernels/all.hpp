@@ -1,6 +1,7 @@
 #pragma once
 
 #include "activation.hpp"
+#include "borders.hpp"
 #include "elementwise.hpp"
 #include "embedding.hpp"
 #include "fp8.hpp"

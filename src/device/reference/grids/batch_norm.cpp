@@ -47,6 +47,19 @@ void run(const kernels::BatchSums& k) {
   }
 }
 
+void run(const kernels::PoolSums& k) {
+  const HostArray sums(k.sums, DType::f64), pooled(k.pooled, DType::f64);
+  for (int64_t i = 0; i < 3 * k.samples * k.channels; ++i) {
+    const int64_t sample = i / 3 / k.channels, own = i / 3 % k.channels;
+    double total = 0;
+    for (int64_t c = 0; c < k.channels; ++c) {
+      const double weight = k.gain && i % 3 > 0 ? k.gain.as<float>()[c] : 1;
+      if (c / k.pool == own / k.pool) total += weight * sums[3 * (sample * k.channels + c) + i % 3];
+    }
+    pooled.set(i, total);
+  }
+}
+
 void run(const kernels::BatchStatistics& k) {
   const HostArray statistics(k.statistics, DType::f32);
   for (int64_t entry = 0; entry < k.entries; ++entry) {
@@ -97,7 +110,8 @@ void run(const kernels::BatchNormBackward& k) {
     const ChannelStatistics& own = k.statistics.as<ChannelStatistics>()[entry];
     const ChannelSums& sums = k.sums.as<ChannelSums>()[entry];
     const double through_statistics = own.share * (sums.first + normalised_by(k.statistics, entry, x[i]) * sums.second);
-    dx.set(i, (dy[i] - through_statistics) * own.rstd * k.gain.as<float>()[channel]);
+    const double gain = k.gain.as<float>()[channel];
+    dx.set(i, (dy[i] * gain - through_statistics * (k.pooled ? 1 : gain)) * own.rstd);
   });
 }
 

@@ -38,6 +38,13 @@ void run(const kernels::Balance& k) {
       chose += weights[t * k.experts + e] != 0 ? 1 : 0;
       likely += probabilities[t * k.experts + e];
     }
+    const HostArray counts(k.counts, DType::f32);
+    if (k.counts && !k.slopes) {
+      counts.set(2 * index, chose);
+      counts.set(2 * index + 1, tokens);
+      continue;
+    }
+    if (k.counts) std::tie(chose, tokens) = std::pair(counts[2 * index], counts[2 * index + 1]);
     const double slope = tokens > 0 ? static_cast<double>(k.experts) * chose / (tokens * tokens) : 0;
     if (k.loads) {
       k.loads.as<double>()[e] += chose;

@@ -19,6 +19,7 @@ void add_batch_norms(Cases& cases, DType type) {
   add_line_cases(cases, type, [](const LineShape& shape) { return batch_norms(shape, 1, Fusion::plain); });
   add(cases, batch_norms({9, 5, 40, type}, 4, Fusion::fused));
   add_unaligned(cases, batch_norms({4, 3, 16, type}, 2, Fusion::fused));
+  add(cases, with_operands(BatchNormBackward{.batch = {{3, 6, 21, type}, 3}, .pooled = true}));
   const GroupedBatch alone{.shape = {3, 5, 7, type}, .members = omitted};
   add(cases, each_with_operands(BatchNorm{.batch = alone, .residual = omitted}, BatchNormBackward{.batch = alone},
                                 BatchSums{.batch = alone, .dgain = omitted}));
@@ -31,6 +32,10 @@ void add_batch_statistics(Cases& cases) {
                            BatchStatistics{.entries = channels, .epsilon = 1e-2F, .sums = omitted},
                            RunningStatistics{.groups = 4, .channels = channels, .momentum = 0.3F}));
   }
+}
+
+void add_pools(Cases& cases) {
+  add(cases, each_with_operands(PoolSums{3, 6, 2}, PoolSums{2, 300, 150, present, omitted}));
 }
 
 template <class K>
@@ -61,6 +66,8 @@ void fill_group_sums(const RunningStatistics& k) { make_sums_consistent(k.sums, 
 Checks<BatchSums> checks(const BatchSums&) {
   return {.add_cases = in_each_type<add_batch_norms>, .adjust_inputs = add_padding_sample};
 }
+
+Checks<PoolSums> checks(const PoolSums&) { return {.add_cases = add_pools}; }
 
 Checks<BatchStatistics> checks(const BatchStatistics&) {
   return {.add_cases = add_batch_statistics, .fill_saved = fill_moments};

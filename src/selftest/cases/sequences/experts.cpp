@@ -30,9 +30,12 @@ void add_routes(Cases& cases, DType type) {
       add(cases, with_operands(RouteBackward{3, 7, experts, normalizes, 0.5F, type}));
     }
     if (type != DType::f32) continue;
-    add(cases, with_operands(Balance{.samples = 3, .sequence = 9 * active, .experts = experts, .loads = omitted}));
-    add(cases, with_operands(Balance{
-                   .samples = 3, .sequence = 9 * active, .experts = experts, .slopes = omitted, .terms = omitted}));
+    for (const auto& [slopes, loads, counts] : {std::array{present, omitted, omitted},
+                                                {omitted, present, omitted},
+                                                {omitted, omitted, present},
+                                                {present, omitted, present}})
+      add(cases,
+          with_operands(Balance{3, 9 * active, experts, present, present, present, slopes, slopes, loads, counts}));
   }
 }
 
@@ -52,6 +55,11 @@ void make_ties(const Route& k, Inputs& inputs) {
 template <class K>
 void choose_some(const K& k, Inputs& inputs) {
   inputs.transform(k.weights, [](double x) { return x > 0.2 ? x : 0; });
+}
+
+void choose_and_count(const Balance& k, Inputs& inputs) {
+  choose_some(k, inputs);
+  if (k.counts && k.slopes) inputs.transform(k.counts, [](double x) { return std::round(9 * std::abs(x)); });
 }
 
 // The second expert gets no token, and the first gets most.
@@ -83,7 +91,7 @@ Tolerance grouped_tolerance(const GroupedMatmul& k, const KernelCase&, DType out
 Checks<Route> checks(const Route&) { return {.add_cases = in_each_type<add_routes>, .adjust_inputs = make_ties}; }
 Checks<Balance> checks(const Balance&) {
   return {.add_cases = in_each_type<add_routes>,
-          .adjust_inputs = choose_some,
+          .adjust_inputs = choose_and_count,
           .tolerance = [](const Balance&, const KernelCase&, DType) { return usual_tolerance(DType::f32); }};
 }
 Checks<RouteBackward> checks(const RouteBackward&) {

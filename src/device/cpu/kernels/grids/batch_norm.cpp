@@ -55,6 +55,10 @@ void run(const kernels::BatchSums& k) {
   for_rows(k.batch.shape.length, 8 * k.batch.shape.outer, [&](int64_t channel) { k.add_up(channel); });
 }
 
+void run(const kernels::PoolSums& k) {
+  for (int64_t entry = 0; entry < k.samples * k.channels; ++entry) k.compute(entry);
+}
+
 void run(const kernels::BatchStatistics& k) {
   for (int64_t entry = 0; entry < k.entries; ++entry) k.compute(entry);
 }

@@ -38,7 +38,7 @@ struct ChannelBody {
   template <int N>
   TESSERA_DEVICE void at(int64_t index) const {
     if constexpr (std::is_same_v<K, kernels::BatchSums>) k.add_up(index);
-    if constexpr (std::is_same_v<K, kernels::BatchStatistics>) k.compute(index);
+    if constexpr (std::is_same_v<K, kernels::BatchStatistics> || std::is_same_v<K, kernels::PoolSums>) k.compute(index);
     if constexpr (std::is_same_v<K, kernels::RunningStatistics>) k.update(index);
   }
 };
@@ -49,6 +49,11 @@ void run(const kernels::BatchSums& k, Launcher& launcher) {
     map_lines(launcher, BatchPlaneSumsBody<T>{k}, k.batch.planes(), k.batch.shape.inner);
   });
   map_range<1>(launcher, ChannelBody<kernels::BatchSums>{k}, {0, k.batch.shape.length});
+}
+
+template <class Launcher>
+void run(const kernels::PoolSums& k, Launcher& launcher) {
+  map_range<1>(launcher, ChannelBody<kernels::PoolSums>{k}, {0, k.samples * k.channels});
 }
 
 template <class Launcher>
