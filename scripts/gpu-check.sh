@@ -18,6 +18,7 @@ ten minutes. The default is the first.
     gpus       collectives, layouts and link rates with a card for each rank; needs two cards
     ranks      two and four ranks against one rank, sharing cards if they must
     layouts    tensor and pipeline parallelism, recomputation and placements against one rank
+    context    sequences and fields that several ranks share, against one rank
     sanitizer  compute-sanitizer's memcheck and racecheck on a small run
   speed
     speed      tokens/s beside PyTorch
@@ -25,6 +26,8 @@ ten minutes. The default is the first.
   fp8
     products   the three 8-bit products under each kind of scale, in under a minute
     fp8-speed  tokens/s in fp8 beside PyTorch with torchao
+  transformers
+    families   tokens/s of a sparse model, Gemma 3 and Qwen3.5 beside transformers
   large
     offload    large models with their state on the host; needs an 80 GB card and 128 GiB of host memory
 
@@ -35,10 +38,11 @@ END
 }
 
 # The likeliest to find a fault come first, since a part that gets no time is skipped.
-declare -A calls=([correctness]="selftest check train models recipes gpus ranks layouts sanitizer" [speed]="speed lora"
-  [fp8]="products fp8-speed" [large]=offload)
+declare -A calls=([correctness]="selftest check train models recipes gpus ranks layouts context sanitizer" [speed]="speed lora"
+  [fp8]="products fp8-speed" [large]=offload [transformers]=families)
 declare -A part_seconds=([selftest]=180 [check]=90 [train]=120 [models]=90 [gpus]=120 [ranks]=120 [layouts]=150
-  [sanitizer]=90 [speed]=270 [offload]=550 [lora]=460 [recipes]=90 [products]=60 [fp8-speed]=490)
+  [sanitizer]=90 [speed]=270 [offload]=550 [lora]=460 [recipes]=90 [products]=60 [fp8-speed]=490
+  [context]=90 [families]=550)
 total_seconds=560
 
 device=cuda out=gpu-check patience=1 parts=()

@@ -68,7 +68,7 @@ measures_rates() {
 
 against_one_rank() {
   train "$1" many "$2" run.precision=fp32 run.share_gpu=true "${@:3}" &&
-    train 1 one "$2" run.precision=fp32 "${@:3}" parallel.tensor=1 parallel.expert=auto &&
+    train 1 one "$2" run.precision=fp32 "${@:3}" parallel.tensor=1 parallel.expert=auto parallel.context=1 &&
     agree 1e-4 many one
 }
 

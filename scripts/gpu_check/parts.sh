@@ -131,6 +131,21 @@ part_layouts() {
   done
 }
 
+# Two ranks trade heads. Three gather the keys, and deal out their queries in stripes.
+part_context() {
+  local row=(data.sequence_length=72 model.heads=4 model.kv_heads=2)
+  queued "by heads" against_one_rank 2 llama "${row[@]}" parallel.context=2
+  queued "by stripes" against_one_rank 3 gpt2 "${row[@]}" model.kv_heads=4 parallel.context=3
+  queued "packed, with experts" against_one_rank 3 llama "${packed[@]}" "${row[@]}" model.experts=4 model.active_experts=2 \
+    parallel.context=3
+  queued "halos fp32" network check-layers 2 fp32 1e-4 parallel.context=2
+  queued "halos bf16" network surrogate 2 bf16 2e-2 parallel.context=2
+}
+
+part_families() {
+  for model in sparse gemma3 qwen3_5; do check "$model" beside_pytorch "$model" bf16 transformers; done
+}
+
 part_speed() {
   check "gpt2-124m" beside_pytorch gpt2-124m bf16
   check "qwen2.5-1.5b" beside_pytorch qwen2.5-1.5b bf16

@@ -1,5 +1,5 @@
 # Targets that install what they lack and then work. They build in a nested make, which finds the new libraries.
-TASKS += demo test test-unit test-system test-interop test-release bench bench-layouts bench-plan bench-save bench-window bundle lint format
+TASKS += demo test test-unit test-system test-interop test-release bench bench-layouts bench-plan bench-save bench-window bench-context bundle lint format
 .PHONY: $(TASKS)
 # Two tasks on one command line must not install or build at the same time. The nested makes stay parallel.
 ifneq ($(filter $(TASKS) clean,$(MAKECMDGOALS)),)
@@ -72,6 +72,11 @@ bench-window: ## Time attention with a window, from 2,048 to 16,384 positions
 	@$(SETUP) build cuda
 	@$(MAKE) all
 	@PYTHONPATH=scripts python3 -m benchmarks.window $(ARGS) --tessera $(BUILD)/bin/tessera
+
+bench-context: ## Measure memory and speed when ranks share one long sequence or one large field
+	@$(SETUP) build cuda test
+	@$(MAKE) all
+	@PYTHONPATH=scripts $(PYTHON) -m benchmarks.context $(ARGS) --tessera $(BUILD)/bin/tessera
 
 bench-plan: ## Compare predicted time and memory with measured, and time the planner
 	@$(SETUP) build cuda test

@@ -185,7 +185,7 @@ std::vector<Key> make_keys() {
       {"model.linear_value_width", count(1, 1024), "128", architecture, "qwen3_5: the width of DeltaNet's value heads"},
       {"model.linear_taps", count(1, 16), "4", architecture, "qwen3_5: the tokens that DeltaNet's convolution sees"},
       {"model.experts", count(0, 4096), "0", architecture, "Above 0: each block's MLP is a mixture of so many experts", "0, or 64 in olmoe"},
-      {"model.active_experts", count(0, 4096), "0", architecture, "Required with experts: how many of them each token takes"},
+      {"model.active_experts", count(0, 4096), "0", architecture, "Required with experts: how many of them each token takes", "0, or 8 in olmoe"},
       {"model.expert_width", count(0, most_features), "0", architecture, "Each expert's hidden features. 0 stands for ffn_width"},
       {"model.shared_expert_width", count(0, most_features), "0", architecture,
        "qwen3_5: the hidden features of the expert that every token takes. 0 stands for expert_width"},

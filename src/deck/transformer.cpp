@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cmath>
+#include <ranges>
 
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/error.hpp"
@@ -210,6 +211,9 @@ void read_experts(const DeckValues& given, const Origin& origin, Architecture& m
   if (model.shared_expert_width == 0 && varies(model.family, &Architecture::shared_expert_width))
     model.shared_expert_width = model.expert_width;
   if (given.contains("model.expert_layers")) model.expert_layers = values.counts("model.expert_layers");
+  if (std::ranges::count(model.expert_layers | std::views::take(model.layers), 1) == 0)
+    refuse("{}: model.expert_layers leaves no layer with experts. It is a pattern of 0 and 1, not a list of layers",
+           origin("model.expert_layers"));
 }
 
 // A family may have options that no one model_type has together.
@@ -218,12 +222,16 @@ void require_exportable(const Architecture& model, const Origin& origin) {
   if (model.family == Family::olmoe)
     refuse("{}: olmoe has experts in every block; for a dense model use family olmo2", origin("model.family"));
   if (model.experts > 0) {
-    refuse(
-        "{}: no model of transformers has experts with this deck's other options. A mixture has no model.qkv_bias or "
-        "model.mlp_bias, and "
-        "no pattern of windows. model.attention_bias, model.expert_layers and model.normalize_experts = false need a "
-        "llama with model.qk_norm",
-        origin("model.experts"));
+    const char* key = model.mlp_bias                   ? "model.mlp_bias"
+                      : model.layer_types.size() > 1   ? "model.layer_types"
+                      : model.qkv_bias                 ? "model.qkv_bias"
+                      : model.attention_bias           ? "model.attention_bias"
+                      : model.expert_layers.size() > 1 ? "model.expert_layers"
+                                                       : "model.normalize_experts";
+    const bool never = model.mlp_bias || model.layer_types.size() > 1 || model.family != Family::llama;
+    const char* at_fault = model.family == Family::llama ? key : "model.expert_layers";
+    refuse("{}: no model of transformers has experts with this {}{}", origin(at_fault), at_fault,
+           never ? "" : ", except a llama with model.qk_norm");
   }
   if (model.mlp_bias && (model.qkv_bias || model.qk_norm))
     refuse("{}: model.mlp_bias cannot go with model.qkv_bias or model.qk_norm, as no model of transformers has both",

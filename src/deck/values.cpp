@@ -97,6 +97,9 @@ Number within_range(const Written& value, std::optional<Number> number) {
 size_t match_word(const Written& value, std::string_view word, const std::vector<std::string_view>& words) {
   const auto found = std::ranges::find(words, word);
   if (found != words.end()) return found - words.begin();
+  if (value.key.name == "model.family" &&
+      (word == "mixtral" || word.starts_with("qwen2") || word == "qwen3" || word == "qwen3_moe"))
+    value.reject_type(fmt::format("{} is of the family llama", word));
   const std::string_view guess = word == "mae" && value.key.name == "model.loss" ? "l1" : nearest(word, words);
   value.reject_type(guess.empty() ? "" : fmt::format("Did you mean {}?", guess));
 }

@@ -36,6 +36,10 @@ class Warnings {
            "when the weights come from model.init_from");
     unused(!values_.has("model.init_from"), {"model.extend"}, "without model.init_from");
     unused(!is("train.objective", "dpo"), {"train.dpo_beta"}, "unless train.objective is dpo");
+    if (model.active_experts == 1 && model.experts > 1 && model.normalizes_experts)
+      add("model.active_experts",
+          "= 1 gives each token the weight 1 under model.normalize_experts, so only the balance loss trains the "
+          "routers");
     if (model.family == Family::gpt2 && spells_default("model.qkv_bias")) {
       add("model.qkv_bias", "= false has no effect on GPT-2, which has every bias");
     }

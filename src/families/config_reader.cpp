@@ -119,6 +119,12 @@ const FamilyDescription* wrapped_by(const Config& config) {
 const FamilyDescription& type_of(const Config& config) {
   std::vector<std::string_view> names;
   for (const FamilyDescription& type : family_descriptions()) names.emplace_back(type.model_type);
+  // These are listed for the message alone.
+  for (const FamilyDescription& type : family_descriptions()) {
+    if (type.multimodal_type != nullptr && std::ranges::count(names, config.text("model_type")) == 0 &&
+        config.text("model_type") != type.multimodal_type && std::ranges::count(names, type.multimodal_type) == 0)
+      names.emplace_back(type.multimodal_type);
+  }
   const bool ministral = config.text("model_type") == "mistral" && config.has("layer_types");
   return family_descriptions()[ministral ? std::ranges::find(names, "ministral") - names.begin()
                                          : config.choice("model_type", names)];
@@ -155,6 +161,10 @@ TrainingHints training_hints(const std::string& text, const std::string& file) {
   if (config.has("initializer_range")) hints.init_std = config.positive("initializer_range");
   if (type.defaults.experts > 0 && config.flag("output_router_logits", false))
     hints.balance_weight = config.number("router_aux_loss_coef", type.usual_balance_weight);
+  // All of GPT-2's published configurations have them.
+  for (const char* key : {"attention_dropout", "resid_pdrop", "embd_pdrop"}) {
+    if (type.defaults.family != Family::gpt2 && config.number(key, 0) > 0) hints.dropouts.emplace_back(key);
+  }
   return hints;
 }
 

@@ -111,6 +111,9 @@ std::string write_huggingface_config(const Architecture& architecture, double dr
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
     config[key] = token_ids(source, key, architecture.vocab_size);
   }
+  for (const char* key : {"initializer_range", "output_router_logits", "router_aux_loss_coef"}) {
+    if (source.contains(key) && source.value("model_type", json()) == config["model_type"]) config[key] = source[key];
+  }
   // Without a version, transformers takes a large tokenizer for Mistral's, and advises a fix that would break it.
   const json version = source.value("transformers_version", json());
   config["transformers_version"] = version.is_string() ? version : json("5.0.0");

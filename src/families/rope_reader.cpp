@@ -22,7 +22,7 @@ Kind kind_in(const Config& rope, const FamilyDescription& type) {
 void read_yarn(const Config& rope, RopeScaling& scaling) {
   scaling.beta_fast = rope.positive("beta_fast", scaling.beta_fast);
   scaling.beta_slow = rope.positive("beta_slow", scaling.beta_slow);
-  scaling.truncate = rope.flag("truncate", true);
+  scaling.truncate = rope.flag("truncate", !rope.mentions("truncate"));
   if (scaling.attention_factor > 0 || !rope.has("mscale") || !rope.has("mscale_all_dim")) return;
   const auto amplitude = [&](const char* key) {
     return 1 + 0.1 * rope.positive(key) * std::log(std::max(scaling.factor, 1.0));

@@ -35,14 +35,19 @@ bool changes_the_method(const std::string& key, const json& value) {
   if (key == "init_lora_weights")
     return value.is_string() && value != "gaussian" && value != "eva" && value != "orthogonal";
   if (key == "use_rslora" || key == "eva_config" || key == "runtime_config") return false;
-  const std::array others = {
-      "lora_bias",         "rank_pattern",      "alpha_pattern",          "trainable_token_indices",
-      "target_parameters", "layer_replication", "alora_invocation_tokens"};
+  const std::array others = {"lora_bias",         "rank_pattern",           "alpha_pattern", "trainable_token_indices",
+                             "layer_replication", "alora_invocation_tokens"};
   return is_set(value) && (std::ranges::count(others, key) > 0 || key.starts_with("use_") || key.ends_with("_config"));
 }
 
 LoraSettings settings_in(const json& config, const std::string& file) {
   if (!config.contains("peft_type")) refuse("{}: lacks peft_type, so it is not a PEFT adapter's", file);
+  if (is_set(json_member(config, "target_parameters"))) {
+    refuse(
+        "{}: target_parameters adapts experts or routers, and Tessera adapts only linear modules. Merge the adapter "
+        "with PEFT's merge_and_unload(), and save_pretrained() the result to a new folder",
+        file);
+  }
   for (const auto& [key, value] : config.items()) {
     if (!changes_the_method(key, value)) continue;
     refuse(
@@ -239,7 +244,12 @@ void merge_adapters(StoredWeights& weights, double scale, Family family) {
     const std::optional<std::string> module = adapted_module(name);
     if (!module || name != lora_a_name(*module)) continue;
     const auto weight = weights.find(*module + ".weight");
-    if (weight == weights.end()) refuse("{}: tensor {} adapts a module that the model lacks", a.file, a.name);
+    if (weight == weights.end()) {
+      refuse(
+          "{}: tensor {} adapts a module that the model lacks, or that is no part of its text model. In that case, "
+          "merge the adapter with PEFT's merge_and_unload()",
+          a.file, a.name);
+    }
     const StoredWeight& b = weights.at(lora_b_name(*module));
     const bool in_out = gpt2 && weight->first != head_tensor;
     const Shape product = in_out ? Shape{a.shape[1], b.shape[0]} : Shape{b.shape[0], a.shape[1]};
@@ -263,6 +273,15 @@ PeftFiles peft_files(const Adapter& adapter, const StoredWeights& all, const Arc
           "{}: lora.also_train trained {} beside an adapter, which a PEFT folder cannot hold; export without --adapter",
           adapter.source, name);
     }
+    const auto lies_deeper = [&](const auto& other) {
+      return module_of(other.first).starts_with(module_of(name) + ".");
+    };
+    if (std::ranges::any_of(all, lies_deeper)) {
+      refuse(
+          "{}: lora.also_train trained {}, which PEFT cannot hold apart from the modules within {}; export without "
+          "--adapter",
+          adapter.source, name, module_of(name));
+    }
     saved.insert(module_of(name));
     if (!model.tie_embeddings || !is_embedding(name)) continue;
     saved.insert(module_of(head_tensor));
@@ -271,7 +290,7 @@ PeftFiles peft_files(const Adapter& adapter, const StoredWeights& all, const Arc
   for (const auto& [name, weight] : all) {
     if (saved.contains(module_of(name))) tensors[name] = weight;
   }
-  // A vision tower has modules of the same short names.
+  // A vision tower has modules of the same short names, and PEFT would take some for experts.
   const auto named = [&](const std::string& name) { return multimodal ? multimodal_module_name(name) : name; };
   const auto all_named = [&](const auto& names) {
     std::set<std::string> list;
@@ -286,7 +305,8 @@ PeftFiles peft_files(const Adapter& adapter, const StoredWeights& all, const Arc
                        {"lora_alpha", whole_alpha ? json(static_cast<int64_t>(settings.alpha)) : json(settings.alpha)},
                        {"lora_dropout", settings.dropout},
                        {"use_rslora", settings.rslora},
-                       {"target_modules", multimodal ? all_named(settings.targets) : shortened(settings.targets, all)},
+                       {"target_modules", multimodal || model.experts > 0 ? all_named(settings.targets)
+                                                                          : shortened(settings.targets, all)},
                        {"modules_to_save", saved.empty() ? json() : json(all_named(saved))},
                        {"fan_in_fan_out", model.family == Family::gpt2},
                        {"bias", "none"},

@@ -69,6 +69,10 @@ ModelFiles language_model_files(const CheckpointHeader& header, const Architectu
     warn(fmt::format("transformers 5 will not load a {} whose {} heads do not divide its width of {}",
                      type == "llama" ? "Llama" : "Gemma 3", model.heads, model.width));
   }
+  if (type == "olmoe" && model.heads * model.head_width != model.width)
+    warn("transformers will not load an OLMoE whose heads are not of model.width / model.heads");
+  if (model.layer_types == std::vector{LayerType::linear})
+    warn("transformers cannot generate with a Qwen3.5 that has no layer of attention");
   ModelFiles files = tokenizer_of(header.model_files);
   for (const char* name : {config_file, generation_config_file}) {
     if (header.model_files.contains(name)) files[name] = header.model_files.at(name);

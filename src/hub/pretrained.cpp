@@ -172,7 +172,13 @@ bool has_only_config(const fs::path& source) {
 }
 
 TrainingHints configured_hints(const fs::path& source) {
-  if (std::error_code ignored; !fs::is_directory(source, ignored) || is_bare_weights(source)) return {};
+  if (std::error_code ignored; fs::is_regular_file(source, ignored)) {
+    const DeckValues deck = read_checkpoint_header(source).deck;
+    const auto weight = deck.find("model.balance_weight");
+    if (weight == deck.end() || weight->second == "auto") return {};
+    return {.balance_weight = std::strtod(weight->second.c_str(), nullptr)};
+  }
+  if (is_bare_weights(source)) return {};
   return training_hints(read_file(source / config_file, largest_config), source / config_file);
 }
 

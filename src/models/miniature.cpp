@@ -22,6 +22,9 @@ void fit_positions(ModelRequest& model, const ModelRequest& real) {
     sizes.rope_fraction = (static_cast<double>(2 * pairs) + 0.5) / static_cast<double>(sizes.head_width);
   for (std::vector<double>* factors : {&sizes.rope_scaling.short_factors, &sizes.rope_scaling.long_factors})
     factors->resize(factors->empty() ? 0 : sizes.rope_width() / 2, 1);
+  if (RopeScaling& scaling = sizes.rope_scaling;
+      scaling.kind == RopeScaling::Kind::longrope && scaling.original_context < real.sequence)
+    scaling.original_context = std::max<int64_t>(model.sequence / 3, 2);
   if (sizes.window > 0 && real.architecture.window < real.sequence)
     sizes.window = std::max<int64_t>(model.sequence / 3, 1);
 }

@@ -86,18 +86,25 @@ class TransformerBuilder {
   void add_rope_tables() {
     const int64_t longest = request_.sequence / (request_.objective == Objective::dpo ? 2 : 1);
     for (layer_ = 0; layer_ < model_.layers; ++layer_) {
-      if (model_.layer_type(layer_) == LayerType::linear || !model_.has_rope(layer_) || rope_table() != no_tensor)
+      if (model_.layer_type(layer_) == LayerType::linear || !model_.has_rope(layer_) || rope_table().table != no_tensor)
         continue;
       const Rotary own = has_window_rope()
                              ? rotary(model_.rope_width(), model_.window_rope_theta, {}, longest)
                              : rotary(model_.rope_width(), model_.rope_theta, model_.rope_scaling, longest);
-      rope_table() = ops::rope_table(graph_, has_window_rope() ? "window_rope_table" : "rope_table", request_.sequence,
-                                     own.frequencies, own.amplitude);
+      const RopeScaling& scaling = model_.rope_scaling;
+      if (!has_window_rope() && scaling.kind == RopeScaling::Kind::longrope && longest > scaling.original_context) {
+        const Rotary brief = rotary(model_.rope_width(), model_.rope_theta, scaling, 1);
+        angles_ = ops::rope_by_length(graph_, "rope_table", request_.sequence, {brief.frequencies, own.frequencies},
+                                      own.amplitude, scaling.original_context, positions_);
+        continue;
+      }
+      rope_table().table = ops::rope_table(graph_, has_window_rope() ? "window_rope_table" : "rope_table",
+                                           request_.sequence, own.frequencies, own.amplitude);
     }
   }
   bool slides() const { return model_.layer_type(layer_) == LayerType::sliding; }
   bool has_window_rope() const { return slides() && model_.window_rope_theta > 0; }
-  TensorId& rope_table() { return has_window_rope() ? window_angles_ : angles_; }
+  ops::RopeRows& rope_table() { return has_window_rope() ? window_angles_ : angles_; }
 
   TensorId add_branch(const std::string& name, TensorId x, const char* norm_before, const char* norm_after,
                       TensorId (TransformerBuilder::*compute)(TensorId)) {
@@ -143,7 +150,7 @@ class TransformerBuilder {
     if (const auto limit = static_cast<float>(model_.qkv_clip); limit > 0)
       x = ops::pointwise(graph_, "attention.clipped", x, {ops::Formula::Kind::clamp, -limit, limit});
     if (names_.positions == nullptr && model_.has_rope(layer_))
-      x = ops::rope(graph_, "attention.rope", x, rope_table(), heads, positions_);
+      x = ops::rope(graph_, "attention.rope", x, rope_table().table, heads, rope_table().rows);
     // A window that holds the whole row is none, and leaves the faster kernels.
     const int64_t window = slides() && model_.window < request_.sequence ? model_.window : 0;
     const double scale =
@@ -259,7 +266,7 @@ class TransformerBuilder {
                            family_.stores_in_out ? ops::WeightOrder::in_out : ops::WeightOrder::out_in};
   TensorId tokens_ = ops::token_feed(graph_, request_.sequence, model_.vocab_size);
   TensorId positions_ = request_.packed ? ops::position_feed(graph_, request_.sequence) : no_tensor;
-  TensorId angles_ = no_tensor, window_angles_ = no_tensor;
+  ops::RopeRows angles_{.rows = positions_}, window_angles_{.rows = positions_};
   int64_t layer_ = 0;
 };
 

@@ -94,7 +94,11 @@ RunSetup read_deck(const std::filesystem::path& file, std::span<const std::strin
 }
 
 void take_hints(RunSetup& setup, const std::filesystem::path& source, bool lacks_weights) {
-  TrainingHints hints = configured_hints(source);
+  if (setup.architecture.family == Family::network) return;
+  TrainingHints hints = configured_hints(locate_pretrained(setup.settings.model).base);
+  for (const std::string& key : setup.training ? hints.dropouts : std::vector<std::string>())
+    warn(fmt::format("{}: the config's {} is not applied; only model.dropout sets a dropout", source.string(), key));
+  if (setup.architecture.experts == 0) hints.balance_weight.reset();
   if (!lacks_weights) hints.init_std.reset();
   if (lacks_weights && setup.architecture.experts > 0 && !hints.balance_weight)
     hints.balance_weight = usual_balance_weight;

@@ -105,6 +105,9 @@ char megatron_factor(const Graph& graph, const Node& node, const std::vector<Lay
     const char factor = first.dimensions[arriving.dimension].factor;
     if (factor != FactorRule::sequence && divides(factor)) return factor;
   }
+  // Heads that have just been repeated arrive whole.
+  const bool on_tokens = graph.tensors[node.inputs.front()].dimension(1) == Dimension::sequence;
+  if (on_tokens && find_factor(first, 'k') != first.dimensions.end() && divides('k')) return 'k';
   for (size_t input = 0; input < node.inputs.size(); ++input) {
     if (graph.tensors[node.inputs[input]].role != Role::parameter) continue;
     for (const FactorRule::Dimension& dimension : node.rule.inputs[input].dimensions) {

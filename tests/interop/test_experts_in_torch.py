@@ -3,12 +3,13 @@
 import json
 
 import numpy as np
+import peft
 import pytest
 import safetensors.torch
 import torch
 from torch.nn import functional
 
-from harness import tessera, write_deck, write_documents
+from harness import checkpoint_path, tessera, write_deck, write_documents
 from tiny_families import SPARSE_FAMILIES, family_problem, take_steps, train
 from tiny_models import VOCABULARY
 
@@ -117,3 +118,19 @@ def test_the_published_spelling_of_the_expert_count(tmp_path):
     config = {key: value for key, value in json.loads(file.read_text()).items() if key != "num_local_experts"}
     file.write_text(json.dumps(config | {"num_experts": 6}))
     assert train(problem, {"train.steps": 1})["loss"][0] == pytest.approx(problem.backward(1), rel=1e-5)
+
+
+def test_the_balance_weight_follows_the_model_through_adapters_and_exports(tmp_path):
+    problem = family_problem("qwen3_moe", tmp_path, output_router_logits=True, router_aux_loss_coef=WEIGHT)
+    train(problem, {"lora.rank": 3, "train.steps": 1})
+    tessera("export", problem.run, tmp_path / "adapter", "--adapter")
+    tessera("export", problem.run, tmp_path / "merged")
+    for source in (tmp_path / "adapter", tmp_path / "merged", checkpoint_path(problem.run, 1)):
+        keys = {"model.init_from": source, "train.steps": 1}
+        unasked = train(problem, keys | {"run.directory": tmp_path / f"{source.name}-unasked"})
+        asked = train(problem, keys | {"run.directory": tmp_path / f"{source.name}-asked", "model.balance_weight": WEIGHT})
+        assert unasked["grad_norm"] == asked["grad_norm"]
+
+    problem.model.config.output_router_logits = False
+    adapted = peft.PeftModel.from_pretrained(problem.model, tmp_path / "adapter")
+    assert not [name for name, _ in adapted.named_parameters() if ".experts." in name and "lora_" in name]

@@ -73,13 +73,16 @@ def test_the_deltanet_under_test_remembers_beyond_a_chunk(tmp_path):
         ("olmo3", None),
         ("smollm3", None),
         ("phi3-short", None),
+        ("phi3", "context"),
         ("qwen3_5_text", None),
         ("qwen3_5_text", "tensor"),
         ("mixtral", "expert"),
     ],
 )
 def test_packed_rows_are_their_documents_run_alone(tmp_path, name, layout):
-    problem, random = family_problem(name, tmp_path), np.random.default_rng(4)
+    # Each document takes LongRoPE's factors by its own length.
+    changes = {"original_max_position_embeddings": 6} if name == "phi3" else {}
+    problem, random = family_problem(name, tmp_path, **changes), np.random.default_rng(4)
     # Each set fills three rows, or nearly. The first has documents that cross chunks, that end where a chunk does, and
     # that are shorter than the convolution.
     lengths = [141, 129, 65, 61, 23, 21, 9, 3, 2] if name == "qwen3_5_text" else [10, 5, 8, 7, 6, 4, 4]
@@ -303,3 +306,9 @@ def test_plan_counts_the_parameters_of_large_models(tmp_path, name):
     line += ["parallel.pipeline=1", "parallel.microbatch_size=1", "--ranks", 64]
     for deck in (write_deck(tmp_path / "deck.ini", keys), ROOT / f"inputs/{name}.ini"):
         assert tessera_json("plan", deck, *line)["parameters"] == expected
+
+
+def test_an_adapter_that_peft_cannot_hold_is_not_exported(tmp_path):
+    problem = family_problem("qwen3_5_text", tmp_path)
+    train(problem, {"lora.rank": 2, "lora.also_train": "*A_log", "train.steps": 1})
+    assert "export without --adapter" in tessera("export", problem.run, tmp_path / "out", "--adapter", status=2).stderr

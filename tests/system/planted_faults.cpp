@@ -22,13 +22,22 @@ extern "C" int MPI_Sendrecv(const void* in, int in_count, MPI_Datatype in_type, 
   return result;
 }
 
-// The lowest bit of a message's first value.
+// Each rank keeps its own sums of a norm.
+extern "C" int MPI_Allreduce(const void* in, void* out, int count, MPI_Datatype type, MPI_Op op, MPI_Comm group) {
+  const bool lost = planted("lost sum") && type == MPI_DOUBLE && op == MPI_SUM && count >= 12 && count % 3 == 0;
+  return PMPI_Allreduce(in, out, count, type, op, lost ? MPI_COMM_SELF : group);
+}
+
+// The lowest bit of a message's first value, or all of it.
 extern "C" int MPI_Issend(const void* data, int count, MPI_Datatype type, int receiver, int tag, MPI_Comm group,
                           MPI_Request* request) {
-  if (!planted("flipped bit") || type != MPI_BYTE) return PMPI_Issend(data, count, type, receiver, tag, group, request);
+  const bool lost = planted("lost message");
+  if (!(lost || planted("flipped bit")) || type != MPI_BYTE)
+    return PMPI_Issend(data, count, type, receiver, tag, group, request);
   static std::vector<std::vector<char>> copies;
   const auto* bytes = static_cast<const char*>(data);
   copies.emplace_back(bytes, bytes + count).front() ^= 1;
+  if (lost) copies.back().assign(count, 0);
   return PMPI_Issend(copies.back().data(), count, type, receiver, tag, group, request);
 }
 

@@ -101,6 +101,14 @@ def test_the_worst_routing_matches_one_rank(lopsided, tmp_path, ranks, overrides
     check_layout(lopsided, tmp_path, ranks, overrides)
 
 
+def test_dealt_experts_that_work_in_two_rounds_match_one_rank(tmp_path):
+    keys = {"model.layers": 1, "model.experts": 4, "model.expert_width": 2048, "train.batch_size": 160, "train.steps": 1}
+    deck = run_baseline(tmp_path, "llama", **(EXPERTS | SGD | keys | {"data.validation": None, "model.init_std": 0.3}))
+    line = pinned("parallel.expert=2 parallel.microbatch_size=80").split()
+    assert "sort_choices 1360x2" in tessera("plan", deck, "--ranks", 2, "--program", *line).stdout
+    check_layout(deck, tmp_path / "split", 2, "parallel.expert=2 parallel.microbatch_size=80")
+
+
 def test_restart_onto_another_expert_count(baseline, tmp_path):
     deck, line = baseline("mixtral"), [f"run.directory={tmp_path}/run", *pinned().split()]
     tessera("train", deck, *line, "parallel.expert=4", ranks=4)
@@ -175,7 +183,8 @@ def test_the_report_shows_the_load_by_layer(baseline):
     [
         ("model.active_experts=13", "from 1 to model.experts (12)"),
         ("model.family=granite", "model.experts needs family"),
-        ("model.mlp_bias=true", "no model of transformers has experts with"),
+        ("model.mlp_bias=true", "has experts with this model.mlp_bias"),
+        ("model.expert_layers=0", "leaves no layer with experts"),
         ("parallel.expert=8", "parallel.expert"),
         ("parallel.expert=3", "parallel.expert"),
     ],

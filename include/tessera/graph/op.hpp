@@ -79,6 +79,8 @@ class Op {
   // The part of the backward cost that one input's gradient takes. 0 stands for equal parts, as in a GEMM.
   virtual double gradient_share(std::span<const TensorType> /*inputs*/, size_t /*input*/) const { return 0; }
   virtual Accounting accounting() const { return {}; }
+  // How many of its first outputs cost so much that a recomputed section keeps them.
+  virtual size_t costly_outputs() const { return 0; }
   // What context ranks split if the op needs whole samples.
   virtual char context_factor() const { return FactorRule::whole; }
 

@@ -30,7 +30,7 @@ std::optional<Architecture> supplied_architecture(const ModelSettings& model, bo
 
 // A folder with a config.json and no trace of weights describes a model to train from scratch.
 bool has_only_config(const std::filesystem::path& source);
-// Empty unless it is a folder with a config.json.
+// Those of a folder's config.json, or of a checkpoint's deck.
 TrainingHints configured_hints(const std::filesystem::path& source);
 
 // The keys that describe a network, from a checkpoint or from a folder that has its layers.

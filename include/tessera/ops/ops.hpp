@@ -83,6 +83,14 @@ struct Heads {
 // past twice their number stay as they are.
 TensorId rope_table(Graph& graph, const std::string& name, int64_t sequence,
                     std::span<const double> inverse_frequencies, double amplitude = 1);
+// For LongRoPE: a document of more than `limit` tokens turns by the second frequencies. `positions` is absent for rows
+// of one document. The result takes the place of a table and of the positions in `rope`.
+struct RopeRows {
+  TensorId table = no_tensor, rows = no_tensor;
+};
+RopeRows rope_by_length(Graph& graph, const std::string& name, int64_t sequence,
+                        const std::array<std::vector<double>, 2>& inverse_frequencies, double amplitude, int64_t limit,
+                        TensorId positions);
 // An RMS norm of each query head and each key head. The gains are fp32 and as wide as a head.
 TensorId qk_norm(Graph& graph, const std::string& name, TensorId qkv, TensorId query_gain, TensorId key_gain,
                  Heads heads, double epsilon, double gain_offset = 0);

@@ -49,12 +49,12 @@ std::map<int, int> find_section_runs(const KernelList& list, const ShardedGraph&
 }
 
 // Those forward items on which the later passes depend, writing new values.
-std::vector<Item> repeat(SectionRun& run, KernelList& list) {
+std::vector<Item> repeat(SectionRun& run, KernelList& list, const std::set<int>& kept) {
   std::vector<Item> items;
   for (const Item& item : std::views::reverse(run.forward)) {
     const std::vector<Operand> operands = operands_of(item);
     const auto writes_needed = [&](const Operand& operand) {
-      return is_produced(operand) && run.needed.contains(operand.ref.slot);
+      return is_produced(operand) && run.needed.contains(operand.ref.slot) && !kept.contains(operand.ref.slot);
     };
     if (std::ranges::none_of(operands, writes_needed)) continue;
     for (const Operand& operand : operands) {
@@ -75,6 +75,9 @@ std::vector<Item> repeat(SectionRun& run, KernelList& list) {
 void recompute_sections(KernelList& list, const ShardedGraph& sharded) {
   const std::map<int, int> firsts = find_section_runs(list, sharded);
   if (firsts.empty()) return;
+  std::set<int> kept;  // A tensor's value has its number.
+  for (const Node& node : sharded.graph.nodes)
+    std::copy_n(node.outputs.begin(), node.op->costly_outputs(), std::inserter(kept, kept.end()));
   std::map<int, SectionRun> runs;
   const auto run_of = [&](const Item& item) {
     return firsts.contains(item.section) ? &runs[firsts.at(item.section)] : nullptr;
@@ -88,7 +91,7 @@ void recompute_sections(KernelList& list, const ShardedGraph& sharded) {
   for (const Item& item : std::exchange(list.items, {})) {
     SectionRun* run = item.pass == Pass::forward ? nullptr : run_of(item);
     std::vector<Item> items;
-    if (run != nullptr && !std::exchange(run->repeated, true)) items = repeat(*run, list);
+    if (run != nullptr && !std::exchange(run->repeated, true)) items = repeat(*run, list, kept);
     items.push_back(item);
     for (Item& next : items) {
       if (run != nullptr) rewrite_operands(next, [&](const Operand& operand) { return run->renamed(operand.ref); });

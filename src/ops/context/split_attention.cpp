@@ -5,10 +5,11 @@
 namespace tessera::ops {
 namespace {
 
-// Its saved tensors are laid out as its method needs them. The rule only gives their sizes.
+// Its saved tensors are laid out as its method needs them. The rule only gives their sizes. The next op saves the
+// result, so the backward pass trades that again and keeps no second copy.
 struct SplitOperands {
   enum Input { qkv, offsets, positions };
-  enum Output { y, statistics, traded_qkv, traded_y };
+  enum Output { y, statistics, traded_qkv };
 
   SplitOperands(Emitter& emitter, Heads heads, const kernels::AttentionForm& given, bool packed)
       : at(emitter), own(attention_shape(at.input(qkv).type, heads)), form(given) {
@@ -33,18 +34,19 @@ class ByHeads : SplitOperands {
     to_heads({queries, keys, keys}, at.input(qkv).ref, at.output(traded_qkv).ref);
     at.emit(kernels::Attention{.shape = whole_,
                                .qkv = at.output(traded_qkv).ref,
-                               .out = at.output(traded_y).ref,
+                               .out = out_,
                                .statistics = at.output(statistics).ref,
                                .form = form});
-    to_positions({queries}, at.output(traded_y).ref, at.output(y).ref);
+    to_positions({queries}, out_, at.output(y).ref);
   }
 
   void backward() const {
     const Ref dout = buffer("dout", own.tokens() * queries), dqkv = buffer("dqkv", own.tokens() * own.qkv_width());
+    to_heads({queries}, at.output(y).ref, out_);
     to_heads({queries}, at.output_gradient(y).ref, dout);
     at.emit(kernels::AttentionBackward{.shape = whole_,
                                        .qkv = at.output(traded_qkv).ref,
-                                       .out = at.output(traded_y).ref,
+                                       .out = out_,
                                        .statistics = at.output(statistics).ref,
                                        .dout = dout,
                                        .dqkv = dqkv,
@@ -66,6 +68,7 @@ class ByHeads : SplitOperands {
     exchange.trade(pieces(widths).second, in, pieces(widths).first, out);
   }
 
+  Ref out_ = buffer("out", own.tokens() * queries);
   kernels::AttentionShape whole_{own.samples,          own.sequence* parts, own.heads / parts,
                                  own.kv_heads / parts, own.head_width,      own.type};
 };
@@ -87,7 +90,10 @@ class ByGathering : SplitOperands {
   void backward() const {
     const auto like_queries = [&](const char* name) { return buffer(name, own.tokens() * queries); };
     const Ref dout = stripes_ > 1 ? like_queries("dout") : at.output_gradient(y).ref, dq = like_queries("dqueries");
-    if (stripes_ > 1) deal(at.output_gradient(y).ref, dout);
+    if (stripes_ > 1) {
+      deal(at.output(y).ref, results_);
+      deal(at.output_gradient(y).ref, dout);
+    }
     const int64_t sum_bytes = own.samples * sample_keys_ * size_of(DType::f32);
     const Ref sums = at.temporary("dkeys", sum_bytes), terms = buffer("dkeys_of_stripe", sample_keys_);
     at.emit(kernels::Zero{.bytes = sum_bytes, .out = sums});
@@ -149,19 +155,21 @@ class ByGathering : SplitOperands {
   int64_t sample_keys_ = parts * own.sequence * 2 * keys;
   Ref saved_queries_ = at.output(traded_qkv).ref,
       saved_keys_ = saved_queries_.advanced(own.tokens() * queries * size_of(own.type));
-  Ref results_ = at.output(stripes_ > 1 ? traded_y : y).ref;
+  Ref results_ = stripes_ > 1 ? buffer("out", own.tokens() * queries) : at.output(y).ref;
 };
 
 class SplitAttention : public RuledOp {
  public:
-  SplitAttention(const std::string& rule, Heads heads, const AttentionOptions& options)
+  SplitAttention(const std::string& rule, Heads heads, const AttentionOptions& options, bool costly)
       : RuledOp(rule),
         heads_(heads),
         form_{.window = options.window, .scale = static_cast<float>(options.scale)},
-        packed_(options.positions != no_tensor) {}
+        packed_(options.positions != no_tensor),
+        costly_(costly) {}
 
  private:
   std::string_view type() const override { return "attention"; }
+  size_t costly_outputs() const override { return costly_ ? 2 : 0; }
   Cost cost(std::span<const TensorType> inputs) const override {
     const double matmuls =
         kernels::AttentionGeometry{attention_shape(inputs[0], heads_), form_}.matmuls(2).matmul_operations;
@@ -181,7 +189,7 @@ class SplitAttention : public RuledOp {
 
   Heads heads_;
   kernels::AttentionForm form_;
-  bool packed_;
+  bool packed_, costly_;
 };
 
 }  // namespace
@@ -201,14 +209,15 @@ TensorId split_attention(Graph& graph, const std::string& name, TensorId qkv, He
                                   table(graph, step_name(name, "offsets"), {{parts, stripes}, DType::i32}, offset_of)};
   const bool packed = options.positions != no_tensor;
   if (packed) inputs.push_back(options.positions);
-  const std::string rule = fmt::format(
-      "qkv[b,{0},{1}] offsets[p,_]{2} -> y[b,{0},k*{3}] statistics[b,{0},k*{4}] traded_qkv[b,{0},{1}] "
-      "traded_y[b,{0},k*{3}]",
-      in_parts(graph, shape.sequence), qkv_dimension(heads), packed ? " positions[b,_]" : "", heads.group * heads.width,
-      heads.group);
+  const std::string rule =
+      fmt::format("qkv[b,{0},{1}] offsets[p,_]{2} -> y[b,{0},k*{3}] statistics[b,{0},k*{4}] traded_qkv[b,{0},{1}]",
+                  in_parts(graph, shape.sequence), qkv_dimension(heads), packed ? " positions[b,_]" : "",
+                  heads.group * heads.width, heads.group);
   const TensorType out = in.with_columns(shape.out_width());
-  return graph.add_node(name, std::make_shared<SplitAttention>(rule, heads, options), inputs,
-                        {out, {{shape.samples, shape.sequence, shape.heads}, DType::f32}, in, out});
+  // From about there on, it takes as long as all of a block's products.
+  const bool costly = (options.window > 0 ? options.window : shape.sequence) >= 8 * shape.out_width();
+  return graph.add_node(name, std::make_shared<SplitAttention>(rule, heads, options, costly), inputs,
+                        {out, {{shape.samples, shape.sequence, shape.heads}, DType::f32}, in});
 }
 
 }  // namespace tessera::ops

@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "../common.hpp"
 
@@ -62,6 +64,28 @@ TensorId rope_table(Graph& graph, const std::string& name, int64_t sequence,
   const std::vector frequencies(inverse_frequencies.begin(), inverse_frequencies.end());
   return graph.add_constant(name, {{sequence, 2 * std::ssize(frequencies)}, DType::f32},
                             [=] { return constant_bytes<float>(angle_table(sequence, frequencies, amplitude)); });
+}
+
+RopeRows rope_by_length(Graph& graph, const std::string& name, int64_t sequence,
+                        const std::array<std::vector<double>, 2>& inverse_frequencies, double amplitude, int64_t limit,
+                        TensorId positions) {
+  const bool packed = positions != no_tensor;
+  const auto derive = [=](std::span<const int32_t> source, std::span<int32_t> rows) {
+    for (int64_t first = 0, end = 0; first < std::ssize(rows); first = end) {
+      for (end = first + 1; end % sequence != 0 && (!packed || source[end] != 0);) ++end;
+      const int64_t length = packed ? end - first : std::ranges::count(source.subspan(first, sequence), 1);
+      std::iota(&rows[first], &rows[first] + (end - first), static_cast<int32_t>(length > limit ? sequence : 0));
+    }
+  };
+  const auto both_tables = [=] {
+    std::vector<float> table = angle_table(sequence, inverse_frequencies[0], amplitude);
+    std::ranges::copy(angle_table(sequence, inverse_frequencies[1], amplitude), std::back_inserter(table));
+    return constant_bytes<float>(table);
+  };
+  const TensorId source = packed ? positions : real_token_feed(graph, sequence);
+  const TensorId rows = graph.add_feed(name + ".rows", graph.row_type(source), {.source = source, .derive = derive});
+  return {graph.add_constant(name, {{2 * sequence, 2 * std::ssize(inverse_frequencies[0])}, DType::f32}, both_tables),
+          rows};
 }
 
 TensorId rope(Graph& graph, const std::string& name, TensorId qkv, TensorId table, Heads heads, TensorId positions) {
