@@ -70,8 +70,9 @@ std::string key_advice(std::string_view name, std::span<const Key> of_layers) {
   }
   if (const auto known = std::ranges::find(names_elsewhere, leaf, &ForeignName::theirs); known != names_elsewhere.end())
     return fmt::format("did you mean {}?", known->ours);
-  const Key* key = key_with_leaf(nearest(leaf, leaves(section)));
-  if (key == nullptr) key = key_with_leaf(nearest(leaf, leaves("")));
+  // A slip in a key of another section is likelier than a far relative within this one.
+  const std::string_view own = nearest(leaf, leaves(section)), any = nearest(leaf, leaves(""));
+  const Key* key = key_with_leaf(own.empty() || (any.size() == leaf.size() && std::ranges::is_permutation(any, leaf)) ? any : own);
   if (key != nullptr) return fmt::format("did you mean {}?", key->name);
   if (section.empty()) return "`tessera keys` lists the keys";
   return fmt::format("[{}] has {}", section, join(leaves(section), ", ", " and "));

@@ -157,7 +157,7 @@ TEST_CASE("Sizes that do not divide are refused with those that would", "[planne
       bad_input,
       planned(2, megatron + "parallel.tensor=2 model.heads=3 model.kv_heads=3 model.width=96 model.ffn_width=96"),
       "model.heads = 3", "parallel.tensor may be 1, 3", "model.heads may be 2 or 4");
-  CHECK_ERROR(bad_input, planned(16, megatron + "parallel.tensor=16"), "model.kv_heads = 8", "may be 1, 2, 4, 8");
+  CHECK_ERROR(bad_input, planned(64, megatron + "parallel.tensor=64"), "model.heads = 32", "may be 1, 2, 4, 8, 16, 32");
   CHECK_ERROR(bad_input, planned(2, megatron + "parallel.tensor=2 model.ffn_width=1001"), "model.ffn_width = 1001",
               "1000 or 1002");
   CHECK_ERROR(bad_input, planned(2, "parallel.tensor=2 parallel.sequence_parallel=true data.sequence_length=17"),
@@ -167,8 +167,9 @@ TEST_CASE("Sizes that do not divide are refused with those that would", "[planne
 TEST_CASE("Suggested head counts suit the rest of the model", "[planner]") {
   const std::string model =
       medium + megatron + "model.width=1536 model.heads=12 model.kv_heads=6 model.ffn_width=4000 ";
-  CHECK_ERROR(bad_input, planned(4, model + "parallel.tensor=4"), "model.kv_heads may be 4 or 12");
-  for (const char* heads : {"4", "12"}) CHECK_NOTHROW(planned(4, model + "parallel.tensor=4 model.kv_heads=" + heads));
+  CHECK_NOTHROW(verify_all(planned(4, model + "parallel.tensor=4").compiled));
+  CHECK_ERROR(bad_input, planned(8, model + "parallel.tensor=8"), "model.heads may be 24");
+  CHECK_NOTHROW(planned(8, model + "parallel.tensor=8 model.heads=24"));
   CHECK_ERROR(bad_input, planned(5, model + "parallel.tensor=5"), "must be multiples of 5");
 }
 

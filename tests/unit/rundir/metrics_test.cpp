@@ -13,12 +13,12 @@ namespace {
 
 constexpr const char* columns =
     "step,loss,grad_norm,learning_rate,step_seconds,samples_per_second,validation_loss,tokens_per_second,scored_"
-    "targets,accuracy,validation_accuracy,tokens_seen,margin,validation_margin,z_loss";
+    "targets,accuracy,validation_accuracy,tokens_seen,margin,validation_margin,z_loss,balance_loss,expert_load";
 
 // With a row for each of these steps.
 std::string table(std::initializer_list<int> steps, const char* end = "\n") {
   std::string text = fmt::format("{}{}", columns, end);
-  for (const int step : steps) text += fmt::format("{},0,0,0,0,0,,,0,,,,,,{}", step, end);
+  for (const int step : steps) text += fmt::format("{},0,0,0,0,0,,,0,,,,,,,,{}", step, end);
   return text;
 }
 
@@ -41,7 +41,7 @@ Restarted restarted(const std::string& before, int64_t last_step) {
 
 TEST_CASE("a bad step number costs its own row alone, and a copy is kept", "[rundir]") {
   const auto with_row = [](std::initializer_list<int> before, const char* step, std::initializer_list<int> after) {
-    return table(before) + step + ",9,9,9,9,9,,,9,,,,,,\n" + table(after).substr(table({}).size());
+    return table(before) + step + ",9,9,9,9,9,,,9,,,,,,,,\n" + table(after).substr(table({}).size());
   };
   for (const char* step : {"9999", "8", "6", "4", "2", "1", "0", "-3", "3.5", "x", "", "\"3x", "1e30"}) {
     CAPTURE(step);
@@ -54,8 +54,8 @@ TEST_CASE("a bad step number costs its own row alone, and a copy is kept", "[run
   }
   // A branch's rows start after step 1.
   CHECK(restarted(with_row({51, 52}, "50", {54, 55}), 55) == Restarted{table({51, 52, 54, 55}), true});
-  CHECK(restarted(table({1, 2}) + "3,0,oops,0,0,0,,,0,,,,,,\n", 3) ==
-        Restarted{table({1, 2}) + "3,0,,0,0,0,,,0,,,,,,\n", true});
+  CHECK(restarted(table({1, 2}) + "3,0,oops,0,0,0,,,0,,,,,,,,\n", 3) ==
+        Restarted{table({1, 2}) + "3,0,,0,0,0,,,0,,,,,,,,\n", true});
 }
 
 TEST_CASE("what a job will write again needs no copy", "[rundir]") {
@@ -69,7 +69,7 @@ TEST_CASE("what a job will write again needs no copy", "[rundir]") {
 TEST_CASE("metrics that a spreadsheet has saved keep their values", "[rundir]") {
   using boost::replace_all_copy;
   const std::string rows =
-      "999,2.345,1.5,3e-05,0.25,32,,1234.5,4096,0.5,,,,,\n1000,2.125,1,0.001,0.5,16,2.5,617,4096,1,0.25,,,,0.125\n";
+      "999,2.345,1.5,3e-05,0.25,32,,1234.5,4096,0.5,,,,,,,\n1000,2.125,1,0.001,0.5,16,2.5,617,4096,1,0.25,,,,0.125,,\n";
   const std::string own = table({}) + rows, semicolons = replace_all_copy(own, ",", ";");
   std::string utf16 = "\xFF\xFE";
   for (const char letter : replace_all_copy(own, ",", "\t")) utf16 += {letter, '\0'};
@@ -115,7 +115,7 @@ TEST_CASE("a row is in the file at once, with nine significant digits", "[rundir
   CHECK(read_file(folder.path("metrics.csv")) ==
         table({}) +
             "1,0.333333333,6.66666667,3e-05,0.25,32,2.5,3.33333333e+09,12345678901,0.5,0.666666667,98765432101,0.75,-1,"
-            "0.0001\n2,0,0,0,0,0,,,0,,,,,,\n");
+            "0.0001,,\n2,0,0,0,0,0,,,0,,,,,,,,\n");
 }
 
 TEST_CASE("a restart leaves each step exactly once", "[rundir]") {
@@ -143,7 +143,7 @@ TEST_CASE("an earlier version's file gets the new columns, and its last row can 
   metrics.set_validation({0.5, 0.25});
   metrics.append({.step = 3});
   CHECK(read_file(file) ==
-        table({}) + "1,2,3,4,5,6,,8,9,,,,,,\n2,2,3,4,5,6,0.5,8,9,,0.25,,,,\n3,0,0,0,0,0,,,0,,,,,,\n");
+        table({}) + "1,2,3,4,5,6,,8,9,,,,,,,,\n2,2,3,4,5,6,0.5,8,9,,0.25,,,,,,\n3,0,0,0,0,0,,,0,,,,,,,,\n");
   CHECK_ERROR(bad_input, MetricsFile(folder.write("metrics.csv", "step,loss\n1,2\n"), 0), "move it away");
 }
 
@@ -152,8 +152,8 @@ TEST_CASE("the columns of validation entries are added, and never taken away", "
   const std::string file = folder.write("metrics.csv", table({1}));
   MetricsFile(file, 1, 2).append({.step = 2, .validation = ValidationMetrics{.loss = 3, .entry_losses = {{}, 4}}});
   MetricsFile(file, 2, 0).append({.step = 3});
-  CHECK(read_file(file) == std::string(columns) + ",validation_loss_1,validation_loss_2\n1,0,0,0,0,0,,,0,,,,,,,,\n" +
-                               "2,0,0,0,0,0,3,,0,,,,,,,,4\n3,0,0,0,0,0,,,0,,,,,,,,\n");
+  CHECK(read_file(file) == std::string(columns) + ",validation_loss_1,validation_loss_2\n1,0,0,0,0,0,,,0,,,,,,,,,,\n" +
+                               "2,0,0,0,0,0,3,,0,,,,,,,,,,4\n3,0,0,0,0,0,,,0,,,,,,,,,,\n");
   CHECK(!std::filesystem::exists(file + ".old"));
 }
 
