@@ -30,9 +30,9 @@ from benchmarks.workloads import (
     WEIGHT_DECAY,
     WORKLOADS,
     ChatTune,
+    Imported,
     Published,
     Sparse,
-    Imported,
     Transformer,
     Workload,
 )

@@ -80,9 +80,15 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(options.tessera, Path(folder))
-        for name, keys_for, size in [("sequence", SEQUENCE.format, 4096), ("field", lambda side: field_keys(bench, side), 768)]:
+        for name, keys_for, size in [
+            ("sequence", SEQUENCE.format, 4096),
+            ("field", lambda side: field_keys(bench, side), 768),
+        ]:
             tiny, large = keys_for(32), keys_for(size)
-            print(f"A {name} of {size}: {memory_share(bench, tiny, large)}; {speedup(bench, large, options.rounds)}", flush=True)
+            print(
+                f"A {name} of {size}: {memory_share(bench, tiny, large)}; {speedup(bench, large, options.rounds)}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -18,8 +18,8 @@ from benchmarks.workloads import (
     LEARNING_RATE,
     WEIGHT_DECAY,
     WORKLOADS,
-    Published,
     Imported,
+    Published,
     Transformer,
     Workload,
 )
@@ -221,7 +221,8 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("precision", choices=["fp32", "bf16", "fp8"])
     parser.add_argument(
-        "mode", choices=["eager", "compile", "ddp", "ddp-compile", "contiguous", "contiguous-compile", "looped", "ceiling"]
+        "mode",
+        choices=["eager", "compile", "ddp", "ddp-compile", "contiguous", "contiguous-compile", "looped", "ceiling"],
     )
     parser.add_argument("threads", type=int)
     parser.add_argument("metrics", type=Path)

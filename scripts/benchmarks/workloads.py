@@ -263,9 +263,38 @@ QWEN3_5_800M = Hybrid(
     linear_width=128,
 )
 
-SMALL_SPARSE = Sparse("llama", 4, 256, 4, 2, 768, 256, sequence_length=256, batch_size=32, microbatch_size=32, timed_steps=3, experts=16, active_experts=2)
+SMALL_SPARSE = Sparse(
+    "llama",
+    4,
+    256,
+    4,
+    2,
+    768,
+    256,
+    sequence_length=256,
+    batch_size=32,
+    microbatch_size=32,
+    timed_steps=3,
+    experts=16,
+    active_experts=2,
+)
 # Four blocks of Qwen3-30B-A3B's size, which fit one card with AdamW's state in PyTorch too.
-SPARSE_3B = Sparse("llama", 4, 2048, 16, 4, 6144, 32768, sequence_length=4096, batch_size=32, microbatch_size=2, timed_steps=3, head_width=128, experts=128, active_experts=8)
+SPARSE_3B = Sparse(
+    "llama",
+    4,
+    2048,
+    16,
+    4,
+    6144,
+    32768,
+    sequence_length=4096,
+    batch_size=32,
+    microbatch_size=2,
+    timed_steps=3,
+    head_width=128,
+    experts=128,
+    active_experts=8,
+)
 
 SMOLLM2 = ChatTune(
     "llama", 30, 576, 9, 3, 1536, 49152, sequence_length=1024, batch_size=2, microbatch_size=2, timed_steps=1

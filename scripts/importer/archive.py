@@ -85,9 +85,9 @@ def _load(path: Path) -> ExportedProgram:
         names = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
         if not any("models/" in name or name.startswith("serialized_") for name in names):
             raise RefusedError(
- f"{path} is not an archive of torch.export.save, or is cut short. "
- "Make one with torch.export.save(torch.export.export(module, (example,)), path)"
-)
+                f"{path} is not an archive of torch.export.save, or is cut short. "
+                "Make one with torch.export.save(torch.export.export(module, (example,)), path)"
+            )
         file.seek(0)
         try:
             return torch.export.load(file)

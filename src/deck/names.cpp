@@ -14,6 +14,8 @@ struct ForeignName {
   std::string_view theirs, ours;
 };
 constexpr auto names_elsewhere = std::to_array<ForeignName>({{"val_set_size", "data.validation_fraction"},
+                                                             {"context_parallel", "parallel.context"},
+                                                             {"expert_parallel", "parallel.expert"},
                                                              {"sample_packing", "data.packing"},
                                                              {"early_stopping_patience", "train.patience"},
                                                              {"r", "lora.rank"},
@@ -72,7 +74,8 @@ std::string key_advice(std::string_view name, std::span<const Key> of_layers) {
     return fmt::format("did you mean {}?", known->ours);
   // A slip in a key of another section is likelier than a far relative within this one.
   const std::string_view own = nearest(leaf, leaves(section)), any = nearest(leaf, leaves(""));
-  const Key* key = key_with_leaf(own.empty() || (any.size() == leaf.size() && std::ranges::is_permutation(any, leaf)) ? any : own);
+  const Key* key =
+      key_with_leaf(own.empty() || (any.size() == leaf.size() && std::ranges::is_permutation(any, leaf)) ? any : own);
   if (key != nullptr) return fmt::format("did you mean {}?", key->name);
   if (section.empty()) return "`tessera keys` lists the keys";
   return fmt::format("[{}] has {}", section, join(leaves(section), ", ", " and "));

@@ -44,7 +44,8 @@ LoraSettings settings_in(const json& config, const std::string& file) {
   if (!config.contains("peft_type")) refuse("{}: lacks peft_type, so it is not a PEFT adapter's", file);
   if (is_set(json_member(config, "target_parameters"))) {
     refuse(
-        "{}: target_parameters adapts experts or routers, and Tessera adapts only linear modules. Merge the adapter "
+        "{}: target_parameters is set, which adapts experts or routers, and Tessera adapts only linear modules. Merge "
+        "the adapter "
         "with PEFT's merge_and_unload(), and save_pretrained() the result to a new folder",
         file);
   }

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <numeric>
 
@@ -40,6 +41,22 @@ bool has_chunks(const PlannedModel& model) {
   });
 }
 
+// The share of the operations that context ranks do not split, and the op with most of them.
+std::pair<double, std::string> work_on_whole_samples(const PlannedModel& model) {
+  const Graph& graph = model.compiled.graph;
+  const Axes axes = model.plan.mesh.context_axes();
+  double sum = 0, most = 0;
+  std::string largest;
+  for (size_t index = 0; axes != 0 && index < graph.nodes.size(); ++index) {
+    const Node& node = graph.nodes[index];
+    if (model.plan.strategies[index].factors[std::countr_zero(axes)] != FactorRule::whole) continue;
+    const double own = node.op->cost(graph.types(node.inputs)).forward;
+    sum += own;
+    if (own > most) std::tie(most, largest) = std::pair(own, graph.full_name(node.outputs.front()));
+  }
+  return {sum > 0 ? sum / graph.cost().forward : 0, largest};
+}
+
 // The name of an 8-bit product that each tensor-parallel rank computes whole, if there is one.
 std::string repeated_fp8_product(const PlannedModel& model) {
   const Graph& graph = model.compiled.graph;
@@ -77,10 +94,16 @@ std::vector<std::string> plan_warnings(const PlanRequest& request, const Planned
         "{}: parallel.tensor = {} does not divide all of the model's head and feature counts, so ranks may repeat work",
         request.deck.origin("parallel.tensor"), plan.mesh.tensor()));
   }
-  if (plan.mesh.context() > 1 && !divides_sample(request, plan.mesh.context())) {
-    warnings.push_back(fmt::format(
-        "{}: parallel.context = {} divides no axis of a sample's {}, so those ranks repeat work",
-        request.deck.origin("parallel.context"), plan.mesh.context(), describe(request.model.sample_sizes)));
+  if (const int ranks = plan.mesh.context(); ranks > 1 && !divides_sample(request, ranks)) {
+    warnings.push_back(
+        fmt::format("{}: parallel.context = {} divides no axis of a sample's {}, so those ranks repeat all work. "
+                    "Choose a divisor of data.sequence_length, or of a side of the grid",
+                    request.deck.origin("parallel.context"), ranks, describe(request.model.sample_sizes)));
+  } else if (const auto [share, largest] = work_on_whole_samples(model); share > 0.1) {
+    warnings.push_back(
+        fmt::format("the {} context ranks each repeat {:.0f}% of a sample's work, most of all {}; `tessera plan "
+                    "--explain` shows which ops they cannot split",
+                    ranks, 100 * share, largest));
   }
   if (parallel.tensor && common_node_size(request.resources.nodes) % plan.mesh.tensor() != 0) {
     warnings.push_back(fmt::format(

@@ -59,7 +59,9 @@ def check_against_definition(problem, metrics, samples_of):
     assert metrics["expert_load"] == pytest.approx(loads, rel=1e-6)
 
 
-@pytest.mark.parametrize(("name", "layout"), list(zip(SPARSE_FAMILIES, [None, "pipeline", "expert", "tensor", "data"], strict=True)))
+@pytest.mark.parametrize(
+    ("name", "layout"), list(zip(SPARSE_FAMILIES, [None, "pipeline", "expert", "tensor", "data"], strict=True))
+)
 def test_the_balance_loss_is_the_mean_over_samples_and_layers(tmp_path, name, layout):
     problem = family_problem(name, tmp_path, output_router_logits=True, router_aux_loss_coef=WEIGHT)
     problem.model.config.output_router_logits = False
@@ -89,7 +91,9 @@ def test_only_a_new_model_is_balanced_unasked(tmp_path, weights, wanted):
         (tmp_path / "model/model.safetensors").unlink()
     unasked = train(problem, {"train.steps": 1})
     for weight in (0, 0.01):
-        asked = train(problem, {"train.steps": 1, "model.balance_weight": weight, "run.directory": tmp_path / f"{weight}"})
+        asked = train(
+            problem, {"train.steps": 1, "model.balance_weight": weight, "run.directory": tmp_path / f"{weight}"}
+        )
         assert (asked["grad_norm"] == unasked["grad_norm"]).all() == (weight == wanted)
 
 
@@ -128,7 +132,9 @@ def test_the_balance_weight_follows_the_model_through_adapters_and_exports(tmp_p
     for source in (tmp_path / "adapter", tmp_path / "merged", checkpoint_path(problem.run, 1)):
         keys = {"model.init_from": source, "train.steps": 1}
         unasked = train(problem, keys | {"run.directory": tmp_path / f"{source.name}-unasked"})
-        asked = train(problem, keys | {"run.directory": tmp_path / f"{source.name}-asked", "model.balance_weight": WEIGHT})
+        asked = train(
+            problem, keys | {"run.directory": tmp_path / f"{source.name}-asked", "model.balance_weight": WEIGHT}
+        )
         assert unasked["grad_norm"] == asked["grad_norm"]
 
     problem.model.config.output_router_logits = False

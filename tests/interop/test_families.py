@@ -121,6 +121,8 @@ def test_packed_rows_are_their_documents_run_alone(tmp_path, name, layout):
 )
 def test_lora_takes_pefts_steps(tmp_path, name, targets, layout):
     problem = family_problem(name, tmp_path)
+    if name == "qwen3_5_moe_text":  # In fp32, PyTorch's own rounding moves the gate's three numbers by 1e-4.
+        problem.model.double().set_experts_implementation("eager")
     check_lora(problem, targets or "all-linear", {"lora.targets": targets}, layout, transformers.AutoModelForCausalLM)
     check_adapter_is_read(problem, tmp_path / "adapter")
 
@@ -215,9 +217,29 @@ def test_a_config_alone_trains_from_scratch(tmp_path, name):
         ("olmo3", {"window": 5, "rope_scaling": "yarn", "rope_factor": 2, "rope_original_context": 8}),
         ("smollm3", {"mlp_bias": True}),
         ("mixtral", {"family": "llama", "experts": 4, "active_experts": 2, "ffn_width": 20}),
-        ("qwen3_moe", {"family": "llama", "qk_norm": True, "experts": 4, "active_experts": 2, "expert_layers": [0, 1], "expert_width": 20}),
+        (
+            "qwen3_moe",
+            {
+                "family": "llama",
+                "qk_norm": True,
+                "experts": 4,
+                "active_experts": 2,
+                "expert_layers": [0, 1],
+                "expert_width": 20,
+            },
+        ),
         ("olmoe", {"kv_heads": 6, "experts": 5, "active_experts": 1, "expert_width": 12, "ffn_width": None}),
-        ("qwen3_5_moe_text", {"family": "qwen3_5", "linear_key_width": 4, "linear_value_width": 4, "experts": 3, "active_experts": 2, "expert_width": 12}),
+        (
+            "qwen3_5_moe_text",
+            {
+                "family": "qwen3_5",
+                "linear_key_width": 4,
+                "linear_value_width": 4,
+                "experts": 3,
+                "active_experts": 2,
+                "expert_width": 12,
+            },
+        ),
         ("granite", {"embedding_multiplier": 3, "residual_multiplier": 0.6, "logit_divisor": 1.7}),
         (
             "phi3",

@@ -134,13 +134,34 @@ FAMILIES = {
     },
 }
 # transformers' grouped products need widths that 4 divides.
-MIXTURE = {"hidden_size": 44, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "hidden_act": "gelu"}
+MIXTURE = {
+    "hidden_size": 44,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "hidden_act": "gelu",
+}
 SPARSE_FAMILIES = {
-    "qwen3_moe": MIXTURE | {"mlp_only_layers": [1], "attention_bias": True, "use_sliding_window": True, "sliding_window": 5},
+    "qwen3_moe": MIXTURE
+    | {"mlp_only_layers": [1], "attention_bias": True, "use_sliding_window": True, "sliding_window": 5},
     "qwen3_moe-normalized": MIXTURE | {"model_type": "qwen3_moe", "decoder_sparse_step": 2, "norm_topk_prob": True},
-    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 3, "intermediate_size": 28, "hidden_size": 44, "sliding_window": 5},
+    "mixtral": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 28,
+        "hidden_size": 44,
+        "sliding_window": 5,
+    },
     # Its norms take the heads to be of width / heads.
-    "olmoe": {"num_experts": 6, "num_experts_per_tok": 2, "head_dim": 8, "hidden_size": 48, "intermediate_size": 12, "clip_qkv": 1.1, "attention_bias": True},
+    "olmoe": {
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "head_dim": 8,
+        "hidden_size": 48,
+        "intermediate_size": 12,
+        "clip_qkv": 1.1,
+        "attention_bias": True,
+    },
     "qwen3_5_moe_text": FAMILIES["qwen3_5_text"] | MIXTURE | {"shared_expert_intermediate_size": 18},
 }
 FAMILIES |= SPARSE_FAMILIES

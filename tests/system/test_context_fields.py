@@ -63,7 +63,11 @@ CLASSIFIER = {
 # The layers, the grid and the loss. Ranks split the columns of a grid whose rows they cannot share.
 MODELS = {
     "unet": (UNET, (48, 8), "mse"),
-    "columns": ({"stem": conv(4), "norm": UNET["norm"]} | {name: FNO[name] for name in ("modes", "gelu")} | {"last": conv(2)}, (7, 12), "l1"),
+    "columns": (
+        {"stem": conv(4), "norm": UNET["norm"]} | {name: FNO[name] for name in ("modes", "gelu")} | {"last": conv(2)},
+        (7, 12),
+        "l1",
+    ),
     "fno": (FNO, (12, 5), "relative_l2"),
     "volume": (VOLUME, (24, 4, 6), "cross_entropy"),
     "line": (CLASSIFIER, (48,), "cross_entropy"),
@@ -72,7 +76,13 @@ MODELS = {
 
 def write_network(folder, layers, keys):
     keys = {"run.directory": folder / "run", "run.threads": 1, "model.family": "network"} | keys
-    keys |= {"train.batch_size": 4, "train.steps": 3, "train.evaluate_every": 2, "checkpoint.every_steps": 1, "checkpoint.keep": 0}
+    keys |= {
+        "train.batch_size": 4,
+        "train.steps": 3,
+        "train.evaluate_every": 2,
+        "checkpoint.every_steps": 1,
+        "checkpoint.keep": 0,
+    }
     keys |= {"optimizer.type": "sgd", "optimizer.momentum": 0.5, "optimizer.learning_rate": 0.05}
     keys |= {f"layer.{name}.{key}": value for name, layer in layers.items() for key, value in layer.items()}
     return write_deck(folder / "network.ini", keys)
@@ -87,7 +97,11 @@ def baseline(tmp_path_factory):
             file["inputs"] = random.normal(size=(7, 3, *grid))
             classes = random.integers(3, size=(7, *grid) if model == "volume" else 7)
             file["targets"] = classes if loss == "cross_entropy" else random.normal(size=(7, 2, *grid))
-        path = write_network(folder, layers, {"model.loss": loss} | dict.fromkeys(["data.train", "data.validation"], folder / "samples.h5"))
+        path = write_network(
+            folder,
+            layers,
+            {"model.loss": loss} | dict.fromkeys(["data.train", "data.validation"], folder / "samples.h5"),
+        )
         tessera("train", path)
         return path
 
@@ -117,7 +131,9 @@ def test_context_with_each_other_axis_matches_one_rank(baseline, tmp_path, model
 @pytest.mark.parametrize(("model", "whole"), [("unet", {"mirrored"}), ("columns", set()), ("volume", set())])
 def test_the_layers_are_really_split(baseline, model, whole):
     ops = tessera_json("plan", baseline(model), "--ranks", 4, "parallel.context=4")["ops"]
-    on_grid = [op for op in ops if op["type"].startswith(("conv", "max_pool", "avg_pool", "upsample", "group", "batch"))]
+    on_grid = [
+        op for op in ops if op["type"].startswith(("conv", "max_pool", "avg_pool", "upsample", "group", "batch"))
+    ]
     assert len(on_grid) > 1
     assert {op["name"] for op in on_grid if op["strategy"] == "_ _ _"} == whole
 
@@ -161,7 +177,11 @@ def too_large_to_keep(tmp_path_factory):
         file["depth"], file["latitude"] = random.normal(size=grid), random.normal(size=12)
         file["longitude"], file["area"] = random.normal(size=8), random.random(grid).round(1)
     keys = {"model.loss": "mse", "data.train": folder / "flow.h5", "data.shuffle": False, "data.normalize": "none"}
-    keys |= {"data.inputs": ["/flow", "/depth", "/latitude", "/longitude"], "data.targets": "/flow", "data.loss_weights": "/area"}
+    keys |= {
+        "data.inputs": ["/flow", "/depth", "/latitude", "/longitude"],
+        "data.targets": "/flow",
+        "data.loss_weights": "/area",
+    }
     keys |= {"data.axes": ["/flow:tssc", "/depth:ss", "/latitude:s", "/longitude:s", "/area:ss"], "data.history": 2}
     deck = write_network(folder, {"last": conv(2)}, keys)
     tessera("train", deck)
@@ -170,3 +190,9 @@ def too_large_to_keep(tmp_path_factory):
 
 def test_ranks_that_read_only_their_parts_match_one_rank(too_large_to_keep, tmp_path):
     assert disagreements(too_large_to_keep, tmp_path, 6, pinned("parallel.context=3")) == {}
+
+
+def test_much_repeated_work_is_named(baseline):
+    line = ["plan", baseline("volume"), "--ranks", 2, "parallel.context=2"]
+    assert "repeat" not in tessera(*line).stderr
+    assert "most of all last" in tessera(*line, "layer.last.padding_mode=reflect").stderr

@@ -1,6 +1,7 @@
 """Language models give one rank's result when context ranks share each sequence."""
 
 import functools
+import json
 import shutil
 
 import pytest
@@ -18,16 +19,29 @@ MODELS = {
     "llama": {},
     "gpt2": {"model.family": "gpt2", "model.kv_heads": None, "model.context_length": 50, "train.z_loss": 0.01},
     "packed": {"data.packing": "packed", "model.qk_norm": True, "lora.rank": 3, "lora.alpha": 30, "lora.dropout": 0.1},
-    "windows": {"model.family": "gemma3", "model.window": 7, "model.layer_types": ["sliding", "full"], "data.sequence_length": 36},
+    "windows": {
+        "model.family": "gemma3",
+        "model.window": 7,
+        "model.layer_types": ["sliding", "full"],
+        "data.sequence_length": 36,
+    },
     "delta": {"model.family": "qwen3_5", "data.packing": "packed"} | LINEAR,
-    "experts": {"model.experts": 4, "model.active_experts": 2, "model.balance_weight": 0.3, "data.packing": "documents"},
+    "experts": {
+        "model.experts": 4,
+        "model.active_experts": 2,
+        "model.balance_weight": 0.3,
+        "data.packing": "documents",
+    },
     "dpo": {"train.objective": "dpo", "train.dpo_beta": 0.5, "data.sequence_length": 24},
 }
 OFFLOAD = "memory.shard_param_frac=1 memory.offload_optim_frac=1 memory.offload_param_frac=1"
 WITH_OTHER_AXES = [
     (4, f"parallel.context=2 {OFFLOAD} memory.recompute=selective"),
     (4, "parallel.context=2 parallel.tensor=2 parallel.sequence_parallel=true"),
-    (4, "parallel.context=2 parallel.pipeline=2 parallel.schedule=zb_h1 parallel.microbatch_size=2 memory.recompute=full"),
+    (
+        4,
+        "parallel.context=2 parallel.pipeline=2 parallel.schedule=zb_h1 parallel.microbatch_size=2 memory.recompute=full",
+    ),
     (6, "parallel.context=3 parallel.tensor=2 parallel.random_strategies=3"),
 ]
 
@@ -94,13 +108,16 @@ def test_restart_onto_another_context(baseline, tmp_path):
     tessera("train", deck, *line, "parallel.context=4", ranks=4)
     for step in (2, 3):
         checkpoint_path(tmp_path / "run", step).unlink()
-    assert "each sample split over 3 ranks" in tessera("train", deck, *line, "parallel.context=3", ranks=3).stdout
+    assert "each sample shared by 3 ranks" in tessera("train", deck, *line, "parallel.context=3", ranks=3).stdout
     assert max(differences(tmp_path / "run", deck.parent / "run").values()) < TOLERANCE
 
 
 def test_a_saved_plan_keeps_its_context(baseline, tmp_path):
     tessera("plan", baseline("llama"), "--ranks", 4, "parallel.context=2", "--save", tmp_path / "plan.json")
-    assert tessera_json("plan", baseline("llama"), "--ranks", 4, f"parallel.plan={tmp_path}/plan.json")["mesh"]["context"] == 2
+    assert (
+        tessera_json("plan", baseline("llama"), "--ranks", 4, f"parallel.plan={tmp_path}/plan.json")["mesh"]["context"]
+        == 2
+    )
 
 
 @pytest.mark.parametrize(("model", "ranks"), [("packed", 3), ("llama", 4), ("delta", 2)])
@@ -112,19 +129,43 @@ def test_the_check_passes_in_bf16(baseline, model, ranks):
 
 def test_fp8_matches_one_rank(tmp_path):
     keys = {"model.layers": 1, "model.width": 128, "model.heads": 2, "model.ffn_width": 128, "run.precision": "fp8"}
-    deck = tiny_deck(tmp_path, "llama", **(keys | {"data.sequence_length": 256, "train.steps": 1, "data.validation": None}))
+    deck = tiny_deck(
+        tmp_path, "llama", **(keys | {"data.sequence_length": 256, "train.steps": 1, "data.validation": None})
+    )
     tessera("train", deck)
     tessera("train", deck, f"run.directory={tmp_path}/split", "parallel.context=2", ranks=2)
-    assert read_metrics(tmp_path / "split")["grad_norm"] == pytest.approx(read_metrics(tmp_path / "run")["grad_norm"], rel=1e-3)
+    assert read_metrics(tmp_path / "split")["grad_norm"] == pytest.approx(
+        read_metrics(tmp_path / "run")["grad_norm"], rel=1e-3
+    )
 
 
 def test_a_context_that_divides_nothing_is_named(baseline):
     assert "divides no axis" in tessera("plan", baseline("llama"), "--ranks", 5, "parallel.context=5").stderr
-    assert "parallel.context = 3" in tessera("plan", baseline("llama"), "--ranks", 4, "parallel.context=3", status=2).stderr
+    assert (
+        "parallel.context = 3"
+        in tessera("plan", baseline("llama"), "--ranks", 4, "parallel.context=3", status=2).stderr
+    )
 
 
-def test_llama_at_128k_fits_eight_cards_without_offload():
-    keys = [f"parallel.cluster={ROOT / 'inputs/clusters/dgx-h100.ini'}", "data.sequence_length=131072", "train.batch_size=8"]
-    plan = tessera_json("plan", ROOT / "inputs/llama3-8b.ini", *keys, "model.context_length=131072", "--ranks", 8)
+@pytest.mark.parametrize(
+    ("ranks", "kernel", "collective"), [(2, "attention", "all_to_all"), (4, "offset", "all_gather")]
+)
+def test_every_op_is_really_split(baseline, ranks, kernel, collective):
+    line = ["plan", baseline("packed"), "--ranks", ranks, f"parallel.context={ranks}"]
+    assert [op["name"] for op in tessera_json(*line)["ops"] if op["strategy"] == "_ _ _"] == []
+    program = tessera(*line, "--program").stdout
+    assert kernel in program
+    assert f"attention.{collective}" in program
+
+
+@pytest.mark.parametrize(("positions", "ranks"), [(2**17, 8), (2**20, 64)])
+def test_long_contexts_fit_with_fused_attention_and_no_offload(positions, ranks):
+    keys = [f"parallel.cluster={ROOT / 'inputs/clusters/dgx-h100.ini'}", f"data.sequence_length={positions}"]
+    result = tessera(
+        "plan", ROOT / "inputs/llama3-8b.ini", *keys, f"model.context_length={positions}", "--ranks", ranks, "--json"
+    )
+    assert "attention" not in result.stderr
+    plan = json.loads(result.stdout)
+    assert plan["mesh"]["context"] * plan["mesh"]["tensor"] <= 32, "more ranks than heads would gather their keys"
     assert plan["mesh"]["context"] > 1
     assert plan["offload_bytes_per_step"] == 0

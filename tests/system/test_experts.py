@@ -29,7 +29,10 @@ STRATEGIES = [
     (4, "parallel.expert=4 parallel.tensor=2 parallel.sequence_parallel=true memory.recompute=selective"),
 ]
 COMPOSED = [
-    (4, "parallel.expert=2 parallel.pipeline=2 parallel.schedule=zb_h1 parallel.microbatch_size=1 memory.recompute=full"),
+    (
+        4,
+        "parallel.expert=2 parallel.pipeline=2 parallel.schedule=zb_h1 parallel.microbatch_size=1 memory.recompute=full",
+    ),
     (4, "parallel.expert=2 parallel.tensor=2 parallel.random_strategies=5"),
     (4, "parallel.expert=2 parallel.sharding=solver"),
 ]
@@ -92,7 +95,9 @@ def test_experts_without_tokens_stay_as_they_are(lopsided):
     assert set(read_metrics(lopsided.parent / "run")["expert_load"]) == {6}
     before, after = (read_tensors(checkpoint_path(lopsided.parent / "run", step)) for step in (1, 2))
     for name in ("gate_up_proj", "down_proj"):
-        moved = (before[f"model.layers.0.mlp.experts.{name}"] != after[f"model.layers.0.mlp.experts.{name}"]).any((1, 2))
+        moved = (before[f"model.layers.0.mlp.experts.{name}"] != after[f"model.layers.0.mlp.experts.{name}"]).any(
+            (1, 2)
+        )
         assert moved.tolist() == [True] * 2 + [False] * 10
 
 
@@ -102,7 +107,13 @@ def test_the_worst_routing_matches_one_rank(lopsided, tmp_path, ranks, overrides
 
 
 def test_dealt_experts_that_work_in_two_rounds_match_one_rank(tmp_path):
-    keys = {"model.layers": 1, "model.experts": 4, "model.expert_width": 2048, "train.batch_size": 160, "train.steps": 1}
+    keys = {
+        "model.layers": 1,
+        "model.experts": 4,
+        "model.expert_width": 2048,
+        "train.batch_size": 160,
+        "train.steps": 1,
+    }
     deck = run_baseline(tmp_path, "llama", **(EXPERTS | SGD | keys | {"data.validation": None, "model.init_std": 0.3}))
     line = pinned("parallel.expert=2 parallel.microbatch_size=80").split()
     assert "sort_choices 1360x2" in tessera("plan", deck, "--ranks", 2, "--program", *line).stdout
@@ -125,7 +136,9 @@ def test_the_check_passes_in_bf16(baseline, ranks, overrides):
 
 def test_recomputation_saves_memory(baseline):
     line = ["--ranks", 1, "model.layers=8", "train.batch_size=64", "parallel.microbatch_size=64"]
-    kept, remade = (tessera_json("plan", baseline("mixtral"), *line, f"memory.recompute={way}") for way in ("none", "full"))
+    kept, remade = (
+        tessera_json("plan", baseline("mixtral"), *line, f"memory.recompute={way}") for way in ("none", "full")
+    )
     assert remade["memory"]["device"]["activations"] < 0.3 * kept["memory"]["device"]["activations"]
 
 
@@ -134,7 +147,14 @@ def test_fp8_is_close_to_bf16(tmp_path):
     keys |= {"data.sequence_length": 128, "train.steps": 2, "train.batch_size": 2, "optimizer.learning_rate": 1e-3}
     deck = tiny_deck(tmp_path, "llama", **(EXPERTS | keys))
     for precision in ("bf16", "fp8"):
-        tessera("train", deck, f"run.precision={precision}", f"run.directory={tmp_path}/{precision}", "parallel.expert=2", ranks=2)
+        tessera(
+            "train",
+            deck,
+            f"run.precision={precision}",
+            f"run.directory={tmp_path}/{precision}",
+            "parallel.expert=2",
+            ranks=2,
+        )
     narrow, wide = read_metrics(tmp_path / "fp8"), read_metrics(tmp_path / "bf16")
     assert narrow["loss"] == pytest.approx(wide["loss"], rel=0.01)
     assert (narrow["grad_norm"] != wide["grad_norm"]).all()
@@ -142,7 +162,13 @@ def test_fp8_is_close_to_bf16(tmp_path):
 
 @pytest.fixture(scope="module")
 def with_muon(tmp_path_factory):
-    keys = {"optimizer.type": "muon", "train.steps": 3, "data.sequence_length": 24, "optimizer.weight_decay": 0, "model.experts": 4}
+    keys = {
+        "optimizer.type": "muon",
+        "train.steps": 3,
+        "data.sequence_length": 24,
+        "optimizer.weight_decay": 0,
+        "model.experts": 4,
+    }
     return run_baseline(tmp_path_factory.mktemp("muon"), "llama", **(EXPERTS | keys))
 
 

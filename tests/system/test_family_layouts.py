@@ -117,7 +117,10 @@ def test_bad_keys_are_refused_by_name(baseline, family, override, message):
 
 
 def test_a_key_of_another_family_has_no_effect(baseline):
-    assert "model.window has no effect on granite" in tessera("plan", baseline("granite"), "--ranks", 1, "model.window=4").stderr
+    assert (
+        "model.window has no effect on granite"
+        in tessera("plan", baseline("granite"), "--ranks", 1, "model.window=4").stderr
+    )
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 from equivalence import disagreements
 from harness import ROOT, checkpoint_path, read_metrics, read_tensors, relative_error, tessera, tessera_json, write_deck
-from tiny_runs import assert_same_bits, read_state
+from tiny_runs import assert_same_bits
 
 SAMPLES = ROOT / "inputs/check-samples.h5"
 STEPS = 3
@@ -60,7 +60,7 @@ def test_every_plan_gives_one_rank_s_result(deck, tmp_path, ranks, overrides):
 def test_a_restart_keeps_the_running_statistics(deck, tmp_path):
     tessera("train", deck, f"run.directory={tmp_path}", "train.steps=1")
     tessera("train", deck, f"run.directory={tmp_path}")
-    assert_same_bits(*(read_state(run, STEPS) for run in (tmp_path, deck.parent / "run")))
+    assert_same_bits(*(read_tensors(checkpoint_path(run, STEPS)) for run in (tmp_path, deck.parent / "run")))
     refusal = tessera("train", deck, f"run.directory={tmp_path}", "train.steps=9", "model.norm_group=2", status=2)
     assert "model.norm_group changes from 4 to 2" in refusal.stderr
 
@@ -103,12 +103,14 @@ def test_bf16_stays_near_fp32(deck, tmp_path):
     ],
 )
 def test_what_cannot_be_planned_is_refused(deck, words, message):
-    assert message in tessera("plan", deck, *words.split(), status=2).stderr
+    assert message in tessera("plan", deck, *words.split(), *["--ranks", 1] * ("--ranks" not in words), status=2).stderr
 
 
 def test_a_saved_plan_must_hold_a_group(deck, tmp_path):
-    tessera("plan", deck, "parallel.microbatch_size=4", "--save", tmp_path / "plan.json")
-    refusal = tessera("plan", deck, f"parallel.plan={tmp_path / 'plan.json'}", "model.norm_group=5", status=2)
+    tessera("plan", deck, "parallel.microbatch_size=4", "--ranks", 1, "--save", tmp_path / "plan.json")
+    refusal = tessera(
+        "plan", deck, f"parallel.plan={tmp_path / 'plan.json'}", "model.norm_group=5", "--ranks", 1, status=2
+    )
     assert "too small for batch norm's groups of 5" in refusal.stderr
 
 

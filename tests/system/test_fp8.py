@@ -215,5 +215,7 @@ def test_a_plan_warns_where_fp8_is_slow():
         return tessera("plan", *words, "run.precision=fp8", "model.layers=1", "--ranks", 4).stderr
 
     assert "fp8" not in warnings("h100", *pinned("parallel.tensor=2").split())
-    assert "each tensor-parallel rank repeats" in warnings("h100", *pinned("parallel.tensor=4").split())
+    assert "each tensor-parallel rank repeats" in warnings(
+        "h100", *pinned("parallel.tensor=4 parallel.sequence_parallel=false").split()
+    )
     assert "no fp8_rate" in warnings("a100", *pinned("").split())

@@ -148,7 +148,7 @@ def test_an_adapter_setting_that_cannot_be_honoured_is_named(deck, tmp_path, key
     [
         ("lora.targets=q_proj,c_attn", "lora.targets: c_attn is no projection in this model's blocks, which have down"),
         ("lora.targets=proj", "lora.targets: proj is no projection"),
-        ("lora.targets=lm_head", "name its weight in lora.also_train"),
+        ("lora.targets=lm_head", "name the weight in lora.also_train"),
         ("lora.also_train=embed_tokens", "lora.also_train: embed_tokens matches no parameter"),
         ("lora.also_train=*", "none is left for an adapter"),
         ('lora.targets=["q_proj","v_proj"]', "write the list without brackets"),

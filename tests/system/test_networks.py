@@ -165,7 +165,7 @@ def test_predict_refuses_what_it_cannot_do_and_leaves_no_file(baseline, tmp_path
     assert "holds no checkpoint" in predict(deck, output, f"run.directory={tmp_path}", status=2)
     assert "missing" in predict(deck, tmp_path / "missing/out.h5", status=2)
     assert "would replace" in predict(deck, deck.parent / "validation.h5", status=2)
-    narrow = network.write_samples(tmp_path / "narrow.h5", inputs[..., :7])
+    narrow = network.write_samples(tmp_path / "narrow.h5", inputs[..., :3])
     assert "narrow.h5" in predict(deck, output, source=narrow, status=2)
     inputs[16, 1, 2, 3] = np.nan
     holed = network.write_samples(tmp_path / "holed.h5", inputs)

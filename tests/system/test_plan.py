@@ -1,6 +1,7 @@
 """`tessera plan`, saved plans, and the plans that the solver makes."""
 
 import json
+import math
 
 import pytest
 
@@ -34,7 +35,7 @@ def test_every_shipped_deck_is_planned_without_its_files(tmp_path, deck):
     plan = json.loads(
         tessera("plan", deck, H100, "run.device=auto", *words, "--ranks", ranks, "--json", cwd=tmp_path).stdout
     )
-    assert plan["mesh"]["pipeline"] * plan["mesh"]["data"] * plan["mesh"]["tensor"] == ranks
+    assert math.prod(plan["mesh"][axis] for axis in ("pipeline", "data", "context", "tensor")) == ranks
     assert 0 < plan["device_bytes"] == sum(plan["memory"]["device"].values()) < 72 << 30
     assert plan["step_seconds"] >= plan["busy_seconds"]["compute"] > 0
     assert {path.name for path in tmp_path.iterdir()} <= {"config.json", "network.ini"}

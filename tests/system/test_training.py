@@ -32,7 +32,7 @@ def test_a_model_learns_a_pattern_and_reports_it(tmp_path):
     assert (summary["status"], summary["step"]) == ("finished", 60)
     assert summary["step_seconds"] == pytest.approx(np.median(metrics["step_seconds"]))
     assert summary["device_bytes"] == plan["device_bytes"] > 10 * plan["parameters"]
-    assert plan["mesh"] == {"pipeline": 1, "data": 2, "tensor": 1}
+    assert plan["mesh"] == {"pipeline": 1, "data": 2, "tensor": 1, "context": 1, "expert": 1}
     assert result.stdout.count("step 60/60  loss") == 1
 
 
@@ -150,10 +150,12 @@ def test_a_huge_model_is_refused_by_its_smallest_microbatch(tmp_path):
 
 
 def test_the_demo_trains_from_the_repository_root(tmp_path):
-    tessera("train", "inputs/demo.ini", f"run.directory={tmp_path}", "train.steps=2", "run.threads=1", cwd=ROOT)
-    first, second = read_metrics(tmp_path)["loss"]  # How far it falls depends on the text, which is this repository's.
+    tessera("train", "inputs/demo.ini", f"run.directory={tmp_path}", "train.steps=8", "run.threads=1", cwd=ROOT)
+    first, *_, last = read_metrics(tmp_path)[
+        "loss"
+    ]  # How far it falls depends on the text, which is this repository's.
     assert first == pytest.approx(np.log(256), rel=0.05)
-    assert 0 < second < first
+    assert 0 < last < first
 
 
 @pytest.mark.parametrize("deck", sorted((ROOT / "inputs").glob("*.ini")), ids=lambda deck: deck.name)

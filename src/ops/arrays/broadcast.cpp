@@ -1,5 +1,7 @@
 #include "broadcast.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "../common.hpp"

@@ -90,7 +90,7 @@ std::vector<std::string> describe_plan(const PlannedModel& model) {
     lines.push_back(fmt::format("no layer split over the {} tensor ranks, which divide samples or repeat work",
                                 plan.mesh.tensor()));
   }
-  if (plan.mesh.context() > 1) lines.push_back(fmt::format("each sample split over {} ranks", plan.mesh.context()));
+  if (plan.mesh.context() > 1) lines.push_back(fmt::format("each sample shared by {} ranks", plan.mesh.context()));
   if (plan.mesh.expert() > 1) lines.push_back(fmt::format("experts dealt out among {} ranks", plan.mesh.expert()));
   if (model.sharding == "solver") lines.emplace_back("each op's strategy is the solver's");
   if (plan.stage_starts.size() > 1) {

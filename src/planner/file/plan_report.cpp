@@ -39,9 +39,9 @@ std::string seconds(double time) {
   return time >= 1e-3 ? fmt::format("{:.3g} ms", time * 1e3) : fmt::format("{:.3g} us", time * 1e6);
 }
 
-std::string mesh_of(const Json& plan) {
+std::string mesh_of(const Json& plan, const char* legend = "") {
   const Json& mesh = plan["mesh"];
-  return fmt::format("{} x {} x {}", text(mesh["pipeline"]), text(mesh["data"]), text(mesh["tensor"])) +
+  return fmt::format("{} x {} x {}{}", text(mesh["pipeline"]), text(mesh["data"]), text(mesh["tensor"]), legend) +
          (mesh["context"] == 1 ? "" : ", context " + text(mesh["context"])) +
          (mesh["expert"] == 1 ? "" : ", expert " + text(mesh["expert"]));
 }
@@ -62,7 +62,7 @@ std::string state_of(const Json& plan) {
 
 std::string parallelism(const Json& plan) {
   std::vector<Row> rows = {
-      {"mesh", mesh_of(plan) + " (pipeline x data x tensor)"},
+      {"mesh", mesh_of(plan, " (pipeline x data x tensor)")},
       {"sharding", text(plan["sharding"]) + (plan["sequence_parallel"] == true ? ", with sequence parallelism" : "")},
       {"microbatches",
        fmt::format("{} of {} sample(s) on each data rank", text(plan["microbatches"]), text(plan["microbatch_size"]))}};
@@ -153,8 +153,12 @@ std::string ops(const Json& plan) {
                     seconds(op["seconds"]["total"]), format_bytes(bytes["fwd"]["parameter"]), format_bytes(saved),
                     format_bytes(std::max(bytes["fwd"]["temp"], bytes["bwd"]["temp"])), text(op["rule"])});
   }
-  return "Ops, forward and backward, for one microbatch on one rank, before fusion. A strategy names the factor of "
-         "the\nrule that the data axis splits, and then the tensor axis's; _ is none\n" +
+  const Json& mesh = plan["mesh"];
+  const bool has_expert_axis = plan["ops"][0]["strategy"].get<std::string>().size() > (mesh["context"] == 1 ? 3 : 5);
+  return fmt::format(
+             "Ops, forward and backward, for one microbatch on one rank, before fusion. A strategy names the factor of "
+             "the\nrule that the data axis splits, {}{}and then the tensor axis's; _ is none\n",
+             has_expert_axis ? "the expert axis's, " : "", mesh["context"] == 1 ? "" : "the context axis's, ") +
          table(rows, "<<<>>>>><");
 }
 

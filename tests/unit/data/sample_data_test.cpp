@@ -149,6 +149,28 @@ TEST_CASE("samples: every file is checked before any is read", "[data]") {
   CHECK_ERROR(bad_input, open_samples(request_for(good)), "a.h5", "truncated");
 }
 
+TEST_CASE("samples: a rank reads only its part of each sample", "[data]") {
+  const TemporaryFolder folder;
+  std::vector<double> values(16);
+  std::iota(values.begin(), values.end(), 0);
+  values[2] = INFINITY;
+  SampleRequest request =
+      request_for(write_samples(folder.path("a.h5"), {{"x", {1, 2, 4, 2}, values}, {"y", {1, 2, 4, 1}}}), LossKind::mse,
+                  ChannelAxis::last);
+  request.memory_bytes = 1;
+  const SampleData data = open_samples(request);
+  const auto part = [&](size_t axis, int64_t index) {
+    return BatchReader(
+               data, {.batch_size = 1, .microbatches = 1, .microbatch_size = 1, .part = SamplePart{axis, 2, index}}, {})
+        .read(0);
+  };
+  CHECK(part(0, 1).feed<float>("inputs") == Floats{8, 10, 12, 14, 9, 11, 13, 15});
+  CHECK(part(1, 1).feed<float>("inputs") == Floats{4, 6, 12, 14, 5, 7, 13, 15});
+  CHECK(part(1, 1).feed<float>("target_values") == Floats{2, 3, 6, 7});
+  CHECK(part(1, 1).scored == 4);
+  CHECK_ERROR(bad_input, part(1, 0), "x[0, 0, 1, 0]");
+}
+
 TEST_CASE("samples: a file that is rewritten during a job is not read", "[data]") {
   const TemporaryFolder folder;
   const auto write = [&](double value) {

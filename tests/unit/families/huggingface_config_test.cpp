@@ -73,7 +73,8 @@ TEST_CASE("RoPE scaling is read in every spelling, and two must agree", "[famili
   CHECK_ERROR(bad_input, scaling(R"("rope_scaling":{"rope_type":"llama3","factor":8,"high_freq_factor":4})"),
               "rope_scaling.low_freq_factor is missing");
   CHECK_ERROR(bad_input, scaling(R"("rope_scaling":{"factor":2,"type":"dynamic"})"), "rope_scaling.type", "dynamic");
-  CHECK_ERROR(bad_input, scaling(R"("rope_scaling":{"type":"longrope","short_factor":[1]})"), "short_factor", "64 numbers");
+  CHECK_ERROR(bad_input, scaling(R"("rope_scaling":{"type":"longrope","short_factor":[1]})"), "short_factor",
+              "64 numbers");
   const RopeScaling yarn = scaling(R"("rope_scaling":{"type":"yarn","original_max_position_embeddings":512})");
   CHECK((yarn.factor == 4 && yarn.attention_factor == 0));
   CHECK(yarn.implied_attention_factor() == Approx(1.138629436));
@@ -89,33 +90,40 @@ TEST_CASE("each family says in its own way which layers slide", "[families]") {
   const Pattern none{0, {full}};
   CHECK(pattern("qwen2", R"("sliding_window":8,"use_sliding_window":false,"max_window_layers":0)") == none);
   CHECK(pattern("qwen2", R"("use_sliding_window":true)") == none);
-  CHECK(pattern("qwen3", R"("use_sliding_window":true,"max_window_layers":3)") == Pattern{4096, {full, full, full, sliding}});
+  CHECK(pattern("qwen3", R"("use_sliding_window":true,"max_window_layers":3)") ==
+        Pattern{4096, {full, full, full, sliding}});
   CHECK(pattern("mistral", "") == Pattern{4096, {sliding}});
   CHECK(pattern("mistral", R"("sliding_window":null)") == none);
-  CHECK(pattern("mistral", R"("layer_types":["full_attention","sliding_attention","full_attention","sliding_attention"])") ==
+  CHECK(pattern("mistral",
+                R"("layer_types":["full_attention","sliding_attention","full_attention","sliding_attention"])") ==
         Pattern{4096, {full, sliding}});
   CHECK(pattern("phi3", "") == none);
   CHECK(pattern("gemma3_text", R"("sliding_window_pattern":2,"sliding_window":5)") == Pattern{5, {sliding, full}});
   CHECK(pattern("olmo3", "") == Pattern{4096, {sliding, sliding, sliding, full}});
-  CHECK(pattern("smollm3", R"("use_sliding_window":true,"sliding_window":7,"no_rope_layer_interval":2)") == Pattern{7, {full, sliding}});
+  CHECK(pattern("smollm3", R"("use_sliding_window":true,"sliding_window":7,"no_rope_layer_interval":2)") ==
+        Pattern{7, {full, sliding}});
   CHECK(pattern("qwen3_5_text", R"("full_attention_interval":3)") == Pattern{0, {linear, linear, full}});
   CHECK_ERROR(bad_input, pattern("qwen2", R"("layer_types":["full_attention"])"), "layer_types", "4 names");
-  CHECK_ERROR(bad_input, parse("qwen2", R"("num_hidden_layers":1,"layer_types":["sliding_attention"])"), "use_sliding_window");
+  CHECK_ERROR(bad_input, parse("qwen2", R"("num_hidden_layers":1,"layer_types":["sliding_attention"])"),
+              "use_sliding_window");
 }
 
-TEST_CASE("every family survives a configuration and a checkpoint's deck, with each key off its default", "[families]") {
+TEST_CASE("every family survives a configuration and a checkpoint's deck, with each key off its default",
+          "[families]") {
   for (const FamilyDescription& type : family_descriptions()) {
     CAPTURE(type.model_type);
     for (const bool changed : {false, true}) {
       Architecture model = parse(type.model_type);
       for (const ConfigKey& key : changed ? type.keys : std::vector<ConfigKey>()) {
-        std::visit([&]<class T>(T Architecture::*member) {
-          if constexpr (std::is_same_v<T, bool>) {
-            model.*member = !(model.*member);
-          } else {
-            model.*member = model.*member == 0 ? 24 : 2 * (model.*member);
-          }
-        }, key.field);
+        std::visit(
+            [&]<class T>(T Architecture::*member) {
+              if constexpr (std::is_same_v<T, bool>) {
+                model.*member = !(model.*member);
+              } else {
+                model.*member = model.*member == 0 ? 24 : 2 * (model.*member);
+              }
+            },
+            key.field);
       }
       if (changed && type.listed_layers) model.layer_types = {LayerType::full, *type.listed_layers};
       if (changed && type.longrope_context > 0) model.layer_types = {LayerType::sliding};

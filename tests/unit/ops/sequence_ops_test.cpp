@@ -46,7 +46,8 @@ TEST_CASE("op: half_of_heads", "[ops]") {
     OneOp graph(row_length);
     ops::half_of_heads(graph, "op", graph.activation(72), 3, second);
     check_op(graph, [&](const std::vector<Values>& in) {
-      return matrix(row_tokens * 12, 3, [&](int64_t head, int64_t d) { return in[0][6 * head + (second ? 3 : 0) + d]; });
+      return matrix(row_tokens * 12, 3,
+                    [&](int64_t head, int64_t d) { return in[0][6 * head + (second ? 3 : 0) + d]; });
     });
   }
 }
@@ -91,7 +92,8 @@ TEST_CASE("op: delta_rule", "[ops]") {
           const bool starts = packed ? in[4][t] == 0 : t % row_length == 0;
           const double g = -std::exp(in[2][head]) * std::log1p(std::exp(in[1][48 * t + 24 + head] + in[3][head]));
           for (double& state : z) state *= starts ? 0 : std::exp(g);
-          const double change = logistic(in[1][48 * t + head]) * (in[0][72 * t + 48 + head] - z[0] * k[0] - z[1] * k[1]);
+          const double change =
+              logistic(in[1][48 * t + head]) * (in[0][72 * t + 48 + head] - z[0] * k[0] - z[1] * k[1]);
           z = {z[0] + k[0] * change, z[1] + k[1] * change};
           out[24 * t + head] = (z[0] * q[0] + z[1] * q[1]) / std::sqrt(2);
         }

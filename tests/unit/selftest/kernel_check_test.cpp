@@ -133,7 +133,7 @@ TEST_CASE("an enlarged case is checked in its last rows and its sums", "[selftes
 }
 
 TEST_CASE("Sampled outputs agree with the reference, and show a result that is slightly off", "[selftest]") {
-  ScriptedDevice sound(run_reference), wrong([](const Kernel&kernel) {
+  ScriptedDevice sound(run_reference), wrong([](const Kernel& kernel) {
     run_reference(kernel);
     // The first cases of these two have larger terms, and round to bf16.
     const double error =
