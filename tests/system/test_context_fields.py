@@ -26,6 +26,7 @@ UNET = {
     "batch": {"type": "batch_norm"},
     "middle": {"type": "gelu"},
     "most": {"type": "max_pool", "kernel": 3, "stride": 2, "padding": 1},
+    "turned": conv(6, kernel=[3, 1], padding=[1, 0], padding_mode="reflect"),
     "wide": conv(6, dilation=2, padding=2, groups=3, bias=True),
     "mean": {"type": "avg_pool", "kernel": 3, "stride": 1, "padding": 1},
     "up": {"type": "conv_transpose2d", "channels": 4, "kernel": 4, "stride": 2, "padding": 1},
@@ -49,11 +50,13 @@ VOLUME = {
     "stem": conv(4, 3),
     "down": {"type": "max_pool", "kernel": 2},
     "strided": conv(4, 3, padding_mode="circular"),
+    "edged": conv(4, 3, padding_mode="replicate", kernel=[5, 3, 1], padding=[2, 1, 0]),
     "tanh": {"type": "tanh"},
     "up": {"type": "upsample", "scale": 2},
     "last": conv(3, 3),
 }
 CLASSIFIER = {
+    "halved": conv(4, 1, stride=2, padding_mode="reflect"),
     "stem": conv(4, 1, kernel=7, stride=2, padding=3),
     "norm": {"type": "batch_norm"},
     "most": {"type": "max_pool", "kernel": 2},
@@ -128,7 +131,7 @@ def test_context_with_each_other_axis_matches_one_rank(baseline, tmp_path, model
     assert disagreements(baseline(model), tmp_path, ranks, pinned(f"{overrides} run.scramble=2")) == {}
 
 
-@pytest.mark.parametrize(("model", "whole"), [("unet", {"mirrored"}), ("columns", set()), ("volume", set())])
+@pytest.mark.parametrize(("model", "whole"), [("unet", set()), ("columns", set()), ("volume", set())])
 def test_the_layers_are_really_split(baseline, model, whole):
     ops = tessera_json("plan", baseline(model), "--ranks", 4, "parallel.context=4")["ops"]
     on_grid = [
@@ -195,4 +198,7 @@ def test_ranks_that_read_only_their_parts_match_one_rank(too_large_to_keep, tmp_
 def test_much_repeated_work_is_named(baseline):
     line = ["plan", baseline("volume"), "--ranks", 2, "parallel.context=2"]
     assert "repeat" not in tessera(*line).stderr
-    assert "most of all last" in tessera(*line, "layer.last.padding_mode=reflect").stderr
+    assert (
+        "most of all stem"
+        in tessera(*line, "layer.stem.padding=2", "layer.stem.kernel=4", "layer.last.kernel=3").stderr
+    )

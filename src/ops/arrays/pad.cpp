@@ -1,6 +1,7 @@
 // Padding, and its opposite.
 #include <algorithm>
 
+#include "../context/halos.hpp"
 #include "../shape_checks.hpp"
 #include "axis_map.hpp"
 
@@ -50,6 +51,16 @@ TensorId pad(Graph& graph, const std::string& name, TensorId x, const Shape& sid
     maps.push_back({dimension, before + size + after, terms, value});
   }
   return map_axes(graph, name, "pad", x, maps);
+}
+
+TensorId pad_each_part(Graph& graph, const std::string& name, TensorId x, const HaloSizes& halos, PaddingMode mode) {
+  const int64_t size = graph.type(x).shape[halos.dimension], own = size / graph.context.parts;
+  const int64_t padded = halos.before + own + halos.after;
+  const auto terms = [=](int64_t output, const AxisMap::AddTerm& add) {
+    if (const auto source = padded_from(output / padded * own + output % padded - halos.before, {0, size}, mode))
+      add(*source, 1);
+  };
+  return map_axes(graph, name, "pad", x, std::array{AxisMap{halos.dimension, graph.context.parts * padded, terms}});
 }
 
 TensorId slice(Graph& graph, const std::string& name, TensorId x, int64_t dim, int64_t start,

@@ -25,6 +25,9 @@ inline Factors window_factors(const Graph& graph, TensorId x, const TensorType& 
   return halos ? whole.with(halos->dimension, in_parts(graph, type.shape[halos->dimension])) : whole;
 }
 
+// Each rank's pixels between its halos, padded at the domain's ends, and then the next rank's.
+TensorId pad_each_part(Graph& graph, const std::string& name, TensorId x, const HaloSizes& halos, PaddingMode mode);
+
 // The two ends of each line of a tensor, apart from it.
 struct Ends {
   Ref first, last;

@@ -90,6 +90,20 @@ void require_weights(const Graph& graph, TensorId x, TensorId weight, Shape want
                describe_input(graph, x), describe(wanted));
 }
 
+// Leaves in `window` and `halos` what remains for the convolution. Halos can wrap around, but not reflect or repeat.
+TensorId add_padding(Graph& graph, const std::string& name, TensorId x, PaddingMode mode, Window& window,
+                     std::optional<HaloSizes>& halos) {
+  Shape sides;
+  for (size_t axis = 0; axis < window.padding.size(); ++axis)
+    sides.insert(sides.begin(), 2, halos && halos->dimension == 2 + axis ? 0 : std::exchange(window.padding[axis], 0));
+  x = pad(graph, step_name(name, "padded"), x, sides, mode);
+  if (!halos) return x;
+  halos->periodic = true;
+  if (mode == PaddingMode::circular) return x;
+  window.padding[halos->dimension - 2] = 0;
+  return pad_each_part(graph, step_name(name, "parts"), x, std::exchange(*halos, {halos->dimension}), mode);
+}
+
 }  // namespace
 
 TensorId convolution(Graph& graph, const std::string& name, TensorId x, TensorId weight, const Window& wanted,
@@ -97,25 +111,17 @@ TensorId convolution(Graph& graph, const std::string& name, TensorId x, TensorId
   Window window = wanted;
   const bool any_axes = is_pointwise(window) && graph.type(x).shape.size() > 3;
   if (!any_axes) require_window_fits(graph, x, window);
-  std::optional<HaloSizes> halos;
-  const bool pads_zeros = mode == PaddingMode::zeros || std::ranges::max(window.padding) == 0;
-  if (!is_pointwise(window) && (pads_zeros || mode == PaddingMode::circular))
-    halos = halos_of_window(graph, x, graph.type(x).shape, window_result(graph.type(x), 1, window).shape, window);
-  if (!pads_zeros) {
-    Shape sides;
-    for (size_t axis = 0; axis < window.padding.size(); ++axis) {
-      const bool wraps_by_halos = halos && halos->dimension == 2 + axis;
-      sides.insert(sides.begin(), 2, wraps_by_halos ? 0 : std::exchange(window.padding[axis], 0));
-    }
-    if (halos) halos->periodic = true;
-    x = pad(graph, step_name(name, "padded"), x, sides, mode);
-  }
+  TensorType y = any_axes ? graph.type(x) : window_result(graph.type(x), 1, window);
+  std::optional<HaloSizes> halos =
+      is_pointwise(window) ? std::nullopt : halos_of_window(graph, x, graph.type(x).shape, y.shape, window);
+  if (mode != PaddingMode::zeros && std::ranges::max(window.padding) > 0)
+    x = add_padding(graph, name, x, mode, window, halos);
   const Shape given = graph.type(weight).shape;
   const int64_t in = graph.type(x).shape[1], out = given.empty() ? 1 : given[0];
   const bool grouped = given.size() > 1 && in % given[1] == 0 && out % (in / given[1]) == 0;
   const int64_t groups = grouped ? in / given[1] : 1;
   require_weights(graph, x, weight, {out, in / groups}, window);
-  TensorType y = any_axes ? graph.type(x) : window_result(graph.type(x), out, window);
+
   y.shape[1] = out;
   const ChannelFactors channels(in, out, groups);
   const auto factors = [&](const TensorType& type, const std::string& own) {
