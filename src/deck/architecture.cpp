@@ -229,7 +229,7 @@ std::string network_as_deck(const Architecture& architecture) {
   const auto add_section = [&](const std::string& section, const std::vector<std::string>& leaves) {
     text += fmt::format("{}[{}]\n", text.empty() ? "" : "\n", section);
     for (const std::string& leaf : leaves) {
-      if (const auto found = values.find(section + "." + leaf); found != values.end())
+      if (const auto found = values.find(fmt::format("{}.{}", section, leaf)); found != values.end())
         text += fmt::format("{} = {}\n", leaf, found->second);
     }
   };

@@ -283,6 +283,7 @@ DeckValues spell_transformer(const Architecture& model) {
   }
   put("model.activation", keyword("model.activation", model.activation));
   std::vector<std::string_view> types;
+  types.reserve(model.layer_types.size());
   for (const LayerType type : model.layer_types) types.push_back(layer_words.at(static_cast<int>(type)));
   put_list("model.layer_types", types);
   put_list("model.rope_layers", model.rope_layers);

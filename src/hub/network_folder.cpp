@@ -46,6 +46,7 @@ StoredWeight as_counter(const StoredWeight& weight) {
 std::vector<Piece> pieces_of(const Architecture& model) {
   const Graph graph = build_model({.architecture = model, .samples = 1, .sequence = 1});
   std::vector<Piece> pieces;
+  pieces.reserve(graph.parameters.size());
   for (const Parameter& parameter : graph.parameters) pieces.push_back(parameter.pieces.front());
   for (const StateTensor& state : graph.states) {
     if (state.stored) pieces.push_back(*state.stored);

@@ -81,7 +81,7 @@ TensorId add_lookup(Graph& graph, const std::string& name, TensorId ids, TensorI
 }
 
 TensorId sequence_feed(Graph& graph, const std::string& name, int64_t sequence, Feed kind) {
-  const TensorId feed = graph.add_feed(name, {{sequence}, DType::i32}, kind);
+  const TensorId feed = graph.add_feed(name, {{sequence}, DType::i32}, std::move(kind));
   graph.tensors[feed].leading = {Dimension::sample, Dimension::sequence};
   return feed;
 }

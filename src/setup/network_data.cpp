@@ -289,9 +289,9 @@ void move_to_grid_of_files(RunSetup& setup, const std::optional<std::filesystem:
     setup.header.plan.clear();
   } catch (const Error& error) {
     refuse(
-        "{}: a sample's inputs have shape {}, channels first, but the network is built for {}, and cannot take that "
-        "grid: {}",
-        request.key, describe(found), describe(trained), error.what());
+        "{}: {}: a sample's inputs have shape {}, channels first, but the network is built for {}, and cannot take "
+        "that grid: {}",
+        request.key, fmt::join(request.patterns, ", "), describe(found), describe(trained), error.what());
   }
 }
 

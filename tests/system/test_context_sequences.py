@@ -2,7 +2,6 @@
 
 import functools
 import json
-import shutil
 
 import pytest
 
@@ -40,7 +39,8 @@ WITH_OTHER_AXES = [
     (4, "parallel.context=2 parallel.tensor=2 parallel.sequence_parallel=true"),
     (
         4,
-        "parallel.context=2 parallel.pipeline=2 parallel.schedule=zb_h1 parallel.microbatch_size=2 memory.recompute=full",
+        "parallel.context=2 parallel.pipeline=2 parallel.schedule=zb_h1 "
+        "parallel.microbatch_size=2 memory.recompute=full",
     ),
     (6, "parallel.context=3 parallel.tensor=2 parallel.random_strategies=3"),
 ]

@@ -31,7 +31,8 @@ STRATEGIES = [
 COMPOSED = [
     (
         4,
-        "parallel.expert=2 parallel.pipeline=2 parallel.schedule=zb_h1 parallel.microbatch_size=1 memory.recompute=full",
+        "parallel.expert=2 parallel.pipeline=2 parallel.schedule=zb_h1 "
+        "parallel.microbatch_size=1 memory.recompute=full",
     ),
     (4, "parallel.expert=2 parallel.tensor=2 parallel.random_strategies=5"),
     (4, "parallel.expert=2 parallel.sharding=solver"),
@@ -176,7 +177,7 @@ def test_muon_orthogonalises_each_experts_matrices(with_muon):
     before, after = (read_tensors(checkpoint_path(with_muon.parent / "run", step)) for step in (1, 2))
     name = "model.layers.0.mlp.experts.gate_up_proj"
     values = np.linalg.svd((after[name] - before[name]).reshape(8, 24, -1), compute_uv=False)
-    # The iteration leaves singular values from about 0.7 to 1.2. One matrix for all would have far smaller ones in each.
+    # The iteration leaves singular values from about 0.7 to 1.2. One matrix for all would leave far smaller ones.
     assert values[:, :12].min() > 0.5 * values.max()
 
 

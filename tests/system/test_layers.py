@@ -6,8 +6,9 @@ from pathlib import Path
 
 from harness import ROOT
 
-ORDER = """core families deck kernels machine program graph ops optim sharding pipeline models memory lowering analysis planner
-comm device storage data checkpoint hub rundir setup selftest measure execute train report cli""".split()  # noqa: SIM905
+ORDER = """core families deck kernels machine program graph ops optim sharding pipeline models memory lowering
+analysis planner comm device storage data checkpoint hub rundir setup selftest
+measure execute train report cli""".split()  # noqa: SIM905
 
 
 def violations(root: Path) -> list[str]:
