@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
@@ -80,10 +81,11 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(options.tessera, Path(folder))
-        for name, keys_for, size in [
+        cases: list[tuple[str, Callable[[int], str], int]] = [
             ("sequence", SEQUENCE.format, 4096),
             ("field", lambda side: field_keys(bench, side), 768),
-        ]:
+        ]
+        for name, keys_for, size in cases:
             tiny, large = keys_for(32), keys_for(size)
             print(
                 f"A {name} of {size}: {memory_share(bench, tiny, large)}; {speedup(bench, large, options.rounds)}",
