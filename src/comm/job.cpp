@@ -268,20 +268,29 @@ std::vector<std::string> Job::gather_all(const std::string& text) const {
 }
 
 // One at a time, because the texts together may be more than an int can count.
-std::vector<std::string> Job::gather_on_first(const std::string& text) const {
+void Job::send_to_first(std::string& text, int sender) const {
   constexpr int tag = 1;
-  if (rank_ != 0) {
+  if (sender == 0) return;
+  if (rank_ == sender) {
     MPI_Send(text.data(), static_cast<int>(text.size()), MPI_CHAR, 0, tag, handle_->communicator);
-    return {};
-  }
-  std::vector<std::string> texts = {text};
-  for (int rank = 1; rank < size_; ++rank) {
+    text.clear();
+  } else if (rank_ == 0) {
     MPI_Status status;
-    MPI_Probe(rank, tag, handle_->communicator, &status);
+    MPI_Probe(sender, tag, handle_->communicator, &status);
     int length = 0;
     MPI_Get_count(&status, MPI_CHAR, &length);
-    MPI_Recv(texts.emplace_back(length, '\0').data(), length, MPI_CHAR, rank, tag, handle_->communicator, &status);
+    text.resize(length);
+    MPI_Recv(text.data(), length, MPI_CHAR, sender, tag, handle_->communicator, &status);
   }
+}
+
+std::vector<std::string> Job::gather_on_first(const std::string& text) const {
+  std::vector<std::string> texts = {text};
+  if (rank_ != 0) {
+    send_to_first(texts.front(), rank_);
+    return {};
+  }
+  for (int rank = 1; rank < size_; ++rank) send_to_first(texts.emplace_back(), rank);
   return texts;
 }
 

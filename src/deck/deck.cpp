@@ -122,7 +122,7 @@ void Deck::inherit(const DeckValues& stored, const std::string& origin) {
     if (lora_settings(stored).rank > 0) replace_default(key, stored.at(key), origin);
   }
   // These may have come from the config.json of model.init_from.
-  for (const char* key : {"model.init_std", "model.balance_weight"}) {
+  for (const char* key : {"model.init_std", "model.balance_weight", "model.padding_token"}) {
     if (has("model.init_from") && stored.contains(key)) replace_default(key, stored.at(key), origin);
   }
   // Versions before this key existed always packed as a stream.

@@ -222,6 +222,9 @@ std::vector<Key> make_keys() {
        "Normal weights, zero biases, unit gains; projections into the residual are divided by sqrt(2*layers). Networks "
        "start as in torch.nn"},
       {"model.dropout", fraction, "0", mathematics, "On embeddings and residual branches. Never taken from init_from"},
+      {"model.padding_token", {ValueKind::integer, -1, 1 << 30}, "auto", mathematics,
+       "Its embedding gets no gradient from the input, as with PyTorch's padding_idx. -1 stands for none",
+       "The pad_token_id of init_from's config, or -1"},
       {"model.freeze", names, "none", mathematics,
        "Glob patterns of parameter names, such as model.layers.0.*. These get no gradient and no optimizer state"},
       {"model.loss", losses, "none", architecture,

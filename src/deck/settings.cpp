@@ -49,6 +49,7 @@ ModelSettings model_of(const Values& values, const std::string& origin_of_extend
   model.extend = deck::extended_keys(values, origin_of_extend);
   if (model.init_from) model.reinitialize = values.list("model.reinitialize");
   read_optional(values, "model.norm_group", &Values::count, model.norm_group);
+  if (values.has("model.padding_token")) model.padding_token = values.counts("model.padding_token").front();
   model.balance_weight = values.has("model.balance_weight") || model.init_from ? values.real("model.balance_weight")
                                                                                : usual_balance_weight;
   return model;

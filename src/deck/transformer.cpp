@@ -310,7 +310,7 @@ std::vector<UnusedKeys> unused_transformer_keys(const Architecture& model) {
     for (const auto& [key, value] : spell_transformer(model)) {
       if (key != "model.norm_epsilon") all.keys.push_back(find_key(key)->name.c_str());
     }
-    all.keys.insert(all.keys.end(), {"model.balance_weight", "parallel.expert"});
+    all.keys.insert(all.keys.end(), {"model.balance_weight", "model.padding_token", "parallel.expert"});
     return {all};
   }
   const FamilyDescription& type = description_of(model.family);

@@ -89,14 +89,26 @@ void Engine::load_initial_weights() {
   run(entry::sync_weights);
 }
 
+SamplePart Engine::own_part() const {
+  const Mesh& mesh = model_.plan.mesh;
+  return {model_.compiled.graph.context.grid_dimension - 2, mesh.context(),
+          mesh.position(mesh.context_axes(), job_.rank())};
+}
+
+SamplePart Engine::output_part(const char* result) const {
+  return model_.compiled.graph.result(result).context_dimension ? own_part() : SamplePart{};
+}
+
 BatchLayout Engine::batch_layout() const {
   const Plan& plan = model_.plan;
   const Graph& graph = model_.compiled.graph;
   std::optional<SamplePart> part;
-  if (graph.context.grid_rank > 0 &&
-      std::ranges::all_of(graph.feeds, [](const Feed& feed) { return !feed.streamed || feed.context_dimension; }))
-    part = {graph.context.grid_dimension - 2, plan.mesh.context(),
-            plan.mesh.position(plan.mesh.context_axes(), job_.rank())};
+  if (graph.context.grid_rank > 0) {
+    part = own_part();
+    // Class numbers are not streamed, and every rank takes them whole.
+    part->of_targets = std::ranges::any_of(
+        graph.feeds, [](const Feed& feed) { return !feed.model_input && feed.context_dimension.has_value(); });
+  }
   return {.batch_size = settings_.train.batch_size,
           .ranks = plan.mesh.data(),
           .rank = plan.mesh.position(plan.mesh.batch_axes(), job_.rank()),
@@ -156,7 +168,8 @@ void Engine::run_step(TimeAccount& account) {
 BatchCounts Engine::counts_of(const Batch& batch) const {
   std::array totals = {batch.scored, batch.tokens, batch.attended};
   job_.sum(totals);
-  const int64_t copies = job_.size() / model_.plan.mesh.data() / (batch.part ? batch.part->parts : 1);
+  const int64_t copies =
+      job_.size() / model_.plan.mesh.data() / (batch.part && batch.part->of_targets ? batch.part->parts : 1);
   BatchCounts counts{totals[0] / copies, totals[1] / copies, totals[2] / copies};
   if (!weighs_) {
     counts.weight = static_cast<double>(counts.scored);
@@ -171,9 +184,7 @@ Scores Engine::evaluate(const DataSource& data, const Evaluation& what) {
   if (steps_ > 0) run(entry::sync_weights);
   const Range samples = intersect(what.samples, {0, data.samples()});
   const int64_t batch_size = settings_.train.batch_size;
-  BatchLayout layout = batch_layout();
-  if (what.take_outputs) layout.part.reset();
-  BatchReader reader(data, layout, {.offset = samples.begin, .end = samples.end});
+  BatchReader reader(data, batch_layout(), {.offset = samples.begin, .end = samples.end});
   Sums sums;
   Batch seen;
   for (int64_t index = 0; index < ceil_divide(samples.size(), batch_size); ++index) {
@@ -196,12 +207,14 @@ Scores Engine::evaluate(const DataSource& data, const Evaluation& what) {
 Outputs Engine::outputs_of(const char* result, Range samples, int microbatch) const {
   const Mesh& mesh = model_.plan.mesh;
   const bool last_stage = model_.compiled.output_pipeline_ranks.at(microbatch) == mesh.pipeline_rank_of(job_.rank());
-  if (!last_stage || mesh.position(~mesh.batch_axes(), job_.rank()) != 0) return {output_shape(result)};
+  const SamplePart part = output_part(result);
+  const Axes distinct = mesh.batch_axes() | (part.parts > 1 ? mesh.context_axes() : 0);
+  if (!last_stage || mesh.position(~distinct, job_.rank()) != 0) return {.shape = output_shape(result), .part = part};
   const BatchLayout layout = batch_layout();
   const Range own = layout.samples_of(microbatch);
   const Range held = intersect(samples, {samples.begin + own.begin, samples.begin + own.end});
   const int64_t row = microbatch * layout.microbatch_size;
-  return {output_shape(result), held.begin, row, ports_.rows(result, {row, row + held.size()})};
+  return {output_shape(result), held.begin, row, ports_.rows(result, {row, row + held.size()}), part};
 }
 
 const Program& Engine::own(const std::string& entry_point) const {

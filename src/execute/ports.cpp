@@ -120,11 +120,13 @@ double Ports::gradient_squares() const {
 }
 
 std::vector<float> Ports::rows(const std::string& result, Range wanted) const {
-  const TensorId tensor = model_.graph.result(result).host;
+  const Result& own = model_.graph.result(result);
+  const TensorId tensor = own.host;
   const TensorType row = model_.graph.row_type(tensor);
-  std::vector<float> values(wanted.size() * row.elements());
+  const int64_t elements = row.elements() / (own.context_dimension ? mesh_.context() : 1);
+  std::vector<float> values(wanted.size() * elements);
   with_real_type(row.dtype, [&]<class Real>(Real) {
-    const Real* first = reinterpret_cast<const Real*>(host_address(tensor)) + wanted.begin * row.elements();
+    const Real* first = reinterpret_cast<const Real*>(host_address(tensor)) + wanted.begin * elements;
     std::transform(first, first + values.size(), values.begin(), [](Real value) { return static_cast<float>(value); });
   });
   return values;

@@ -53,6 +53,10 @@ int64_t Config::count(const char* key, int64_t fallback, int64_t least) const {
   return at(key).get<int64_t>();
 }
 
+std::optional<int64_t> Config::integer(const char* key) const {
+  return has(key) && at(key).is_number_integer() ? std::optional(at(key).get<int64_t>()) : std::nullopt;
+}
+
 double Config::positive(const char* key, double fallback) const { return has(key) ? positive(key) : fallback; }
 
 double Config::positive(const char* key) const {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +27,8 @@ class Config {
 
   int64_t count(const char* key, int64_t fallback, int64_t least = 0) const;
   int64_t size(const char* key, int64_t fallback) const { return count(key, fallback, 1); }
+  // Nothing for anything but a whole number.
+  std::optional<int64_t> integer(const char* key) const;
   double positive(const char* key, double fallback) const;
   double positive(const char* key) const;
   double number(const char* key, double fallback) const;  // 0 or more.

@@ -161,6 +161,11 @@ TrainingHints training_hints(const std::string& text, const std::string& file) {
   if (config.has("initializer_range")) hints.init_std = config.positive("initializer_range");
   if (type.defaults.experts > 0 && config.flag("output_router_logits", false))
     hints.balance_weight = config.number("router_aux_loss_coef", type.usual_balance_weight);
+  // GPT-2's embedding has no padding_idx. PyTorch counts a negative one from the end.
+  const auto padding = config.mentions("pad_token_id") ? config.integer("pad_token_id") : type.usual_padding_token;
+  const int64_t vocabulary = config.size("vocab_size", type.defaults.vocab_size);
+  if (type.defaults.family != Family::gpt2 && padding && *padding >= -vocabulary && *padding < vocabulary)
+    hints.padding_token = (*padding + vocabulary) % vocabulary;
   // All of GPT-2's published configurations have them.
   for (const char* key : {"attention_dropout", "resid_pdrop", "embd_pdrop"}) {
     if (type.defaults.family != Family::gpt2 && config.number(key, 0) > 0) hints.dropouts.emplace_back(key);

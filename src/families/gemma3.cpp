@@ -37,6 +37,7 @@ FamilyDescription gemma3() {
           .period_key = "sliding_window_pattern",
           .multimodal_type = "gemma3",
           .multimodal_ties = true,
+          .usual_padding_token = 0,
           .read_more = [](const Config& config, Architecture& model) {
             config.require_flag("use_bidirectional_attention", false);
             if (config.child("rope_parameters").child("sliding_attention").has("rope_theta")) return;

@@ -20,7 +20,8 @@ FamilyDescription olmo2() {
                     .mlp_norm = nullptr,
                     .attention_result_norm = "post_attention_layernorm",
                     .mlp_result_norm = "post_feedforward_layernorm"},
-          .norms_heads_together = true};
+          .norms_heads_together = true,
+          .usual_padding_token = 1};
 }
 
 FamilyDescription olmo3() {
@@ -66,7 +67,8 @@ FamilyDescription olmoe() {
                                normalizes_experts_key,
                                {"clip_qkv", &Architecture::qkv_clip, true}}),
           .norms_heads_together = true,
-          .usual_balance_weight = 0.01};
+          .usual_balance_weight = 0.01,
+          .usual_padding_token = 1};
 }
 
 }  // namespace tessera::families

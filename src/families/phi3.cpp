@@ -19,7 +19,8 @@ FamilyDescription phi3() {
           .names = {.qkv = {"self_attn.qkv_proj"}, .mlp_up = {"mlp.gate_up_proj"}},
           .turns_part_of_heads = true,
           .longrope_context = 4096,
-          .published_code = "modeling_phi3.Phi3ForCausalLM"};
+          .published_code = "modeling_phi3.Phi3ForCausalLM",
+          .usual_padding_token = 32000};
 }
 
 }  // namespace tessera::families

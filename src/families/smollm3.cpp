@@ -21,6 +21,7 @@ FamilyDescription smollm3() {
           .listed_layers = LayerType::sliding,
           .switches_window = true,
           .lists_rope_layers = true,
+          .usual_padding_token = 128004,
           // Without layer_types, the window is for the layers without RoPE.
           .read_more = [](const Config& config, Architecture& model) {
             if (config.has("layer_types")) return;

@@ -61,7 +61,10 @@ void Graph::add_result(const std::string& name, Result::Kind kind, TensorId tens
     if (type(tensor).dtype != DType::f64) fail("the sum {} is not in fp64", name);
     tensors[tensor].role = Role::result;
   }
-  results.push_back({name, kind, tensor});
+  results.push_back({.name = name,
+                     .kind = kind,
+                     .tensor = tensor,
+                     .context_dimension = context.grid_rank > 0 ? context_dimension(tensor) : std::nullopt});
 }
 
 TensorId Graph::feed(const std::string& name) const {

@@ -174,9 +174,13 @@ bool has_only_config(const fs::path& source) {
 TrainingHints configured_hints(const fs::path& source) {
   if (std::error_code ignored; fs::is_regular_file(source, ignored)) {
     const DeckValues deck = read_checkpoint_header(source).deck;
-    const auto weight = deck.find("model.balance_weight");
-    if (weight == deck.end() || weight->second == "auto") return {};
-    return {.balance_weight = std::strtod(weight->second.c_str(), nullptr)};
+    const auto is_set = [&](const char* key) { return deck.contains(key) && deck.at(key) != "auto"; };
+    TrainingHints hints;
+    if (is_set("model.balance_weight"))
+      hints.balance_weight = std::strtod(deck.at("model.balance_weight").c_str(), nullptr);
+    if (is_set("model.padding_token"))
+      hints.padding_token = std::strtoll(deck.at("model.padding_token").c_str(), nullptr, 10);
+    return hints;
   }
   if (is_bare_weights(source)) return {};
   return training_hints(read_file(source / config_file, largest_config), source / config_file);

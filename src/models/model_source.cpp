@@ -102,10 +102,14 @@ GraphSource model_source(const Deck& deck, const Settings& settings, const Archi
                            .dpo_beta = settings.train.dpo_beta,
                            .z_loss = settings.train.z_loss,
                            .balance_weight = settings.model.balance_weight,
+                           .padding_token = settings.model.padding_token,
                            .fp8 = settings.run.fp8,
                            .hidden_group = settings.optimizer.kind == OptimizerKind::muon,
                            .weighs_targets = !settings.data.axes.loss_weights.empty(),
                            .norm_group = std::min(settings.model.norm_group.value_or(batch), batch)};
+  if (architecture.family != Family::network && model.padding_token >= architecture.vocab_size)
+    refuse("{}: model.padding_token is {}, but must be below model.vocab_size ({})", deck.origin("model.padding_token"),
+           model.padding_token, architecture.vocab_size);
   if (architecture.family == Family::network && model.fp8)
     refuse("{}: run.precision = fp8 is for language models; a network can use bf16", deck.origin("run.precision"));
   if (architecture.family == Family::network && model.hidden_group)

@@ -66,7 +66,7 @@ class TransformerBuilder {
 
   TensorId embed(TensorId table) {
     if (names_.positions == nullptr) add_rope_tables();
-    TensorId x = ops::embedding(graph_, "lookup", tokens_, table);
+    TensorId x = ops::embedding(graph_, "lookup", tokens_, table, request_.padding_token);
     x = scaled("scaled", x,
                family_.scales_embedding ? std::sqrt(static_cast<double>(model_.width)) : model_.embedding_multiplier);
     if (names_.positions != nullptr) {

@@ -29,7 +29,7 @@ void sort_by_token(std::span<const int32_t> tokens, std::span<int32_t> order) {
 
 class Embedding : public RuledOp {
  public:
-  using RuledOp::RuledOp;
+  Embedding(const std::string& rule, int64_t padding_id) : RuledOp(rule), padding_id_(padding_id) {}
 
  private:
   enum Input { ids, order, table };
@@ -66,18 +66,22 @@ class Embedding : public RuledOp {
           .ids = at.input(ids).ref.advanced(offset),
           .order = at.input(order).ref.advanced(offset),
           .dout = at.output_gradient(0).ref.advanced(first * rows.type.columns() * size_of(DType::f32)),
-          .dtable = rows.ref});
+          .dtable = rows.ref,
+          .padding_id = padding_id_});
     }
   }
+
+  int64_t padding_id_;
 };
 
 // With context ranks, `order` sorts each one's part of each sample on its own.
 TensorId add_lookup(Graph& graph, const std::string& name, TensorId ids, TensorId order, TensorId table,
-                    const std::string& positions) {
+                    const std::string& positions, int64_t padding_id = -1) {
   Shape shape = graph.type(ids).shape;
   shape.push_back(graph.type(table).columns());
   const std::string rule = fmt::format("ids[b,{0}] order[b,{0}] table[v,c] -> y[b,{0},c]", positions);
-  return graph.add_node(name, std::make_shared<Embedding>(rule), {ids, order, table}, {{shape, DType::f32}});
+  return graph.add_node(name, std::make_shared<Embedding>(rule, padding_id), {ids, order, table},
+                        {{shape, DType::f32}});
 }
 
 TensorId sequence_feed(Graph& graph, const std::string& name, int64_t sequence, Feed kind) {
@@ -98,7 +102,7 @@ TensorId position_feed(Graph& graph, int64_t sequence) {
   return sequence_feed(graph, "positions", sequence, {.holds_positions = true});
 }
 
-TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId table) {
+TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId table, int64_t padding_id) {
   Feed::Derivation derive = sort_by_token;
   if (graph.context_dimension(ids)) {
     derive = [length = graph.type(ids).columns() / graph.context.parts](std::span<const int32_t> tokens,
@@ -109,7 +113,7 @@ TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId
   }
   const TensorId order =
       graph.add_feed(graph.tensors[ids].name + ".order", graph.row_type(ids), {.source = ids, .derive = derive});
-  return add_lookup(graph, name, ids, order, table, positions_in_parts(graph, ids));
+  return add_lookup(graph, name, ids, order, table, positions_in_parts(graph, ids), padding_id);
 }
 
 TensorId position_lookup(Graph& graph, const std::string& name, TensorId tokens, TensorId rows) {

@@ -1,6 +1,7 @@
 #include "channel_errors.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -58,25 +59,29 @@ class ChannelErrors : public OutputMetric {
   }
 
   void add(const Batch& batch, const Outputs& outputs) override {
-    const int64_t channels = std::ssize(places_), cells = element_count(outputs.shape) / channels;
+    const int64_t channels = std::ssize(places_), cells = outputs.part.elements(outputs.shape) / channels;
     if (sums_.empty()) {
       sums_.resize(channels);
-      pictures_ = FieldPictures(outputs.shape, samples_);
+      pictures_ = FieldPictures(outputs.shape, outputs.part, samples_);
     }
-    const auto feed = [&](const char* name) {
-      return batch.feeds.contains(name) ? batch.feed<float>(name).data() : nullptr;
+    // One channel of one row of a feed, cut as the outputs are.
+    std::array<std::vector<float>, 3> rooms;
+    const auto line = [&](const char* name, int64_t index, std::vector<float>& room) -> const float* {
+      if (!batch.feeds.contains(name)) return nullptr;
+      const std::span<const float> all = batch.feed<float>(name);
+      if (batch.part || outputs.part.parts == 1) return &all[index * cells];
+      const int64_t whole = cells * outputs.part.parts;
+      room = outputs.part.cut(all.subspan(index * whole, whole), outputs.shape);
+      return room.data();
     };
-    const float *targets = feed("target_values"), *weights = feed("target_weights"),
-                *departures = feed("target_departures");
     for (int64_t own = 0; own < std::ssize(outputs.values) / (channels * cells); ++own) {
       const int64_t row = outputs.first_row + own;
       for (int64_t channel = 0, constant = row * constants_; channel < channels; ++channel) {
-        const int64_t first = (row * channels + channel) * cells;
         const ChannelValues values{
-            .targets = targets + first,
+            .targets = line("target_values", row * channels + channel, rooms[0]),
             .outputs = &outputs.values[(own * channels + channel) * cells],
-            .weights = weights != nullptr ? weights + first : nullptr,
-            .departures = scales_[channel].deviation == 0 ? departures + constant++ * cells : nullptr,
+            .weights = line("target_weights", row * channels + channel, rooms[1]),
+            .departures = scales_[channel].deviation == 0 ? line("target_departures", constant++, rooms[2]) : nullptr,
             .scale = scales_[channel]};
         sums_[channel].add(sums_of(values, cells));
         pictures_.add(outputs.first_sample + own, places_[channel], values);

@@ -1,6 +1,7 @@
 #include "field_pictures.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "tessera/comm/number_bytes.hpp"
 #include "tessera/core/arithmetic.hpp"
@@ -18,7 +19,8 @@ int64_t middle_plane(const Shape& grid) {
 
 }  // namespace
 
-FieldPictures::FieldPictures(const Shape& output, int64_t samples) : form_{.samples = samples} {
+FieldPictures::FieldPictures(const Shape& output, const SamplePart& part, int64_t samples)
+    : form_{.samples = samples}, output_(output), part_(part) {
   Shape& grid = form_.grid;
   std::ranges::remove_copy(std::span(output).subspan(1), std::back_inserter(grid), 1);
   for (const int64_t side : std::span(grid).last(std::min<size_t>(grid.size(), 2)))
@@ -35,33 +37,38 @@ void FieldPictures::add(int64_t sample, int64_t channel, const ChannelValues& va
   std::vector<double> counts(element_count(shape)), truths(counts.size()), errors(counts.size());
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns; ++column) {
-      const int64_t cell = first + row * columns + column,
-                    to = row / block.front() * shape.back() + column / block.back();
-      if (values.weight(cell) == 0) continue;
+      const std::optional<int64_t> cell = part_.find(first + row * columns + column, output_);
+      if (!cell || values.weight(*cell) == 0) continue;
+      const int64_t to = row / block.front() * shape.back() + column / block.back();
       counts[to] += 1;
-      truths[to] += values.truth(cell);
-      errors[to] += values.error(cell);
+      truths[to] += values.truth(*cell);
+      errors[to] += values.error(*cell);
     }
   }
   pictures_.insert(pictures_.end(), {static_cast<double>(sample), static_cast<double>(channel)});
-  const auto mean = [](double sum, double count) { return count > 0 ? sum / count : NAN; };
-  std::ranges::transform(truths, counts, std::back_inserter(pictures_), mean);
-  std::ranges::transform(errors, counts, std::back_inserter(pictures_), mean);
+  for (const std::vector<double>* sums : {&counts, &truths, &errors})
+    pictures_.insert(pictures_.end(), sums->begin(), sums->end());
 }
 
 void FieldPictures::gather(ChannelRecord& record, const Job& job) const {
   record.grid = form_.grid;
   record.block = form_.block;
   const int64_t cells = element_count(form_.picture_shape());
+  std::map<std::pair<int64_t, int64_t>, std::vector<double>> totals;  // By sample and channel.
   for (const std::string& bytes : job.gather_on_first(string_of<double>(pictures_))) {
     const std::vector<double> numbers = numbers_from<double>(bytes);
-    for (auto own = numbers.begin(); own != numbers.end(); own += 2 + 2 * cells) {
-      const auto truths = own + 2, errors = truths + cells;
-      record.pictures.push_back(
-          {static_cast<int64_t>(own[0]), static_cast<int64_t>(own[1]), {truths, errors}, {errors, errors + cells}});
+    for (auto own = numbers.begin(); own != numbers.end(); own += 2 + 3 * cells) {
+      std::vector<double>& total = totals[{static_cast<int64_t>(own[0]), static_cast<int64_t>(own[1])}];
+      total.resize(3 * cells);
+      std::transform(total.begin(), total.end(), own + 2, total.begin(), std::plus());
     }
   }
-  std::ranges::sort(record.pictures, {}, [](const FieldPicture& own) { return std::pair(own.sample, own.channel); });
+  for (auto& [key, total] : totals) {
+    for (int64_t cell = cells; cell < 3 * cells; ++cell)
+      total[cell] = total[cell % cells] > 0 ? total[cell] / total[cell % cells] : NAN;
+    const auto truths = total.begin() + cells, errors = truths + cells;
+    record.pictures.push_back({key.first, key.second, {truths, errors}, {errors, errors + cells}});
+  }
 }
 
 }  // namespace tessera

@@ -106,6 +106,8 @@ void take_hints(RunSetup& setup, const std::filesystem::path& source, bool lacks
        {std::pair("model.init_std", hints.init_std), {"model.balance_weight", hints.balance_weight}}) {
     if (value) setup.deck.replace_default(key, fmt::format("{}", *value), source.string());
   }
+  if (hints.padding_token)
+    setup.deck.replace_default("model.padding_token", std::to_string(*hints.padding_token), source.string());
 }
 
 void choose_start(RunSetup& setup, const std::optional<std::filesystem::path>& checkpoint, const Job& job) {

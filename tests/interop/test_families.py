@@ -57,6 +57,23 @@ def test_five_steps_and_the_export(tmp_path, trained, layout):
     assert relative_error(logits_of(exported, problem), logits_of(problem.model, problem)) < 1e-4
 
 
+@pytest.mark.parametrize("given", ["absent", -2])
+def test_the_padding_tokens_embedding_stays(tmp_path, given):
+    token = 1 if given == "absent" else VOCABULARY + given  # OLMo's default, and PyTorch's counting from the end.
+    problem = family_problem("olmo2", tmp_path, tie_word_embeddings=False)
+    config = problem.keys["model.init_from"] / "config.json"
+    values = json.loads(config.read_text()) | {"pad_token_id": given}
+    config.write_text(json.dumps({key: value for key, value in values.items() if value != "absent"}))
+
+    def gradient(name, keys):
+        for steps in (4, 5):  # The second job restarts.
+            train(problem, keys | {"run.directory": tmp_path / name, "train.steps": steps})
+        return read_tensors(checkpoint_path(tmp_path / name, 5), "optimizer/first_moment")["model.embed_tokens.weight"]
+
+    assert not gradient("default", {})[token].any()
+    assert gradient("trained", {"model.padding_token": -1})[token].any()
+
+
 def test_the_deltanet_under_test_remembers_beyond_a_chunk(tmp_path):
     """Otherwise the comparisons would pass with no state carried from one chunk to the next."""
     problem = family_problem("qwen3_5_text", tmp_path, layer_types=["linear_attention"] * 3)

@@ -31,7 +31,7 @@ COMMON = {
     "tie_word_embeddings": True,
     "bos_token_id": 1,
     "eos_token_id": 2,
-    "pad_token_id": None,  # transformers would give its embedding no gradient.
+    "pad_token_id": 3,
 }
 # Of five frequencies, this keeps one, blends two and divides two.
 YARN = {

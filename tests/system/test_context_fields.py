@@ -9,14 +9,10 @@ import numpy as np
 import pytest
 
 from equivalence import TOLERANCE, differences, disagreements, pinned
-from harness import checkpoint_path, relative_error, tessera, tessera_json, write_deck
+from field_networks import conv, write_network
+from harness import checkpoint_path, relative_error, tessera, tessera_json
 from live_jobs import build_library
 from tiny_networks import read_predictions
-
-
-def conv(channels, axes=2, **keys):
-    return {"type": f"conv{axes}d", "channels": channels, "kernel": 3, "padding": 1, "bias": False} | keys
-
 
 UNET = {
     "stem": conv(4, padding_mode="circular"),
@@ -75,20 +71,6 @@ MODELS = {
     "volume": (VOLUME, (24, 4, 6), "cross_entropy"),
     "line": (CLASSIFIER, (48,), "cross_entropy"),
 }
-
-
-def write_network(folder, layers, keys):
-    keys = {"run.directory": folder / "run", "run.threads": 1, "model.family": "network"} | keys
-    keys |= {
-        "train.batch_size": 4,
-        "train.steps": 3,
-        "train.evaluate_every": 2,
-        "checkpoint.every_steps": 1,
-        "checkpoint.keep": 0,
-    }
-    keys |= {"optimizer.type": "sgd", "optimizer.momentum": 0.5, "optimizer.learning_rate": 0.05}
-    keys |= {f"layer.{name}.{key}": value for name, layer in layers.items() for key, value in layer.items()}
-    return write_deck(folder / "network.ini", keys)
 
 
 @pytest.fixture(scope="module")
@@ -168,31 +150,6 @@ def test_a_lost_halo_or_sum_is_found(baseline, tmp_path, fault, model):
     assert disagreements(baseline(model), tmp_path / "run", 2, pinned("parallel.context=2"), env)["grad_norm"] > 1e-3
     result = tessera("check", baseline(model), "parallel.context=2", "--json", ranks=2, env=env, status=1)
     assert "'context'" in json.loads(result.stdout)["failure"]
-
-
-@pytest.fixture(scope="module")
-def too_large_to_keep(tmp_path_factory):
-    """Its file holds only the first frames. It has channels last, a static field, a latitude and weights."""
-    folder, random, grid = tmp_path_factory.mktemp("large"), np.random.default_rng(1), (12, 8)
-    with h5py.File(folder / "flow.h5", "w") as file:
-        flow = file.create_dataset("flow", (400_000, *grid, 2), "f4", chunks=(1, *grid, 2), fillvalue=1)
-        flow[:20] = random.normal(size=(20, *grid, 2))
-        file["depth"], file["latitude"] = random.normal(size=grid), random.normal(size=12)
-        file["longitude"], file["area"] = random.normal(size=8), random.random(grid).round(1)
-    keys = {"model.loss": "mse", "data.train": folder / "flow.h5", "data.shuffle": False, "data.normalize": "none"}
-    keys |= {
-        "data.inputs": ["/flow", "/depth", "/latitude", "/longitude"],
-        "data.targets": "/flow",
-        "data.loss_weights": "/area",
-    }
-    keys |= {"data.axes": ["/flow:tssc", "/depth:ss", "/latitude:s", "/longitude:s", "/area:ss"], "data.history": 2}
-    deck = write_network(folder, {"last": conv(2)}, keys)
-    tessera("train", deck)
-    return deck
-
-
-def test_ranks_that_read_only_their_parts_match_one_rank(too_large_to_keep, tmp_path):
-    assert disagreements(too_large_to_keep, tmp_path, 6, pinned("parallel.context=3")) == {}
 
 
 def test_much_repeated_work_is_named(baseline):

@@ -45,6 +45,8 @@ class Job {
   std::vector<std::string> gather_all(const std::string& text) const;
   // Empty on the other ranks.
   std::vector<std::string> gather_on_first(const std::string& text) const;
+  // Rank 0 gets the sender's text, and the sender is left with none. Other ranks do nothing.
+  void send_to_first(std::string& text, int sender) const;
 
   // Runs `work`, which must not communicate, on every rank. If it throws anywhere, every rank throws the lowest such
   // rank's error as a SharedError. Waiting ranks keep their heartbeat while all the working ones advance.

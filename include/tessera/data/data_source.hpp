@@ -13,14 +13,9 @@
 
 #include "tessera/core/arithmetic.hpp"
 #include "tessera/core/shape.hpp"
+#include "tessera/data/sample_part.hpp"
 
 namespace tessera {
-
-// One of several equal parts of a sample's grid.
-struct SamplePart {
-  size_t axis = 0;  // After the channels.
-  int64_t parts = 1, index = 0;
-};
 
 // One data rank's share of a global batch: an array for each feed, by its name, with a row for each sample.
 struct Batch {
@@ -48,6 +43,7 @@ struct Outputs {
   int64_t first_sample = 0;  // In the data.
   int64_t first_row = 0;     // In the batch.
   std::vector<float> values;
+  SamplePart part;  // Of each sample, that the values are.
 };
 
 // Where a sample goes.

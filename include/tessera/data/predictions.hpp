@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tessera/data/normalization.hpp"
+#include "tessera/data/sample_part.hpp"
 #include "tessera/deck/settings.hpp"
 #include "tessera/storage/hdf5.hpp"
 
@@ -30,13 +31,14 @@ class PredictionWriter {
   PredictionWriter& operator=(const PredictionWriter&) = delete;
   ~PredictionWriter();
 
-  // One frame of any whole number of samples, without padding.
-  void write(int64_t first_sample, int frame, std::span<const float> outputs);
+  // That part of one frame of any whole number of samples, without padding.
+  void write(int64_t first_sample, int frame, std::span<const float> outputs, const SamplePart& part = {});
   void finish();
 
  private:
   std::filesystem::path path_;
-  int64_t samples_, written_ = 0;
+  int64_t samples_;
+  int64_t written_ = 0;  // Values.
   std::optional<int> frames_;
   Shape output_shape_, stored_shape_;
   bool channels_last_;

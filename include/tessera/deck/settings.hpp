@@ -49,6 +49,7 @@ struct ModelSettings {
   std::vector<std::string> reinitialize;  // Glob patterns of stored names.
   std::optional<int64_t> norm_group;
   double balance_weight = 0;
+  int64_t padding_token = -1;
   bool lacks_weights = false;  // init_from has only a configuration. That is found when a run starts.
 
   bool is_pretrained() const { return init_from && !lacks_weights; }

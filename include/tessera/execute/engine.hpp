@@ -38,7 +38,7 @@ struct StepOutcome : Scores {
   std::vector<double> expert_loads;    // By sparse layer: the busiest expert's tokens over the mean.
 };
 
-// All ranks call it together, for each microbatch. Each sample's outputs go to one rank; the others get no values.
+// All ranks call it together, for each microbatch. Each part of a sample's outputs goes to one rank alone.
 using OutputHandler = std::function<void(const Batch&, const Outputs&)>;
 
 struct Evaluation {
@@ -89,12 +89,15 @@ class Engine {
   BatchLayout batch_layout() const;
   // Of one sample of a network.
   Shape output_shape(const char* result = outputs_result) const;
+  // What this rank computes of each sample's outputs.
+  SamplePart output_part(const char* result = outputs_result) const;
   const PlannedModel& model() const { return model_; }
   int64_t snapshot_room() const { return planned_.snapshot_room; }
   const ModelState& state() const { return state_; }
   const Device& device() const { return *device_; }
 
  private:
+  SamplePart own_part() const;
   const Program& own(const std::string& entry_point) const;
   void run(const std::string& entry_point, const IssueListener& listener = {});
   void run_step(TimeAccount& account);

@@ -70,8 +70,9 @@ struct FamilyDescription {
   // The model_type that holds this one as its text_config, and whether that ties the head by default.
   const char* multimodal_type = nullptr;
   bool multimodal_ties = false;
-  const char* published_code = nullptr;  // A class that auto_map may name, because transformers has the same.
-  double usual_balance_weight = 0.001;   // For an absent router_aux_loss_coef.
+  const char* published_code = nullptr;        // A class that auto_map may name, because transformers has the same.
+  double usual_balance_weight = 0.001;         // For an absent router_aux_loss_coef.
+  std::optional<int64_t> usual_padding_token;  // For an absent pad_token_id.
 
   // Reads and checks what the members above cannot say.
   void (*read_more)(const Config& config, Architecture& model) = nullptr;

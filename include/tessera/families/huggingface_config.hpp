@@ -17,6 +17,7 @@ bool is_multimodal_config(const std::string& text, const std::string& file);
 // What a configuration says of training.
 struct TrainingHints {
   std::optional<double> init_std, balance_weight;
+  std::optional<int64_t> padding_token;
   std::vector<std::string> dropouts;  // The keys of rates above 0, which a deck overrules.
 };
 TrainingHints training_hints(const std::string& text, const std::string& file);

@@ -95,8 +95,9 @@ struct Result {
 
   std::string name;
   Kind kind = Kind::sum;
-  TensorId tensor = no_tensor;  // An op's output.
-  TensorId host = no_tensor;    // Of rows: their copy on the host, which lowering adds.
+  TensorId tensor = no_tensor;              // An op's output.
+  TensorId host = no_tensor;                // Of rows: their copy on the host, which lowering adds.
+  std::optional<size_t> context_dimension;  // Of rows on a grid: context ranks get only their parts along it.
 };
 
 // Every graph has these: each sample's place in the global batch, and the sum that training minimises.

@@ -42,6 +42,7 @@ struct EmbedBackward {
   Ref part, ids;
   Ref order;  // i32: 0 to tokens - 1, stably sorted by id, so that each row has one writer and one order of sums.
   Ref dout, dtable;
+  int64_t padding_id = -1;  // Its row gets no gradient.
 
   static void operands(auto& k, auto&& visit) {
     visit("part", k.part, Access::read, shard_position);

@@ -23,6 +23,7 @@ struct ModelRequest {
   LoraSettings lora;
   Objective objective{};
   double dpo_beta = 0, z_loss = 0, balance_weight = 0;
+  int64_t padding_token = -1;                 // Its embedding gets no gradient from the lookup.
   std::optional<Fp8Scaling> fp8;              // For the blocks' products.
   bool hidden_group = false;                  // The blocks' matrices are in ParameterGroup::hidden.
   bool weighs_targets = false;                // A regression has the feed of weights.

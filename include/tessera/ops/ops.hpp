@@ -20,8 +20,8 @@ struct ShapeError : Error {
 TensorId token_feed(Graph& graph, int64_t sequence, int64_t vocabulary);
 // For packed rows: each token's place in its document.
 TensorId position_feed(Graph& graph, int64_t sequence);
-// Rows of `table` for a feed of ids, in fp32.
-TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId table);
+// Rows of `table` for a feed of ids, in fp32. The row of `padding_id` gets no gradient.
+TensorId embedding(Graph& graph, const std::string& name, TensorId ids, TensorId table, int64_t padding_id = -1);
 // Adds row s of an fp32 table at position s.
 TensorId add_positions(Graph& graph, const std::string& name, TensorId x, TensorId table);
 

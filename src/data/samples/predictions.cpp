@@ -109,8 +109,8 @@ PredictionWriter::~PredictionWriter() {
   remove(partial_path(path_), ignored);
 }
 
-void PredictionWriter::write(int64_t first_sample, int frame, std::span<const float> outputs) {
-  const int64_t size = element_count(output_shape_);
+void PredictionWriter::write(int64_t first_sample, int frame, std::span<const float> outputs, const SamplePart& part) {
+  const int64_t size = part.elements(output_shape_);
   const int64_t count = std::ssize(outputs) / size;
   if (std::ssize(outputs) % size != 0 || first_sample + count > samples_) {
     fail("{} outputs do not fit {} more predictions of {} each", outputs.size(), samples_ - first_sample, size);
@@ -129,20 +129,25 @@ void PredictionWriter::write(int64_t first_sample, int frame, std::span<const fl
       values[first + pixel * stride] = outputs[(line - channel + own) * pixels + pixel] * scale.deviation + scale.mean;
     }
   }
+  Shape start(stored_shape_.size()), sizes = stored_shape_;
+  if (part.parts > 1) {
+    const size_t axis = part.axis + (channels_last_ || sizes.size() < output_shape_.size() ? 0 : 1);
+    start[axis] = part.index * (sizes[axis] /= part.parts);
+  }
   const auto at = [&](int index) { return frames_ ? std::optional(index) : std::nullopt; };
   write_to(path_, [&](const std::string& what) {
-    const auto [memory, stored] =
-        hdf5::select_box(dataset_, with_leading_axes(first_sample, at(frame), Shape(stored_shape_.size())),
-                         with_leading_axes(count, at(1), stored_shape_), what);
+    const auto [memory, stored] = hdf5::select_box(dataset_, with_leading_axes(first_sample, at(frame), start),
+                                                   with_leading_axes(count, at(1), sizes), what);
     check(H5Dwrite(dataset_.id(), H5T_NATIVE_DOUBLE, memory.id(), stored.id(), H5P_DEFAULT, values.data()), what);
   });
-  written_ += count;
+  written_ += std::ssize(outputs);
   heartbeat();
 }
 
 void PredictionWriter::finish() {
-  if (written_ != samples_ * frames_.value_or(1))
-    fail("{}: only {} of {} predictions were made", path_.string(), written_, samples_);
+  const int64_t size = element_count(output_shape_) * frames_.value_or(1);
+  if (written_ != samples_ * size)
+    fail("{}: only {} of {} predictions were made", path_.string(), written_ / size, samples_);
   write_to(path_, [&](const std::string& what) { check(H5Fflush(file_.id(), H5F_SCOPE_LOCAL), what); });
   dataset_ = Handle();
   file_ = Handle();

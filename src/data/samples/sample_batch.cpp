@@ -136,7 +136,10 @@ BatchForm BatchForm::for_part(const SamplePart& own) const {
   BatchForm form = *this;
   form.part = own;
   form.input_size /= own.parts;
-  form.target_size /= own.parts;
+  if (own.of_targets) {
+    form.target_size /= own.parts;
+    form.mask_size /= own.parts;
+  }
   return form;
 }
 

@@ -218,7 +218,7 @@ Batch SampleData::padding(int64_t rows) const { return state_->padding(rows); }
 
 // A relative error is counted by whole samples.
 std::optional<Batch> SampleData::padding_of_part(int64_t rows, const SamplePart& part) const {
-  if (!state_->value_targets || state_->loss == LossKind::relative_l2 || !state_->files->reads_in_parts(part))
+  if ((part.of_targets && state_->loss == LossKind::relative_l2) || !state_->files->reads_in_parts(part))
     return std::nullopt;
   Batch batch = state_->for_part(part).padding(rows);
   batch.part = part;

@@ -154,13 +154,16 @@ void SampleFiles::read(std::span<const int64_t> samples, const Use& use, const s
 
 // Samples that share a compressed chunk are better read together.
 bool SampleFiles::reads_in_parts(const SamplePart& piece) const {
-  if (kept_in_memory_ || compressed_run_ > 1 || layout_.shapes.target.size() != layout_.shapes.input.size())
-    return false;
+  if (kept_in_memory_ || compressed_run_ > 1) return false;
+  const SampleShapes& shapes = layout_.shapes;
   return std::ranges::all_of(layout_.fields, [&](const Field& field) {
+    // The fields of one column are read together.
     const Field& first = *std::ranges::find(layout_.fields, field.column, &Field::column);
-    const Shape& sample = field.side == Side::input ? layout_.shapes.input : layout_.shapes.target;
-    return field.sizes.size() + 1 >= sample.size() && field.sizes[axis_of(field, piece)] == sample[1 + piece.axis] &&
-           sample[1 + piece.axis] % piece.parts == 0 && step_along(field, piece) == step_along(first, piece);
+    if (!is_cut(field, piece) || !is_cut(first, piece)) return is_cut(field, piece) == is_cut(first, piece);
+    const Shape& sample = field.side == Side::input || request_.targets.empty() ? shapes.input : shapes.target;
+    return sample.size() == shapes.input.size() && field.sizes.size() + 1 >= sample.size() &&
+           field.sizes[axis_of(field, piece)] == sample[1 + piece.axis] && sample[1 + piece.axis] % piece.parts == 0 &&
+           step_along(field, piece) == step_along(first, piece);
   });
 }
 
@@ -205,7 +208,8 @@ void SampleFiles::read_part(const Part& part, size_t count, std::span<const int6
   std::vector<double> room;
   std::vector<Field> fields = layout_.fields;
   std::vector<int64_t> split_steps(columns_.size());
-  for (Field& field : piece.parts > 1 ? std::span(fields) : std::span<Field>()) {
+  for (Field& field : fields) {
+    if (!is_cut(field, piece)) continue;
     split_steps[field.column] = step_along(field, piece);
     field.cut(axis_of(field, piece), piece.parts);
   }

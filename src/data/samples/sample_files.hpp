@@ -97,6 +97,9 @@ class SampleFiles {
                     const SamplePart& piece) const;
   void read_part(const Part& part, size_t count, std::span<const int64_t> samples, size_t first_index, const Use& use,
                  const std::stop_token& stop, const SamplePart& piece) const;
+  static bool is_cut(const Field& field, const SamplePart& piece) {
+    return piece.parts > 1 && (piece.of_targets || field.side == Side::input);
+  }
   // How far apart the split axis's values lie in a stored frame. 0 if they are repeated along it.
   int64_t step_along(const Field& field, const SamplePart& piece) const { return field.steps[axis_of(field, piece)]; }
   size_t axis_of(const Field& field, const SamplePart& piece) const {

@@ -19,8 +19,10 @@ void run(const kernels::Embed& k) {
 void run(const kernels::EmbedBackward& k) {
   const HostArray dout(k.dout, DType::f32), dtable(k.dtable, DType::f32);
   std::map<int64_t, std::vector<int64_t>> tokens_of_row;
-  for (int64_t t = 0; t < k.tokens; ++t)
-    tokens_of_row[k.ids.as<int32_t>()[t] - part_number(k.part) * k.rows].push_back(t);
+  for (int64_t t = 0; t < k.tokens; ++t) {
+    if (const int64_t id = k.ids.as<int32_t>()[t]; id != k.padding_id)
+      tokens_of_row[id - part_number(k.part) * k.rows].push_back(t);
+  }
   for (const auto& [row, tokens] : tokens_of_row) {
     if (row < 0 || row >= k.rows) continue;
     for (int64_t c = 0; c < k.width; ++c) {

@@ -13,14 +13,17 @@ ShardedGraph shard_graph(const Graph& graph, const Gradients& gradients, const P
   if (plan.strategies.size() != graph.nodes.size()) fail("the plan's strategies are for another graph");
   ShardedGraph sharded{graph, gradients, plan, std::vector<Sharding>(graph.tensors.size())};
   std::vector<Sharding>& shardings = sharded.shardings;
+  const auto shard_rows = [&](TensorId tensor, std::optional<size_t> context_dimension) {
+    shardings[tensor] = rows_sharding(plan.mesh);
+    if (const Axes context = plan.mesh.context_axes(); context != 0 && context_dimension)
+      shardings[tensor][std::countr_zero(context)] = Layout::split(static_cast<int>(*context_dimension));
+  };
   for (const Feed& feed : graph.feeds) {
-    shardings[feed.tensor] = rows_sharding(plan.mesh);
-    if (const Axes context = plan.mesh.context_axes(); context != 0 && feed.context_dimension)
-      shardings[feed.tensor][std::countr_zero(context)] = Layout::split(static_cast<int>(*feed.context_dimension));
+    shard_rows(feed.tensor, feed.context_dimension);
     if (feed.derive != nullptr) sharded.run_samples[feed.tensor] = plan.microbatch_size;
   }
   for (const Result& result : graph.results) {
-    if (result.host != no_tensor) shardings[result.host] = rows_sharding(plan.mesh);
+    if (result.host != no_tensor) shard_rows(result.host, result.context_dimension);
   }
   std::set<TensorId> states_seen;
   // Backwards, so that a parameter's first user decides its sharding.

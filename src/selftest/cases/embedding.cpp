@@ -9,21 +9,23 @@ using namespace kernels;
 
 namespace {
 
-Kernels lookups(int64_t tokens, int64_t width, int64_t rows, Ref part = present) {
+Kernels lookups(int64_t tokens, int64_t width, int64_t rows, int64_t padding_id, Ref part = present) {
   return each_with_operands(
       Embed{.tokens = tokens, .width = width, .rows = rows, .part = part, .table_type = DType::f32},
       Embed{.tokens = tokens, .width = width, .rows = rows, .part = part, .table_type = DType::bf16},
-      EmbedBackward{.tokens = tokens, .width = width, .rows = rows, .part = part});
+      EmbedBackward{.tokens = tokens, .width = width, .rows = rows, .part = part},
+      EmbedBackward{.tokens = tokens, .width = width, .rows = rows, .part = part, .padding_id = padding_id});
 }
 
 void add_embeddings(Cases& cases) {
   for (const auto& [tokens, width] : {Sizes{1, 1}, {13, 5}, {40, 12}, {300, 64}, {9, 1027}, {6, 4104}}) {
     for (const auto& [rows, part] : {std::pair{3, 0}, {37, 2}}) {
-      for (const Kernel& kernel : lookups(tokens, width, rows)) cases.push_back({.kernel = kernel, .part = part});
+      for (const Kernel& kernel : lookups(tokens, width, rows, int64_t{part} * rows))
+        cases.push_back({.kernel = kernel, .part = part});
     }
   }
-  for (const Kernel& kernel : lookups(9, 48, 7)) add_unaligned(cases, kernel, 1);
-  add(cases, lookups(9, 48, 7, omitted));
+  for (const Kernel& kernel : lookups(9, 48, 7, 0)) add_unaligned(cases, kernel, 1);
+  add(cases, lookups(9, 48, 7, 0, omitted));
 }
 
 // Some belong to other shards, and the first few lie on either side of the shard's edges.

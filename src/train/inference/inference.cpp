@@ -1,8 +1,8 @@
 #include "tessera/train/inference.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <map>
 
 #include "../references.hpp"
 #include "rollout.hpp"
@@ -17,43 +17,34 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void require_finite_outputs(std::span<const float> values, int64_t first_sample, int64_t sample_elements) {
+void write_outputs(PredictionWriter& writer, int frame, const Outputs& outputs) {
+  const std::vector<float>& values = outputs.values;
   const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
-  if (bad == values.end()) return;
-  throw Error(ExitStatus::diverged, fmt::format("the network gives {} for sample {}; nothing was written", *bad,
-                                                first_sample + (bad - values.begin()) / sample_elements));
+  if (bad != values.end()) {
+    throw Error(ExitStatus::diverged,
+                fmt::format("the network gives {} for sample {}; nothing was written", *bad,
+                            outputs.first_sample + (bad - values.begin()) / outputs.part.elements(outputs.shape)));
+  }
+  writer.write(outputs.first_sample, frame, values, outputs.part);
 }
 
-// Rank 0 collects the ranks' outputs, and writes each run of samples once all before it have been written.
-class PredictionCollector {
- public:
-  PredictionCollector(PredictionWriter* writer, int64_t sample_elements, const Job& job)
-      : writer_(writer), sample_elements_(sample_elements), job_(job) {}
-
-  void add(const Outputs& outputs) {
-    const std::vector<std::string> places = job_.gather_on_first(std::to_string(outputs.first_sample));
-    const std::vector<std::string> values = job_.gather_on_first(string_of<float>(outputs.values));
-    job_.on_first_rank([&] {
-      for (size_t rank = 0; rank < values.size(); ++rank) {
-        if (!values[rank].empty()) waiting_[std::stoll(places[rank])] = numbers_from<float>(values[rank]);
-      }
-      while (const auto next = waiting_.extract(written_)) write(next.mapped());
-    });
+// Collective. Ranks send their outputs in turn, so that none holds more than two ranks' at once. `pass` turns the
+// sender's values into this rank's copy, which may be empty. All ranks call `use` together.
+void pass_around(const Outputs& own, const Job& job, const std::function<void(std::string&, int)>& pass,
+                 const std::function<void(const Outputs&)>& use) {
+  const std::array<int64_t, 2> place{own.first_sample, own.part.index};
+  const std::vector<std::string> places = job.gather_all(own.values.empty() ? "" : string_of<int64_t>(place));
+  for (int rank = 0; rank < job.size(); ++rank) {
+    if (places[rank].empty()) continue;
+    std::string bytes = rank == job.rank() ? string_of<float>(own.values) : "";
+    pass(bytes, rank);
+    const std::vector<int64_t> where = numbers_from<int64_t>(places[rank]);
+    Outputs arrived{
+        .shape = own.shape, .first_sample = where[0], .values = numbers_from<float>(bytes), .part = own.part};
+    arrived.part.index = where[1];
+    use(arrived);
   }
-
- private:
-  void write(const std::vector<float>& values) {
-    require_finite_outputs(values, written_, sample_elements_);
-    writer_->write(written_, 0, values);
-    written_ += std::ssize(values) / sample_elements_;
-  }
-
-  PredictionWriter* writer_;  // Rank 0's.
-  int64_t sample_elements_;
-  const Job& job_;
-  int64_t written_ = 0;
-  std::map<int64_t, std::vector<float>> waiting_;  // By first sample. At most one batch.
-};
+}
 
 void require_new_output(const DataSettings& data, const fs::path& input, const fs::path& output) {
   std::vector<std::string> inputs = {input.string()};
@@ -65,38 +56,39 @@ void require_new_output(const DataSettings& data, const fs::path& input, const f
 // A microbatch's outputs are one message.
 void require_small_messages(const Engine& engine) {
   const int64_t samples = engine.model().plan.microbatch_size;
-  const int64_t bytes = samples * element_count(engine.output_shape()) * size_of(DType::f32);
+  const int64_t bytes = samples * engine.output_part().elements(engine.output_shape()) * size_of(DType::f32);
   if (bytes <= INT32_MAX) return;
-  refuse("the outputs of a microbatch of {} take {}, past the limit of 2 GiB; use a smaller parallel.microbatch_size",
-         samples, format_bytes(bytes));
+  refuse(
+      "a rank's outputs of a microbatch of {} take {}, past the limit of 2 GiB; use a smaller parallel.microbatch_size "
+      "or a larger parallel.context",
+      samples, format_bytes(bytes));
 }
 
-// A batch at a time. Every rank gets all of its outputs, since any may need them as inputs.
+// A batch at a time. Every rank is shown all of its outputs, since any may need them as inputs. Rank 0 has the writer.
 void roll_out(Engine& engine, Rollout& rollout, int64_t batch_size, int steps, PredictionWriter* writer,
               const Job& job) {
-  const int64_t size = element_count(engine.output_shape());
+  const auto to_all = [&](std::string& bytes, int rank) { job.broadcast(bytes, rank); };
   for (int64_t first = 0; first < rollout.samples(); first += batch_size) {
     const Range samples{first, std::min(first + batch_size, rollout.samples())};
     rollout.start(samples);
     for (int step = 0; step < steps; ++step) {
-      std::vector<float> all(samples.size() * size);
-      const auto share_out = [&](const Batch& /*batch*/, const Outputs& outputs) {
-        const std::vector<std::string> places = job.gather_all(std::to_string(outputs.first_sample));
-        const std::vector<std::string> values = job.gather_all(string_of<float>(outputs.values));
-        for (size_t rank = 0; rank < values.size(); ++rank) {
-          if (!values[rank].empty())
-            std::ranges::copy(numbers_from<float>(values[rank]),
-                              all.begin() + (std::stoll(places[rank]) - first) * size);
-        }
+      const auto use = [&](const Outputs& outputs) {
+        job.on_first_rank([&] { write_outputs(*writer, step, outputs); });
+        rollout.take(outputs);
       };
-      engine.evaluate(rollout, {samples, share_out});
-      job.on_first_rank([&] {
-        require_finite_outputs(all, first, size);
-        writer->write(first, step, all);
-      });
-      rollout.advance(std::move(all));
+      engine.evaluate(
+          rollout, {samples, [&](const Batch& /*batch*/, const Outputs& own) { pass_around(own, job, to_all, use); }});
+      rollout.advance();
     }
   }
+}
+
+void predict_once(Engine& engine, const DataSource& data, PredictionWriter* writer, const Job& job) {
+  const auto to_first = [&](std::string& bytes, int rank) { job.send_to_first(bytes, rank); };
+  const auto write = [&](const Outputs& outputs) { job.on_first_rank([&] { write_outputs(*writer, 0, outputs); }); };
+  engine.evaluate(data, {.take_outputs = [&](const Batch& /*batch*/, const Outputs& own) {
+                    pass_around(own, job, to_first, write);
+                  }});
 }
 
 Validation score_entries(Engine& engine, const RunData& data, const OutputHandler& take_outputs) {
@@ -148,7 +140,8 @@ int64_t predict(const RunSetup& setup, const fs::path& input, const fs::path& ou
     if (!rollout_steps) return;
     if (!is_regression(setup.architecture.network.loss))
       refuse("--rollout feeds the outputs back, which a classifier's logits do not allow");
-    rollout.emplace(data, setup.settings.data, setup.architecture.network.input_shape, engine.output_shape());
+    rollout.emplace(data, setup.settings.data, setup.architecture.network.input_shape, engine.output_shape(),
+                    engine.output_part());
   });
   std::unique_ptr<PredictionWriter> writer;
   job.on_first_rank([&] {
@@ -161,9 +154,7 @@ int64_t predict(const RunSetup& setup, const fs::path& input, const fs::path& ou
   if (rollout && rollout_steps) {
     roll_out(engine, *rollout, setup.settings.train.batch_size, *rollout_steps, writer.get(), job);
   } else {
-    PredictionCollector collector(writer.get(), element_count(engine.output_shape()), job);
-    engine.evaluate(*data.validation,
-                    {.take_outputs = [&](const Batch& /*batch*/, const Outputs& outputs) { collector.add(outputs); }});
+    predict_once(engine, *data.validation, writer.get(), job);
   }
   job.on_first_rank([&] { writer->finish(); });
   return samples;

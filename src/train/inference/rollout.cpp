@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "tessera/core/error.hpp"
 #include "tessera/setup/dataset_order.hpp"
@@ -16,12 +17,14 @@ ChannelScale scale_of(std::span<const ChannelScale> scales, int64_t channel) {
 
 }  // namespace
 
-Rollout::Rollout(const RunData& data, const DataSettings& settings, const Shape& input_shape, const Shape& output_shape)
+Rollout::Rollout(const RunData& data, const DataSettings& settings, const Shape& input_shape, const Shape& output_shape,
+                 const SamplePart& part)
     : stored_(*data.validation),
       statistics_(data.normalization),
+      part_(part.parts > 1 && stored_.padding_of_part(0, part) ? part : SamplePart{}),
       history_(settings.axes.history),
       channels_(input_shape.front()),
-      pixels_(element_count(input_shape) / channels_) {
+      pixels_(part_.elements(input_shape) / channels_) {
   if (history_ > 1 && settings.axes.lead != 1)
     refuse(
         "--rollout needs a network that was trained with data.lead = 1 or data.history = 1, or its frames would lie "
@@ -70,8 +73,19 @@ void Rollout::start(Range samples) {
   outputs_.clear();
 }
 
-void Rollout::advance(std::vector<float> outputs) {
-  outputs_.push_back(std::move(outputs));
+void Rollout::take(const Outputs& outputs) {
+  const int64_t size = std::ssize(output_of_) * pixels_;
+  next_.resize(samples_.size() * size);
+  const std::span<float> rows = std::span(next_).subspan((outputs.first_sample - samples_.begin) * size);
+  if (part_.parts < outputs.part.parts) {
+    outputs.part.place(outputs.values, outputs.shape, rows);
+  } else if (outputs.part.index == part_.index) {
+    std::ranges::copy(outputs.values, rows.begin());
+  }
+}
+
+void Rollout::advance() {
+  outputs_.push_back(std::exchange(next_, {}));
   if (std::ssize(outputs_) > history_) outputs_.erase(outputs_.begin());
 }
 

@@ -8,12 +8,15 @@ namespace tessera {
 class Rollout : public DataSource {
  public:
   // Refuses a network whose outputs are not the next frame of its inputs. `data` marks its missing inputs.
-  Rollout(const RunData& data, const DataSettings& settings, const Shape& input_shape, const Shape& output_shape);
+  // `part` is what this rank computes.
+  Rollout(const RunData& data, const DataSettings& settings, const Shape& input_shape, const Shape& output_shape,
+          const SamplePart& part);
 
   // Goes back to the stored inputs, for these samples.
   void start(Range samples);
-  // The outputs of all those samples.
-  void advance(std::vector<float> outputs);
+  // Keeps what this rank needs of any rank's outputs for them. They become inputs with the next `advance`.
+  void take(const Outputs& outputs);
+  void advance();
 
   int64_t samples() const override { return stored_.samples(); }
   std::string fingerprint() const override { return stored_.fingerprint(); }
@@ -21,6 +24,9 @@ class Rollout : public DataSource {
   uint64_t hash(Range items) const override { return stored_.hash(items); }
   std::string summary() const override { return stored_.summary(); }
   Batch padding(int64_t rows) const override { return stored_.padding(rows); }
+  std::optional<Batch> padding_of_part(int64_t rows, const SamplePart& part) const override {
+    return part_.parts > 1 ? stored_.padding_of_part(rows, part) : std::nullopt;
+  }
   void fill(std::span<const BatchSlot> slots, const std::stop_token& stop) const override;
 
  private:
@@ -29,10 +35,12 @@ class Rollout : public DataSource {
 
   const DataSource& stored_;
   const Normalization& statistics_;
+  SamplePart part_;  // What this rank reads.
   int64_t history_, channels_, pixels_;
   std::vector<int64_t> output_of_;  // For each channel of an input frame.
   Range samples_;
   std::vector<std::vector<float>> outputs_;  // The latest `history_`, oldest first.
+  std::vector<float> next_;
 };
 
 }  // namespace tessera

@@ -159,15 +159,21 @@ TEST_CASE("samples: a rank reads only its part of each sample", "[data]") {
                   ChannelAxis::last);
   request.memory_bytes = 1;
   const SampleData data = open_samples(request);
-  const auto part = [&](size_t axis, int64_t index) {
-    return BatchReader(
-               data, {.batch_size = 1, .microbatches = 1, .microbatch_size = 1, .part = SamplePart{axis, 2, index}}, {})
+  const auto part = [&](size_t axis, int64_t index, bool of_targets = true) {
+    return BatchReader(data,
+                       {.batch_size = 1,
+                        .microbatches = 1,
+                        .microbatch_size = 1,
+                        .part = SamplePart{axis, 2, index, of_targets}},
+                       {})
         .read(0);
   };
   CHECK(part(0, 1).feed<float>("inputs") == Floats{8, 10, 12, 14, 9, 11, 13, 15});
   CHECK(part(1, 1).feed<float>("inputs") == Floats{4, 6, 12, 14, 5, 7, 13, 15});
   CHECK(part(1, 1).feed<float>("target_values") == Floats{2, 3, 6, 7});
   CHECK(part(1, 1).scored == 4);
+  CHECK(part(1, 1, false).feed<float>("inputs") == part(1, 1).feed<float>("inputs"));
+  CHECK(part(1, 1, false).feed<float>("target_values") == Floats{0, 1, 2, 3, 4, 5, 6, 7});
   CHECK_ERROR(bad_input, part(1, 0), "x[0, 0, 1, 0]");
 }
 
@@ -376,12 +382,14 @@ TEST_CASE("samples: frames that are read in pieces equal those that are kept in 
 TEST_CASE("samples: predictions have the targets' units and axes", "[data]") {
   const TemporaryFolder folder;
   const std::string path = folder.path("out.h5");
-  const auto stored = [&](const Shape& shape, ChannelAxis axis, const Normalization& normalization) {
+  const auto stored = [&](const Shape& shape, ChannelAxis axis, const Normalization& normalization,
+                          SamplePart part = {}) {
     PredictionWriter writer(path, 2, shape, axis, normalization);
     Floats outputs(element_count(shape));
     for (const float first : {0.0F, 10.0F}) {
       std::iota(outputs.begin(), outputs.end(), first);
-      writer.write(first == 0 ? 0 : 1, 0, outputs);
+      for (part.index = 0; part.index < part.parts; ++part.index)
+        writer.write(first == 0 ? 0 : 1, 0, part.cut(outputs, shape), part);
     }
     writer.finish();
     const auto held = hdf5::lock();
@@ -399,6 +407,12 @@ TEST_CASE("samples: predictions have the targets' units and axes", "[data]") {
   CHECK(stored({2, 3}, ChannelAxis::none, {}).first == Shape{2, 2, 3});
   CHECK(stored({1}, ChannelAxis::first, {}).first == Shape{2, 1});
   CHECK(stored({1}, ChannelAxis::first, {.scalar_targets = true}) == Stored{{2}, {0, 10}});
+  for (const ChannelAxis axis : {ChannelAxis::first, ChannelAxis::last, ChannelAxis::none}) {
+    for (const Shape& shape : {Shape{1, 4, 6}, Shape{3, 4, 6}}) {
+      CHECK(stored(shape, axis, {}, {0, 2}) == stored(shape, axis, {}));
+      CHECK(stored(shape, axis, {}, {1, 3}) == stored(shape, axis, {}));
+    }
+  }
 
   std::filesystem::remove(path);
   CHECK_ERROR(failed, PredictionWriter(path, 2, {1}, ChannelAxis::first, {}).finish(), "0 of 2");

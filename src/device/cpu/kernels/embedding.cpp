@@ -32,7 +32,7 @@ void run(const kernels::EmbedBackward& k) {
     for (int64_t place = next_id(places.begin); place < end; ++place) {
       const int64_t token = order[place];
       const int64_t row = ids[token] - part_number(k.part) * k.rows;
-      if (row < 0 || row >= k.rows) continue;
+      if (row < 0 || row >= k.rows || ids[token] == k.padding_id) continue;
       add_to(k.width, k.dout.as<float>() + token * k.width, k.dtable.as<float>() + row * k.width);
     }
   });

@@ -36,7 +36,7 @@ struct EmbedBackwardBody {
     const Place place = place_of(index, k.width);
     const int32_t id = id_at(place.row);
     const int64_t row = id - part_number(k.part) * k.rows;
-    if (row < 0 || row >= k.rows || (place.row > 0 && id_at(place.row - 1) == id)) return;
+    if (row < 0 || row >= k.rows || id == k.padding_id || (place.row > 0 && id_at(place.row - 1) == id)) return;
 
     const auto gradient = [&](int64_t rank) {
       return load<N>(k.dout.as<float>() + k.order.as<int32_t>()[rank] * k.width + place.column);
