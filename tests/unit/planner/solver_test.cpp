@@ -67,12 +67,12 @@ CostGraph random_graph(std::mt19937& random) {
   return graph;
 }
 
-std::unique_ptr<GraphPrices> prices_on(const Mesh& mesh, const Asked& asked) {
+CostGraph costs_on(const Mesh& mesh, const Asked& asked) {
   Plan plan = base_plan(asked.request);
   plan.mesh = mesh;
   plan.microbatch_size = asked.settings.train.batch_size / mesh.data();
-  return std::make_unique<GraphPrices>(graph_for(asked.request, plan), mesh, plan.target, plan.cluster,
-                                       make_optimizer(asked.settings.optimizer).get());
+  const auto optimizer = make_optimizer(asked.settings.optimizer);
+  return GraphPrices(graph_for(asked.request, plan), mesh, plan.target, plan.cluster, optimizer.get()).cost_graph(1, 1);
 }
 
 // The factors on which the linear ops are split, along whichever axis is wide.
@@ -115,8 +115,8 @@ TEST_CASE("The ILP equals exhaustive search on small models", "[solver]") {
        {std::pair(Mesh{1, 4, 1}, 3), std::pair(Mesh{1, 1, 2}, 3), std::pair(Mesh{1, 2, 2}, 1)}) {
     for (const int batch : {8, 8192}) {
       CAPTURE(mesh.data(), mesh.tensor(), batch);
-      binding += check_against_exhaustive_search(
-          prices_on(mesh, Asked(mesh.ranks(), "", mlp_deck(layers, 1024, batch)))->cost_graph(1, 1));
+      binding +=
+          check_against_exhaustive_search(costs_on(mesh, Asked(mesh.ranks(), "", mlp_deck(layers, 1024, batch))));
     }
   }
   CHECK(binding > 0);
@@ -125,7 +125,7 @@ TEST_CASE("The ILP equals exhaustive search on small models", "[solver]") {
 TEST_CASE("Identical blocks share their variables, and the cost graph prices them all", "[solver]") {
   const Mesh mesh{1, 2, 2};
   const auto costs_of = [&](int layers) {
-    return prices_on(mesh, Asked(4, fmt::format("{} model.layers={}", medium, layers)))->cost_graph(1, 1);
+    return costs_on(mesh, Asked(4, fmt::format("{} model.layers={}", medium, layers)));
   };
   const CostGraph two = costs_of(2), three = costs_of(3), twelve = costs_of(12);
   REQUIRE(twelve.vertices.size() == two.vertices.size());
