@@ -1,4 +1,4 @@
-#include "common.hpp"
+#include "context/parts.hpp"
 
 namespace tessera::ops {
 namespace {
@@ -52,6 +52,7 @@ class Regression : public RuledOp {
                                    .values = at.input(values).ref,
                                    .weights = weighted_ ? at.input(weights).ref : Ref{},
                                    .targets = at.input(targets).ref};
+    if (measure_ == ErrorMeasure::relative) sum_over_parts(at, kernel);
     kernel.terms = at.temporary("errors", kernel.term_count() * size_of(DType::f32));
     kernel.dpredictions = gradient_if_needed(at, x);
     if (kernel.dpredictions) kernel.step = at.input(step).ref;
@@ -60,6 +61,18 @@ class Regression : public RuledOp {
                          .squares = measure_ == ErrorMeasure::squared,
                          .in = kernel.terms,
                          .total = at.output(0).ref});
+  }
+
+  static void sum_over_parts(Emitter& at, kernels::RegressionLoss& kernel) {
+    const View predictions = at.input(x);
+    for (const Split& split : std::span(predictions.splits).subspan(1)) kernel.parts *= split.parts;
+    if (kernel.parts == 1) return;
+    const Elements sums = kernels::reals(DType::f64, 2 * kernel.samples);
+    kernels::RegressionLoss first = kernel;
+    first.only_sums = true;
+    first.sums = at.temporary("sums", sums.bytes());
+    at.emit(first);
+    kernel.sums = sum_over_grid(at, predictions, sums, first.sums);
   }
 
   ErrorMeasure measure_;
@@ -85,7 +98,9 @@ TensorId cross_entropy(Graph& graph, const std::string& name, TensorId logits) {
 TensorId regression_loss(Graph& graph, const std::string& name, TensorId predictions, ErrorMeasure measure,
                          bool weighted) {
   const Factors all(graph, predictions);
-  const std::string factors = (measure == ErrorMeasure::relative ? all.whole_from(1) : all).text();
+  const Factors relative =
+      graph.context_dimension(predictions) ? grid_in_parts(graph, predictions).with(1, "_") : all.whole_from(1);
+  const std::string factors = (measure == ErrorMeasure::relative ? relative : all).text();
   const std::string rule = fmt::format("predictions[{0}] targets[b] step[_] values[{0}]{1} -> loss[]", factors,
                                        weighted ? " weights[" + factors + "]" : "");
   const TensorType row{graph.row_type(predictions).shape, DType::f32};

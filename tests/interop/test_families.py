@@ -17,6 +17,7 @@ from harness import (
     tessera_json,
     write_deck,
     write_documents,
+    write_tokens,
 )
 from tiny_families import (
     FAMILIES,
@@ -61,6 +62,7 @@ def test_five_steps_and_the_export(tmp_path, trained, layout):
 def test_the_padding_tokens_embedding_stays(tmp_path, given):
     token = 1 if given == "absent" else VOCABULARY + given  # OLMo's default, and PyTorch's counting from the end.
     problem = family_problem("olmo2", tmp_path, tie_word_embeddings=False)
+    problem.keys["data.train"] = write_tokens(tmp_path / "all.h5", np.arange(1000) % VOCABULARY)
     config = problem.keys["model.init_from"] / "config.json"
     values = json.loads(config.read_text()) | {"pad_token_id": given}
     config.write_text(json.dumps({key: value for key, value in values.items() if value != "absent"}))

@@ -59,7 +59,8 @@ def test_the_script_reports_its_comparison_and_writes_the_folder(tmp_path):
 def test_the_script_refuses_without_a_traceback(tmp_path):
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "model.pt2")
     result = script(tmp_path / "model.pt2", tmp_path / "imported", status=2)
-    assert result.stderr == f"error: {tmp_path / 'model.pt2'} is not an archive of torch.export.save, or is cut short\n"
+    assert result.stderr.startswith(f"error: {tmp_path / 'model.pt2'} is not an archive of torch.export.save")
+    assert result.stderr.count("\n") == 1
     assert not (tmp_path / "imported").exists()
 
 

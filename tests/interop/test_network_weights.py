@@ -53,7 +53,7 @@ def test_import_export_and_init_from_a_checkpoint(tmp_path):
     tessera("train", write_deck(tmp_path / "first.ini", keys | LAYERS), "model.init_from=torch", cwd=tmp_path)
     run, export = tmp_path / "runs/first", tmp_path / "export"
     tessera("export", run, export)
-    assert sorted(path.name for path in export.iterdir()) == ["model.safetensors", "normalization.json"]
+    assert {path.name for path in export.iterdir()} == {"model.safetensors", "network.ini", "normalization.json"}
 
     scales = json.loads((export / "normalization.json").read_text())
     x, y = (

@@ -31,7 +31,7 @@ COMMON = {
     "tie_word_embeddings": True,
     "bos_token_id": 1,
     "eos_token_id": 2,
-    "pad_token_id": 3,
+    "pad_token_id": 90,  # It is among the inputs of scored positions.
 }
 # Of five frequencies, this keeps one, blends two and divides two.
 YARN = {

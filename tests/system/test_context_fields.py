@@ -113,14 +113,13 @@ def test_context_with_each_other_axis_matches_one_rank(baseline, tmp_path, model
     assert disagreements(baseline(model), tmp_path, ranks, pinned(f"{overrides} run.scramble=2")) == {}
 
 
-@pytest.mark.parametrize(("model", "whole"), [("unet", set()), ("columns", set()), ("volume", set())])
-def test_the_layers_are_really_split(baseline, model, whole):
+@pytest.mark.parametrize("model", ["unet", "columns", "fno", "volume"])
+def test_the_layers_are_really_split(baseline, model):
     ops = tessera_json("plan", baseline(model), "--ranks", 4, "parallel.context=4")["ops"]
-    on_grid = [
-        op for op in ops if op["type"].startswith(("conv", "max_pool", "avg_pool", "upsample", "group", "batch"))
-    ]
+    kinds = ("conv", "max_pool", "avg_pool", "upsample", "group", "batch", "relative_error")
+    on_grid = [op for op in ops if op["type"].startswith(kinds)]
     assert len(on_grid) > 1
-    assert {op["name"] for op in on_grid if op["strategy"] == "_ _ _"} == whole
+    assert [op["name"] for op in on_grid if op["strategy"] == "_ _ _"] == []
 
 
 def test_restart_and_prediction_on_another_context(baseline, tmp_path):

@@ -157,7 +157,13 @@ struct RegressionLoss {
   // weighted norm of its errors over that of its values, or 0 if either is 0.
   Ref terms;
   Ref step, dpredictions;  // Both or neither: StepValues, and the loss's slope times target_weight.
+  // For a relative error of which several ranks hold parts. A first call only writes `sums`: each sample's weighted
+  // squares of errors and of values, in f64. A second reads their totals, and gives its share of the terms.
+  int64_t parts = 1;
+  bool only_sums = false;
+  Ref sums;
 
+  TESSERA_SHARED bool reads_sums() const { return parts > 1 && !only_sums; }
   int64_t term_count() const { return measure == ErrorMeasure::relative ? samples : samples * width; }
 
   struct Element {
@@ -179,9 +185,10 @@ struct RegressionLoss {
   struct Ratio {
     float term, factor;
   };
-  TESSERA_SHARED static Ratio ratio(double errors, double values) {
-    if (errors == 0 || values == 0) return {0, 0};
-    return {static_cast<float>(std::sqrt(errors / values)), static_cast<float>(1 / std::sqrt(errors * values))};
+  TESSERA_SHARED Ratio ratio(double errors, double size) const {
+    if (errors == 0 || size == 0) return {0, 0};
+    return {static_cast<float>(std::sqrt(errors / size) / static_cast<double>(parts)),
+            static_cast<float>(1 / std::sqrt(errors * size))};
   }
 
   static void operands(auto& k, auto&& visit) {
@@ -189,6 +196,9 @@ struct RegressionLoss {
     visit("values", k.values, Access::read, floats(k.samples * k.width));
     visit("weights", k.weights, Access::read, floats(k.samples * k.width));
     visit("targets", k.targets, Access::read, indices(k.samples, 1));
+    if (k.parts > 1)
+      visit("sums", k.sums, k.only_sums ? Access::write : Access::read, reals(DType::f64, 2 * k.samples));
+    if (k.only_sums) return;
     visit("terms", k.terms, Access::write, floats(k.term_count()));
     visit("step", k.step, Access::read, step_values);
     visit("dpredictions", k.dpredictions, Access::write, reals(k.type, k.samples * k.width));
@@ -197,7 +207,7 @@ struct RegressionLoss {
   std::string details() const {
     return format_text("{}x{} {}", {samples, width, type}) + text_if(measure == ErrorMeasure::absolute, " absolute") +
            text_if(measure == ErrorMeasure::relative, " relative") + text_if(weights, " weighted") +
-           text_if(step, " gradient");
+           text_if(parts > 1, only_sums ? " sums" : " part") + text_if(step, " gradient");
   }
   bool operator==(const RegressionLoss&) const = default;
 };

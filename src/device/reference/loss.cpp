@@ -111,8 +111,18 @@ void run(const kernels::RegressionLoss& k) {
       errors += weight(i) * std::pow(predictions[i] - values[i], 2);
       size += weight(i) * values[i] * values[i];
     }
+    if (k.only_sums) {
+      k.sums.as<double>()[2 * sample] = errors;
+      k.sums.as<double>()[2 * sample + 1] = size;
+      continue;
+    }
+    if (k.parts > 1) {
+      errors = k.sums.as<double>()[2 * sample];
+      size = k.sums.as<double>()[2 * sample + 1];
+    }
     const bool has_ratio = errors != 0 && size != 0;
-    if (k.measure == kernels::ErrorMeasure::relative) terms.set(sample, has_ratio ? std::sqrt(errors / size) : 0);
+    if (k.measure == kernels::ErrorMeasure::relative)
+      terms.set(sample, has_ratio ? std::sqrt(errors / size) / static_cast<double>(k.parts) : 0);
     for (int64_t i = first; i < end; ++i) {
       const double error = weight(i) == 0 ? 0 : predictions[i] - values[i];
       double slope = has_ratio ? error / std::sqrt(errors * size) : 0;

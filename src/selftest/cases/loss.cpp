@@ -111,6 +111,16 @@ void add_regressions(Cases& cases, DType type) {
       }
     }
   }
+  for (const bool only_sums : {true, false}) {
+    for (const int64_t width : {1, 2051}) {
+      add(cases, with_operands(RegressionLoss{.samples = 9,
+                                              .width = width,
+                                              .type = type,
+                                              .measure = ErrorMeasure::relative,
+                                              .parts = 3,
+                                              .only_sums = only_sums}));
+    }
+  }
   add_unaligned(cases, with_operands(RegressionLoss{.samples = 3, .width = 48, .type = type}));
 }
 
@@ -129,6 +139,7 @@ void choose_scored_samples(const RegressionLoss& k, Inputs& inputs) {
   vary_targets(inputs.indices(k.targets), 1);
   inputs.transform(k.values, [](double value) { return value > 1.5 ? NAN : value; });
   if (k.weights) inputs.transform(k.weights, [](double weight) { return weight > 1 ? 0 : weight; });
+  if (k.reads_sums()) inputs.transform(k.sums, [](double sum) { return 0.5 + sum * sum; });
 }
 
 // The other shards' log-sums are this shard's plus a random value, so that all of them matter.

@@ -153,13 +153,19 @@ void run(const kernels::RegressionLoss& k) {
         if (k.step) for_lanes(row, [=](int64_t i) { gradient[i] = T(k.slope(at(i)) * scale); });
         return;
       }
-      double errors = 0, values = 0;
-      for (int64_t i = row.begin; i < row.end; ++i) {
+      double* sums = k.sums.as<double>();
+      double errors = k.reads_sums() ? sums[2 * sample] : 0, values = k.reads_sums() ? sums[2 * sample + 1] : 0;
+      for (int64_t i = row.begin; !k.reads_sums() && i < row.end; ++i) {
         const auto [error, value, weight] = at(i);
         errors += double{weight} * error * error;
         values += double{weight} * value * value;
       }
-      const auto ratio = kernels::RegressionLoss::ratio(errors, values);
+      if (k.only_sums) {
+        sums[2 * sample] = errors;
+        sums[2 * sample + 1] = values;
+        return;
+      }
+      const auto ratio = k.ratio(errors, values);
       k.terms.as<float>()[sample] = ratio.term;
       if (k.step)
         for_lanes(row, [=](int64_t i) { gradient[i] = T(at(i).weight * at(i).error * ratio.factor * scale); });

@@ -257,13 +257,19 @@ struct RelativeErrorKernel {
                                               k.weights ? k.weights.as<float>()[i] : 1, scored);
     };
     double errors = 0, values = 0;
-    for (int64_t i = first; i < end; i += block_size()) {
+    for (int64_t i = first; !k.reads_sums() && i < end; i += block_size()) {
       const kernels::RegressionLoss::Element own = at(i);
       errors += double{own.weight} * own.error * own.error;
       values += double{own.weight} * own.value * own.value;
     }
-    errors = sum_block(errors);
-    const auto ratio = kernels::RegressionLoss::ratio(errors, sum_block(values));
+    double* sums = k.sums.as<double>();
+    errors = k.reads_sums() ? sums[2 * block_index()] : sum_block(errors);
+    values = k.reads_sums() ? sums[2 * block_index() + 1] : sum_block(values);
+    if (k.only_sums) {
+      if (thread_index() < 2) sums[2 * block_index() + thread_index()] = thread_index() == 0 ? errors : values;
+      return;
+    }
+    const auto ratio = k.ratio(errors, values);
     if (thread_index() == 0) k.terms.as<float>()[block_index()] = ratio.term;
     for (int64_t i = first; k.step && i < end; i += block_size())
       k.dpredictions.as<T>()[i] = T(at(i).weight * at(i).error * ratio.factor * k.step.as<StepValues>()->target_weight);
