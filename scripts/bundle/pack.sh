@@ -54,7 +54,7 @@ cp scripts/bundle/environment.sh "$bundle/libexec"
 scripts/copy_examples.sh "$bundle" . bin/tessera
 cd "$OLDPWD"
 
-tar -C "$staging" --owner=0 --group=0 -c tessera | gzip -3 >"$staging/archive"
+tar -C "$staging" --owner=0 --group=0 -c tessera | gzip >"$staging/archive"
 size=$(stat -c %s "$staging/archive")
 if ((size >= limit)); then
   echo "error: the bundle is $((size >> 20)) MiB, and must stay under $((limit >> 20))" >&2
