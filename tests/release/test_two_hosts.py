@@ -124,7 +124,7 @@ def test_profile_tells_the_two_link_classes_apart(tmp_path, hosts):
     job = hosts.start("profile", "--output", cluster, "--device", "cpu", ranks_each=2, transports="vader,tcp,self")
     result = finish(job)
     print(result.stdout, result.stderr)
-    assert len(re.findall(r"^(within a node|between nodes) .*median of 2 pair", result.stdout, re.MULTILINE)) == 2
+    assert len(re.findall(r"\n(within a node|between nodes) .*\n  its messages .*median of 2 pair", result.stdout)) == 2
     assert "is faster" not in result.stderr
     finish(hosts.train(tiny_deck(tmp_path, **{"parallel.cluster": cluster}), ranks_each=2))
     figures = json.loads((tmp_path / "run/plan.json").read_text())["made_for"]["parallel.cluster"]
