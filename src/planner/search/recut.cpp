@@ -79,6 +79,17 @@ class CutMover {
   bool for_memory_;
 };
 
+// The first stages finish last, when no work is left to hide the sums of their gradients. Shorter ones can then win,
+// though each single move towards them loses.
+std::vector<int> tapered_cuts(const ParallelLayout& layout) {
+  std::vector<int> starts = layout.plan().stage_starts;
+  for (size_t stage = 1; stage < starts.size(); ++stage) {
+    const double share = static_cast<double>(stage) / static_cast<double>(starts.size());
+    starts[stage] = std::max(starts[stage - 1] + 1, static_cast<int>(starts[stage] * std::sqrt(share)));
+  }
+  return starts;
+}
+
 }  // namespace
 
 std::vector<std::vector<int>> nearby_cuts(const Candidate& candidate) {
@@ -93,17 +104,24 @@ std::optional<ParallelLayout> recut(ParallelLayout& layout, const Recipe& recipe
   const int64_t limit = effort + tuning::most_effort_of_recut;
   std::optional<ParallelLayout> best;
   CutMover::Score least = mover.score(layout);
-  for (bool improved = true; std::exchange(improved, false);) {
-    for (std::vector<int>& starts : CutMover::moves(best ? *best : layout, least)) {
-      if (effort > limit) return best;
-      ParallelLayout moved = layout.with_cuts(std::move(starts));
-      CutMover::Score found = mover.score(moved);
-      if (!found.beats(least)) continue;
-      least = std::move(found);
-      best.emplace(std::move(moved));
-      improved = true;
+  const auto improves = [&](std::vector<int> starts) {
+    if (effort > limit) return false;
+    ParallelLayout moved = layout.with_cuts(std::move(starts));
+    CutMover::Score found = mover.score(moved);
+    if (!found.beats(least)) return false;
+    least = std::move(found);
+    best.emplace(std::move(moved));
+    return true;
+  };
+  const auto descend = [&] {
+    for (bool improved = true; std::exchange(improved, false);) {
+      for (std::vector<int>& starts : CutMover::moves(best ? *best : layout, least))
+        improved = improves(std::move(starts)) || improved;
     }
-  }
+  };
+  descend();
+  if (!for_memory && layout.plan().mesh.data() > 1 && layout.model().is_layered() && improves(tapered_cuts(layout)))
+    descend();
   return best;
 }
 
