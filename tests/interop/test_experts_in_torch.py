@@ -36,6 +36,8 @@ def balance_of(logits, active):
 
 def check_against_definition(problem, metrics, samples_of):
     """`samples_of(step)` gives each sample's inputs, and its targets with -100 for those that are not scored."""
+    # In fp32, PyTorch's own rounding can move a later gradient norm by more than the tolerance.
+    problem.model.double().set_experts_implementation("eager")
     recorded, balances, loads = record_routers(problem.model), [], []
 
     def backward(step):
