@@ -267,7 +267,6 @@ std::vector<std::string> Job::gather_all(const std::string& text) const {
   return texts;
 }
 
-// One at a time, because the texts together may be more than an int can count.
 void Job::send_to_first(std::string& text, int sender) const {
   constexpr int tag = 1;
   if (sender == 0) return;
@@ -284,6 +283,7 @@ void Job::send_to_first(std::string& text, int sender) const {
   }
 }
 
+// One at a time, because the texts together may be more than an int can count.
 std::vector<std::string> Job::gather_on_first(const std::string& text) const {
   std::vector<std::string> texts = {text};
   if (rank_ != 0) {

@@ -45,8 +45,7 @@ LoraSettings settings_in(const json& config, const std::string& file) {
   if (is_set(json_member(config, "target_parameters"))) {
     refuse(
         "{}: target_parameters is set, which adapts experts or routers, and Tessera adapts only linear modules. Merge "
-        "the adapter "
-        "with PEFT's merge_and_unload(), and save_pretrained() the result to a new folder",
+        "the adapter with PEFT's merge_and_unload(), and save_pretrained() the result to a new folder",
         file);
   }
   for (const auto& [key, value] : config.items()) {

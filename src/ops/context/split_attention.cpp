@@ -62,10 +62,12 @@ class ByHeads : SplitOperands {
     return {exchange.pieces(own.tokens(), widths), exchange.pieces(own.samples, {own.sequence * total})};
   }
   void to_heads(const Shape& widths, Ref in, Ref out) const {
-    exchange.trade(pieces(widths).first, in, pieces(widths).second, out);
+    const auto [of_tokens, of_sample] = pieces(widths);
+    exchange.trade(of_tokens, in, of_sample, out);
   }
   void to_positions(const Shape& widths, Ref in, Ref out) const {
-    exchange.trade(pieces(widths).second, in, pieces(widths).first, out);
+    const auto [of_tokens, of_sample] = pieces(widths);
+    exchange.trade(of_sample, in, of_tokens, out);
   }
 
   Ref out_ = buffer("out", own.tokens() * queries);

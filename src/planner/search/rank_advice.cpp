@@ -126,7 +126,7 @@ class LeanSearch {
 
   Catalogue& catalogue_;
   Fill fill_;
-  std::map<std::pair<int, int>, std::vector<PricedModel*>> solutions_;  // By tensor ranks.
+  std::map<std::pair<int, int>, std::vector<PricedModel*>> solutions_;  // By tensor and context ranks.
   int64_t lowered_ = 0;                                                 // In effort.
   std::map<std::tuple<int, int, int, int, Sharder>, double> gaps_;      // As shares of the budget.
 };
